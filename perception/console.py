@@ -1,0 +1,61 @@
+"""Messages and progress. Both go to standard error, which leaves standard output to results."""
+
+import io
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, redirect_stderr
+from typing import Self, TypeVar
+
+T = TypeVar("T")
+_SECONDS_BETWEEN_LOG_LINES = 30.0
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def quiet() -> AbstractContextManager[object]:
+    """Hides messages and progress inside the block."""
+    return redirect_stderr(io.StringIO())
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}:{rest:02d}"
+
+
+class Progress:
+    """A bar with the time left on a terminal, and an occasional plain line in a log."""
+
+    def __init__(self, title: str, total: int, done: int = 0) -> None:
+        from rich.console import Console
+        from rich.progress import Progress as Bar
+
+        self._title, self._total, self._first = title, total, done
+        self._started = self._last_line = time.monotonic()
+        self._bar = Bar(console=Console(stderr=True), disable=not sys.stderr.isatty(), speed_estimate_period=300)
+        self._task = self._bar.add_task(title, total=total, completed=done)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def update(self, done: int, note: str = "") -> None:
+        self._bar.update(self._task, completed=done, description=f"{self._title} {note}")
+        now = time.monotonic()
+        if self._bar.disable and done > self._first and now - self._last_line > _SECONDS_BETWEEN_LOG_LINES:
+            left = (now - self._started) / (done - self._first) * (self._total - done)
+            say(f"{self._title}: {done}/{self._total}, {clock(left)} left {note}".rstrip())
+            self._last_line = now
+
+
+def track(items: Iterable[T], title: str, total: int) -> Iterator[T]:
+    with Progress(title, total) as progress:
+        for done, item in enumerate(items, 1):
+            yield item
+            progress.update(done)
