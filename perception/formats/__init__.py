@@ -1,0 +1,1 @@
+"""The only readers and writers of files. Unit conversions happen here."""

@@ -1,0 +1,152 @@
+"""YAML files and KEY=VALUE overrides, checked against config dataclasses."""
+
+import dataclasses
+import difflib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, get_type_hints
+
+from perception.errors import UserError, require
+from perception.formats.files import check_version, read_text, write_bytes
+
+T = TypeVar("T")
+FORMAT_VERSION = 1
+
+
+def copy_shipped_configs(folder: Path) -> Iterator[tuple[Path, bool]]:
+    """Yields each config's path in `folder`, and whether it was written: one that exists is kept."""
+    in_wheel = Path(__file__).parents[1] / "shipped_configs"
+    for source in sorted((in_wheel if in_wheel.is_dir() else in_wheel.parents[1] / "configs").glob("*.yaml")):
+        missing = not (folder / source.name).exists()
+        if missing:
+            write_bytes(folder / source.name, source.read_bytes())
+        yield folder / source.name, missing
+
+
+def _parse(text: str, source: str) -> Any:
+    import yaml
+
+    def refuse_repeats(node: yaml.Node | None) -> None:
+        """YAML lets the last of two equal keys win, which would drop a setting silently."""
+        seen = []
+        for key, value in node.value if isinstance(node, yaml.MappingNode) else []:
+            require(key.value not in seen, f"{source}: the key {key.value} is given twice. Merge the two.")
+            seen.append(key.value)
+            refuse_repeats(value)
+
+    try:
+        refuse_repeats(yaml.compose(text, yaml.SafeLoader))
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise UserError(f"{source} is not valid YAML: {' '.join(str(error).split())}. Fix that line.") from error
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    values = _parse(read_text(path), str(path)) or {}
+    require(isinstance(values, dict), f"{path} must hold `key: value` lines.")
+    check_version(path, values.pop("format_version", 1), FORMAT_VERSION)
+    return values
+
+
+def to_yaml(values: Mapping[str, Any]) -> str:
+    import yaml
+
+    return yaml.safe_dump({"format_version": FORMAT_VERSION, **values}, sort_keys=False, default_flow_style=None)
+
+
+def write_yaml(path: Path, values: Mapping[str, Any]) -> None:
+    write_bytes(path, to_yaml(values).encode())
+
+
+def plain(config: Any) -> dict[str, Any]:
+    """A config dataclass as dicts, lists, numbers and strings."""
+    return json.loads(json.dumps(dataclasses.asdict(config), default=str))
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in changes.items():
+        both_nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        result[key] = merged(base[key], value) if both_nested else value
+    return result
+
+
+def changed(base: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """The least that `merged` needs to turn `base` into `values`."""
+    return {
+        key: changed(base[key], value) if isinstance(value, Mapping) else value
+        for key, value in values.items()
+        if value != base[key]
+    }
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """One phrase for each stored value that has changed. Keys that a later release added do not count."""
+    found = []
+    for key, before in old.items():
+        after = new.get(key)
+        if isinstance(before, Mapping) and isinstance(after, Mapping):
+            found += differences(before, after, f"{prefix}{key}.")
+        elif before != after:
+            found.append(f"{prefix}{key} was {before}, now {after}")
+    return found
+
+
+def build(kind: type[T], values: object, source: str, prefix: str = "") -> T:
+    """The dataclass `kind` with `values` in place of its defaults. `source` names them in messages."""
+    from pydantic import TypeAdapter, ValidationError
+
+    if not isinstance(values, Mapping):
+        raise UserError(f"{source}: {prefix.rstrip('.')} must hold `key: value` lines, not {values!r}.")
+    hints = get_type_hints(kind)
+    arguments = {}
+    for key, value in values.items():
+        if key not in hints:
+            near = difflib.get_close_matches(str(key), hints, 1)
+            fix = f"Did you mean {prefix}{near[0]}?" if near else f"The keys are {', '.join(hints)}."
+            raise UserError(f"{source}: unknown key {prefix}{key}. {fix}")
+        hint = hints[key]
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+            arguments[key] = build(hint, value, source, f"{prefix}{key}.")
+            continue
+        try:
+            arguments[key] = TypeAdapter(hint).validate_python(value)
+        except ValidationError as error:
+            raise UserError(f"{source}: {prefix}{key} is {value!r}. {error.errors()[0]['msg']}.") from error
+    try:
+        return kind(**arguments)
+    except UserError as error:
+        raise UserError(f"{source}: {prefix}{error}") from error
+
+
+def load_config(
+    kind: type[T],
+    path: Path | None,
+    overrides: Sequence[str] = (),
+    flags: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> T:
+    """Defaults, then the file, then each `a.b=value` override, then the flags that are not None."""
+    values = merged(defaults or {}, read_yaml(path) if path else {})
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        require(equals, f"--set {override} has no value. Write it as KEY=VALUE.")
+        change = _parse(text, f"--set {override}")
+        for name in reversed(key.split(".")):
+            change = {name: change}
+        values = merged(values, change)
+    values = merged(values, {key: value for key, value in (flags or {}).items() if value is not None})
+    return build(kind, values, str(path) if path else "the command line")
+
+
+def check_bounds(config: object, low: float, high: float, *names: str) -> None:
+    """Each named field, a number or a (low, high) range, must lie within the bounds. None passes."""
+    for name in names:
+        value = getattr(config, name)
+        if value is None:
+            continue
+        first, last = value if isinstance(value, tuple) else (value, value)
+        require(not first > last, f"{name} is {[first, last]}. Put the lower value first.")
+        allowed = f"at least {low:g}" if high == float("inf") else f"between {low:g} and {high:g}"
+        require(low <= first and last <= high, f"{name} is {value}. It must be {allowed}.")

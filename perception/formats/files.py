@@ -1,0 +1,118 @@
+"""Safe writing, JSON, checksums, locks and format versions."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from perception.errors import UserError, require
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which replaces `path` only if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic(path) as partial:
+        partial.write_bytes(content)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode())
+
+
+def require_file(path: Path) -> None:
+    require(not path.is_dir(), f"{path} is a folder. Give a file.")
+    require(path.is_file(), f"{path} does not exist. Check the path.")
+
+
+def read_text(path: Path) -> str:
+    require_file(path)
+    content = path.read_bytes()
+    try:
+        return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Check the path, or save the file as UTF-8.") from error
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path} is not valid JSON: {error.msg} at line {error.lineno}. Fix that line.") from error
+
+
+@contextmanager
+def expecting(path: Path, what: str) -> Iterator[None]:
+    """Turns a missing key or a wrong type, met while picking a file's content apart, into a message."""
+    try:
+        yield
+    except KeyError as error:
+        raise UserError(f"{path} lacks the key {error}. It must hold {what}.") from error
+    except (AttributeError, IndexError, TypeError, ValueError) as error:
+        raise UserError(f"{path} has a wrong value ({error}). It must hold {what}.") from error
+
+
+def numbers(values: Any, *shape: int) -> np.ndarray:
+    """For use inside `expecting`. JSON's null, NaN and Infinity would otherwise pass as floats."""
+    array = np.array(values, float).reshape(shape)
+    if not np.isfinite(array).all():
+        raise ValueError(f"{values} is not finite")
+    return array
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fingerprint(*arrays: np.ndarray | None) -> str:
+    """A short checksum of content, for noticing that an input has changed."""
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(b"" if array is None else array.tobytes())
+    return digest.hexdigest()[:16]
+
+
+def check_version(path: Path, found: object, newest: int) -> None:
+    require(
+        isinstance(found, int) and 1 <= found <= newest,
+        f"{path} has format version {found}, and this release reads up to {newest}. Upgrade sim2real-perception.",
+    )
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps a second job out of `folder`. The system frees the lock when a job is killed."""
+    from filelock import FileLock, Timeout
+
+    require(not folder.is_file(), f"{folder} is a file. Give a folder to write to.")
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout as error:
+        raise UserError(f"Another job is writing to {folder}. Wait for it, or choose another folder.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def visible_entries(folder: Path) -> list[Path]:
+    return [entry for entry in folder.iterdir() if not entry.name.startswith(".")]

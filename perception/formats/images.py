@@ -1,0 +1,98 @@
+"""Photos, videos and live cameras. Every image inside the package is (H, W, 3) uint8 RGB."""
+
+import io
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from perception.console import say
+from perception.errors import UserError, require
+from perception.formats.files import require_file, write_bytes
+
+IMAGE_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".webm"}
+
+
+def list_images(folder: Path) -> list[Path]:
+    """The images in a folder and below it, sorted, without hidden files."""
+    require(folder.is_dir(), f"{folder} is not a folder. Give a folder of images.")
+    paths = sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in IMAGE_SUFFIXES
+        and not any(name.startswith(".") for name in path.relative_to(folder).parts)
+        and path.is_file()
+    )
+    require(paths, f"{folder} holds no images. Put {', '.join(sorted(IMAGE_SUFFIXES))} files in it.")
+    return paths
+
+
+def read_image(path: Path) -> np.ndarray:
+    """The image as a viewer shows it: turned by its EXIF tag, and 8-bit RGB whatever it was."""
+    from PIL import Image, ImageOps
+
+    require_file(path)
+    try:
+        with Image.open(io.BytesIO(path.read_bytes())) as stored:
+            image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey to white.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            return np.array(image.convert("RGB"))
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise UserError(f"{path} is damaged or not an image. Replace or remove it.") from error
+
+
+def read_images(paths: list[Path]) -> Iterator[tuple[Path, np.ndarray]]:
+    """The readable ones among `paths`. The others are named and counted."""
+    skipped = []
+    for path in paths:
+        try:
+            image = read_image(path)
+        except UserError:
+            skipped.append(path)
+        else:
+            yield path, image
+    if skipped:
+        require(len(skipped) < len(paths), f"{skipped[0]} and all images beside it are damaged. Replace them.")
+        say(f"Skipped {len(skipped)} damaged image(s): {', '.join(map(str, skipped[:3]))}")
+
+
+def encode_image(image: np.ndarray, suffix: str, quality: int = 95) -> bytes:
+    """RGB (H, W, 3), or one channel (H, W) of 8 or 16 bits."""
+    options = [
+        cv2.IMWRITE_JPEG_QUALITY,
+        quality,
+        cv2.IMWRITE_JPEG_SAMPLING_FACTOR,
+        cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444,
+    ]
+    stored = cv2.cvtColor(image, cv2.COLOR_RGB2BGR) if image.ndim == 3 else image
+    return cv2.imencode(suffix, stored, options if suffix in (".jpg", ".jpeg") else [])[1].tobytes()
+
+
+def decode_image(content: bytes) -> np.ndarray:
+    """The inverse of `encode_image`."""
+    stored = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
+    return cv2.cvtColor(stored, cv2.COLOR_BGR2RGB) if stored.ndim == 3 else stored
+
+
+def write_image(path: Path, image: np.ndarray) -> None:
+    require(path.suffix.lower() in IMAGE_SUFFIXES, f"{path} does not name an image format. End it in .png or .jpg.")
+    write_bytes(path, encode_image(image, path.suffix.lower()))
+
+
+def read_video(source: Path | int) -> Iterator[np.ndarray]:
+    """The frames of a video file, or of the live camera with that number."""
+    capture = cv2.VideoCapture(source if isinstance(source, int) else str(source))
+    try:
+        for count in itertools.count():
+            delivered, frame = capture.read()
+            if not delivered:
+                name = f"Camera {source}" if isinstance(source, int) else str(source)
+                require(count, f"{name} gives no frames. Check that another program can show it.")
+                return
+            yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
+    finally:
+        capture.release()

@@ -1,0 +1,161 @@
+"""Meshes and BOP's models_info.json."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from perception.errors import UserError, require
+from perception.formats.files import expecting, numbers, read_json, require_file, write_bytes, write_json
+from perception.formats.images import write_image
+from perception.geometry.part import Mesh, Part
+
+METRES_PER_UNIT = {"m": 1.0, "cm": 0.01, "mm": 0.001, "in": 0.0254}
+MESH_SUFFIXES = (".glb", ".gltf", ".obj", ".off", ".ply", ".stl")
+_INFO_CONTENT = "an entry for each object id, as BOP's does"
+
+
+def diameter_of(vertices: np.ndarray) -> float:
+    from scipy.spatial import ConvexHull
+    from scipy.spatial.distance import cdist
+
+    hull = vertices[ConvexHull(vertices, qhull_options="QJ").vertices]
+    hull = hull[:: 1 + len(hull) // 20_000]
+    return float(max(cdist(hull[start : start + 500], hull).max() for start in range(0, len(hull), 500)))
+
+
+def _guess_units(path: Path, diameter: float) -> str:
+    if path.suffix.lower() in (".glb", ".gltf") or diameter < 1:  # glTF is in metres by definition.
+        return "m"
+    require(
+        diameter >= 20,
+        f"{path} is {diameter:.3g} units across, which could be metres, centimetres, inches or millimetres. "
+        "Say which with --units.",
+    )
+    return "mm"
+
+
+def _look(loaded: Any) -> dict[str, np.ndarray]:
+    visual = loaded.visual
+    if visual.kind in ("vertex", "face"):
+        return {"colours": np.array(visual.vertex_colors[:, :3])}
+    if visual.kind != "texture":
+        return {}
+    material = visual.material
+    image = getattr(material, "baseColorTexture", None) or getattr(material, "image", None)
+    if image is None or visual.uv is None:
+        return {"colours": np.tile(material.main_color[:3], (len(loaded.vertices), 1))}
+    if max(image.size) <= 2:  # trimesh's placeholder, for texture coordinates without a texture.
+        return {}
+    texture = np.array(image.convert("RGB"))
+    uv = np.array(visual.uv) * (1, -1) + (0, 1)
+    column, row = (np.mod(uv, 1 + 1e-9) * texture.shape[1::-1]).astype(int).clip(0, np.array(image.size) - 1).T
+    return {"texture": texture, "uv": uv, "colours": texture[row, column]}
+
+
+def _load(path: Path) -> Any:
+    import trimesh
+
+    require_file(path)
+    require(
+        path.suffix.lower() in MESH_SUFFIXES,
+        f"{path} is not a mesh format that can be read. Export it as one of {', '.join(MESH_SUFFIXES)}.",
+    )
+    lost: list[str] = []
+
+    class Resolver(trimesh.resolvers.FilePathResolver):
+        """trimesh goes on silently without a material or texture that it cannot find."""
+
+        def get(self, name: str) -> bytes:
+            try:
+                return super().get(name)
+            except (OSError, ValueError):
+                lost.append(name)
+                raise
+
+    try:
+        loaded = trimesh.load_scene(path, resolver=Resolver(str(path)), process=False).to_mesh()
+    except Exception as error:  # trimesh's parsers raise whatever they happen to meet.
+        raise UserError(f"{path} could not be read as a mesh ({error}). Export it again.") from error
+    require(
+        not lost,
+        f"{path} refers to {', '.join(lost)}, which is not in its folder. Put it there, or export the mesh without "
+        "materials to train on random colours.",
+    )
+    require(len(loaded.faces) >= 4, f"{path} has no triangles. Export a surface mesh, not points or curves.")
+    require(
+        np.isfinite(loaded.vertices).all() and loaded.faces.max() < len(loaded.vertices) and loaded.area > 0,
+        f"{path} has broken vertices or faces. Export it again.",
+    )
+    loaded.remove_unreferenced_vertices()
+    return loaded
+
+
+def _own_id(path: Path) -> int | None:
+    numbered = re.fullmatch(r"obj_(\d+)", path.stem)
+    return int(numbered[1]) if numbered else None
+
+
+def model_info(path: Path) -> dict[str, Any]:
+    """A BOP model's entry in the models_info.json beside it. Empty for any other mesh."""
+    info_path = path.with_name("models_info.json")
+    with expecting(info_path, _INFO_CONTENT):
+        return read_json(info_path).get(str(_own_id(path)), {}) if info_path.is_file() else {}
+
+
+def read_mesh(path: Path, units: str | None = None, object_id: int | None = None) -> Mesh:
+    """Reads a mesh into metres.
+
+    A BOP model, `obj_NNNNNN.ply` beside a models_info.json, brings its id, units and symmetries.
+    """
+    loaded, info = _load(path), model_info(path)
+    with expecting(path.with_name("models_info.json"), _INFO_CONTENT):
+        discrete = numbers(info.get("symmetries_discrete", []), -1, 4, 4)
+        turns = [[turn["axis"], turn["offset"]] for turn in info.get("symmetries_continuous", [])]
+        axes = numbers(turns, -1, 2, 3)
+    vertices = np.array(loaded.vertices, float)
+    diameter = diameter_of(vertices)
+    units = units or ("mm" if info else _guess_units(path, diameter))
+    scale = METRES_PER_UNIT[units]
+    require(
+        0.002 <= diameter * scale <= 5,
+        f"{path}, read in {units}, is {diameter * scale:.3g} m across; parts from 2 mm to 5 m work. "
+        "Give the right --units.",
+    )
+    discrete[:, :3, 3] *= scale
+    axes[:, 1] *= scale
+    number = next(choice for choice in (object_id, _own_id(path), 1) if choice is not None)
+    part = Part(vertices * scale, np.array(loaded.faces), diameter * scale, number, discrete, axes)
+    return Mesh(part, **_look(loaded))
+
+
+def write_models(folder: Path, mesh: Mesh) -> Path:
+    """Writes BOP's `models/` folder, in millimetres, and returns the mesh's path."""
+    import trimesh
+
+    part = mesh.part
+    path = folder / f"obj_{part.object_id:06d}.ply"
+    stored = trimesh.Trimesh(part.vertices * 1000, part.faces, process=False)
+    header = b"element vertex"
+    if mesh.texture is not None and mesh.uv is not None:
+        write_image(path.with_suffix(".png"), mesh.texture)
+        u, v = (mesh.uv * (1, -1) + (0, 1)).astype(np.float32).T
+        stored.vertex_attributes.update(texture_u=u, texture_v=v)
+        header = f"comment TextureFile {path.stem}.png\n".encode() + header
+    elif mesh.colours is not None:
+        stored.visual.vertex_colors = mesh.colours
+    write_bytes(path, stored.export(file_type="ply", vertex_normal=True).replace(b"element vertex", header, 1))
+    info: dict[str, Any] = {"diameter": part.diameter * 1000}
+    for axis, low, size in zip("xyz", stored.bounds[0], stored.extents, strict=True):
+        info |= {f"min_{axis}": float(low), f"size_{axis}": float(size)}
+    if len(part.discrete_symmetries):
+        discrete = part.discrete_symmetries.copy()
+        discrete[:, :3, 3] *= 1000
+        info["symmetries_discrete"] = discrete.reshape(-1, 16).tolist()
+    if len(part.symmetry_axes):
+        info["symmetries_continuous"] = [
+            {"axis": axis.tolist(), "offset": (point * 1000).tolist()} for axis, point in part.symmetry_axes
+        ]
+    write_json(folder / "models_info.json", {str(part.object_id): info})
+    return path

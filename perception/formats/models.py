@@ -1,0 +1,61 @@
+"""The metadata with which an ONNX file describes itself."""
+
+import base64
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from perception.errors import UserError, require
+from perception.formats.files import check_version, require_file
+from perception.geometry.part import Mesh, Part
+from perception.machine import cores
+
+FORMAT_VERSION = 1
+_LOOK = ("colours", "texture", "uv")
+_TEXTURE_SIDE = 1024
+
+
+def encode_metadata(kind: str, values: dict[str, Any]) -> dict[str, str]:
+    """Every value is JSON, so that any language can read it."""
+    return {key: json.dumps(value) for key, value in {"kind": kind, "format_version": FORMAT_VERSION, **values}.items()}
+
+
+def encode_mesh(mesh: Mesh) -> str:
+    """Base64 of an .npz file. A large texture is reduced."""
+    look = {name: getattr(mesh, name) for name in _LOOK if getattr(mesh, name) is not None}
+    if mesh.texture is not None and max(mesh.texture.shape) > _TEXTURE_SIDE:
+        look["texture"] = cv2.resize(mesh.texture, (_TEXTURE_SIDE, _TEXTURE_SIDE), interpolation=cv2.INTER_AREA)
+    archive = io.BytesIO()
+    np.savez_compressed(archive, **mesh.part.arrays(), **look)
+    return base64.b64encode(archive.getvalue()).decode()
+
+
+def decode_mesh(text: str) -> Mesh:
+    with np.load(io.BytesIO(base64.b64decode(text)), allow_pickle=False) as archive:
+        values = {name: array if array.ndim else array.item() for name, array in archive.items()}
+    look = {name: values.pop(name, None) for name in _LOOK}
+    return Mesh(Part(**values), **look)
+
+
+def open_model(path: Path, kind: str | None = None) -> tuple[Any, dict[str, Any]]:
+    """An onnxruntime session and the file's metadata. `kind` is "encoder" or "policy", or None for either."""
+    import onnxruntime
+
+    require_file(path)
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = min(cores(), 8)
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Spinning starves PnP between runs.
+    try:
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        metadata = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
+    except Exception as error:  # onnxruntime's errors share no base class.
+        raise UserError(f"{path} is damaged, or not an ONNX file. Make one with `sim2real export`.") from error
+    require("kind" in metadata, f"{path} was not made by this package. Make one with `sim2real export`.")
+    check_version(path, metadata.get("format_version"), FORMAT_VERSION)
+    require(kind in (None, metadata["kind"]), f"{path} holds the {metadata['kind']}. Give the {kind}'s ONNX file.")
+    return session, metadata

@@ -1,0 +1,1 @@
+"""Cameras, poses, views and PnP, on numpy and OpenCV."""

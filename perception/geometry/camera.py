@@ -1,0 +1,69 @@
+"""Pinhole cameras in OpenCV's convention: x right, y down, z forward, integers at pixel centres."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import cv2
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Camera:
+    """Intrinsics in pixels, for images of one size."""
+
+    width: int
+    height: int
+    fx: float
+    fy: float
+    cx: float
+    cy: float
+    distortion: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0, 0.0)
+    """OpenCV's k1, k2, p1, p2, k3."""
+
+    @classmethod
+    def from_matrix(cls, matrix: np.ndarray, width: int, height: int) -> Self:
+        (fx, _, cx), (_, fy, cy), _ = np.reshape(matrix, (3, 3)).tolist()
+        return cls(width, height, fx, fy, cx, cy)
+
+    @classmethod
+    def centred(cls, width: int, height: int, focal: float) -> Self:
+        return cls(width, height, focal, focal, (width - 1) / 2, (height - 1) / 2)
+
+    @property
+    def matrix(self) -> np.ndarray:
+        return np.array([[self.fx, 0, self.cx], [0, self.fy, self.cy], [0, 0, 1.0]])
+
+    def scaled(self, factor: float) -> Self:
+        """The camera of the same image, resized by `factor`."""
+        return replace(
+            self,
+            width=round(self.width * factor),
+            height=round(self.height * factor),
+            fx=self.fx * factor,
+            fy=self.fy * factor,
+            cx=(self.cx + 0.5) * factor - 0.5,
+            cy=(self.cy + 0.5) * factor - 0.5,
+        )
+
+    def project(self, points: np.ndarray) -> np.ndarray:
+        """Points (..., 3) in the camera frame to pixels (..., 2)."""
+        if any(self.distortion):
+            flat = np.asarray(points, float).reshape(-1, 1, 3)
+            pixels, _ = cv2.projectPoints(flat, np.zeros(3), np.zeros(3), self.matrix, np.array(self.distortion))
+            return pixels.reshape(*points.shape[:-1], 2)
+        return points[..., :2] / points[..., 2:] * (self.fx, self.fy) + (self.cx, self.cy)
+
+    def rays(self, pixels: np.ndarray) -> np.ndarray:
+        """Pixels (..., 2) to directions (..., 3) in the camera frame, with z = 1."""
+        if any(self.distortion):
+            flat = np.asarray(pixels, float).reshape(-1, 1, 2)
+            plane = cv2.undistortPoints(flat, self.matrix, np.array(self.distortion)).reshape(pixels.shape)
+        else:
+            plane = (pixels - np.array([self.cx, self.cy])) / (self.fx, self.fy)
+        return np.concatenate([plane, np.ones_like(plane[..., :1])], axis=-1)
+
+
+def cell_centres(shape: tuple[int, ...], stride: int = 1) -> np.ndarray:
+    """Pixel coordinates (*shape, 2), x first, of the centres of square cells `stride` pixels wide."""
+    rows, columns = shape
+    return np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), axis=-1) * stride + (stride - 1) / 2

@@ -1,0 +1,54 @@
+"""Views: ideal pinhole cameras that share the real camera's centre, and so see the same scene."""
+
+from dataclasses import dataclass, replace
+
+import cv2
+import numpy as np
+
+from perception.geometry.camera import Camera, cell_centres
+from perception.geometry.poses import rotation_about_z, rotation_between
+
+SIZE_MULTIPLE = 16
+"""The network's coarsest stride. A view's sides are multiples of it."""
+
+
+@dataclass(frozen=True)
+class View:
+    camera_from_view: np.ndarray
+    """(3, 3) rotation."""
+    lens: Camera
+    """Never distorted."""
+
+    @property
+    def ray_from_pixel(self) -> np.ndarray:
+        """(3, 3): a view's pixel (x, y, 1) to a direction in the real camera's frame."""
+        return self.camera_from_view @ np.linalg.inv(self.lens.matrix)
+
+    def rays(self, pixels: np.ndarray) -> np.ndarray:
+        """The view's pixels (..., 2) to directions (..., 3) in the real camera's frame."""
+        return self.lens.rays(pixels) @ self.camera_from_view.T
+
+    def project(self, points: np.ndarray) -> np.ndarray:
+        """Points (..., 3) in the real camera's frame to the view's pixels (..., 2)."""
+        return self.lens.project(points @ self.camera_from_view)
+
+
+def whole_view(camera: Camera, factor: float) -> View:
+    """The whole frame resized by `factor`, padded on the right and below."""
+    lens = camera.scaled(factor)
+    width, height = (max(2, -(-side // SIZE_MULTIPLE)) * SIZE_MULTIPLE for side in (lens.width, lens.height))
+    return View(np.eye(3), replace(lens, width=width, height=height, distortion=(0.0,) * 5))
+
+
+def look_view(centre: np.ndarray, diameter: float, size: int, span: float, roll: float = 0.0) -> View:
+    """A square view turned to `centre` (3,), in which `diameter` covers the share `span` of the side."""
+    rotation = rotation_between(np.array([0, 0, 1.0]), centre) @ rotation_about_z(roll)
+    return View(rotation, Camera.centred(size, size, span * size * float(np.linalg.norm(centre)) / diameter))
+
+
+def cut_view(frame: np.ndarray, camera: Camera, view: View) -> np.ndarray:
+    """The view's image, as the encoder's graph cuts it: 2 x 2 bilinear samples a pixel, black outside."""
+    height, width = view.lens.height, view.lens.width
+    pixels = (cell_centres((2 * height, 2 * width)) - 0.5) / 2
+    samples = cv2.remap(frame, camera.project(view.rays(pixels)).astype(np.float32), None, cv2.INTER_LINEAR)
+    return cv2.resize(samples, (width, height), interpolation=cv2.INTER_AREA)
