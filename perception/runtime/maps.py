@@ -1,0 +1,58 @@
+"""What the network takes and gives, whether it runs in onnxruntime or in torch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from perception.geometry.camera import Camera
+from perception.geometry.views import View
+
+STRIDE = 4
+"""Pixels along the side of one cell of the maps."""
+
+
+@dataclass(frozen=True)
+class Optics:
+    """The views that an encoder was trained on."""
+
+    size: int
+    """Side of a close view, pixels."""
+    span: float
+    """The part's diameter over that side, in a typical close view."""
+    smallest: float
+    """The smallest diameter at which the part was seen, pixels."""
+
+
+@dataclass(frozen=True)
+class Maps:
+    """One view's outputs, on a grid of (h, w) cells."""
+
+    mask: np.ndarray
+    """(h, w) chance that the part is visible here."""
+    centre: np.ndarray
+    """(h, w, 2) each cell's vote for the part's centre, in the view's pixels."""
+    size: np.ndarray
+    """(h, w) each cell's vote for the part's diameter, in the view's pixels."""
+    surface: np.ndarray
+    """(h, w, 3) the point of the part seen at the cell's centre, metres in the mesh's frame."""
+    certainty: np.ndarray
+    """(h, w) chance that `surface` is near the truth."""
+    features: np.ndarray
+    """(C,) a summary of the part's appearance."""
+
+
+OUTPUTS = tuple(Maps.__dataclass_fields__)
+Network = Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]]
+"""From `network_inputs` to one batched array for each of OUTPUTS."""
+
+
+def network_inputs(frame: np.ndarray, camera: Camera, views: Sequence[View]) -> dict[str, np.ndarray]:
+    """The graph's inputs, for views of one size."""
+    return {
+        "frame": np.ascontiguousarray(frame),
+        "camera": np.array([camera.fx, camera.fy, camera.cx, camera.cy, *camera.distortion], np.float32),
+        "views": np.array([view.ray_from_pixel for view in views], np.float32),
+        "rows": np.arange(views[0].lens.height, dtype=np.float32),
+        "columns": np.arange(views[0].lens.width, dtype=np.float32),
+    }
