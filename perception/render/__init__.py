@@ -1,0 +1,1 @@
+"""How to draw it: back ends and sharded jobs."""

@@ -1,0 +1,31 @@
+"""What decides a dataset's content."""
+
+from dataclasses import dataclass, field
+from math import inf
+from pathlib import Path
+from typing import Literal
+
+from perception.formats.configs import check_bounds
+from perception.scene.config import SceneConfig
+
+
+@dataclass(frozen=True)
+class RenderConfig:
+    mesh: Path | None = None
+    """The part. Without it, the built-in one."""
+    units: Literal["m", "cm", "mm", "in"] | None = None
+    """The mesh's units. Without them they are inferred from its size, where that is safe."""
+    object_id: int | None = None
+    """The id in labels and results. Without it, the number in `obj_NNNNNN.ply`, or 1."""
+    symmetry: str = "auto"
+    """`auto` (from models_info.json, or else found from the mesh), `none`, or axes such as `z:6` or `z:round,x:2`."""
+    seed: int = 0
+    looks: Literal[1, 2] = 1
+    """With 2, each odd frame is the scene before it with other materials and lights, for contrastive training."""
+    shard_size: int = 500
+    """Frames in a shard, and so the most that a stop can lose for each worker."""
+    scene: SceneConfig = field(default_factory=SceneConfig)
+
+    def __post_init__(self) -> None:
+        check_bounds(self, 0, inf, "seed", "object_id")
+        check_bounds(self, 1, 100_000, "shard_size")

@@ -1,0 +1,80 @@
+"""The MuJoCo model that the Warp back end draws: the part, and empty slots that each scene fills."""
+
+from typing import Any
+
+import mujoco
+import numpy as np
+import trimesh
+
+from perception.geometry.part import Mesh
+from perception.scene.assets import Assets
+
+PART_GROUP = 1
+_CREASE = np.radians(35)  # Sharper edges than this are not smoothed over.
+
+
+def bake_colours(mesh: Mesh) -> tuple[np.ndarray, np.ndarray]:
+    """A texture, and coordinates (F, 3, 2) for each face's corners, since MuJoCo has no vertex colours.
+
+    Each face gets a square of texels that blends its corners linearly: 2 x 2 for a scan, more for a few large faces.
+    """
+    assert mesh.colours is not None
+    first, second, third = mesh.colours[mesh.part.faces].astype(float).transpose(1, 0, 2)[:, :, None, None]
+    side = int(np.ceil(np.sqrt(len(first))))
+    texels = int(np.clip(256 // side, 2, 32))
+    ramp = np.linspace(0, 1, texels)[:, None]
+    cells = np.zeros((side * side, texels, texels, 3), np.uint8)
+    cells[: len(first)] = (first + ramp * (second - first) + ramp[:, None] * (third - first)).round().clip(0, 255)
+    texture = cells.reshape(side, side, texels, texels, 3).swapaxes(1, 2).reshape(side * texels, side * texels, 3)
+    row, column = np.divmod(np.arange(len(first)), side)
+    uv = texels * np.stack([column, row], axis=1)[:, None] + 0.5 + (texels - 1) * np.array([[0, 0], [1, 0], [0, 1]])
+    return texture, uv / (side * texels)
+
+
+def _corner_normals(mesh: Mesh) -> np.ndarray:
+    """(F, 3, 3): smooth over scanned curves, flat across the edges of CAD faces."""
+    surface = trimesh.Trimesh(mesh.part.vertices, mesh.part.faces, process=False)
+    surface.merge_vertices(digits_vertex=7)
+    smooth, flat = surface.vertex_normals[surface.faces], surface.face_normals[:, None]
+    normals = np.where((smooth * flat).sum(axis=-1, keepdims=True) > np.cos(_CREASE), smooth, flat)
+    return np.where(normals.any(axis=-1, keepdims=True), normals, (0.0, 0.0, 1.0))
+
+
+def _add_texture(spec: Any, name: str, image: np.ndarray) -> None:
+    height, width = image.shape[:2]
+    texture = spec.add_texture(name=name, type=mujoco.mjtTexture.mjTEXTURE_2D, width=width, height=height, nchannel=3)
+    texture.data = np.ascontiguousarray(image).tobytes()
+
+
+def build_model(assets: Assets, slots: list[str], lights: int) -> Any:
+    """Geom 0 is the part, centred on its `centre`; geom i + 1 is a shape of kind `slots[i]`.
+
+    Geom i has material i. Textures are the assets' in order, and then the part's own.
+    """
+    mesh, part = assets.mesh, assets.mesh.part
+    spec = mujoco.MjSpec()
+    spec.visual.headlight.active = 0
+    # Fixed planes keep the compiled kernel, which has them as constants, the same for every part.
+    spec.stat.extent, spec.visual.map.znear, spec.visual.map.zfar = 1.0, 1e-4, 1e3
+    for index, image in enumerate(assets.textures):
+        _add_texture(spec, f"shared{index}", image)
+    corner_ids = np.arange(part.faces.size)
+    shape = spec.add_mesh(name="part", inertia=mujoco.mjtMeshInertia.mjMESH_INERTIA_SHELL)
+    shape.uservert, shape.userface = (part.vertices - part.centre).ravel(), part.faces.ravel()
+    shape.usernormal, shape.userfacenormal = _corner_normals(mesh).ravel(), corner_ids
+    if mesh.colours is not None:
+        image, uv = (
+            bake_colours(mesh) if mesh.texture is None or mesh.uv is None else (mesh.texture, mesh.uv[part.faces])
+        )
+        _add_texture(spec, "part", image)
+        shape.usertexcoord, shape.userfacetexcoord = uv.ravel(), corner_ids
+    for index, kind in enumerate(["mesh", *slots]):
+        spec.add_material(name=f"material{index}")
+        geom = spec.worldbody.add_geom(material=f"material{index}", contype=0, conaffinity=0, size=[1, 1, 1])
+        geom.type = getattr(mujoco.mjtGeom, f"mjGEOM_{kind.upper()}")
+        if kind == "mesh":
+            geom.meshname, geom.group = "part", PART_GROUP
+    for _ in range(lights):
+        spec.worldbody.add_light(type=mujoco.mjtLightType.mjLIGHT_DIRECTIONAL)
+    spec.worldbody.add_camera()
+    return spec.compile()

@@ -1,0 +1,96 @@
+"""Tiny real artefacts, made once: the real renderer, trainer, physics and onnxruntime are behind all of them."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from perception.cli import main
+from perception.formats.dataset import Dataset
+from perception.render.config import RenderConfig
+from perception.render.job import render_dataset
+from perception.scene.assets import built_in_mesh
+from perception.scene.config import MaterialRanges, SceneConfig, ViewRanges
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes every test of the finished demo, so that it is made only once."""
+    for item in items:
+        if "run" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("run"))
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def mesh():
+    return built_in_mesh()
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).parents[2] / "shared"
+    if not (folder / "real").is_dir():
+        pytest.skip(f"the public real data is not in {folder}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_config():
+    scene = SceneConfig(view=ViewRanges(size=48), materials=MaterialRanges(texture_count=6))
+    return RenderConfig(shard_size=16, scene=scene)
+
+
+@pytest.fixture(scope="session")
+def dataset(tiny_config, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dataset")
+    render_dataset(tiny_config, 40, folder, workers=1)
+    return Dataset(folder)
+
+
+@pytest.fixture(scope="session")
+def demo_arguments():
+    """Just enough training to find the part."""
+    return [
+        "demo",
+        "--set=counts={frames: 1000, steps: 300, photos: 8, policy_iterations: 60, episodes: 6}",
+        "--set=render.scene={view: {size: 64, elevation_deg: [30, 65]}, materials: {texture_count: 24}}",
+        "--set=fit.data={batch_size: 16, photos: {surveys: [0.7], trusted_confidence: 0.2}}",
+        "--set=policy.sight_frames=10",
+    ]
+
+
+@pytest.fixture(scope="session")
+def run(demo_arguments, tmp_path_factory):
+    """A finished demo. Tests must leave it as it is."""
+    folder = tmp_path_factory.mktemp("run")
+    main([*demo_arguments, "--out", str(folder)])
+    return folder
+
+
+@pytest.fixture
+def sim2real(capsys):
+    """Runs a command that should work, and returns what it printed."""
+
+    def call(*arguments):
+        main([str(argument) for argument in arguments])
+        return "".join(capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def mistake(sim2real, capsys):
+    """Runs a command that should be refused, and returns the message."""
+
+    def call(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            sim2real(*arguments)
+        assert stop.value.code == 2
+        return capsys.readouterr().err
+
+    return call
