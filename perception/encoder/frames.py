@@ -1,0 +1,56 @@
+"""The encoder on raw frames: the forward pass that is exported, and that training itself locates with."""
+
+import copy
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from perception.encoder.network import Encoder
+from perception.runtime.locator import Locator
+
+
+def cut_views(frame: Tensor, camera: Tensor, views: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Images (B, 3, h, w) in 0 to 1, from the inputs that `runtime.maps.network_inputs` makes.
+
+    Each pixel is the mean of 2 x 2 bilinear samples, which keeps reduced views from aliasing.
+    """
+    fx, fy, cx, cy, k1, k2, p1, p2, k3 = camera.unbind()
+    quarter = rows.new_tensor([-0.25, 0.25])
+    down, across = (rows[:, None] + quarter).reshape(-1, 1), (columns[:, None] + quarter).reshape(1, -1)
+    x, y, z = (row[:, 0] * across + row[:, 1] * down + row[:, 2] for row in views[..., None, None].unbind(1))
+    z = z.clamp(min=1e-6)
+    x, y = (x / z).clamp(-50, 50), (y / z).clamp(-50, 50)
+    square = x * x + y * y
+    radial = 1 + square * (k1 + square * (k2 + square * k3))
+    u = fx * (x * radial + 2 * p1 * x * y + p2 * (square + 2 * x * x)) + cx
+    v = fy * (y * radial + 2 * p2 * x * y + p1 * (square + 2 * y * y)) + cy
+    grid = torch.stack([(2 * u + 1) / frame.shape[1] - 1, (2 * v + 1) / frame.shape[0] - 1], dim=-1).clamp(-2, 2)
+    # The views are stacked as one tall grid, so that the frame is not copied for each.
+    tall = grid.reshape(1, -1, grid.shape[2], 2)
+    samples = functional.grid_sample(frame.permute(2, 0, 1)[None].float(), tall, align_corners=False)
+    pixels = functional.avg_pool2d(samples, 2).reshape(3, views.shape[0], rows.shape[0], columns.shape[0])
+    return pixels.transpose(0, 1) / 255
+
+
+class FrameEncoder(nn.Module):
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(
+        self, frame: Tensor, camera: Tensor, views: Tensor, rows: Tensor, columns: Tensor
+    ) -> tuple[Tensor, ...]:
+        return self.encoder.maps(cut_views(frame, camera, views, rows, columns))
+
+    @torch.no_grad()
+    def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        tensors = {name: torch.tensor(value, device=self.encoder.points.device) for name, value in inputs.items()}
+        return [output.cpu().numpy() for output in self(**tensors)]
+
+
+def torch_locator(encoder: Encoder) -> Locator:
+    """The robot's chain, on a frozen copy of `encoder`."""
+    shared = {id(encoder.part): encoder.part}
+    return Locator(FrameEncoder(copy.deepcopy(encoder, shared)).eval().run, encoder.part, encoder.optics)

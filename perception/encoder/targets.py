@@ -1,0 +1,79 @@
+"""What each cell should say, and the losses that teach it."""
+
+import cv2
+import numpy as np
+from torch import Tensor
+from torch.nn import functional
+
+from perception.encoder.network import REFERENCE_SIZE, Encoder
+from perception.formats.bop import Frame
+from perception.geometry.camera import cell_centres
+from perception.geometry.part import Part
+from perception.geometry.poses import invert, rotation_about_z, transform
+from perception.geometry.symmetry import canonical_twin
+from perception.runtime.maps import STRIDE
+
+TARGETS = ("mask", "mask_weight", "on_part", "surface", "offset", "log_size")
+"""What `supervised_losses` reads from a batch."""
+_MASK_WEIGHT, _VOTE_WEIGHT = 6.0, 3.0
+
+
+def to_cells(pixels: np.ndarray) -> np.ndarray:
+    """(H, W) float32 to the mean of each cell."""
+    return cv2.resize(pixels, None, fx=1 / STRIDE, fy=1 / STRIDE, interpolation=cv2.INTER_AREA)
+
+
+def image_turn(image_from_frame: np.ndarray) -> np.ndarray:
+    """(3, 3) the camera roll that a similarity (2, 3) amounts to."""
+    return rotation_about_z(np.arctan2(image_from_frame[1, 0], image_from_frame[0, 0]))
+
+
+def dense_targets(frame: Frame, part: Part, image_from_frame: np.ndarray, visible: np.ndarray) -> dict[str, np.ndarray]:
+    """Targets for an image that was cut from `frame`.
+
+    `image_from_frame` (2, 3) is the similarity that cut it, and `visible` (S, S) float32 the share of each of
+    its pixels that still shows the part. The targets are on (h, w) cells:
+    `mask`; `on_part`, where the others apply; `surface` (3), in diameters from the centre; `offset` (2); `log_size`.
+    """
+    mask = to_cells(visible)
+    targets = {
+        "mask": mask,
+        "on_part": np.zeros(mask.shape, bool),
+        "surface": np.zeros((*mask.shape, 3), np.float32),
+        "offset": np.zeros((*mask.shape, 2), np.float32),
+        "log_size": np.zeros(mask.shape, np.float32),
+    }
+    if not frame.instances:
+        return targets
+    instance, camera = frame.instances[0], frame.camera
+    linear, shift = image_from_frame[:, :2], image_from_frame[:, 2]
+    cells = cell_centres(mask.shape, STRIDE)
+    sources = (cells - shift) @ np.linalg.inv(linear).T
+    column, row = np.rint(sources).astype(int).clip(0, (camera.width - 1, camera.height - 1)).transpose(2, 0, 1)
+    on_part = (mask > 0.4) & instance.visible[row, column]
+    # The exact ray through the cell, with the nearest depth: any error lies along the line of sight.
+    seen = camera.rays(sources[on_part]) * frame.depth[row, column][on_part, None]
+    pose = canonical_twin(part, instance.camera_from_part, image_turn(image_from_frame))
+    centre = transform(pose, part.centre)
+    size = camera.fx * part.diameter / centre[2] * np.hypot(*linear[0])
+    targets["on_part"] = on_part
+    targets["surface"][on_part] = (transform(invert(pose), seen) - part.centre) / part.diameter
+    targets["offset"][:] = (linear @ camera.project(centre) + shift - cells) / size
+    targets["log_size"][:] = np.log(size / REFERENCE_SIZE)
+    return targets
+
+
+def supervised_losses(encoder: Encoder, cells: Tensor, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Named losses, already weighted, from the decoder's features (B, h, w, C)."""
+    votes, on_part = encoder.votes(cells), batch["on_part"]
+    mask = functional.binary_cross_entropy_with_logits(votes.mask_logit, batch["mask"], batch["mask_weight"])
+    # Wide views have few cells on the part, and the finder lives on them.
+    share = on_part * on_part.sum(dim=(1, 2), keepdim=True).clamp(min=1).rsqrt()
+    misses = (votes.offset - batch["offset"]).abs().sum(dim=-1) + (votes.log_size - batch["log_size"]).abs()
+    soft = encoder.soft_classes(batch["surface"][on_part])
+    surface = functional.cross_entropy(encoder.surface_head(cells[on_part]), soft, reduction="sum")
+    return {
+        "mask": _MASK_WEIGHT * mask,
+        "votes": _VOTE_WEIGHT * (misses * share).sum() / share.sum().clamp(min=1),
+        "surface": surface / max(len(soft), 1),
+    }

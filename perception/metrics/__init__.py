@@ -1,0 +1,1 @@
+"""Distances and pose errors, on arrays."""
