@@ -1,0 +1,6 @@
+# InfoNCE between two looks, on top of the defaults. Best on a dataset rendered with --set looks=2.
+trainer:
+  default_root_dir: runs/contrastive
+model:
+  methods+:
+    - class_path: perception.adapt.Contrastive

@@ -1,0 +1,6 @@
+# Covariance alignment to the photos, on top of the defaults.
+trainer:
+  default_root_dir: runs/coral
+model:
+  methods+:
+    - class_path: perception.adapt.CORAL

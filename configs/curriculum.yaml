@@ -1,0 +1,5 @@
+# Starts with mild augmentation and little occlusion, and reaches the full ranges at 40% of the run.
+trainer:
+  default_root_dir: runs/curriculum
+data:
+  curriculum: 0.4

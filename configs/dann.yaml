@@ -1,0 +1,7 @@
+# Domain-adversarial alignment to the photos, on top of the defaults.
+# Methods combine: lightning fit -c configs/dann.yaml -c configs/mmd.yaml
+trainer:
+  default_root_dir: runs/dann
+model:
+  methods+:
+    - class_path: perception.adapt.DANN

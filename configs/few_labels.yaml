@@ -1,0 +1,6 @@
+# Also trains on a BOP scene of labelled real frames, whose share rises over the run.
+# To fine-tune an encoder, add --model.start_from runs/photos/best.ckpt and a few hundred --trainer.max_steps.
+trainer:
+  default_root_dir: runs/few_labels
+data:
+  labelled: datasets/labelled

@@ -1,0 +1,5 @@
+# Patches of the photos as backgrounds and occluders. On by default; this adds them back after bare.yaml.
+trainer:
+  default_root_dir: runs/patches
+data:
+  photos: {background_share: 0.6, occluder_share: 0.5}

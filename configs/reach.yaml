@@ -1,0 +1,3 @@
+# sim2real policy -c configs/reach.yaml. Add --print-config to see every key.
+encoder: runs/dann/encoder.onnx
+out: runs/reach

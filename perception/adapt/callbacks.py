@@ -1,0 +1,58 @@
+"""Progress and checkpoints for a training that is counted in steps."""
+
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+
+from perception.console import Progress
+from perception.formats.files import atomic
+
+SECONDS_BETWEEN_SAVES = 60
+
+
+class StepProgress(Callback):
+    def __init__(self) -> None:
+        self._progress: Progress | None = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero:
+            self._progress = Progress("Training the encoder", trainer.max_steps, trainer.global_step).__enter__()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        if self._progress:
+            self._progress.update(trainer.global_step, f"(loss {float(outputs['loss']):.2f})")
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._progress:
+            self._progress.__exit__()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.on_train_end(trainer, pl_module)
+
+
+def last_checkpoint(folder: str | Path) -> Path:
+    return Path(folder) / "last.ckpt"
+
+
+class SaveLast(Callback):
+    """Keeps one checkpoint in the trainer's folder, replaced every minute and at the end."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved_at = time.monotonic()
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if trainer.strategy.broadcast(time.monotonic() - self._saved_at > SECONDS_BETWEEN_SAVES):
+            self._save(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save(trainer)
+
+    def _save(self, trainer: Trainer) -> None:
+        path = last_checkpoint(trainer.default_root_dir)
+        # Lightning writes to the system's temporary folder and then copies, which a kill can cut short.
+        with atomic(path) if trainer.is_global_zero else nullcontext(path) as partial:
+            trainer.save_checkpoint(partial, weights_only=False)
+        self._saved_at = time.monotonic()

@@ -1,0 +1,45 @@
+"""A few labelled real frames, for users who have some."""
+
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from perception.adapt.photos import Photo, Sighting
+from perception.adapt.self_training import redraw
+from perception.errors import require
+from perception.formats.bop import Frame, find_scene, read_scene_images, read_targets
+from perception.formats.images import read_image
+from perception.geometry.part import Part
+from perception.geometry.poses import transform
+from perception.geometry.views import cut_view, look_view
+from perception.metrics.pose import countable
+from perception.runtime.maps import STRIDE, Optics
+
+
+def load_labelled(folder: Path, part: Part, optics: Optics, most: int) -> list[tuple[Frame, Frame]]:
+    """Views of up to `most` labelled parts in a BOP scene, as `redraw` makes them."""
+    scene = find_scene(folder)
+    # BOP keeps scenes in `test/NNNNNN`, or in `test_SENSOR/NNNNNN`.
+    splits = [path.parent.name.lower().split("_")[0] for path in (scene.absolute(), scene.resolve())]
+    folders = [name.lower() for path in (scene.absolute(), scene.resolve()) for name in path.parts[-3:]]
+    require(
+        "test" not in splits + folders,
+        f"{scene} is under a test folder, and those labels are for scoring. Give data.labelled another scene.",
+    )
+    targets = read_targets(scene)
+    labels = [
+        (image, target)
+        for image in read_scene_images(scene)
+        for target in countable(targets.get(image.image_id, []), part)
+    ]
+    require(labels, f"{scene} has no visible object {part.object_id}. Give data.labelled a scene of this part.")
+    views, cells = [], (optics.size // STRIDE,) * 2
+    for image, target in labels[:: -(-len(labels) // most)]:
+        photo, visible = Photo(*image.read()), np.ones(cells, np.float32)
+        if target.visible_mask:
+            view = look_view(transform(target.camera_from_part, part.centre), part.diameter, optics.size, optics.span)
+            mask = (read_image(target.visible_mask)[..., 0] > 0).astype(np.float32)
+            visible = cv2.resize(cut_view(mask, photo.camera, view), cells, interpolation=cv2.INTER_AREA)
+        views.append(redraw(photo, Sighting(0, target.camera_from_part, 1.0, visible), part, optics))
+    return views

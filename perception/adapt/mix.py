@@ -1,0 +1,97 @@
+"""What the photos give to training between two surveys."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import inf
+
+import numpy as np
+
+from perception.adapt.aim import Aim
+from perception.adapt.learnt_look import LearntLook
+from perception.adapt.patches import Patches, random_patch
+from perception.adapt.photos import ENOUGH_PHOTOS, Photo, Sighting
+from perception.adapt.samples import Framed, SampleMaker
+from perception.adapt.self_training import redraw
+from perception.errors import require
+from perception.formats.bop import Frame
+from perception.formats.configs import check_bounds
+from perception.geometry.part import Mesh
+from perception.runtime.maps import Optics
+
+_PHOTOS_FOR_A_LOOK = 4
+
+
+@dataclass
+class PhotoConfig:
+    most: int = 300
+    """Photos held in memory. From a larger folder, this many are taken, evenly spread."""
+    background_share: float = 0.6
+    """Share of the images in which a patch of a photo replaces all but the part."""
+    occluder_share: float = 0.5
+    """Share of the images with a patch of a photo in front of the part."""
+    self_labelled_share: float = 0.25
+    """Share of the images that are photos, labelled by the last survey."""
+    labelled_share: tuple[float, float] = (0.05, 0.4)
+    """Share of the images that come from `data.labelled`, at the start and at the end of the run."""
+    unseen_views: float = 0.2
+    """Chance of keeping a render whose viewpoint is unlike any found in the photos. 1 keeps all."""
+    learnt_look_share: float = 0.7
+    """For a mesh with no colours: share of the renders that are painted in the colours found in the photos."""
+    surveys: list[float] = field(default_factory=lambda: [0.12, 0.3, 0.55, 0.8])
+    """When, as shares of the run, the teacher looks for the part in the photos and is scored on them."""
+    control: bool = True
+    """Train on renders alone until the first survey, and keep those weights to fall back on."""
+    trusted_confidence: float = 0.4
+    """The confidence from which a survey's pose is believed."""
+
+    def __post_init__(self) -> None:
+        check_bounds(self, 1, inf, "most")
+        check_bounds(self, 0, 1, "background_share", "occluder_share", "self_labelled_share", "trusted_confidence")
+        check_bounds(self, 0, 1, "labelled_share", "unseen_views", "learnt_look_share")
+        require(all(0 <= share < 1 for share in self.surveys), "surveys must lie between 0 and 1.")
+
+
+class Mix:
+    """With no photos and no labelled views, it leaves training to the renders."""
+
+    def __init__(
+        self,
+        config: PhotoConfig,
+        mesh: Mesh,
+        optics: Optics,
+        photos: Sequence[Photo],
+        sightings: Sequence[Sighting],
+        labelled: list[tuple[Frame, Frame]],
+    ) -> None:
+        self.config, self._photos, self._labelled = config, photos, labelled
+        part = mesh.part
+        trusted = [sighting for sighting in sightings if sighting.confidence >= config.trusted_confidence]
+        self._sighted = [redraw(photos[sighting.photo], sighting, part, optics) for sighting in trusted]
+        self.patches = Patches(photos, trusted, part) if photos else None
+        self._look = None
+        shown = [close for close, _ in self._sighted if close.instances[0].visible.any()]
+        if mesh.colours is None and config.learnt_look_share and len(shown) >= _PHOTOS_FOR_A_LOOK:
+            self._look = LearntLook(part, shown)
+        self.aim = None
+        if len(trusted) >= ENOUGH_PHOTOS and config.unseen_views < 1:
+            # Doubtful sightings count too: they are the viewpoints that most need training.
+            self.aim = Aim(part, [sighting.camera_from_part for sighting in sightings], config.unseen_views)
+
+    def painted(self, render: Frame, rng: np.random.Generator) -> Frame:
+        return self._look.paint(render, rng) if self._look and rng.random() < self.config.learnt_look_share else render
+
+    def labelled_photo(self, maker: SampleMaker, progress: float, rng: np.random.Generator) -> Framed | None:
+        """A photo with the user's labels or the teacher's, or None where the next image should be a render."""
+        if self._labelled and rng.random() < np.interp(progress, [0, 1], self.config.labelled_share):
+            return maker.frame_photo(self._labelled, rng)
+        if rng.random() < self.config.self_labelled_share * min(1, len(self._sighted) / ENOUGH_PHOTOS):
+            return maker.frame_photo(self._sighted, rng)
+        return None
+
+    def unlabelled(self, maker: SampleMaker, rng: np.random.Generator) -> np.ndarray:
+        """A real image (S, S, 3) for alignment: of the part where it has been found, as renders are."""
+        rgb = self._photos[int(rng.integers(len(self._photos)))].rgb
+        if min(rgb.shape[:2]) > maker.size and rng.random() < min(0.9, len(self._sighted) / ENOUGH_PHOTOS):
+            frame, warp = maker.frame_photo(self._sighted, rng)
+            return maker.cut(frame.rgb, warp)
+        return random_patch(rgb, maker.size, rng)

@@ -1,0 +1,112 @@
+"""The order of the training data. A batch depends on the seed and its number, so any step can be resumed."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+from torch.utils.data import IterableDataset, get_worker_info
+
+from perception.adapt.mix import Mix
+from perception.adapt.samples import Sample, SampleMaker
+from perception.encoder.augment import AugmentConfig, CameraArtefacts
+from perception.formats.dataset import Dataset
+
+_BLOCK, _BLOCKS_PER_WINDOW = 500, 32
+_TRIES = 8  # Renders offered for one place in a batch.
+_NARROWEST = 0.3
+
+
+@lru_cache(maxsize=2)
+def shuffled_order(count: int, seed: int, epoch: int) -> np.ndarray:
+    """A permutation that stays within a few shards at a time, so that the disk cache serves any size of dataset."""
+    rng = np.random.default_rng([seed, 2, epoch])
+    blocks = [np.arange(start, min(start + _BLOCK, count)) for start in rng.permutation(range(0, count, _BLOCK))]
+    windows = (blocks[start : start + _BLOCKS_PER_WINDOW] for start in range(0, len(blocks), _BLOCKS_PER_WINDOW))
+    return np.concatenate([rng.permutation(np.concatenate(window)) for window in windows])
+
+
+def range_width(progress: float, curriculum: float) -> float:
+    """How much of each range is in use: all of it from the share `curriculum` of the run."""
+    return float(np.interp(progress, [0, curriculum], [_NARROWEST, 1])) if curriculum else 1.0
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Batches by number, from the first `frames` frames of the dataset."""
+
+    dataset: Dataset
+    frames: int
+    image_size: int
+    augment: AugmentConfig
+    mix: Mix
+    size: int
+    real: int
+    """Unlabelled images, which follow the labelled ones."""
+    pairs: int
+    """Scenes at the start that come twice in a row, in two looks. If there are any, so does each real image."""
+    curriculum: float
+    total: int
+    """Batches in the whole run."""
+    seed: int
+
+    @cached_property
+    def _artefacts(self) -> CameraArtefacts:
+        return CameraArtefacts(self.augment)
+
+    def _wanted(self, index: int, width: float, rng: np.random.Generator) -> bool:
+        aim = self.mix.aim
+        for target in self.dataset.poses(index) if aim or width < 1 else ():
+            if target.visible_share < 1 - width or (aim and rng.random() >= aim.chance(target.camera_from_part)):
+                return False
+        return True
+
+    def _choose(self, position: int, width: float, rng: np.random.Generator) -> int:
+        epoch, place = divmod(position, self.frames)
+        order = shuffled_order(self.frames, self.seed, epoch)
+        window = _BLOCK * _BLOCKS_PER_WINDOW
+        for _ in range(_TRIES):
+            if self._wanted(int(order[place]), width, rng):
+                break
+            start = place - place % window
+            place = int(rng.integers(start, min(start + window, self.frames)))
+        return int(order[place])
+
+    def __call__(self, number: int) -> Sample:
+        rng, progress = np.random.default_rng([self.seed, 3, number]), number / self.total
+        width, mix = range_width(progress, self.curriculum), self.mix
+        shares = mix.config.background_share, width * mix.config.occluder_share
+        maker = SampleMaker(self.dataset.mesh.part, self.image_size, self.augment.narrowed(width), mix.patches, *shares)
+        samples: list[Sample] = []
+        while len(samples) < self.size:
+            paired = len(samples) < 2 * self.pairs
+            photo = None if paired else mix.labelled_photo(maker, progress, rng)
+            if photo:
+                samples.append(maker.compose(*photo, False, rng))
+                continue
+            index = self._choose(number * self.size + len(samples), width, rng)
+            frame, warp = maker.frame_render(mix.painted(self.dataset[index], rng), rng)
+            samples.append(maker.compose(frame, warp, True, rng))
+            if paired:
+                twin = min(index ^ (self.dataset.looks - 1), self.frames - 1)
+                samples.append(maker.compose(self.dataset[twin], warp, True, rng))
+        repeats = 2 if self.pairs else 1
+        real = [image for _ in range(self.real // repeats) for image in [mix.unlabelled(maker, rng)] * repeats]
+        batch = {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
+        return batch | {
+            "image": self._artefacts([*batch["image"], *real], rng, width),
+            "pairs": np.array(self.pairs),
+            "width": np.array(width),
+            "seed": np.array(rng.integers(2**31)),
+        }
+
+
+class BatchStream(IterableDataset):
+    """Yields the batches `numbers`, shared out among a loader's workers."""
+
+    def __init__(self, batches: Callable[[int], Sample], numbers: range) -> None:
+        self._batches, self._numbers = batches, numbers
+
+    def __iter__(self) -> Iterator[Sample]:
+        worker = get_worker_info()
+        return map(self._batches, self._numbers[worker.id :: worker.num_workers] if worker else self._numbers)
