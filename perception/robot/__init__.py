@@ -1,0 +1,1 @@
+"""The arm, its cell and the batched environment."""
