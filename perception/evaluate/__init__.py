@@ -1,0 +1,1 @@
+"""Runs models on data and tasks, and reports on them."""

@@ -1,0 +1,1 @@
+"""From checkpoints to checked ONNX files."""

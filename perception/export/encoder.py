@@ -1,0 +1,69 @@
+"""encoder.onnx."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from perception.encoder.frames import FrameEncoder
+from perception.encoder.network import Encoder
+from perception.export.graph import Inputs, largest_error, write_graph
+from perception.formats.configs import plain
+from perception.formats.models import encode_mesh, encode_metadata
+from perception.geometry.camera import Camera
+from perception.geometry.part import Mesh
+from perception.geometry.views import look_view, whole_view
+from perception.runtime.maps import OUTPUTS, STRIDE, network_inputs
+
+_INPUTS = {
+    "frame": "(H, W, 3) uint8 RGB, as the camera gave it",
+    "camera": "(9,) fx, fy, cx, cy, k1, k2, p1, p2, k3, in OpenCV's convention",
+    "views": "(B, 3, 3) from a view's pixel (x, y, 1) to a direction in the camera's frame",
+    "rows": "(h,) 0, 1, ... h - 1, for views h pixels high; a multiple of 16",
+    "columns": "(w,) likewise",
+}
+_OUTPUTS = {
+    "mask": "(B, h/4, w/4) chance that the part is visible",
+    "centre": "(B, h/4, w/4, 2) votes for the part's centre, x and y in the view's pixels",
+    "size": "(B, h/4, w/4) votes for the part's diameter, in the view's pixels",
+    "surface": "(B, h/4, w/4, 3) the point seen at each cell's centre, metres in the mesh's frame",
+    "certainty": "(B, h/4, w/4) chance that the point is near the truth",
+    "features": "(B, C) summary of the part's appearance",
+}
+
+
+def check_cases(encoder: Encoder) -> list[Inputs]:
+    """Close views through a distorting lens, and a reduced frame of another size."""
+    rng = np.random.default_rng(0)
+    cases: list[Inputs] = []
+    for width, height in ((200, 152), (136, 240)):
+        frame = cv2.resize(rng.integers(256, size=(12, 12, 3), dtype=np.uint8), (width, height))
+        camera = replace(Camera.centred(width, height, 190.0), distortion=(-0.1, 0.02, 0.001, -0.002, 0.0))
+        close = [look_view(np.array([x, 0.1, 1]), 0.3, encoder.optics.size, 0.9) for x in (-0.2, 0, 0.2)]
+        cases.append(network_inputs(frame, camera, [whole_view(camera, 0.5)] if cases else close))
+    return cases
+
+
+def _mismatch(name: str, expected: np.ndarray, got: np.ndarray) -> float:
+    if name in ("surface", "certainty") and np.isfinite(got).all():
+        # Where two surface points tie, rounding picks the winner; so a few cells may differ outright.
+        return float(np.quantile(np.abs(got - expected), 0.99)) * 10
+    return largest_error(name, expected, got)
+
+
+def export_encoder(checkpoint: dict[str, Any], path: Path) -> float:
+    encoder = Encoder.rebuild(checkpoint)
+    metadata = {
+        "inputs": _INPUTS,
+        "outputs": _OUTPUTS,
+        "stride": STRIDE,
+        "optics": plain(encoder.optics),
+        "object_id": encoder.part.object_id,
+        "diameter_m": encoder.part.diameter,
+        "mesh": encode_mesh(Mesh(encoder.part)),
+    }
+    free_axes = {"frame": {0: "H", 1: "W"}, "views": {0: "B"}, "rows": {0: "h"}, "columns": {0: "w"}}
+    described = encode_metadata("encoder", metadata)
+    return write_graph(path, FrameEncoder(encoder), check_cases(encoder), free_axes, OUTPUTS, described, _mismatch)
