@@ -1,0 +1,1 @@
+"""Fits the randomization ranges to unlabelled photos."""
