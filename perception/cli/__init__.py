@@ -1,0 +1,78 @@
+"""The `sim2real` and `lightning` commands: arguments and printing, no logic.
+
+Handlers import what they need when they run, which keeps `--help` instant.
+"""
+
+import argparse
+import sys
+import time
+from collections.abc import Sequence
+
+from perception import __version__
+from perception.cli import data, models, project
+from perception.errors import UserError
+
+_LIGHTNING_COMMANDS = {
+    "fit": "Train an encoder and adapt it to the photos",
+    "validate": "Score a checkpoint on held-out renders",
+    "test": "Score a checkpoint on a labelled BOP scene",
+}
+_LIGHTNING_EPILOG = (
+    "Every key is also a flag, such as --trainer.max_steps, --data.synthetic, --data.real or, for test, --data.test."
+)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("sim2real", description="From a mesh and unlabelled photos to ONNX models.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    project.add_commands(commands)
+    data.add_commands(commands)
+    for name, summary in _LIGHTNING_COMMANDS.items():
+        # Only for a quick --help: LightningCLI does the parsing, and takes seconds to import.
+        command = commands.add_parser(name, help=summary, description=f"{summary}.", epilog=_LIGHTNING_EPILOG)
+        command.add_argument("-c", "--config", help="such as configs/dann.yaml; may repeat")
+        command.add_argument("--ckpt_path", help="(default: last.ckpt in trainer.default_root_dir)")
+        command.add_argument("--print_config", action="store_true", help="print every key with its value, and stop")
+        command.add_argument("--help-all", action="store_true", help="describe every key")
+    models.add_commands(commands)
+    return parser
+
+
+def _dispatch(arguments: Sequence[str]) -> None:
+    started = time.monotonic()
+    if arguments and arguments[0] in _LIGHTNING_COMMANDS and not {"-h", "--help"} & set(arguments):
+        from perception.adapt.choice import BEST
+        from perception.adapt.command import run_command
+
+        checkpoint = run_command(["--help" if argument == "--help-all" else argument for argument in arguments])
+        if arguments[0] == "fit":
+            best = checkpoint.with_name(BEST)
+            print(f"The encoder is in {best}. Next: sim2real export {best}")
+    else:
+        options = _parser().parse_args(arguments, argparse.Namespace(started=started))
+        options.handler(options)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        _dispatch(sys.argv[1:] if arguments is None else arguments)
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        print(f"error: {error}. Check the path, its permissions and the free space.", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print("Stopped. Finished work is kept.", file=sys.stderr)
+        sys.exit(130)
+
+
+def lightning() -> None:
+    """`lightning fit`, `validate` and `test`, which Lightning itself no longer installs."""
+    parser = argparse.ArgumentParser("lightning", description="Train and score a sim2real-perception encoder.")
+    parser.add_argument("command", choices=_LIGHTNING_COMMANDS, help="add --help after it for its options")
+    parser.parse_args(sys.argv[1:2])
+    main()

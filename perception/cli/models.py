@@ -1,0 +1,112 @@
+"""policy, export, predict and evaluate."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from perception.cli import options as shared
+from perception.errors import require
+
+
+def _policy(options: Namespace) -> None:
+    from perception.formats.configs import load_config
+    from perception.policy.config import PolicyConfig
+
+    flags = {name: getattr(options, name) for name in ("encoder", "dataset", "camera", "out")}
+    config = load_config(PolicyConfig, options.config, options.set, flags)
+    if shared.printed_config(options, config):
+        return
+    from perception.policy.train import train_policy
+
+    checkpoint = train_policy(config)
+    print(f"The policy is in {checkpoint}. Next: sim2real export {checkpoint}")
+
+
+def _export(options: Namespace) -> None:
+    from perception.export.checkpoint import export_checkpoint
+
+    export_checkpoint(options.checkpoint, options.out)
+
+
+def _threshold(options: Namespace) -> float:
+    from perception.runtime.locator import MIN_CONFIDENCE
+
+    value = MIN_CONFIDENCE if options.min_confidence is None else options.min_confidence
+    require(0 <= value <= 1, f"--min-confidence is {value}. It must be between 0 and 1.")
+    return value
+
+
+def _predict(options: Namespace) -> None:
+    from perception.evaluate.predict import predict
+    from perception.runtime import load_locator
+
+    locator = load_locator(options.model)
+    for shot, estimate in predict(
+        locator, options.source, options.camera, options.csv, options.overlay, _threshold(options), options.plane
+    ):
+        if estimate is None:
+            print(f"{shot.name}: not found", flush=True)
+        else:
+            x, y, z = estimate.camera_from_part[:3, 3]
+            print(f"{shot.name}: origin at {x:.3f} {y:.3f} {z:.3f} m, confidence {estimate.confidence:.2f}", flush=True)
+
+
+def _evaluate(options: Namespace) -> None:
+    from perception.evaluate import summary
+    from perception.formats.models import open_model
+
+    metadata = open_model(options.model)[1]
+    if metadata["kind"] == "policy":
+        task = metadata["task"]
+        require(options.target == task, f"{options.model} is a policy for {task}, not {options.target}. Give {task}.")
+        from perception.evaluate.episodes import score_policy
+
+        scores = score_policy(options.model, options.encoder, options.episodes, options.seed, options.overlay)
+        shared.report(options, summary.describe_policy(scores), scores)
+    else:
+        from perception.evaluate.scene import score_scene
+        from perception.runtime import load_locator
+
+        locator = load_locator(options.model)
+        scores = score_scene(
+            locator, Path(options.target), options.overlay, _threshold(options), options.object_id, options.plane
+        )
+        shared.report(options, summary.describe_scene(scores), scores)
+
+
+def add_commands(commands: Any) -> None:
+    policy = shared.add_command(commands, "policy", "Train a reach policy on an encoder, or resume one", _policy)
+    policy.add_argument("--encoder", type=Path, help="its ONNX file (default: runs/dann/encoder.onnx)")
+    policy.add_argument("--dataset", type=Path, help="the encoder's dataset (default: datasets/synthetic)")
+    policy.add_argument("--camera", type=Path, help="a camera file for the simulated cell")
+    policy.add_argument("--out", type=Path, help="(default: runs/reach)")
+    shared.add_config(policy)
+
+    export = shared.add_command(commands, "export", "Write a checkpoint as ONNX, checked in onnxruntime", _export)
+    export.add_argument("checkpoint", type=Path)
+    export.add_argument("--out", type=Path, help="(default: encoder.onnx or policy.onnx beside the checkpoint)")
+
+    predict = shared.add_command(commands, "predict", "Estimate the part's pose in images", _predict)
+    predict.add_argument("model", type=Path, help="encoder.onnx")
+    predict.add_argument("source", type=Path, help="an image, folder, BOP scene, video, or a live camera's number")
+    predict.add_argument("--camera", type=Path, help="intrinsics (default: the scene's, or a camera.json nearby)")
+    predict.add_argument("--csv", type=Path, metavar="FILE", help="write poses in BOP's results format")
+
+    evaluate = shared.add_command(commands, "evaluate", "Score an encoder on a scene, or a policy on a task", _evaluate)
+    evaluate.add_argument("model", type=Path, help="encoder.onnx or policy.onnx")
+    evaluate.add_argument("target", help="a labelled BOP scene, or the task: reach")
+    evaluate.add_argument("--object-id", type=int, help="the part's id in the scene (default: the encoder's)")
+    evaluate.add_argument("--encoder", type=Path, help="for a policy (default: beside it, or where it was trained)")
+    evaluate.add_argument("--episodes", type=int, default=100, help="for a policy (default: %(default)s)")
+    evaluate.add_argument("--seed", type=shared.at_least(0), default=0, help="for a policy's episodes")
+    shared.add_json(evaluate)
+    for parser in (predict, evaluate):
+        parser.add_argument("--overlay", type=Path, metavar="DIR", help="write pictures with the poses drawn on")
+        parser.add_argument("--min-confidence", type=float, help="below this, an encoder's estimate is not reported")
+        parser.add_argument(
+            "--plane",
+            type=float,
+            nargs=4,
+            metavar=("A", "B", "C", "D"),
+            help="the table, Ax + By + Cz + D = 0 in the camera's frame and in metres; poses near it are set on it",
+        )

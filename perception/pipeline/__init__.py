@@ -1,0 +1,1 @@
+"""The stages in order, within a time budget, resumable."""

@@ -1,0 +1,161 @@
+"""Turns minutes into counts, from a short measurement of this machine."""
+
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lightning import Callback, LightningModule, Trainer
+
+from perception.adapt.guard import Diverged
+from perception.adapt.mix import PhotoConfig
+from perception.adapt.optimizer import DECAY_FROM
+from perception.console import quiet
+from perception.formats.configs import merged
+from perception.machine import cores, cpu_has_bfloat16
+from perception.pipeline.config import Counts
+from perception.pipeline.folder import RunFolder
+from perception.pipeline.stages import fit_encoder, policy_config
+from perception.render.job import render_dataset
+from perception.render.studio import Studio
+from perception.render.warp_backend import cuda_devices
+from perception.robot.cell import Cell
+from perception.scene.assets import Assets
+
+_PROBE_FRAMES, _SETTLING_STEPS = 64, 5
+_PROBE_SHARE, _LONGEST_PROBE = 0.012, 40.0
+# Costs of what the probe does not run, in units of what it does: the time to train on one image on a CPU.
+_TORCH_LOCATE, _ONNX_LOCATE, _PPO_ITERATION, _EXPORT, _GAP_IMAGE = 26, 17, 30, 1400, 4
+_BFLOAT16_TIME = 0.65  # Of a step in float32.
+_WITH_SCORING = 1.4
+_CELL_PIXEL = 1.1  # Against a pixel of a training view: less of it is part, but it goes through the stand-in sensor.
+_WORKER_EFFICIENCY = 0.85
+_RENDER_SHARE = 0.12  # Of the time that rendering and training have between them.
+_MARGIN = 0.03
+_REVISE_AT = 0.2
+_EARLIEST_CUT = 0.85  # Before the learning rate has mostly fallen, stopping would waste the whole training.
+GAP_IMAGES = 200
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """Seconds."""
+
+    pixel: float
+    """To render and label one pixel, in one process."""
+    step: float
+    image: float
+    """To train on one image in bfloat16."""
+
+
+class _Stopwatch(Callback):
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self.times, self.images = [time.monotonic()], 1
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, *_: Any) -> None:
+        self.times.append(time.monotonic())
+        self.images = len(batch["image"])
+        trainer.should_stop = len(self.times) > 2 * _SETTLING_STEPS and self.times[-1] - self.times[0] > self._seconds
+
+
+def probe(run: RunFolder, assets: Assets) -> Speeds:
+    render = run.config.render
+    studio = Studio(render, assets)
+    list(studio.frames(range(1)))  # Compiles the kernels, the first time on a machine.
+    frames, started = max(_PROBE_FRAMES, studio.batch), time.monotonic()
+    list(studio.frames(range(frames)))
+    pixel = (time.monotonic() - started) / frames / render.scene.view.size**2
+    watch = _Stopwatch(min(_LONGEST_PROBE, _PROBE_SHARE * 60 * run.config.minutes))
+    with tempfile.TemporaryDirectory() as scratch, quiet():
+        render_dataset(render, _PROBE_FRAMES, Path(scratch, "data"), workers=1, assets=assets)
+        # No surveys, so that the photos are mixed in from the first step, as they are for most of a run.
+        brief = replace(run.config, fit=merged(run.config.fit, {"data": {"photos": {"surveys": []}}}))
+        with suppress(Diverged):  # The training itself will report that.
+            fit_encoder(RunFolder(run.root, brief), Path(scratch, "data"), Path(scratch, "fit"), 10**6, 4, [watch])
+    step = float(np.diff(watch.times[min(_SETTLING_STEPS, len(watch.times) - 2) :]).mean())
+    # The other stages gain nothing from bfloat16. On a GPU a step says nothing of them, so they get a laptop's figure.
+    image = step / watch.images * (1 if cpu_has_bfloat16() else _BFLOAT16_TIME)
+    return Speeds(pixel, step, 0.012 if cuda_devices() else image)
+
+
+class Budget:
+    """The seconds that each stage is expected to take."""
+
+    def __init__(self, run: RunFolder, speeds: Speeds, cell: Cell, photos: int) -> None:
+        self._run, self._speeds, self._photos = run, speeds, photos
+        self._cell_frame = speeds.pixel * _CELL_PIXEL * cell.camera.width * cell.camera.height
+        self._locate = _ONNX_LOCATE * speeds.image
+        settings = run.config.fit.get("data", {}).get("photos", {})
+        self._most_photos = settings.get("most", PhotoConfig.most)
+        surveys = 0 if run.config.source_only else len(settings.get("surveys", PhotoConfig().surveys))
+        self._survey_photo = _WITH_SCORING * surveys * _TORCH_LOCATE * speeds.image
+
+    def _episode(self) -> float:
+        task = policy_config(self._run).task
+        return -(-task.steps // task.steps_per_frame) * (self._cell_frame + self._locate)
+
+    def after_training(self, counts: Counts) -> float:
+        assert counts.photos and counts.policy_iterations and counts.episodes
+        image = self._speeds.image
+        seconds = _EXPORT * image + counts.photos * self._locate * (1.2 + self._run.simulated)
+        seconds += (GAP_IMAGES + counts.photos) * _GAP_IMAGE * image
+        if self._run.config.task != "none":
+            seconds += policy_config(self._run).sight_frames * (self._cell_frame + self._locate)
+            seconds += (_EXPORT + counts.policy_iterations * _PPO_ITERATION) * image + counts.episodes * self._episode()
+        return seconds
+
+    def plan(self, seconds: float) -> Counts:
+        """Counts that fill `seconds`. Those that the config gives are kept."""
+        given, speeds = self._run.config.counts, self._speeds
+
+        def affordable(share: float, each: float, least: int, most: int) -> int:
+            return int(np.clip(share * seconds / each, min(least, most), most))
+
+        photos = given.photos or affordable(0.08, self._survey_photo or 1e-9, 8, min(self._photos, self._most_photos))
+        most_iterations = policy_config(self._run).iterations
+        iterations = given.policy_iterations or affordable(0.15, _PPO_ITERATION * speeds.image, 20, most_iterations)
+        episodes = given.episodes or affordable(0.27, self._episode(), 4, 100)
+        fixed = Counts(None, None, photos, iterations, episodes)
+        left = seconds * (1 - _MARGIN) - self.after_training(fixed) - photos * self._survey_photo
+        workers = cuda_devices() or max(1.0, cores() * _WORKER_EFFICIENCY)
+        frame = speeds.pixel * self._run.config.render.scene.view.size**2 / workers
+        frames = given.frames or max(200, int(round(_RENDER_SHARE * left / frame, -2)))
+        steps = given.steps or max(100, int((left - frames * frame) / speeds.step))
+        return Counts(**asdict(fixed) | {"frames": frames, "steps": steps})
+
+    def pacer(self, counts: Counts, end: float) -> "Pacer":
+        surveys = (counts.photos or 0) * self._survey_photo
+        return Pacer(end, self._speeds.step, surveys, 1.1 * self.after_training(counts))
+
+
+class Pacer(Callback):
+    """Keeps training to its time, on a machine whose speed wanders by more than a short probe shows.
+
+    It stops the training once, a fifth of the way in, with the count that the pace so far allows. The learning
+    rate is still on its plateau then, so resuming with that count loses nothing.
+    """
+
+    def __init__(self, end: float, step: float, surveys: float, afterwards: float) -> None:
+        """`end` is the run's. The rest are the seconds expected for a step, all surveys, and the later stages."""
+        self._end, self._step, self._surveys, self._afterwards = end, step, surveys, afterwards
+        self._times: list[float] = []
+        self.revised_steps: int | None = None
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        now, step = time.monotonic(), trainer.global_step
+        if self.revised_steps is None:
+            self._times.append(now)
+        if self.revised_steps is None and len(self._times) > 1 and step >= _REVISE_AT * trainer.max_steps:
+            gaps = np.diff(self._times)
+            pace = float(gaps[gaps <= 5 * np.median(gaps)].mean())  # The long gaps are surveys.
+            # Where the probe misjudged a step, it misjudged the other work too.
+            error = float(np.clip(pace / self._step, 0.6, 1.5))
+            self._afterwards *= error
+            fitting = step + (1 - _MARGIN) * (self._end - self._afterwards - now - error * self._surveys) / pace
+            self.revised_steps, trainer.should_stop = int(max(fitting, step / DECAY_FROM)), True
+        elif now > self._end - self._afterwards and step > _EARLIEST_CUT * trainer.max_steps:
+            trainer.should_stop = True

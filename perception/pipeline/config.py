@@ -1,0 +1,49 @@
+"""What decides a run."""
+
+from dataclasses import dataclass, field
+from math import inf
+from pathlib import Path
+from typing import Any, Literal
+
+from perception.errors import require
+from perception.formats.configs import check_bounds
+from perception.render.config import RenderConfig
+
+
+@dataclass(frozen=True)
+class Counts:
+    """How much work each stage does. What is None is set from `minutes` by a speed probe."""
+
+    frames: int | None = None
+    steps: int | None = None
+    photos: int | None = None
+    """Most photos used."""
+    policy_iterations: int | None = None
+    episodes: int | None = None
+
+    def __post_init__(self) -> None:
+        check_bounds(self, 1, inf, "steps", "photos", "policy_iterations")
+        check_bounds(self, 2, inf, "frames", "episodes")
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    real: Path | None = None
+    """Unlabelled photos. Without them, a simulated stand-in camera takes some."""
+    camera: Path | None = None
+    minutes: float = 30.0
+    task: Literal["reach", "none"] = "reach"
+    counts: Counts = field(default_factory=Counts)
+    render: RenderConfig = field(default_factory=RenderConfig)
+    fit: dict[str, Any] = field(default_factory=dict)
+    """Keys of a `fit` config. The run sets the paths and the steps; `data.real: null` trains without photos."""
+    policy: dict[str, Any] = field(default_factory=dict)
+    """Keys of a `policy` config, likewise."""
+
+    @property
+    def source_only(self) -> bool:
+        return self.fit.get("data", {}).get("real", "") is None
+
+    def __post_init__(self) -> None:
+        check_bounds(self, 0.1, inf, "minutes")
+        require(self.real is None or self.camera, "camera is not set. Give the photos' camera file with --camera.")

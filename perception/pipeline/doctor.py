@@ -1,0 +1,114 @@
+"""Tries each part of the pipeline on this machine."""
+
+import platform
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+from perception.errors import require
+from perception.machine import cores, cpu_has_bfloat16
+
+_NEEDED_GIGABYTES = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    state: str
+    """"ok", "FAIL", or "no" for something optional."""
+    name: str
+    detail: str
+
+
+def _system() -> str:
+    tested = (platform.system(), platform.machine()) == ("Linux", "x86_64")
+    note = "" if tested else "; only Linux on x86-64 has been tested"
+    return f"{platform.system()} {platform.machine()}, Python {platform.python_version()}, {cores()} cores{note}"
+
+
+def _disk() -> str:
+    free = shutil.disk_usage(Path.cwd()).free / 1e9
+    require(free > _NEEDED_GIGABYTES, f"{free:.1f} GB free here; 250,000 frames need about {_NEEDED_GIGABYTES} GB")
+    return f"{free:.0f} GB free here"
+
+
+def _rendering() -> str:
+    from perception.render.config import RenderConfig
+    from perception.render.studio import Studio, load_assets
+    from perception.render.warp_backend import cuda_devices
+
+    config = RenderConfig()
+    frames = list(Studio(config, load_assets(config)).frames(range(4)))
+    require(any(seen.visible.any() for frame in frames for seen in frame.instances), "the part is not in its frames")
+    where = (
+        f"{cuda_devices()} CUDA device(s), which this release has never been tested on" if cuda_devices() else "the CPU"
+    )
+    return f"MuJoCo Warp {version('mujoco-warp')} drew labelled frames on {where}"
+
+
+def _physics() -> str:
+    import numpy as np
+
+    from perception.robot.arm import Arm
+    from perception.robot.environment import Environment
+    from perception.robot.reach import Reach
+    from perception.scene.assets import built_in_mesh
+
+    world = Environment(Arm(), Reach(), built_in_mesh().part, 2)
+    world.step(np.tile(world.arm.home, (2, 1)))
+    require(world.joints.any(), "the arm did not move")
+    return f"MuJoCo {version('mujoco')} stepped the built-in arm"
+
+
+def _training() -> str:
+    import torch
+
+    import perception.adapt.command
+    import perception.policy.train  # noqa: F401
+
+    where = "the CPU, in bfloat16" if cpu_has_bfloat16() else "the CPU, in float32"
+    if torch.cuda.is_available():
+        where = f"{torch.cuda.get_device_name()}; this release has never been tested on CUDA"
+    return f"torch {torch.__version__}, Lightning {version('lightning')} and rsl_rl {version('rsl-rl-lib')} on {where}"
+
+
+def _weights() -> str:
+    from perception.encoder.network import NetworkConfig
+    from perception.encoder.weights import create_timm_model
+
+    create_timm_model(NetworkConfig.backbone, True)
+    return f"{NetworkConfig.backbone} is downloaded"
+
+
+def _onnx() -> str:
+    import onnxruntime
+
+    require("CPUExecutionProvider" in onnxruntime.get_available_providers(), "onnxruntime has no CPU provider")
+    return f"onnxruntime {onnxruntime.__version__} on the CPU"
+
+
+def _attempt(name: str, check: Callable[[], str]) -> Finding:
+    try:
+        return Finding("ok", name, check())
+    except Exception as error:  # Whatever is broken, the other checks are still worth having.
+        return Finding("FAIL", name, " ".join(str(error).split()) or type(error).__name__)
+
+
+def examine() -> list[Finding]:
+    checks = {
+        "System": _system,
+        "Disk": _disk,
+        "Rendering": _rendering,
+        "Physics": _physics,
+        "Training": _training,
+        "Weights": _weights,
+        "ONNX": _onnx,
+    }
+    dinov2 = find_spec("transformers") is not None
+    return [
+        *(_attempt(name, check) for name, check in checks.items()),
+        Finding("ok" if dinov2 else "no", "DINOv2", "for gap" if dinov2 else "for gap: pip install transformers"),
+        Finding("no", "Replicator", "this release has no Isaac Sim back end"),
+    ]

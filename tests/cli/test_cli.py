@@ -1,0 +1,83 @@
+import re
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from perception.formats.configs import load_config
+from perception.policy.config import PolicyConfig
+from perception.render.config import RenderConfig
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["-m", "perception"],
+        ["-m", "perception", "run"],
+        ["-m", "perception", "fit"],
+        ["generators/render.py"],
+        ["tools/gap.py"],
+        ["tools/export_onnx.py"],
+    ],
+)
+def test_help_imports_nothing_heavy(command):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", *command, "--help"], cwd=ROOT, capture_output=True, text=True, check=True
+    )
+    assert "usage:" in result.stdout
+    assert not re.search(r"\| +(numpy|torch|cv2)$", result.stderr, re.MULTILINE)
+
+
+def test_init_writes_configs_that_load_and_keeps_edits(sim2real, tmp_path):
+    sim2real("init", tmp_path)
+    assert load_config(PolicyConfig, tmp_path / "configs/reach.yaml").out == Path("runs/reach")
+    assert load_config(RenderConfig, tmp_path / "configs/upright.yaml").scene.part.resting == 0
+    (tmp_path / "configs/dann.yaml").write_text("mine")
+    sim2real("init", tmp_path)
+    assert (tmp_path / "configs/dann.yaml").read_text() == "mine"
+
+
+def test_a_printed_config_loads_again(sim2real, tmp_path):
+    (tmp_path / "c.yaml").write_text(sim2real("render", "--seed", 4, "--print-config"))
+    assert load_config(RenderConfig, tmp_path / "c.yaml") == RenderConfig(seed=4)
+
+
+def test_fits_long_help_describes_our_keys(sim2real, capsys):
+    with pytest.raises(SystemExit):
+        sim2real("fit", "--help-all")
+    assert "--data.photos.surveys" in capsys.readouterr().out
+
+
+def test_doctor_tries_every_stage(sim2real, capsys):
+    with pytest.raises(SystemExit) as stop:
+        sim2real("doctor")
+    assert stop.value.code == 0
+    assert re.search(r"ok +Rendering.*\nok +Physics.*\nok +Training", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["render"], "--n is missing"),
+        (["render", "--n", 0], "at least 1"),
+        (["render", "--n", 1, "--mesh", "lost.obj"], "lost.obj does not exist"),
+        (["render", "--n", 1, "--backend", "replicator"], "no Replicator back end"),
+        (["run"], "--mesh is missing"),
+        (["policy"], "sim2real export"),
+        (["evaluate", "lost.onnx", "reach"], "lost.onnx does not exist"),
+    ],
+)
+def test_mistakes_exit_with_a_message_and_leave_nothing(arguments, message, mistake, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert message in mistake(*arguments)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("package", ["perception.runtime", "perception.adapt"])
+def test_the_api_page_lists_exactly_the_public_names(package):
+    listed = re.findall(rf"^\| `{package}\.(\w+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(import_module(package).__all__)

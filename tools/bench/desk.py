@@ -1,0 +1,78 @@
+"""Runs the whole pipeline on objects of the LM-O desk scene, and scores each on the held-back photos.
+
+Nothing else should run on the machine meanwhile: the time decides how much is trained. It resumes when stopped.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from perception.formats.bop import find_scene, read_scene_images, read_targets
+from perception.formats.meshes import read_mesh, write_models
+from perception.geometry.part import Mesh
+from perception.geometry.raster import draw_depth
+from perception.runtime import load_locator
+
+_PATCHES_PER_PHOTO = 2
+
+
+def sim2real(*arguments: object) -> None:
+    subprocess.run([sys.executable, "-m", "perception", *map(str, arguments)], check=True)
+
+
+def false_report_percent(encoder: Path, test: Path, rng: np.random.Generator) -> float:
+    """Of patches half as wide and high as the photos, which the labelled part does not touch."""
+    locator, scene, reported = load_locator(encoder), find_scene(test), []
+    targets = read_targets(scene)
+    for image in read_scene_images(scene):
+        poses = [it.camera_from_part for it in targets[image.image_id] if it.object_id == locator.part.object_id]
+        if not poses:  # The part may be there all the same, unlabelled.
+            continue
+        rgb, camera = image.read()
+        taken = sum(draw_depth(locator.part, pose, camera) for pose in poses) > 0
+        height, width = camera.height // 2, camera.width // 2
+        corners = rng.integers((height + 1, width + 1), size=(50, 2)).tolist()
+        free = [(top, left) for top, left in corners if not np.any(np.asarray(taken)[top:, left:][:height, :width])]
+        for top, left in free[:_PATCHES_PER_PHOTO]:
+            lens = replace(camera, width=width, height=height, cx=camera.cx - left, cy=camera.cy - top)
+            reported.append(locator.locate(rgb[top:, left:][:height, :width], lens) is not None)
+    return 100 * float(np.mean(reported))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with models/ and desk/, as docs/benchmarks.md describes")
+    parser.add_argument("--objects", type=int, nargs="+", default=[8, 6, 1, 9, 10])
+    parser.add_argument("--minutes", type=float, default=45)
+    parser.add_argument("--task", choices=["reach", "none"], default="none")
+    parser.add_argument("--variant", choices=["default", "source_only", "colourless"], default="default")
+    parser.add_argument("--out", type=Path, default=Path("runs/desk"))
+    options = parser.parse_args()
+    desk, out, rows = options.data / "desk", options.out / options.variant, {}
+    for number in options.objects:
+        run, mesh = out / f"{number:06d}", options.data / f"models/obj_{number:06d}.ply"
+        if options.variant == "colourless":
+            mesh = write_models(out / f"mesh_{number:06d}", Mesh(read_mesh(mesh).part))
+        inputs = ["--mesh", mesh, "--real", desk / "unlabelled", "--camera", desk / "camera.json"]
+        inputs += ["--set=fit.data.real=null"] * (options.variant == "source_only")
+        sim2real("run", *inputs, "--minutes", options.minutes, "--task", options.task, "--out", run)
+        sim2real("evaluate", run / "encoder.onnx", desk / "test", "--json", run / "test.json")
+        scores, metrics = (json.loads((run / name).read_text()) for name in ("test.json", "metrics.json"))
+        rows[str(number)] = [
+            sum(metrics["seconds"].values()) / 60,
+            *(scores[f"{key}_recall"] for key in ("add", "mssd", "mspd")),
+            false_report_percent(run / "encoder.onnx", desk / "test", np.random.default_rng(0)),
+        ]
+    rows["Mean"] = np.mean(list(rows.values()), axis=0).tolist()
+    print("| Object | Minutes | ADD(-S) | MSSD | MSPD | False reports, % |\n|---|---|---|---|---|---|")
+    for name, figures in rows.items():
+        print(f"| {name} | {' | '.join(f'{figure:.1f}' for figure in figures)} |")
+
+
+if __name__ == "__main__":
+    main()
