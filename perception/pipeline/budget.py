@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -31,6 +32,7 @@ _PROBE_SHARE, _LONGEST_PROBE = 0.012, 40.0
 _TORCH_LOCATE, _ONNX_LOCATE, _PPO_ITERATION, _EXPORT, _GAP_IMAGE = 26, 17, 30, 1400, 4
 _BFLOAT16_TIME = 0.65  # Of a step in float32.
 _WITH_SCORING = 1.4
+_LATER_SURVEYS = 1.3  # Against the first: they find more, and each find is refined and redrawn.
 _CELL_PIXEL = 1.1  # Against a pixel of a training view: less of it is part, but it goes through the stand-in sensor.
 _WORKER_EFFICIENCY = 0.85
 _RENDER_SHARE = 0.12  # Of the time that rendering and training have between them.
@@ -91,8 +93,8 @@ class Budget:
         self._locate = _ONNX_LOCATE * speeds.image
         settings = run.config.fit.get("data", {}).get("photos", {})
         self._most_photos = settings.get("most", PhotoConfig.most)
-        surveys = 0 if run.config.source_only else len(settings.get("surveys", PhotoConfig().surveys))
-        self._survey_photo = _WITH_SCORING * surveys * _TORCH_LOCATE * speeds.image
+        self._surveys = [] if run.config.source_only else settings.get("surveys", PhotoConfig().surveys)
+        self._survey_photo = _WITH_SCORING * _TORCH_LOCATE * speeds.image
 
     def _episode(self) -> float:
         task = policy_config(self._run).task
@@ -115,12 +117,13 @@ class Budget:
         def affordable(share: float, each: float, least: int, most: int) -> int:
             return int(np.clip(share * seconds / each, min(least, most), most))
 
-        photos = given.photos or affordable(0.08, self._survey_photo or 1e-9, 8, min(self._photos, self._most_photos))
+        surveying = len(self._surveys) * self._survey_photo
+        photos = given.photos or affordable(0.08, surveying or 1e-9, 8, min(self._photos, self._most_photos))
         most_iterations = policy_config(self._run).iterations
         iterations = given.policy_iterations or affordable(0.15, _PPO_ITERATION * speeds.image, 20, most_iterations)
         episodes = given.episodes or affordable(0.27, self._episode(), 4, 100)
         fixed = Counts(None, None, photos, iterations, episodes)
-        left = seconds * (1 - _MARGIN) - self.after_training(fixed) - photos * self._survey_photo
+        left = seconds * (1 - _MARGIN) - self.after_training(fixed) - photos * surveying
         workers = cuda_devices() or max(1.0, cores() * _WORKER_EFFICIENCY)
         frame = speeds.pixel * self._run.config.render.scene.view.size**2 / workers
         frames = given.frames or max(200, int(round(_RENDER_SHARE * left / frame, -2)))
@@ -128,8 +131,8 @@ class Budget:
         return Counts(**asdict(fixed) | {"frames": frames, "steps": steps})
 
     def pacer(self, counts: Counts, end: float) -> "Pacer":
-        surveys = (counts.photos or 0) * self._survey_photo
-        return Pacer(end, self._speeds.step, surveys, 1.1 * self.after_training(counts))
+        survey = (counts.photos or 0) * self._survey_photo
+        return Pacer(end, self._speeds.step, survey, self._surveys, 1.1 * self.after_training(counts))
 
 
 class Pacer(Callback):
@@ -139,9 +142,9 @@ class Pacer(Callback):
     rate is still on its plateau then, so resuming with that count loses nothing.
     """
 
-    def __init__(self, end: float, step: float, surveys: float, afterwards: float) -> None:
-        """`end` is the run's. The rest are the seconds expected for a step, all surveys, and the later stages."""
-        self._end, self._step, self._surveys, self._afterwards = end, step, surveys, afterwards
+    def __init__(self, end: float, step: float, survey: float, surveys: Sequence[float], afterwards: float) -> None:
+        """`end` is the run's, and `surveys` are shares of the steps. The rest are expected seconds."""
+        self._end, self._step, self._survey, self._surveys, self._afterwards = end, step, survey, surveys, afterwards
         self._times: list[float] = []
         self.revised_steps: int | None = None
 
@@ -155,7 +158,10 @@ class Pacer(Callback):
             # Where the probe misjudged a step, it misjudged the other work too.
             error = float(np.clip(pace / self._step, 0.6, 1.5))
             self._afterwards *= error
-            fitting = step + (1 - _MARGIN) * (self._end - self._afterwards - now - error * self._surveys) / pace
+            ahead = sum(share >= _REVISE_AT for share in self._surveys)
+            timed = any(0 < share < _REVISE_AT for share in self._surveys)
+            survey = _LATER_SURVEYS * gaps.max() if timed else error * self._survey
+            fitting = step + (1 - _MARGIN) * (self._end - self._afterwards - now - ahead * survey) / pace
             self.revised_steps, trainer.should_stop = int(max(fitting, step / DECAY_FROM)), True
         elif now > self._end - self._afterwards and step > _EARLIEST_CUT * trainer.max_steps:
             trainer.should_stop = True

@@ -69,10 +69,11 @@ def test_a_plan_fills_its_minutes_on_fast_and_slow_machines(slowness, mesh):
     assert fixed.steps > counts.steps
 
 
-def test_the_pacer_revises_once_and_later_cuts_only_the_tail(monkeypatch):
+@pytest.mark.parametrize(("surveys", "seconds_ahead"), [([0.12, 0.5, 0.8], 2 * 1.3 * 20.5), ([0.5], 50)])
+def test_the_pacer_revises_once_and_later_cuts_only_the_tail(surveys, seconds_ahead, monkeypatch):
     trainer, now = SimpleNamespace(global_step=0, max_steps=1000, should_stop=False), [0.0]
     monkeypatch.setattr("perception.pipeline.budget.time", SimpleNamespace(monotonic=lambda: now[0]))
-    pacer = Pacer(end=550, step=0.625, surveys=62.5, afterwards=125)  # All were expected a quarter too long.
+    pacer = Pacer(end=550, step=0.625, survey=62.5, surveys=surveys, afterwards=125)  # Each a quarter too long.
 
     def train(seconds_per_step):
         trainer.should_stop = False
@@ -83,7 +84,7 @@ def test_the_pacer_revises_once_and_later_cuts_only_the_tail(monkeypatch):
         return trainer.global_step
 
     assert train(0.5) == 200
-    assert pacer.revised_steps == pytest.approx(200 + 0.97 * 280 / 0.5, abs=1)
+    assert pacer.revised_steps == pytest.approx(200 + 0.97 * (330 - seconds_ahead) / 0.5, abs=1)
     trainer.max_steps = 780
     assert train(5.0) == 664  # Far too slow, but it still anneals through 85% of the steps.
 
