@@ -8,15 +8,13 @@ from perception.geometry.part import Part
 from perception.geometry.poses import facing_rotation
 
 _REACH = np.radians(35)
-_MOST_TWINS = 36
 
 
 class Aim:
     """`poses` are `camera_from_part` in the photos. A render unlike any of them is kept with the chance `floor`."""
 
     def __init__(self, part: Part, poses: Sequence[np.ndarray], floor: float) -> None:
-        twins = part.symmetries[:: -(-len(part.symmetries) // _MOST_TWINS), :3, :3]
-        self._seen = np.array([facing_rotation(pose, part.centre) @ twins for pose in poses]).reshape(-1, 9)
+        self._seen = np.array([facing_rotation(pose, part.centre) @ part.few_twins for pose in poses]).reshape(-1, 9)
         self._centre, self._floor = part.centre, floor
 
     def chance(self, camera_from_part: np.ndarray) -> float:

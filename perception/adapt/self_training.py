@@ -8,13 +8,13 @@ import numpy as np
 
 from perception.adapt.photos import Photo, Sighting
 from perception.formats.bop import Frame, Instance
-from perception.geometry.camera import Camera, cell_centres
+from perception.geometry.camera import Camera
 from perception.geometry.part import Part
 from perception.geometry.poses import invert, rigid, transform
 from perception.geometry.raster import draw_depth
 from perception.geometry.views import View, cut_view, look_view
 from perception.runtime.locator import Estimate, Locator
-from perception.runtime.maps import STRIDE, Optics
+from perception.runtime.maps import Optics, carry_cells
 
 _WIDE_ZOOM = 0.42
 
@@ -53,8 +53,7 @@ def redraw(photo: Photo, sighting: Sighting, part: Part, optics: Optics) -> tupl
         view: View = replace(seen_in, lens=Camera.centred(side, side, seen_in.lens.fx * zoom))
         view_from_part = invert(rigid(view.camera_from_view)) @ sighting.camera_from_part
         depth = draw_depth(part, view_from_part, view.lens).astype(np.float32)
-        cells = (seen_in.project(view.rays(cell_centres((side, side)))) - (STRIDE - 1) / 2) / STRIDE
-        seen = cv2.remap(sighting.mask, cells.astype(np.float32), None, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE)
+        seen = carry_cells(sighting.mask, seen_in, view, cv2.BORDER_REPLICATE)
         instance = Instance(part.object_id, view_from_part, depth > 0, (depth > 0) & (seen > 0.3))
         return Frame(cut_view(photo.rgb, photo.camera, view), depth, view.lens, [instance])
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from perception.encoder.augment import AugmentConfig, CameraArtefacts, recolour, to_float
+from perception.encoder.network import DEVIATION, MEAN
 from perception.encoder.weights import create_timm_model
 from perception.evaluate.features import RESNET
 from perception.formats.configs import build
@@ -42,7 +43,7 @@ class Likeness:
     @torch.no_grad()
     def features(self, images: np.ndarray) -> torch.Tensor:
         """(N, D) channel statistics of early layers, which follow colour, contrast, sharpness and grain."""
-        layers = self._network((to_float(torch.from_numpy(images)) - 0.449) / 0.226)
+        layers = self._network((to_float(torch.from_numpy(images)) - MEAN) / DEVIATION)
         return torch.cat([layer.mean(dim=(2, 3)).sqrt() for layer in layers], dim=1)
 
     def distance(self, images: np.ndarray, photo_features: torch.Tensor) -> float:

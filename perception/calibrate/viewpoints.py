@@ -27,9 +27,8 @@ def aim_viewpoints(assets: Assets, poses: Sequence[np.ndarray]) -> dict[str, Any
     """
     part = assets.mesh.part
     ways = np.vstack([[0, 0, 1.0], assets.resting_rotations[:, 2]])  # Up, in the mesh's frame.
-    twins = part.symmetries[:: -(-len(part.symmetries) // 36), :3, :3]
     facing = np.array([facing_rotation(pose, part.centre) for pose in poses])
-    x, y, z = np.einsum("nij,sjk,wk->inws", facing, twins, ways)
+    x, y, z = np.einsum("nij,sjk,wk->inws", facing, part.few_twins, ways)
     elevations, rolls = np.degrees(np.arcsin(np.clip(-z, -1, 1))), np.degrees(np.arctan2(-x, -y))
     fits = np.exp(-0.5 * (rolls / _ROLL_SPREAD_DEG) ** 2) * (elevations > -5)
     best_twin = fits.argmax(axis=2)[..., None]

@@ -16,7 +16,7 @@ from perception.geometry.part import Part
 from perception.runtime.maps import STRIDE, Optics
 
 _REDUCTIONS = (4, 8, 16)
-_MEAN, _DEVIATION = 0.449, 0.226  # ImageNet's, averaged over the channels.
+MEAN, DEVIATION = 0.449, 0.226  # ImageNet's, averaged over the channels.
 _TARGET_WIDTH = 0.7  # Of a soft target, in point spacings.
 REFERENCE_SIZE = 64.0
 """The apparent diameter, in pixels, at which the size output is zero."""
@@ -107,7 +107,7 @@ class Encoder(nn.Module):
 
     def forward(self, images: Tensor) -> Activations:
         """`images` is (B, 3, H, W) RGB in 0 to 1, with sides that are multiples of 16."""
-        fine, middle, deep = self.backbone((images - _MEAN) / _DEVIATION)
+        fine, middle, deep = self.backbone((images - MEAN) / DEVIATION)
         mixed = self.mix_middle(
             self.from_middle(middle) + functional.interpolate(self.from_deep(deep), middle.shape[2:])
         )
@@ -125,7 +125,8 @@ class Encoder(nn.Module):
         blending rival explanations.
         """
         chances = self.surface_head(cells).softmax(dim=-1)
-        gaps = (self.points[:, None] - self.points).square().sum(dim=-1)
+        lengths = self.points.square().sum(dim=-1)
+        gaps = lengths[:, None] + lengths - 2 * self.points @ self.points.T
         near = chances * (gaps < (2.6 * self.spacing) ** 2).float()[chances.argmax(dim=-1)]
         certainty = near.sum(dim=-1)
         return near @ self.anchors / certainty[..., None], certainty

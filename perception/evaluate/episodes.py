@@ -23,17 +23,17 @@ from perception.runtime.controller import Controller
 from perception.runtime.locator import Estimate
 from perception.scene.description import Scene
 
-Sighting = tuple[np.ndarray, Estimate | None]
+Glimpse = tuple[np.ndarray, Estimate | None]
 
 
 def _run_episode(
-    world: Environment, controller: Controller, scene: Scene, look: Callable[[int], Sighting], seed: list[int]
-) -> tuple[float, list[Sighting]]:
+    world: Environment, controller: Controller, scene: Scene, look: Callable[[int], Glimpse], seed: list[int]
+) -> tuple[float, list[Glimpse]]:
     """The final distance to the goal, and the frames that `look` gave with what was found in them."""
     assert scene.world_from_part is not None
     world.reset(np.array([0]), scene.world_from_part[None], np.random.default_rng(seed))
     controller.reset()
-    seen: list[Sighting] = []
+    seen: list[Glimpse] = []
     for step in range(world.task.steps):
         if step % world.task.steps_per_frame == 0:
             seen.append(look(len(seen)))
@@ -70,7 +70,7 @@ def score_policy(
     own, swapped = [], []
     for index, scene in track(enumerate(scenes), "Running episodes", episodes):
 
-        def film(_: int, scene: Scene = scene) -> Sighting:
+        def film(_: int, scene: Scene = scene) -> Glimpse:
             rgb = stage.film(scene, world.joints[0], rng).rgb
             return rgb, controller.locator.locate(rgb, cell.camera)
 

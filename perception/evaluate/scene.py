@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 
 from perception.console import track
@@ -13,17 +12,16 @@ from perception.errors import require
 from perception.evaluate.overlay import check_overlay_folder, overlay
 from perception.formats.bop import find_scene, read_scene_images, read_targets
 from perception.formats.images import read_image, write_image
-from perception.geometry.camera import Camera, cell_centres
+from perception.geometry.camera import Camera
+from perception.geometry.views import View
 from perception.metrics.pose import PoseErrors, countable, iou, match_targets, summarise
 from perception.runtime.locator import MIN_CONFIDENCE, Estimate, Locator
-from perception.runtime.maps import STRIDE
+from perception.runtime.maps import carry_cells
 
 
 def mask_in_frame(estimate: Estimate, camera: Camera) -> np.ndarray:
-    """(H, W) bool: the network's visible mask, carried from its close view back to the frame."""
-    pixels = estimate.view.project(camera.rays(cell_centres((camera.height, camera.width))))
-    cells = ((pixels - (STRIDE - 1) / 2) / STRIDE).astype(np.float32)
-    return cv2.remap(estimate.maps.mask, cells, None, cv2.INTER_LINEAR) > 0.5
+    """(H, W) bool: the network's visible mask, carried from its close view back to an undistorted frame."""
+    return carry_cells(estimate.matches.mask, estimate.view, View(np.eye(3), camera)) > 0.5
 
 
 def score_scene(

@@ -51,7 +51,10 @@ class Camera:
             flat = np.asarray(points, float).reshape(-1, 1, 3)
             pixels, _ = cv2.projectPoints(flat, np.zeros(3), np.zeros(3), self.matrix, np.array(self.distortion))
             return pixels.reshape(*points.shape[:-1], 2)
-        return points[..., :2] / points[..., 2:] * (self.fx, self.fy) + (self.cx, self.cy)
+        pixels = np.empty((*points.shape[:-1], 2))  # Filled by column: numpy is slow along a short last axis.
+        pixels[..., 0] = points[..., 0] / points[..., 2] * self.fx + self.cx
+        pixels[..., 1] = points[..., 1] / points[..., 2] * self.fy + self.cy
+        return pixels
 
     def rays(self, pixels: np.ndarray) -> np.ndarray:
         """Pixels (..., 2) to directions (..., 3) in the camera frame, with z = 1."""

@@ -9,6 +9,7 @@ import numpy as np
 from perception.geometry.poses import rigid, rotation_from_vector
 
 _STEPS_PER_TURN = 315  # BOP's sampling: no vertex moves more than 1% of the diameter in a step.
+_FEW_TWINS = 36
 _FEW_FACES, _CUBES = 8000, 48  # Cubes along a diameter.
 
 
@@ -40,6 +41,11 @@ class Part:
                 rotation = rotation_from_vector(axis / np.linalg.norm(axis) * 2 * np.pi * step / _STEPS_PER_TURN)
                 turns.append(rigid(rotation, point - rotation @ point))
         return np.array([turn @ flip for flip in [np.eye(4), *self.discrete_symmetries] for turn in turns])
+
+    @cached_property
+    def few_twins(self) -> np.ndarray:
+        """(N, 3, 3) the symmetries' rotations, thinned evenly to a few dozen."""
+        return self.symmetries[:: -(-len(self.symmetries) // _FEW_TWINS), :3, :3]
 
     @cached_property
     def coarse(self) -> Self:

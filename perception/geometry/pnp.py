@@ -54,7 +54,7 @@ def solve_pose(
 def match_pulls(moved: np.ndarray, pixels: np.ndarray, weights: np.ndarray, camera: Camera, tolerance: float) -> Pulls:
     """Two for each point (N, 3) in the camera frame, towards its pixel, weighted by a Cauchy loss."""
     residuals = pixels - camera.project(moved)
-    trust = weights / (1 + np.square(residuals).sum(axis=1) / (0.6 * tolerance) ** 2)
+    trust = weights / (1 + np.square(residuals) @ np.ones(2) / (0.6 * tolerance) ** 2)
     return Pulls(moved.repeat(2, axis=0), np.tile(np.eye(2), (len(moved), 1)), residuals.ravel(), trust.repeat(2))
 
 
@@ -63,12 +63,13 @@ def best_motion(camera: Camera, *groups: Pulls) -> np.ndarray:
     points, directions, distances, weights = (
         np.concatenate([getattr(pulls, name) for pulls in groups]) for name in Pulls.__dataclass_fields__
     )
-    sideways = directions * (camera.fx, camera.fy) / points[:, 2:]
-    by_point = np.column_stack([sideways, -(sideways * points[:, :2]).sum(axis=1) / points[:, 2]])
-    pivot = points.mean(axis=0)
-    jacobian = np.concatenate([np.cross(points - pivot, by_point), by_point], axis=1)
-    weighted = jacobian.T * weights
-    step = np.linalg.lstsq(weighted @ jacobian, weighted @ distances, rcond=None)[0]
+    x, y, z = coordinates = np.ascontiguousarray(points.T)
+    by_x, by_y = directions[:, 0] * camera.fx / z, directions[:, 1] * camera.fy / z
+    by_z, pivot = -(by_x * x + by_y * y) / z, coordinates.mean(axis=1)
+    x, y, z = coordinates - pivot[:, None]
+    jacobian = np.array([y * by_z - z * by_y, z * by_x - x * by_z, x * by_y - y * by_x, by_x, by_y, by_z])
+    weighted = jacobian * weights
+    step = np.linalg.lstsq(weighted @ jacobian.T, weighted @ distances, rcond=None)[0]
     turn = rotation_from_vector(step[:3])
     return rigid(turn, pivot - turn @ pivot + step[3:])
 

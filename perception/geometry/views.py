@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import cv2
 import numpy as np
 
-from perception.geometry.camera import Camera, cell_centres
+from perception.geometry.camera import Camera
 from perception.geometry.poses import rotation_about_z, rotation_between
 
 SIZE_MULTIPLE = 16
@@ -46,9 +46,13 @@ def look_view(centre: np.ndarray, diameter: float, size: int, span: float, roll:
     return View(rotation, Camera.centred(size, size, span * size * float(np.linalg.norm(centre)) / diameter))
 
 
+def source_pixels(source: Camera, source_from_lens: np.ndarray, lens: Camera) -> tuple[np.ndarray, np.ndarray]:
+    """x and y (H, W) float32 in `source` of each pixel of the undistorted `lens`, which is turned by (3, 3)."""
+    size, distortion = (lens.width, lens.height), np.array(source.distortion)
+    return cv2.initUndistortRectifyMap(source.matrix, distortion, source_from_lens.T, lens.matrix, size, cv2.CV_32FC1)
+
+
 def cut_view(frame: np.ndarray, camera: Camera, view: View) -> np.ndarray:
     """The view's image, as the encoder's graph cuts it: 2 x 2 bilinear samples a pixel, black outside."""
-    height, width = view.lens.height, view.lens.width
-    pixels = (cell_centres((2 * height, 2 * width)) - 0.5) / 2
-    samples = cv2.remap(frame, camera.project(view.rays(pixels)).astype(np.float32), None, cv2.INTER_LINEAR)
-    return cv2.resize(samples, (width, height), interpolation=cv2.INTER_AREA)
+    samples = cv2.remap(frame, *source_pixels(camera, view.camera_from_view, view.lens.scaled(2)), cv2.INTER_LINEAR)
+    return cv2.resize(samples, (view.lens.width, view.lens.height), interpolation=cv2.INTER_AREA)

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import cv2
 import numpy as np
 
-from perception.geometry.camera import Camera, cell_centres
+from perception.geometry.camera import Camera
 from perception.geometry.outline import across, silhouette
 from perception.geometry.part import Part
 from perception.geometry.pnp import Pulls, best_motion, match_pulls
 from perception.geometry.poses import invert, rigid, transform
 from perception.geometry.views import View, cut_view
-from perception.runtime.maps import STRIDE
+from perception.runtime.maps import carry_cells
 
 _SIDE, _ZOOM = 224, 0.82
 _REACH, _WINDOW = 14, 4  # Pixels: how far an edge is looked for, and how far its two sides are compared.
@@ -71,8 +71,7 @@ def fit_contour(
     scale = _ZOOM * _SIDE / rough.width
     view = replace(matches.view, lens=Camera.centred(_SIDE, _SIDE, rough.fx * scale))
     lens, image = view.lens, cut_view(frame, camera, view)
-    cells = (rough.project(lens.rays(cell_centres((_SIDE, _SIDE)))) - (STRIDE - 1) / 2) / STRIDE
-    mask = cv2.remap(matches.mask, cells.astype(np.float32), None, cv2.INTER_LINEAR)
+    mask = carry_cells(matches.mask, matches.view, view)
     colours, matched = colour_chances(image, mask), lens.project(rough.rays(matches.pixels))
     pose = invert(rigid(view.camera_from_view)) @ camera_from_part
     offsets = np.arange(-_REACH, _REACH + 1.0)

@@ -33,8 +33,6 @@ class Estimate:
     """(4, 4), metres, of the mesh in its own origin and axes."""
     confidence: float
     """0 to 1: how much of the part is seen and agrees with the pose. Not a calibrated probability."""
-    maps: Maps
-    """The network's outputs in `view`."""
     matches: Matches
 
     @property
@@ -149,4 +147,4 @@ class Locator:
         plausible = float(np.exp(-0.5 * (np.log(size / expected) / 0.5) ** 4))
         confidence = plausible * support / np.sqrt(claimed * max(claimed, len(covered)))
         gathered = Matches(main, maps[0].mask, points, pixels, weights / len(views), strict)
-        return Estimate(rigid(main.camera_from_view) @ view_from_part, float(confidence), maps[0], gathered)
+        return Estimate(rigid(main.camera_from_view) @ view_from_part, float(confidence), gathered)

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 
 from perception.geometry.camera import Camera
-from perception.geometry.views import View
+from perception.geometry.views import View, source_pixels
 
 STRIDE = 4
 """Pixels along the side of one cell of the maps."""
@@ -45,6 +46,13 @@ class Maps:
 OUTPUTS = tuple(Maps.__dataclass_fields__)
 Network = Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]]
 """From `network_inputs` to one batched array for each of OUTPUTS."""
+
+
+def carry_cells(cells: np.ndarray, seen_in: View, view: View, border: int = cv2.BORDER_CONSTANT) -> np.ndarray:
+    """A map (h, w) of the view `seen_in`, at the pixels (H, W) of another."""
+    turn = seen_in.camera_from_view.T @ view.camera_from_view
+    places = source_pixels(seen_in.lens.scaled(1 / STRIDE), turn, view.lens)
+    return cv2.remap(cells.astype(np.float32), *places, cv2.INTER_LINEAR, None, border)
 
 
 def network_inputs(frame: np.ndarray, camera: Camera, views: Sequence[View]) -> dict[str, np.ndarray]:
