@@ -4,6 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning import LightningDataModule
 from torch.utils.data import DataLoader
@@ -141,10 +142,9 @@ class EncoderData(LightningDataModule):
         self._trainer.reload_dataloaders_every_n_epochs = 1
 
     def _survey(self, step: int) -> None:
-        self._sightings, self.surveyed_at = (
-            survey(torch_locator(self._trainer.lightning_module.teacher), self.photos),
-            step,
-        )
+        locator = torch_locator(self._trainer.lightning_module.teacher)
+        self._sightings = survey(locator, self.photos, self._sightings, np.random.default_rng([self.seed, 7, step]))
+        self.surveyed_at = step
         trusted = sum(seen.confidence >= self.photo_config.trusted_confidence for seen in self._sightings)
         say(f"Step {step}: part found in {len(self._sightings)} of {len(self.photos)} photos, {trusted} trusted.")
 

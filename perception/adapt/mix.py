@@ -29,6 +29,8 @@ class PhotoConfig:
     """Share of the images in which a patch of a photo replaces all but the part."""
     occluder_share: float = 0.5
     """Share of the images with a patch of a photo in front of the part."""
+    decoy_share: float = 0.08
+    """Share of the images that show, in place of the part, something that a survey mistook for it."""
     self_labelled_share: float = 0.25
     """Share of the images that are photos, labelled by the last survey."""
     labelled_share: tuple[float, float] = (0.05, 0.4)
@@ -47,7 +49,7 @@ class PhotoConfig:
     def __post_init__(self) -> None:
         check_bounds(self, 1, inf, "most")
         check_bounds(self, 0, 1, "background_share", "occluder_share", "self_labelled_share", "trusted_confidence")
-        check_bounds(self, 0, 1, "labelled_share", "unseen_views", "learnt_look_share")
+        check_bounds(self, 0, 1, "decoy_share", "labelled_share", "unseen_views", "learnt_look_share")
         require(all(0 <= share < 1 for share in self.surveys), "surveys must lie between 0 and 1.")
 
 
@@ -63,7 +65,7 @@ class Mix:
         sightings: Sequence[Sighting],
         labelled: list[tuple[Frame, Frame]],
     ) -> None:
-        self.config, self._photos, self._labelled = config, photos, labelled
+        self.config, self._photos, self._labelled, self._optics = config, photos, labelled, optics
         part = mesh.part
         trusted = [sighting for sighting in sightings if sighting.confidence >= config.trusted_confidence]
         self._sighted = [redraw(photos[sighting.photo], sighting, part, optics) for sighting in trusted]
@@ -87,6 +89,14 @@ class Mix:
         if rng.random() < self.config.self_labelled_share * min(1, len(self._sighted) / ENOUGH_PHOTOS):
             return maker.frame_photo(self._sighted, rng)
         return None
+
+    def decoy(self, rng: np.random.Generator) -> np.ndarray | None:
+        """An image (S, S, 3) without the part, or None where the next image should have it.
+
+        Without these, nearly every close view has the part in its middle, and the network sees it in whatever is there.
+        """
+        share = self.config.decoy_share * self.patches.decoy_supply if self.patches else 0
+        return self.patches.decoy_view(self._optics, rng) if self.patches and share and rng.random() < share else None
 
     def unlabelled(self, maker: SampleMaker, rng: np.random.Generator) -> np.ndarray:
         """A real image (S, S, 3) for alignment: of the part where it has been found, as renders are."""

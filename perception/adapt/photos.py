@@ -34,8 +34,8 @@ class Sighting:
     confidence: float
     mask: np.ndarray
     """(h, w) chance that the part is visible, in the close view of this pose."""
-    decoys: np.ndarray = field(default_factory=lambda: np.zeros((0, 3)))
-    """(N, 3) other places that looked like the part: x, y and apparent diameter, in pixels."""
+    decoys: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))
+    """(N, 4) other places that looked like the part: x, y and apparent diameter, in pixels, and the confidence."""
 
 
 def list_photos(folder: Path) -> list[Path]:

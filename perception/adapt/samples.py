@@ -7,7 +7,7 @@ import numpy as np
 
 from perception.adapt.patches import Patches, occluder
 from perception.encoder.augment import AugmentConfig
-from perception.encoder.targets import dense_targets, to_cells
+from perception.encoder.targets import blank_targets, dense_targets, to_cells
 from perception.formats.bop import Frame
 from perception.geometry.part import Part
 
@@ -21,6 +21,12 @@ def plain_sample(frame: Frame, part: Part) -> Sample:
     visible = frame.instances[0].visible if frame.instances else np.zeros(frame.depth.shape)
     targets = dense_targets(frame, part, np.eye(2, 3), visible.astype(np.float32))
     return {"image": frame.rgb, "mask_weight": np.ones_like(targets["mask"]), **targets}
+
+
+def empty_sample(image: np.ndarray) -> Sample:
+    """A piece (S, S, 3) of a photo that does not show the part."""
+    targets = blank_targets(to_cells(np.zeros(image.shape[:2], np.float32)))
+    return {"image": image, "mask_weight": np.ones_like(targets["mask"]), "rendered": np.array(False), **targets}
 
 
 def _blend(front: np.ndarray, back: np.ndarray, cover: np.ndarray) -> np.ndarray:

@@ -21,21 +21,39 @@ _WIDE_ZOOM = 0.42
 
 def _decoys(rivals: Sequence[Estimate], centre: np.ndarray, part: Part, camera: Camera) -> np.ndarray:
     """As in `Sighting`, without the rivals that are just the part at `centre` (3,) again."""
-    places = np.array([transform(rival.camera_from_part, part.centre) for rival in rivals]).reshape(-1, 3)
-    places = places[np.linalg.norm(places * (centre[2] / places[:, 2:]) - centre, axis=1) > 0.7 * part.diameter]
-    return np.array([[*camera.project(place), camera.fx * part.diameter / place[2]] for place in places]).reshape(-1, 3)
+    decoys = []
+    for rival in rivals:
+        place = transform(rival.camera_from_part, part.centre)
+        if np.linalg.norm(place * centre[2] / place[2] - centre) > 0.7 * part.diameter:
+            decoys.append([*camera.project(place), camera.fx * part.diameter / place[2], rival.confidence])
+    return np.reshape(decoys, (-1, 4))
 
 
-def survey(locator: Locator, photos: Sequence[Photo]) -> list[Sighting]:
-    """The part in each photo where it is found. The confidence is how well the posed mesh explains the network."""
-    sightings = []
+def _guesses_in_a_window(locator: Locator, photo: Photo, rng: np.random.Generator) -> list[Estimate]:
+    """Half the photo's sides are searched more finely, and what the part outshines in the whole comes forward."""
+    height, width = photo.camera.height // 2, photo.camera.width // 2
+    if min(height, width) < locator.optics.size:
+        return []
+    top, left = rng.integers((height + 1, width + 1)).tolist()
+    return locator.guesses(photo.rgb[top:, left:][:height, :width], photo.camera.window(left, top, width, height))
+
+
+def survey(
+    locator: Locator, photos: Sequence[Photo], earlier: Sequence[Sighting], rng: np.random.Generator
+) -> list[Sighting]:
+    """The part in each photo where it is found. The confidence is how well the posed mesh explains the network.
+
+    The decoys of the `earlier` survey are kept, or what was learnt from them would fade.
+    """
+    sightings, known = [], {sighting.photo: [sighting.decoys] for sighting in earlier}
     for index, photo in enumerate(photos):
         guesses = locator.guesses(photo.rgb, photo.camera)
         estimate = locator.settle(photo.rgb, photo.camera, guesses)
         if estimate is not None:
             centre = transform(estimate.camera_from_part, locator.part.centre)
             (maps,) = locator.see(photo.rgb, photo.camera, [locator.close_view(centre)])
-            decoys = _decoys(guesses[1:], centre, locator.part, photo.camera)
+            rivals = guesses[1:] + _guesses_in_a_window(locator, photo, rng)
+            decoys = np.concatenate([*known.get(index, []), _decoys(rivals, centre, locator.part, photo.camera)])
             sightings.append(Sighting(index, estimate.camera_from_part, estimate.confidence, maps.mask, decoys))
     return sightings
 

@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from perception.adapt.mix import Mix
-from perception.adapt.samples import Sample, SampleMaker
+from perception.adapt.samples import Sample, SampleMaker, empty_sample
 from perception.encoder.augment import AugmentConfig, CameraArtefacts
 from perception.formats.dataset import Dataset
 
@@ -80,6 +80,10 @@ class Batches:
         samples: list[Sample] = []
         while len(samples) < self.size:
             paired = len(samples) < 2 * self.pairs
+            decoy = None if paired else mix.decoy(rng)
+            if decoy is not None:
+                samples.append(empty_sample(decoy))
+                continue
             photo = None if paired else mix.labelled_photo(maker, progress, rng)
             if photo:
                 samples.append(maker.compose(*photo, False, rng))

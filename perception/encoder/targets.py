@@ -28,6 +28,17 @@ def image_turn(image_from_frame: np.ndarray) -> np.ndarray:
     return rotation_about_z(np.arctan2(image_from_frame[1, 0], image_from_frame[0, 0]))
 
 
+def blank_targets(mask: np.ndarray) -> dict[str, np.ndarray]:
+    """Targets that teach only the `mask` (h, w)."""
+    return {
+        "mask": mask,
+        "on_part": np.zeros(mask.shape, bool),
+        "surface": np.zeros((*mask.shape, 3), np.float32),
+        "offset": np.zeros((*mask.shape, 2), np.float32),
+        "log_size": np.zeros(mask.shape, np.float32),
+    }
+
+
 def dense_targets(frame: Frame, part: Part, image_from_frame: np.ndarray, visible: np.ndarray) -> dict[str, np.ndarray]:
     """Targets for an image that was cut from `frame`.
 
@@ -36,13 +47,7 @@ def dense_targets(frame: Frame, part: Part, image_from_frame: np.ndarray, visibl
     `mask`; `on_part`, where the others apply; `surface` (3), in diameters from the centre; `offset` (2); `log_size`.
     """
     mask = to_cells(visible)
-    targets = {
-        "mask": mask,
-        "on_part": np.zeros(mask.shape, bool),
-        "surface": np.zeros((*mask.shape, 3), np.float32),
-        "offset": np.zeros((*mask.shape, 2), np.float32),
-        "log_size": np.zeros(mask.shape, np.float32),
-    }
+    targets = blank_targets(mask)
     if not frame.instances:
         return targets
     instance, camera = frame.instances[0], frame.camera

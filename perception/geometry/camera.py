@@ -33,6 +33,10 @@ class Camera:
     def matrix(self) -> np.ndarray:
         return np.array([[self.fx, 0, self.cx], [0, self.fy, self.cy], [0, 0, 1.0]])
 
+    def window(self, left: int, top: int, width: int, height: int) -> "Camera":
+        """The camera of a rectangle cut from the image."""
+        return replace(self, width=width, height=height, cx=self.cx - left, cy=self.cy - top)
+
     def scaled(self, factor: float) -> Self:
         """The camera of the same image, resized by `factor`."""
         return replace(

@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 
 from perception.adapt.patches import Patches, occluder, without_part
-from perception.adapt.photos import Photo, Sighting, list_photos, split_photos
-from perception.adapt.self_training import redraw
+from perception.adapt.photos import Photo, Sighting, list_photos, load_photos, split_photos
+from perception.adapt.self_training import redraw, survey
 from perception.errors import UserError
 from perception.formats.images import write_image
 from perception.geometry.camera import Camera
-from perception.geometry.poses import random_rotation, rigid
+from perception.geometry.poses import random_rotation, rigid, transform
 from perception.geometry.raster import draw_depth
 from perception.metrics.pose import iou
+from perception.runtime import load_locator, read_camera
 from perception.runtime.maps import Optics
 
 
@@ -41,7 +42,29 @@ def test_what_was_mistaken_for_the_part_is_shown_more_often(sighted, mesh, rng):
         patches = Patches([photo], [replace(sighting, decoys=decoys)], mesh.part)
         return np.mean([patches.draw(48, rng)[0][..., 0].mean() > 20 for _ in range(200)])
 
-    assert share_with_it(np.tile([30.0, 30, 20], (20, 1))) > 0.2 > 0.05 > share_with_it(np.zeros((0, 3)))
+    assert share_with_it(np.tile([30.0, 30, 20, 0.5], (20, 1))) > 0.2 > 0.05 > share_with_it(np.zeros((0, 4)))
+
+
+def test_decoys_are_framed_like_the_part_and_the_most_convincing_come_most(sighted, mesh, rng):
+    photo, sighting = sighted
+    photo.rgb[20:40, 60:80], photo.rgb[200:220, 20:40] = (255, 0, 0), (0, 255, 0)
+    decoys = np.array([[70.0, 30, 20, 0.85], [30, 210, 20, 0.05]])
+    patches = Patches([photo], [replace(sighting, decoys=decoys)], mesh.part)
+    views = np.array([patches.decoy_view(Optics(48, 0.5, 9), rng) for _ in range(200)]) > 127
+    assert views[:, 24, 24, :2].mean(axis=0) == pytest.approx([0.9, 0.1], abs=0.06)
+    assert np.median(views.any(axis=3).mean(axis=(1, 2))) == pytest.approx(0.5**2, rel=0.15)
+
+
+def test_a_survey_keeps_the_earlier_decoys_and_never_takes_the_part_for_one(run, rng):
+    locator = load_locator(run / "encoder.onnx")
+    photos = load_photos(run / "stand_in/unlabelled", read_camera(run / "stand_in/camera.json"), 4)
+    first = survey(locator, photos, [], rng)
+    assert sum(len(sighting.decoys) for sighting in first) > 0
+    for before, after in zip(first, survey(locator, photos, first, rng), strict=True):
+        assert np.array_equal(after.decoys[: len(before.decoys)], before.decoys)
+        camera, centre = photos[after.photo].camera, transform(after.camera_from_part, locator.part.centre)
+        gaps = np.linalg.norm(after.decoys[:, :2] - camera.project(centre), axis=1)
+        assert np.all(gaps > 0.6 * camera.fx * locator.part.diameter / centre[2])
 
 
 @pytest.mark.parametrize("side", [16, 64])

@@ -9,7 +9,7 @@ import pytest
 from perception.adapt.aim import Aim
 from perception.adapt.few_labels import load_labelled
 from perception.adapt.mix import Mix, PhotoConfig
-from perception.adapt.photos import Photo
+from perception.adapt.photos import Photo, Sighting
 from perception.adapt.stream import Batches, shuffled_order
 from perception.encoder.augment import AugmentConfig
 from perception.errors import UserError
@@ -44,6 +44,20 @@ def test_pairs_share_their_labels_and_not_their_look(tiny_config, tmp_path):
     assert len(batch["image"]) == 28
     assert np.array_equal(batch["surface"][0:8:2], batch["surface"][1:8:2])
     assert not np.array_equal(batch["surface"][8], batch["surface"][9])
+
+
+def test_decoys_take_their_share_of_a_batch_and_teach_that_nothing_is_there(dataset):
+    frame = next(frame for frame in map(dataset.__getitem__, range(len(dataset))) if frame.instances)
+    decoys = np.tile([10.0, 10, 12, 0.5], (20, 1))
+    sighting = Sighting(0, frame.instances[0].camera_from_part, 1.0, np.ones((12, 12), np.float32), decoys)
+    config = PhotoConfig(decoy_share=0.3, self_labelled_share=0)
+    mix = Mix(config, dataset.mesh, OPTICS, [Photo(frame.rgb, frame.camera)], [sighting], [])
+    batch = batches(dataset, mix=mix, size=200)(0)
+    empty = ~batch["rendered"]
+    assert empty.mean() == pytest.approx(0.3, abs=0.08)
+    assert not batch["mask"][empty].any()
+    assert not batch["on_part"][empty].any()
+    assert batch["mask_weight"][empty].all()
 
 
 def test_the_curriculum_starts_with_parts_in_plain_sight(dataset, monkeypatch):

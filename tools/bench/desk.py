@@ -7,7 +7,6 @@ import argparse
 import json
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +38,7 @@ def false_report_percent(encoder: Path, test: Path, rng: np.random.Generator) ->
         corners = rng.integers((height + 1, width + 1), size=(50, 2)).tolist()
         free = [(top, left) for top, left in corners if not np.any(np.asarray(taken)[top:, left:][:height, :width])]
         for top, left in free[:_PATCHES_PER_PHOTO]:
-            lens = replace(camera, width=width, height=height, cx=camera.cx - left, cy=camera.cy - top)
+            lens = camera.window(left, top, width, height)
             reported.append(locator.locate(rgb[top:, left:][:height, :width], lens) is not None)
     return 100 * float(np.mean(reported))
 
