@@ -90,13 +90,15 @@ class Mix:
             return maker.frame_photo(self._sighted, rng)
         return None
 
-    def decoy(self, rng: np.random.Generator) -> np.ndarray | None:
+    def decoy(self, maker: SampleMaker, rng: np.random.Generator) -> np.ndarray | None:
         """An image (S, S, 3) without the part, or None where the next image should have it.
 
         Without these, nearly every close view has the part in its middle, and the network sees it in whatever is there.
         """
         share = self.config.decoy_share * self.patches.decoy_supply if self.patches else 0
-        return self.patches.decoy_view(self._optics, rng) if self.patches and share and rng.random() < share else None
+        if self.patches and share and rng.random() < share:
+            return maker.decoy_view(*self.patches.decoy(rng), self._optics.span, rng)
+        return None
 
     def unlabelled(self, maker: SampleMaker, rng: np.random.Generator) -> np.ndarray:
         """A real image (S, S, 3) for alignment: of the part where it has been found, as renders are."""

@@ -8,7 +8,6 @@ import numpy as np
 from perception.adapt.photos import ENOUGH_PHOTOS, Photo, Sighting
 from perception.geometry.part import Part
 from perception.geometry.raster import draw_depth
-from perception.runtime.maps import Optics
 
 _UNSURE_WEIGHT = 0.3  # Of "not the part", on a patch that may show it.
 _DECOY_SHARE = 0.35
@@ -78,27 +77,21 @@ class Patches:
         cleared = {sighting.photo: without_part(photos[sighting.photo], sighting, part) for sighting in trusted}
         self._sources = [(rgb, True) for rgb in cleared.values()]
         self._decoys = [(cleared[sighting.photo], decoy) for sighting in trusted for decoy in sighting.decoys]
-        self._weights = np.array([decoy[3] + _FAINT_DECOY for _, decoy in self._decoys])
+        weights = np.array([decoy[3] + _FAINT_DECOY for _, decoy in self._decoys])
+        self._chances = weights / weights.sum()
         self.decoy_supply = min(1.0, len(self._decoys) / ENOUGH_PHOTOS)
         """0 to 1: a few decoys must not be shown as often as many."""
         if len(cleared) < ENOUGH_PHOTOS:
             self._sources += [(photo.rgb, False) for index, photo in enumerate(photos) if index not in cleared]
 
-    def _decoy(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        return self._decoys[rng.choice(len(self._decoys), p=self._weights / self._weights.sum())]
-
-    def decoy_view(self, optics: Optics, rng: np.random.Generator) -> np.ndarray:
-        """(S, S, 3) of a decoy, framed as a close view frames the part, and black past the photo's edge as one is."""
-        rgb, (x, y, diameter, _) = self._decoy(rng)
-        turn, zoom, *sideways = rng.uniform(-1, 1, 4)
-        warp = cv2.getRotationMatrix2D((x, y), 25 * turn, optics.span * optics.size / diameter * 1.4**zoom)
-        warp[:, 2] += optics.size * (0.5 + 0.15 * np.array(sideways)) - (x, y)
-        return cv2.warpAffine(rgb, warp, (optics.size, optics.size))
+    def decoy(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """A photo without the part, and one of its sighting's decoys."""
+        return self._decoys[rng.choice(len(self._decoys), p=self._chances)]
 
     def draw(self, size: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
         """A patch, and how sure it is that the part is not in it."""
         if rng.random() < _DECOY_SHARE * self.decoy_supply:
-            return _patch_with(*self._decoy(rng), size, rng), 1.0
+            return _patch_with(*self.decoy(rng), size, rng), 1.0
         rgb, cleared = self._sources[rng.integers(len(self._sources))]
         patch = random_patch(rgb, size, rng)
         if cleared:

@@ -29,6 +29,10 @@ def empty_sample(image: np.ndarray) -> Sample:
     return {"image": image, "mask_weight": np.ones_like(targets["mask"]), "rendered": np.array(False), **targets}
 
 
+def _middle(frame: Frame) -> np.ndarray:
+    return (np.array([frame.camera.width, frame.camera.height]) - 1) / 2
+
+
 def _blend(front: np.ndarray, back: np.ndarray, cover: np.ndarray) -> np.ndarray:
     return cv2.blendLinear(front, back, cover, 1 - cover)
 
@@ -43,19 +47,24 @@ class SampleMaker:
     occluder_share: float
 
     def frame_render(self, frame: Frame, rng: np.random.Generator) -> Framed:
-        return frame, self._similarity(frame, self.augment.zoom, self.augment.shift, rng)
+        return frame, self._similarity(_middle(frame), self.augment.zoom, self.augment.shift, rng)
 
     def frame_photo(self, views: list[tuple[Frame, Frame]], rng: np.random.Generator) -> Framed:
         """From pairs of a close and a wide view."""
         close, wide = views[rng.integers(len(views))]
         frame, zoom, shift = (close, 1.2, 0.12) if rng.random() < 0.7 else (wide, 1.7, 0.35)
-        return frame, self._similarity(frame, zoom, shift, rng)
+        return frame, self._similarity(_middle(frame), zoom, shift, rng)
 
-    def _similarity(self, frame: Frame, zoom: float, shift: float, rng: np.random.Generator) -> np.ndarray:
-        """A random turn, zoom and shift about the two images' middles."""
-        middle = (np.array([frame.camera.width, frame.camera.height]) - 1) / 2
-        turn, scale, *sideways = rng.uniform(-1, 1, 4)
-        warp = cv2.getRotationMatrix2D(middle.tolist(), turn * self.augment.roll_deg, zoom**scale)
+    def decoy_view(self, rgb: np.ndarray, decoy: np.ndarray, span: float, rng: np.random.Generator) -> np.ndarray:
+        """(S, S, 3) of a decoy (x, y, diameter, ...), framed as a close view frames the part."""
+        return self.cut(rgb, self._similarity(decoy[:2], 1.4, 0.15, rng, span * self.size / decoy[2]))
+
+    def _similarity(
+        self, middle: np.ndarray, zoom: float, shift: float, rng: np.random.Generator, scale: float = 1.0
+    ) -> np.ndarray:
+        """A random turn, zoom and shift about the pixel `middle`, which goes to the middle of the training image."""
+        turn, power, *sideways = rng.uniform(-1, 1, 4)
+        warp = cv2.getRotationMatrix2D(middle.tolist(), turn * self.augment.roll_deg, scale * zoom**power)
         warp[:, 2] += (self.size - 1) / 2 - middle + np.array(sideways) * shift * self.size
         return warp
 

@@ -80,7 +80,7 @@ class Batches:
         samples: list[Sample] = []
         while len(samples) < self.size:
             paired = len(samples) < 2 * self.pairs
-            decoy = None if paired else mix.decoy(rng)
+            decoy = None if paired else mix.decoy(maker, rng)
             if decoy is not None:
                 samples.append(empty_sample(decoy))
                 continue

@@ -5,7 +5,9 @@ import pytest
 
 from perception.adapt.patches import Patches, occluder, without_part
 from perception.adapt.photos import Photo, Sighting, list_photos, load_photos, split_photos
+from perception.adapt.samples import SampleMaker
 from perception.adapt.self_training import redraw, survey
+from perception.encoder.augment import AugmentConfig
 from perception.errors import UserError
 from perception.formats.images import write_image
 from perception.geometry.camera import Camera
@@ -50,7 +52,11 @@ def test_decoys_are_framed_like_the_part_and_the_most_convincing_come_most(sight
     photo.rgb[20:40, 60:80], photo.rgb[200:220, 20:40] = (255, 0, 0), (0, 255, 0)
     decoys = np.array([[70.0, 30, 20, 0.85], [30, 210, 20, 0.05]])
     patches = Patches([photo], [replace(sighting, decoys=decoys)], mesh.part)
-    views = np.array([patches.decoy_view(Optics(48, 0.5, 9), rng) for _ in range(200)]) > 127
+    maker = SampleMaker(mesh.part, 48, AugmentConfig(roll_deg=0), patches, 0, 0)
+    views = np.array([maker.decoy_view(*patches.decoy(rng), 0.5, rng) for _ in range(200)]) > 127
+    squares = views.any(axis=3)
+    upright = squares.any(axis=1).sum(axis=1) * squares.any(axis=2).sum(axis=1)
+    assert np.all(squares.sum(axis=(1, 2)) >= upright - 4), "roll_deg is 0, so only a corner may be missing"
     assert views[:, 24, 24, :2].mean(axis=0) == pytest.approx([0.9, 0.1], abs=0.06)
     assert np.median(views.any(axis=3).mean(axis=(1, 2))) == pytest.approx(0.5**2, rel=0.15)
 
