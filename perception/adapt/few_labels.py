@@ -8,7 +8,7 @@ import numpy as np
 from perception.adapt.photos import Photo, Sighting
 from perception.adapt.self_training import redraw
 from perception.errors import require
-from perception.formats.bop import Frame, find_scene, read_scene_images, read_targets
+from perception.formats.bop import Frame, find_scene, read_scene_images, read_targets, refuse_test_scene
 from perception.formats.images import read_image
 from perception.geometry.part import Part
 from perception.geometry.poses import transform
@@ -20,13 +20,7 @@ from perception.runtime.maps import STRIDE, Optics
 def load_labelled(folder: Path, part: Part, optics: Optics, most: int) -> list[tuple[Frame, Frame]]:
     """Views of up to `most` labelled parts in a BOP scene, as `redraw` makes them."""
     scene = find_scene(folder)
-    # BOP keeps scenes in `test/NNNNNN`, or in `test_SENSOR/NNNNNN`.
-    splits = [path.parent.name.lower().split("_")[0] for path in (scene.absolute(), scene.resolve())]
-    folders = [name.lower() for path in (scene.absolute(), scene.resolve()) for name in path.parts[-3:]]
-    require(
-        "test" not in splits + folders,
-        f"{scene} is under a test folder, and those labels are for scoring. Give data.labelled another scene.",
-    )
+    refuse_test_scene(scene, "data.labelled")
     targets = read_targets(scene)
     labels = [
         (image, target)

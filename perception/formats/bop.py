@@ -14,6 +14,9 @@ from perception.formats.images import list_images, read_image, write_image
 from perception.geometry.camera import Camera
 from perception.geometry.poses import nearest_rotation, rigid
 
+LEAST_VISIBLE_SHARE = 0.1
+"""BOP leaves out a part of which less is in sight."""
+
 
 @dataclass(frozen=True)
 class Instance:
@@ -100,13 +103,28 @@ def scene_id(folder: Path) -> int:
     return int(name) if name.isdecimal() else 0
 
 
-def find_scene(folder: Path) -> Path:
-    """`folder` itself, or the one scene inside it."""
+def find_scenes(folder: Path) -> list[Path]:
+    """`folder` itself, or the scenes inside it."""
     require(folder.is_dir(), f"{folder} is not a folder. Give a BOP scene folder.")
     scenes = [folder] if is_scene(folder) else sorted(filter(is_scene, folder.iterdir()))
-    require(scenes, f"{folder} has no scene_camera.json. Give a BOP scene folder.")
+    require(scenes, f"{folder} has no scene_camera.json. Give a BOP scene folder, or the folder that holds them.")
+    return scenes
+
+
+def find_scene(folder: Path) -> Path:
+    scenes = find_scenes(folder)
     require(len(scenes) == 1, f"{folder} holds {len(scenes)} scenes. Give one, such as {scenes[0]}.")
     return scenes[0]
+
+
+def refuse_test_scene(scene: Path, option: str) -> None:
+    """For whatever would train on its labels. BOP keeps scenes in `test/NNNNNN`, or in `test_SENSOR/NNNNNN`."""
+    splits = [path.parent.name.lower().split("_")[0] for path in (scene.absolute(), scene.resolve())]
+    folders = [name.lower() for path in (scene.absolute(), scene.resolve()) for name in path.parts[-3:]]
+    require(
+        "test" not in splits + folders,
+        f"{scene} is under a test folder, and those labels are for scoring. Give {option} another scene.",
+    )
 
 
 def read_scene_images(scene: Path) -> list[SceneImage]:
@@ -120,7 +138,7 @@ def read_scene_images(scene: Path) -> list[SceneImage]:
 def read_targets(scene: Path) -> dict[int, list[Target]]:
     """The labels of each image id. Without scene_gt_info.json every part counts as fully visible."""
     poses_path, info_path = scene / "scene_gt.json", scene / "scene_gt_info.json"
-    require(poses_path.is_file(), f"{scene} has no scene_gt.json. Scoring needs a labelled scene.")
+    require(poses_path.is_file(), f"{scene} has no scene_gt.json. Give a labelled scene.")
     info = read_json(info_path) if info_path.is_file() else None
     targets: dict[int, list[Target]] = {}
     with expecting(poses_path, "a list of cam_R_m2c, cam_t_m2c and obj_id for each image id"):

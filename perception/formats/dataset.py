@@ -82,10 +82,11 @@ class Dataset:
     def poses(self, index: int) -> list[Target]:
         return read_poses(*self._span(index))
 
-    def _span(self, index: int) -> tuple[Path, int, int]:
-        if not 0 <= index < len(self):
-            raise IndexError(index)
-        shard = int(np.searchsorted(self.shard_starts, index, side="right")) - 1
+    @property
+    def shard_count(self) -> int:
+        return len(self._names)
+
+    def shard_path(self, shard: int) -> Path:
         path = self.folder / self._names[shard]
         if shard not in self._offsets:
             require(
@@ -93,6 +94,12 @@ class Dataset:
                 f"{path} is missing or damaged. Run the same render command again to replace it.",
             )
             self._offsets[shard] = np.array(frame_offsets(path))
-        place = index - self.shard_starts[shard]
+        return path
+
+    def _span(self, index: int) -> tuple[Path, int, int]:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        shard = int(np.searchsorted(self.shard_starts, index, side="right")) - 1
+        path, place = self.shard_path(shard), index - self.shard_starts[shard]
         start, end = self._offsets[shard][place : place + 2].tolist()
         return path, start, end

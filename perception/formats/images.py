@@ -83,6 +83,21 @@ def write_image(path: Path, image: np.ndarray) -> None:
     write_bytes(path, encode_image(image, path.suffix.lower()))
 
 
+def read_radiance(path: Path) -> np.ndarray:
+    """A Radiance .hdr file as (H, W, 3) float32 linear RGB."""
+    content = np.frombuffer(path.read_bytes(), np.uint8)
+    stored = cv2.imdecode(content, cv2.IMREAD_UNCHANGED) if len(content) else None
+    require(
+        stored is not None and stored.dtype == np.float32 and stored.ndim == 3,
+        f"{path} is damaged or not a Radiance image. Replace or remove it.",
+    )
+    return cv2.cvtColor(stored, cv2.COLOR_BGR2RGB)
+
+
+def write_radiance(path: Path, image: np.ndarray) -> None:
+    write_bytes(path, encode_image(image, ".hdr"))
+
+
 def read_video(source: Path | int) -> Iterator[np.ndarray]:
     """The frames of a video file, or of the live camera with that number."""
     capture = cv2.VideoCapture(source if isinstance(source, int) else str(source))

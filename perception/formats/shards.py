@@ -4,6 +4,7 @@ import io
 import json
 import tarfile
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -77,6 +78,13 @@ def _members(file: BinaryIO) -> Iterator[tuple[int, str, str, bytes]]:
         key, _, suffix = header[:100].rstrip(b"\0").decode().partition(".")
         size = int(header[124:135], 8)
         yield offset, key, suffix, file.read(size + -size % _BLOCK)[:size]
+
+
+def frame_files(path: Path) -> Iterator[tuple[str, dict[str, bytes]]]:
+    """Each frame's key, and its members by suffix."""
+    with path.open("rb") as file:
+        for key, members in groupby(_members(file), lambda member: member[1]):
+            yield key, {suffix: content for _, _, suffix, content in members}
 
 
 def frame_offsets(path: Path) -> list[int]:

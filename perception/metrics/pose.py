@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from scipy.spatial import KDTree
 
-from perception.formats.bop import Target
+from perception.formats.bop import LEAST_VISIBLE_SHARE, Target
 from perception.geometry.camera import Camera
 from perception.geometry.part import Part
 from perception.geometry.poses import transform
 from perception.geometry.raster import draw_depth
 
-_MIN_VISIBLE_SHARE = 0.1
 _ADD_LIMIT = 0.1
 _MSSD_LIMITS = np.linspace(0.05, 0.5, 10)
 _MSPD_LIMITS = np.linspace(5, 50, 10)
@@ -63,7 +62,7 @@ def pose_errors(estimate: np.ndarray, truth: np.ndarray, part: Part, camera: Cam
 def countable(labels: Sequence[Target], part: Part) -> list[Target]:
     """The labels of this part with at least a tenth of it in sight."""
     return [
-        label for label in labels if label.object_id == part.object_id and label.visible_share >= _MIN_VISIBLE_SHARE
+        label for label in labels if label.object_id == part.object_id and label.visible_share >= LEAST_VISIBLE_SHARE
     ]
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from perception.errors import require
 from perception.machine import cores, cpu_has_bfloat16
+from perception.render.replicator.discovery import NOT_FOUND, find_isaac
 
 _NEEDED_GIGABYTES = 3
 
@@ -89,7 +90,14 @@ def _onnx() -> str:
     return f"onnxruntime {onnxruntime.__version__} on the CPU"
 
 
-def _attempt(name: str, check: Callable[[], str]) -> Finding:
+def _replicator() -> Finding:
+    isaac = find_isaac()
+    if isaac is None or not isaac.gpus:
+        return Finding("no", "Replicator", "Isaac Sim is here, but no RTX card is" if isaac else NOT_FOUND)
+    return Finding("ok", "Replicator", f"{isaac.python} and {len(isaac.gpus)} RTX card(s); try `check-replicator`")
+
+
+def attempt(name: str, check: Callable[[], str]) -> Finding:
     try:
         return Finding("ok", name, check())
     except Exception as error:  # Whatever is broken, the other checks are still worth having.
@@ -108,7 +116,7 @@ def examine() -> list[Finding]:
     }
     dinov2 = find_spec("transformers") is not None
     return [
-        *(_attempt(name, check) for name, check in checks.items()),
+        *(attempt(name, check) for name, check in checks.items()),
         Finding("ok" if dinov2 else "no", "DINOv2", "for gap" if dinov2 else "for gap: pip install transformers"),
-        Finding("no", "Replicator", "this release has no Isaac Sim back end"),
+        _replicator(),
     ]

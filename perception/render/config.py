@@ -10,6 +10,24 @@ from perception.scene.config import SceneConfig
 
 
 @dataclass(frozen=True)
+class ReplicatorConfig:
+    """Only the Replicator back end reads these. `sim2real check-replicator` says which values a machine needs."""
+
+    subframes: int = 16
+    """Times that a frame is drawn, so that the one before it fades."""
+    light_gain: float = 1.0
+    """On every light."""
+    path_tracing: bool = False
+    """The offline path tracer, in place of the real-time renderer."""
+    dome_folder: Path | None = None
+    """Panoramas in Radiance's .hdr format, to use in place of procedural ones."""
+
+    def __post_init__(self) -> None:
+        check_bounds(self, 2, 1024, "subframes")  # With one, textures are missing.
+        check_bounds(self, 0.001, 1000, "light_gain")
+
+
+@dataclass(frozen=True)
 class RenderConfig:
     mesh: Path | None = None
     """The part. Without it, the built-in one."""
@@ -25,6 +43,7 @@ class RenderConfig:
     shard_size: int = 500
     """Frames in a shard, and so the most that a stop can lose for each worker."""
     scene: SceneConfig = field(default_factory=SceneConfig)
+    replicator: ReplicatorConfig = field(default_factory=ReplicatorConfig)
 
     def __post_init__(self) -> None:
         check_bounds(self, 0, inf, "seed", "object_id")

@@ -1,5 +1,6 @@
 """Renders a dataset shard by shard, on every core, and resumes where it stopped."""
 
+import atexit
 import multiprocessing
 import os
 import signal
@@ -7,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -17,22 +19,22 @@ from perception.formats.dataset import Manifest, is_dataset, read_manifest, shar
 from perception.formats.files import fingerprint, locked, sha256, visible_entries
 from perception.formats.meshes import write_models
 from perception.formats.shards import write_shard
-from perception.machine import cores
+from perception.render.backends import Backend, Frames, Warp
 from perception.render.config import RenderConfig
-from perception.render.studio import Studio, load_assets
+from perception.render.studio import load_assets
 from perception.scene.assets import Assets, describe
 
 _DEPTH_STEPS_PER_DIAMETER = 1000
 
 
 class _ShardWriter:
-    def __init__(self, config: RenderConfig, assets: Assets, out: Path, gpu: int = 0) -> None:
-        self._studio, self._out = Studio(config, assets, gpu), out
+    def __init__(self, frames: Frames, assets: Assets, out: Path) -> None:
+        self._frames, self._out = frames, out
         self._depth_step = assets.mesh.part.diameter / _DEPTH_STEPS_PER_DIAMETER
 
     def __call__(self, number: int, frames: range) -> tuple[str, dict[str, Any]]:
         path = self._out / shard_name(number)
-        write_shard(path, number, self._studio.frames(frames), self._depth_step)
+        write_shard(path, number, self._frames(frames), self._depth_step)
         return path.name, {"frames": len(frames), "sha256": sha256(path)}
 
 
@@ -47,14 +49,16 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _start_worker(config: RenderConfig, assets: Assets, out: Path, numbers: Any) -> None:
+def _start_worker(backend: Backend, config: RenderConfig, assets: Assets, out: Path, numbers: Any) -> None:
     import cv2
 
     global _writer
     signal.signal(signal.SIGINT, lambda *_: os._exit(130))
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     cv2.setNumThreads(1)
-    _writer = _ShardWriter(config, assets, out, numbers.get())
+    opened = ExitStack()
+    atexit.register(opened.close)
+    _writer = _ShardWriter(opened.enter_context(backend.open(config, assets, numbers.get())), assets, out)
 
 
 def _write_in_worker(number: int, frames: range) -> tuple[str, dict[str, Any]]:
@@ -62,17 +66,18 @@ def _write_in_worker(number: int, frames: range) -> tuple[str, dict[str, Any]]:
 
 
 def _write_shards(
-    config: RenderConfig, assets: Assets, out: Path, todo: dict[int, range], workers: int
+    backend: Backend, config: RenderConfig, assets: Assets, out: Path, todo: dict[int, range], workers: int
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     if workers == 1:
-        writer = _ShardWriter(config, assets, out)
-        yield from (writer(*task) for task in todo.items())
+        with backend.open(config, assets, 0) as frames:
+            writer = _ShardWriter(frames, assets, out)
+            yield from (writer(*task) for task in todo.items())
         return
     context = multiprocessing.get_context("spawn")  # Warp's and CUDA's state does not survive a fork.
     numbers = context.SimpleQueue()
     for number in range(workers):
         numbers.put(number)
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (config, assets, out, numbers))
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (backend, config, assets, out, numbers))
     try:
         for future in as_completed([pool.submit(_write_in_worker, *task) for task in todo.items()]):
             yield future.result()
@@ -85,20 +90,22 @@ def _write_shards(
         pool.shutdown(cancel_futures=True)
 
 
-def _open_manifest(config: RenderConfig, assets: Assets, out: Path, frames: int) -> Manifest:
+def _open_manifest(backend: Backend, config: RenderConfig, assets: Assets, out: Path, frames: int) -> Manifest:
     mesh = assets.mesh
     inputs = {
         "mesh": fingerprint(mesh.part.vertices, mesh.part.faces, mesh.colours, mesh.texture, mesh.uv),
         "textures": fingerprint(assets.textures) if config.scene.materials.texture_folder else "procedural",
         "object_id": mesh.part.object_id,
         "symmetries": len(mesh.part.symmetries),
-        "backend": "warp",
+        **backend.inputs,
     }
     wanted = Manifest(plain(config), config.seed, inputs, frames)
     if not is_dataset(out):
         require(not visible_entries(out), f"{out} holds other files. Give an empty or new folder with --out.")
         return wanted
     stored = read_manifest(out)
+    if not stored.shards:  # Nothing can be lost, and a job that could not start may be tried another way.
+        return wanted
     # The mesh is compared by content, so it may move, or be named from another directory.
     settings = {key: value for key, value in stored.config.items() if key not in ("mesh", "units", "object_id")}
     changes = differences(settings, wanted.config) + differences(stored.inputs, inputs)
@@ -110,16 +117,20 @@ def _open_manifest(config: RenderConfig, assets: Assets, out: Path, frames: int)
 
 
 def render_dataset(
-    config: RenderConfig, frames: int, out: Path, workers: int | None = None, assets: Assets | None = None
+    config: RenderConfig,
+    frames: int,
+    out: Path,
+    workers: int | None = None,
+    assets: Assets | None = None,
+    backend: Backend | None = None,
 ) -> None:
     """Brings `out` to `frames` frames. Shards that are already there and intact are kept."""
-    from perception.render.warp_backend import cuda_devices
-
+    backend = backend or Warp()
     if assets is None:
         assets = load_assets(config)
         say(describe(assets.mesh))
     with locked(out):
-        manifest = _open_manifest(config, assets, out, frames)
+        manifest = _open_manifest(backend, config, assets, out, frames)
         todo = {}
         for number, start in enumerate(range(0, manifest.frames, config.shard_size)):
             path, wanted = out / shard_name(number), range(start, min(start + config.shard_size, manifest.frames))
@@ -133,14 +144,13 @@ def render_dataset(
         if not todo:
             say(f"{out} already holds its {done:,} frames.")
             return
-        workers = min(workers or cuda_devices() or cores(), len(todo))
+        workers = min(backend.workers(workers), len(todo))
         say(
-            f"Rendering {manifest.frames - done:,} frames into {out} with MuJoCo Warp on "
-            f"{'CUDA' if cuda_devices() else 'the CPU'}, {workers} worker(s)."
+            f"Rendering {manifest.frames - done:,} frames into {out} with {backend.title}, {workers} worker(s)."
             + (f" {done:,} are kept." if done else "")
         )
         with Progress("Rendering", manifest.frames, done) as progress:
-            for name, entry in _write_shards(config, assets, out, todo, workers):
+            for name, entry in _write_shards(backend, config, assets, out, todo, workers):
                 manifest.shards[name] = entry
                 manifest.write(out)
                 done += entry["frames"]

@@ -6,14 +6,13 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from perception.console import say
 from perception.formats.bop import Frame
 from perception.formats.images import list_images, read_images, write_image
 from perception.geometry.drawing import GREEN, MAGENTA, contact_sheet, draw_axes, draw_outline
 from perception.geometry.part import Part
+from perception.render.backends import Backend
 from perception.render.config import RenderConfig
-from perception.render.studio import Studio, load_assets
-from perception.scene.assets import describe
+from perception.scene.assets import Assets
 
 _CELL, _COLUMNS = 192, 6
 _DEFAULT_PHOTOS = Path("datasets/real")
@@ -42,10 +41,11 @@ def preview_sheet(frames: Iterable[Frame], part: Part, real: Path | None = None)
     return np.hstack([sheet, contact_sheet(photos + blanks, 2, _CELL * 4 // 3, _CELL)])
 
 
-def write_preview(config: RenderConfig, count: int, real: Path | None, out: Path) -> None:
+def write_preview(
+    backend: Backend, config: RenderConfig, assets: Assets, count: int, real: Path | None, out: Path
+) -> None:
     """The first `count` frames that `render` would store."""
     if real is None and _DEFAULT_PHOTOS.is_dir() and any(_DEFAULT_PHOTOS.iterdir()):
         real = _DEFAULT_PHOTOS
-    assets = load_assets(config)
-    say(describe(assets.mesh))
-    write_image(out, preview_sheet(Studio(config, assets).frames(range(count)), assets.mesh.part, real))
+    with backend.open(config, assets, 0) as frames:
+        write_image(out, preview_sheet(frames(range(count)), assets.mesh.part, real))

@@ -1,6 +1,7 @@
 """A sampler joined to a back end: frame numbers in, labelled frames out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -17,24 +18,36 @@ def load_assets(config: RenderConfig) -> Assets:
     return make_assets(mesh, make_textures(config.scene.materials, np.random.default_rng([config.seed, 0])))
 
 
-class Studio:
-    def __init__(self, config: RenderConfig, assets: Assets, gpu: int = 0) -> None:
-        from perception.render.warp_backend import WarpRenderer
+class Renderer(Protocol):
+    batch: int
 
-        self._seed, self._looks = config.seed, config.looks
-        self._sampler = Sampler(config.scene, assets)
-        size, lights = config.scene.view.size, config.scene.lights.count[1]
-        self._renderer = WarpRenderer(assets, size, size, self._sampler.most_solids, lights, gpu)
-        self.batch = self._renderer.batch
+    def draw(self, scenes: Sequence[Scene]) -> list[Frame]: ...
+
+
+def capacity(config: RenderConfig, assets: Assets) -> tuple[int, int, int, int]:
+    """What a renderer must hold: the width, the height, solids of each kind, and lights."""
+    size = config.scene.view.size
+    return size, size, Sampler(config.scene, assets).most_solids, config.scene.lights.count[1]
+
+
+def scene_number(number: int, config: RenderConfig, sampler: Sampler) -> Scene:
+    first = number - number % config.looks
+    scene = sampler.training_view(np.random.default_rng([config.seed, 1, first]))
+    return scene if number == first else sampler.restyle(scene, np.random.default_rng([config.seed, 1, number]))
+
+
+class Studio:
+    """Without a `renderer` it draws with MuJoCo Warp."""
+
+    def __init__(self, config: RenderConfig, assets: Assets, renderer: Renderer | None = None) -> None:
+        if renderer is None:
+            from perception.render.warp_backend import WarpRenderer
+
+            renderer = WarpRenderer(assets, *capacity(config, assets))
+        self._config, self._sampler, self._renderer = config, Sampler(config.scene, assets), renderer
+        self.batch = renderer.batch
 
     def frames(self, numbers: range) -> Iterator[Frame]:
-        batch = self.batch
-        for start in range(0, len(numbers), batch):
-            yield from self._renderer.draw([self._scene(number) for number in numbers[start : start + batch]])
-
-    def _scene(self, number: int) -> Scene:
-        first = number - number % self._looks
-        scene = self._sampler.training_view(np.random.default_rng([self._seed, 1, first]))
-        if number == first:
-            return scene
-        return self._sampler.restyle(scene, np.random.default_rng([self._seed, 1, number]))
+        for start in range(0, len(numbers), self.batch):
+            batch = numbers[start : start + self.batch]
+            yield from self._renderer.draw([scene_number(number, self._config, self._sampler) for number in batch])

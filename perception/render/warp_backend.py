@@ -150,6 +150,8 @@ class WarpRenderer:
     @staticmethod
     def _place_lights(scene: Scene, values: dict[str, np.ndarray]) -> None:
         values["light_active"][:] = False
+        values["light_active"][0] = True  # It carries the ambient light, even in a scene with no lamp.
+        values["light_diffuse"][0] = values["light_specular"][0] = 0
         values["light_ambient"][:] = 0
         values["light_ambient"][0] = scene.ambient
         for index, light in enumerate(scene.lights):

@@ -4,13 +4,12 @@ from typing import Any
 
 import mujoco
 import numpy as np
-import trimesh
 
 from perception.geometry.part import Mesh
+from perception.render.surfaces import corner_normals
 from perception.scene.assets import Assets
 
 PART_GROUP = 1
-_CREASE = np.radians(35)  # Sharper edges than this are not smoothed over.
 
 
 def bake_colours(mesh: Mesh) -> tuple[np.ndarray, np.ndarray]:
@@ -29,15 +28,6 @@ def bake_colours(mesh: Mesh) -> tuple[np.ndarray, np.ndarray]:
     row, column = np.divmod(np.arange(len(first)), side)
     uv = texels * np.stack([column, row], axis=1)[:, None] + 0.5 + (texels - 1) * np.array([[0, 0], [1, 0], [0, 1]])
     return texture, uv / (side * texels)
-
-
-def _corner_normals(mesh: Mesh) -> np.ndarray:
-    """(F, 3, 3): smooth over scanned curves, flat across the edges of CAD faces."""
-    surface = trimesh.Trimesh(mesh.part.vertices, mesh.part.faces, process=False)
-    surface.merge_vertices(digits_vertex=7)
-    smooth, flat = surface.vertex_normals[surface.faces], surface.face_normals[:, None]
-    normals = np.where((smooth * flat).sum(axis=-1, keepdims=True) > np.cos(_CREASE), smooth, flat)
-    return np.where(normals.any(axis=-1, keepdims=True), normals, (0.0, 0.0, 1.0))
 
 
 def _add_texture(spec: Any, name: str, image: np.ndarray) -> None:
@@ -61,7 +51,7 @@ def build_model(assets: Assets, slots: list[str], lights: int) -> Any:
     corner_ids = np.arange(part.faces.size)
     shape = spec.add_mesh(name="part", inertia=mujoco.mjtMeshInertia.mjMESH_INERTIA_SHELL)
     shape.uservert, shape.userface = (part.vertices - part.centre).ravel(), part.faces.ravel()
-    shape.usernormal, shape.userfacenormal = _corner_normals(mesh).ravel(), corner_ids
+    shape.usernormal, shape.userfacenormal = corner_normals(part.vertices, part.faces).ravel(), corner_ids
     if mesh.colours is not None:
         image, uv = (
             bake_colours(mesh) if mesh.texture is None or mesh.uv is None else (mesh.texture, mesh.uv[part.faces])

@@ -56,3 +56,5 @@ class Scene:
     lights: list[Light]
     ambient: np.ndarray
     """(3,) RGB intensity."""
+    dome: tuple[float, float] = (0.0, 0.0)
+    """For a back end that shapes the ambient light with an HDR image: which one, from 0 up to 1, and its turn."""

@@ -17,7 +17,7 @@ from perception.geometry.poses import (
     transform,
 )
 from perception.scene.assets import Assets
-from perception.scene.config import Range, SceneConfig
+from perception.scene.config import Range, SceneConfig, ViewRanges
 from perception.scene.description import SOLIDS, Light, Material, Scene, Shape
 from perception.scene.textures import random_colour
 
@@ -37,6 +37,16 @@ def _count(bounds: tuple[int, int], rng: np.random.Generator) -> int:
     return int(rng.integers(*bounds, endpoint=True))
 
 
+def _dome(rng: np.random.Generator) -> tuple[float, float]:
+    """Drawn last, so that stored datasets go on with the scenes that they would have had."""
+    return rng.random(), rng.uniform(0, 2 * np.pi)
+
+
+def framing(view: ViewRanges, rng: np.random.Generator) -> tuple[Range, float]:
+    """The spans and the largest shift of a close view, or of a wide one."""
+    return (view.look_span, view.look_shift) if rng.random() < view.look_share else (view.find_span, view.find_shift)
+
+
 class Sampler:
     def __init__(self, config: SceneConfig, assets: Assets) -> None:
         self.config, self.assets = config, assets
@@ -53,7 +63,8 @@ class Sampler:
         world_from_part = self.part_pose(np.zeros(2), rng)
         camera, world_from_camera = self._camera(transform(world_from_part, self._part.centre), rng)
         scene = self.around(world_from_part, camera, world_from_camera, rng)
-        return replace(scene, world_from_part=None) if rng.random() < self.config.part.absent_share else scene
+        absent = rng.random() < self.config.part.absent_share
+        return replace(scene, world_from_part=None if absent else world_from_part, dome=_dome(rng))
 
     def part_pose(self, position: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """`world_from_part` of the part touching the ground, its centre above `position` (2,)."""
@@ -89,7 +100,7 @@ class Sampler:
         for shape in scene.shapes:
             textured = ranges.background_textured_share if shape.kind == "plane" else ranges.textured_share
             shapes.append(replace(shape, material=self._material(textured, shape.material.repeat, rng)))
-        return replace(scene, shapes=shapes, **self._part_look_and_lights(rng))
+        return replace(scene, shapes=shapes, **self._part_look_and_lights(rng), dome=_dome(rng))
 
     def _part_look_and_lights(self, rng: np.random.Generator) -> dict[str, Any]:
         keeps_colours = self.assets.mesh.colours is not None and rng.random() >= self.config.part.repaint_share
@@ -107,8 +118,7 @@ class Sampler:
 
     def _camera(self, centre: np.ndarray, rng: np.random.Generator) -> tuple[Camera, np.ndarray]:
         view = self.config.view
-        close = rng.random() < view.look_share
-        span, shift = (view.look_span, view.look_shift) if close else (view.find_span, view.find_shift)
+        span, shift = framing(view, rng)
         distance = _log_uniform(view.distance, rng)
         focal = _log_uniform(span, rng) * view.size * distance
         middle = (view.size - 1) / 2

@@ -1,0 +1,98 @@
+"""Where a job's frames come from, and which source is picked."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from perception.console import say
+from perception.errors import UserError, require
+from perception.formats.bop import Frame
+from perception.formats.dataset import is_dataset, read_manifest
+from perception.formats.files import fingerprint
+from perception.machine import cores
+from perception.render.config import RenderConfig
+from perception.render.replicator.discovery import NOT_FOUND, Isaac
+from perception.render.replicator.domes import make_domes
+from perception.render.studio import Studio, capacity
+from perception.scene.assets import Assets
+
+Frames = Callable[[range], Iterator[Frame]]
+"""Frame numbers in, labelled frames out."""
+
+
+class Backend(Protocol):
+    """It is pickled, and opened once in each worker process."""
+
+    title: str
+    inputs: dict[str, Any]
+    """Its name, under `backend`, and whatever else of it decides the frames."""
+
+    def workers(self, asked: int | None) -> int: ...
+
+    def open(self, config: RenderConfig, assets: Assets, slot: int) -> AbstractContextManager[Frames]: ...
+
+
+class Warp:
+    def __init__(self) -> None:
+        from perception.render.warp_backend import cuda_devices
+
+        self._gpus, self.inputs = cuda_devices(), {"backend": "warp"}
+        self.title = f"MuJoCo Warp on {'CUDA' if self._gpus else 'the CPU'}"
+
+    def workers(self, asked: int | None) -> int:
+        return asked or self._gpus or cores()
+
+    @contextmanager
+    def open(self, config: RenderConfig, assets: Assets, slot: int) -> Iterator[Frames]:
+        from perception.render.warp_backend import WarpRenderer
+
+        yield Studio(config, assets, WarpRenderer(assets, *capacity(config, assets), slot)).frames
+
+
+class Replicator:
+    title = "Isaac Sim Replicator"
+
+    def __init__(self, isaac: Isaac | None, config: RenderConfig) -> None:
+        if isaac is None:
+            raise UserError(f"{NOT_FOUND}. Give --isaac-python its python.sh, or render with --backend warp.")
+        require(find_spec("pxr"), "The Replicator back end writes USD, and needs `pip install usd-core` for that.")
+        folder = config.replicator.dome_folder
+        self.isaac, self.domes = isaac, make_domes(folder, np.random.default_rng([config.seed, 4]))
+        self.inputs = {"backend": "replicator", "domes": fingerprint(self.domes) if folder else "procedural"}
+
+    def workers(self, asked: int | None) -> int:
+        """Never two on one card."""
+        cards = max(1, len(self.isaac.gpus))
+        return min(asked or cards, cards)
+
+    @contextmanager
+    def open(self, config: RenderConfig, assets: Assets, slot: int) -> Iterator[Frames]:
+        from perception.render.replicator.renderer import ReplicatorRenderer
+
+        with ReplicatorRenderer(self.isaac, config, assets, self.domes, slot) as renderer:
+            yield Studio(config, assets, renderer).frames
+
+
+def choose_backend(wanted: str, isaac: Isaac | None, config: RenderConfig, out: Path | None = None) -> Backend:
+    """`wanted` is auto, warp or replicator. With auto, a dataset in `out` goes on as it began."""
+    if wanted == "auto":
+        stored = read_manifest(out) if out and is_dataset(out) else None
+        begun = stored.inputs.get("backend") if stored and stored.shards else None
+        if begun in ("warp", "replicator"):
+            wanted, reason = begun, f"{out} was started with it"
+        elif isaac is None:
+            wanted, reason = "warp", NOT_FOUND
+        elif not isaac.gpus:
+            wanted, reason = "warp", "Isaac Sim is here, but no RTX card is"
+        else:
+            wanted, reason = "replicator", f"{isaac.python} has Isaac Sim, and there are {len(isaac.gpus)} RTX card(s)"
+        say(f"Picked --backend {wanted}: {reason}.")
+    if wanted == "warp":
+        return Warp()
+    if isaac and not isaac.gpus:
+        say("nvidia-smi lists no RTX card. Trying GPU 0 all the same.")
+    return Replicator(isaac, config)
