@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from perception.cli import main
@@ -94,3 +95,14 @@ def mistake(sim2real, capsys):
         return capsys.readouterr().err
 
     return call
+
+
+@pytest.fixture
+def listening():
+    """The addresses on which a process and its descendants take connections."""
+
+    def addresses(pid):
+        family = {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
+        return {it.laddr.ip for it in psutil.net_connections() if it.pid in family and it.status == "LISTEN"}
+
+    return addresses

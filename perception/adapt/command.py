@@ -18,7 +18,8 @@ from perception.adapt.choice import ChooseBest
 from perception.adapt.data import EncoderData
 from perception.adapt.guard import Guard
 from perception.adapt.module import EncoderModule
-from perception.console import say
+from perception.adapt.processes import on_loopback
+from perception.console import quiet, say
 from perception.errors import UserError, require
 from perception.formats import configs
 from perception.formats.checkpoints import read_checkpoint
@@ -97,6 +98,10 @@ class _Command(LightningCLI):
         )
 
     def fit(self, model: EncoderModule, datamodule: EncoderData, ckpt_path: str | None) -> None:
+        with on_loopback(self.trainer) if self.trainer.is_global_zero else quiet():
+            self._fit(model, datamodule, ckpt_path)
+
+    def _fit(self, model: EncoderModule, datamodule: EncoderData, ckpt_path: str | None) -> None:
         trainer, folder = self.trainer, Path(self.trainer.default_root_dir)
         require(trainer.max_steps > 0, "trainer.max_steps must be above 0: training is counted in steps, not epochs.")
         datamodule.check_inputs()
@@ -128,7 +133,8 @@ class _Command(LightningCLI):
 
     def _score(self, run: Any, ckpt_path: str | None, **arguments: Any) -> None:
         self.model.stored = read_checkpoint(self._checkpoint(ckpt_path), "encoder")
-        run(**arguments)
+        with on_loopback(self.trainer):
+            run(**arguments)
 
     def validate(self, **arguments: Any) -> None:
         self._score(self.trainer.validate, **arguments)

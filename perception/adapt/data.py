@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from perception.adapt.few_labels import load_labelled
 from perception.adapt.mix import Mix, PhotoConfig
 from perception.adapt.photos import Photo, Sighting, find_camera, load_photos, split_photos
+from perception.adapt.processes import own_frames
 from perception.adapt.samples import plain_sample
 from perception.adapt.self_training import survey
 from perception.adapt.stream import Batches, BatchStream
@@ -150,9 +151,10 @@ class EncoderData(LightningDataModule):
 
     def stream(self, size: int, real: int | None = None, pairs: int = 0) -> Batches:
         """Batches of `size` labelled and `real` unlabelled images, as many by default, for the present stretch."""
+        dataset, rank, ranks = self.dataset, self._trainer.global_rank, self._trainer.world_size
         return Batches(
-            self.dataset,
-            self._training_frames,
+            dataset,
+            own_frames(dataset.shard_starts, self._training_frames, dataset.looks, rank, ranks),
             self.optics.size,
             self.augment,
             self._mix,
@@ -160,13 +162,14 @@ class EncoderData(LightningDataModule):
             size if real is None else real,
             pairs,
             self.curriculum,
-            self._trainer.max_steps * self._trainer.world_size,
+            self._trainer.max_steps,
             self.seed,
+            rank,
         )
 
     def train_dataloader(self) -> DataLoader:
         trainer, config = self._trainer, self.photo_config
-        step, ranks = max(trainer.global_step, self._resumed_at), trainer.world_size
+        step = max(trainer.global_step, self._resumed_at)
         surveys = [round(share * trainer.max_steps) for share in config.surveys] if self.real else []
         # A resumed run may have another length, and so have jumped over its first survey.
         overdue = self.surveyed_at < 0 and any(due < step for due in surveys)
@@ -181,8 +184,7 @@ class EncoderData(LightningDataModule):
         unlabelled = self.real_batch_size * any(method.aligns for method in methods)
         pairs = max(1, self.batch_size // 6) * any(method.uses_pairs for method in methods)
         end = min([later for later in surveys if later > step], default=trainer.max_steps)
-        numbers = range(step * ranks + trainer.global_rank, end * ranks, ranks)
-        batches = BatchStream(self.stream(self.batch_size, unlabelled, pairs), numbers)
+        batches = BatchStream(self.stream(self.batch_size, unlabelled, pairs), range(step, end))
         return DataLoader(batches, batch_size=None, num_workers=self.workers)
 
     def val_dataloader(self) -> DataLoader:

@@ -130,6 +130,8 @@ class EncoderModule(LightningModule):
                 name = type(method).__name__.lower()
                 losses[name] = losses.get(name, 0) + method.loss(deep, step)
         total = torch.stack(list(losses.values())).sum()
+        if self.trainer.world_size > 1:  # DDP waits for a gradient of every weight, even of a method that rests.
+            total = total + sum(0 * weight.sum() for weight in self.methods.parameters())
         self.log_dict({f"loss/{name}": value for name, value in (losses | {"total": total}).items()})
         if wants_pictures(self):
             log_pictures(self, images, cells, batch)

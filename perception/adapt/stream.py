@@ -33,10 +33,10 @@ def range_width(progress: float, curriculum: float) -> float:
 
 @dataclass(frozen=True)
 class Batches:
-    """Batches by number, from the first `frames` frames of the dataset."""
+    """Batches by number, from the stretch `frames` of the dataset."""
 
     dataset: Dataset
-    frames: int
+    frames: range
     image_size: int
     augment: AugmentConfig
     mix: Mix
@@ -49,6 +49,7 @@ class Batches:
     total: int
     """Batches in the whole run."""
     seed: int
+    rank: int = 0
 
     @cached_property
     def _artefacts(self) -> CameraArtefacts:
@@ -62,18 +63,19 @@ class Batches:
         return True
 
     def _choose(self, position: int, width: float, rng: np.random.Generator) -> int:
-        epoch, place = divmod(position, self.frames)
-        order = shuffled_order(self.frames, self.seed, epoch)
+        count = len(self.frames)
+        epoch, place = divmod(position, count)
+        order = shuffled_order(count, self.seed, epoch)
         window = _BLOCK * _BLOCKS_PER_WINDOW
         for _ in range(_TRIES):
-            if self._wanted(int(order[place]), width, rng):
+            if self._wanted(self.frames[order[place]], width, rng):
                 break
             start = place - place % window
-            place = int(rng.integers(start, min(start + window, self.frames)))
-        return int(order[place])
+            place = int(rng.integers(start, min(start + window, count)))
+        return self.frames[order[place]]
 
     def __call__(self, number: int) -> Sample:
-        rng, progress = np.random.default_rng([self.seed, 3, number]), number / self.total
+        rng, progress = np.random.default_rng([self.seed, 3, number, self.rank]), number / self.total
         width, mix = range_width(progress, self.curriculum), self.mix
         shares = mix.config.background_share, width * mix.config.occluder_share
         maker = SampleMaker(self.dataset.mesh.part, self.image_size, self.augment.narrowed(width), mix.patches, *shares)
@@ -92,7 +94,7 @@ class Batches:
             frame, warp = maker.frame_render(mix.painted(self.dataset[index], rng), rng)
             samples.append(maker.compose(frame, warp, True, rng))
             if paired:
-                twin = min(index ^ (self.dataset.looks - 1), self.frames - 1)
+                twin = min(index ^ (self.dataset.looks - 1), self.frames[-1])
                 samples.append(maker.compose(self.dataset[twin], warp, True, rng))
         repeats = 2 if self.pairs else 1
         real = [image for _ in range(self.real // repeats) for image in [mix.unlabelled(maker, rng)] * repeats]

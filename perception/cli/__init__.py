@@ -4,6 +4,7 @@ Handlers import what they need when they run, which keeps `--help` instant.
 """
 
 import argparse
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -46,7 +47,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
         from perception.adapt.command import run_command
 
         checkpoint = run_command(["--help" if argument == "--help-all" else argument for argument in arguments])
-        if arguments[0] == "fit":
+        if arguments[0] == "fit" and os.environ.get("LOCAL_RANK", "0") == "0":
             best = checkpoint.with_name(BEST)
             print(f"The encoder is in {best}. Next: sim2real export {best}")
     else:

@@ -46,4 +46,9 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         check_bounds(self, 0.1, inf, "minutes")
+        devices = self.fit.get("trainer", {}).get("devices", 1)
+        require(
+            not isinstance(devices, int) or devices <= 1,
+            f"fit.trainer.devices is {devices}, but a run is one process. For several devices, use `render` and `fit`.",
+        )
         require(self.real is None or self.camera, "camera is not set. Give the photos' camera file with --camera.")

@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -174,3 +175,19 @@ def test_validate_and_test_score_a_checkpoint(run, sim2real, tmp_path):
     common = ["-c", run / "encoder/fit.yaml", "--trainer.logger=false"]
     assert "val/mask_iou" in sim2real("validate", *common)
     assert "test/mspd_recall" in sim2real("test", *common, "--data.test", run / "stand_in/test")
+
+
+def test_two_processes_train_on_loopback_and_resume(project, listening):
+    command = [Path(sys.executable).with_name("lightning"), *BOTH, "--trainer.devices=2", "--trainer.accelerator=cpu"]
+    addresses = set()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
+        while job.poll() is None:
+            addresses |= listening(job.pid)
+            time.sleep(0.2)
+        assert job.stdout.read().count("The encoder is in") == 1
+    assert job.returncode == 0
+    assert addresses == {"127.0.0.1"}
+    last = project / "runs/mmd/last.ckpt"
+    assert read_checkpoint(last)["global_step"] == 6
+    run_command([*BOTH, "--trainer.max_steps=7"])
+    assert read_checkpoint(last)["global_step"] == 7

@@ -10,6 +10,7 @@ from perception.adapt.aim import Aim
 from perception.adapt.few_labels import load_labelled
 from perception.adapt.mix import Mix, PhotoConfig
 from perception.adapt.photos import Photo, Sighting
+from perception.adapt.processes import own_frames
 from perception.adapt.stream import Batches, shuffled_order
 from perception.encoder.augment import AugmentConfig
 from perception.errors import UserError
@@ -24,7 +25,7 @@ OPTICS = Optics(48, 0.9, 9)
 
 def batches(dataset, photos=(), labelled=(), **changes):
     mix = Mix(PhotoConfig(occluder_share=0), dataset.mesh, OPTICS, photos, [], list(labelled))
-    return replace(Batches(dataset, len(dataset), 48, AugmentConfig(), mix, 24, 0, 0, 0.0, 100, 0), **changes)
+    return replace(Batches(dataset, range(len(dataset)), 48, AugmentConfig(), mix, 24, 0, 0, 0.0, 100, 0), **changes)
 
 
 def test_an_epoch_shows_every_frame_once_from_a_few_shards_at_a_time():
@@ -97,3 +98,19 @@ def test_labelled_frames_take_a_rising_share_and_never_come_from_a_test_folder(r
     stream = batches(dataset, labelled=views, size=100)
     assert 1 - stream(0)["rendered"].mean() == pytest.approx(0.05, abs=0.05)
     assert 1 - stream(99)["rendered"].mean() == pytest.approx(0.4, abs=0.1)
+
+
+def test_each_rank_reads_its_own_shards(dataset, monkeypatch):
+    starts = np.arange(0, 5001, 500)
+    assert [own_frames(starts, 4872, 1, rank, 3) for rank in range(3)] == [
+        range(1500),
+        range(1500, 3000),
+        range(3000, 4872),
+    ]
+    assert [own_frames(starts, 10, 2, rank, 2) for rank in range(2)] == [range(4), range(4, 10)]
+    read, frame = [], Dataset.__getitem__
+    monkeypatch.setattr(Dataset, "__getitem__", lambda self, index: read.append(index) or frame(self, index))
+    batches(dataset, frames=range(16, 32), curriculum=0.5)(0)
+    assert set(read) <= set(range(16, 32))
+    assert len(read) == 24
+    assert batches(dataset, rank=1)(0)["seed"] != batches(dataset)(0)["seed"]
