@@ -34,7 +34,7 @@ class Likeness:
         scene = replace(scene, view=replace(scene.view, look_share=float(self._close)))
         rng = np.random.default_rng([seed, 7])
         few = replace(scene.materials, texture_count=min(48, scene.materials.texture_count))
-        assets = replace(self._assets, textures=make_textures(few, rng))
+        assets = replace(self._assets, textures=make_textures(few, rng), camera=None)
         frames = Studio(replace(self._config, scene=scene, seed=seed, looks=1), assets).frames(range(count))
         images = torch.from_numpy(CameraArtefacts(augment)([frame.rgb for frame in frames], rng))
         recoloured = recolour(to_float(images), augment, torch.Generator().manual_seed(seed))

@@ -25,8 +25,8 @@ def aim_viewpoints(assets: Assets, poses: Sequence[np.ndarray]) -> dict[str, Any
     A photo does not say which way is up. So each is explained by the way of lying, upright or resting, that leaves
     the camera above the table and most nearly level; ways that explain many photos win the doubtful ones.
     """
-    part = assets.mesh.part
-    ways = np.vstack([[0, 0, 1.0], assets.resting_rotations[:, 2]])  # Up, in the mesh's frame.
+    body, part = assets.bodies[0], assets.mesh.part
+    ways = np.vstack([[0, 0, 1.0], body.resting_rotations[:, 2]])  # Up, in the mesh's frame.
     facing = np.array([facing_rotation(pose, part.centre) for pose in poses])
     x, y, z = np.einsum("nij,sjk,wk->inws", facing, part.few_twins, ways)
     elevations, rolls = np.degrees(np.arcsin(np.clip(-z, -1, 1))), np.degrees(np.arctan2(-x, -y))
@@ -34,7 +34,7 @@ def aim_viewpoints(assets: Assets, poses: Sequence[np.ndarray]) -> dict[str, Any
     best_twin = fits.argmax(axis=2)[..., None]
     elevations, rolls, fits = (np.take_along_axis(it, best_twin, 2)[..., 0] for it in (elevations, rolls, fits))
     fits = np.hstack([fits, np.full((len(poses), 1), _CHANCE_FIT)])
-    weights = np.concatenate([[1.0], assets.resting_chances / 2, [0.5]])
+    weights = np.concatenate([[1.0], body.resting_chances / 2, [0.5]])
     for _ in range(30):
         shares = fits * weights
         weights = (shares / shares.sum(axis=1, keepdims=True)).mean(axis=0)

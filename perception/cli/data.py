@@ -13,10 +13,11 @@ def _render_config(options: Namespace) -> Any:
     from perception.formats.configs import load_config
     from perception.render.config import RenderConfig
 
-    return load_config(RenderConfig, options.config, options.set, shared.part_flags(options))
+    scenery = {"robot": getattr(options, "robot", None), "camera": getattr(options, "frame_camera", None)}
+    return load_config(RenderConfig, options.config, options.set, shared.part_flags(options) | scenery)
 
 
-def _source(options: Namespace, config: Any, out: Path | None = None) -> tuple[Any, Any]:
+def _source(options: Namespace, config: Any, out: str | None = None) -> tuple[Any, Any]:
     """The back end, and the assets."""
     from perception.console import say
     from perception.render.backends import choose_backend
@@ -27,7 +28,7 @@ def _source(options: Namespace, config: Any, out: Path | None = None) -> tuple[A
 
     require(config.mesh or not options.from_bop, "--from-bop needs the part's --mesh, such as models/obj_000001.ply.")
     assets = load_assets(config)
-    say(describe(assets.mesh))
+    say(describe(*assets.part_meshes))
     if options.from_bop:
         return BopScenes(options.from_bop, assets.mesh.part, config), assets
     isaac = None if options.backend == "warp" else find_isaac(options.isaac_python, options.isaac_timeout)
@@ -42,7 +43,7 @@ def _render(options: Namespace) -> None:
     from perception.render.job import render_dataset
 
     backend, assets = _source(options, config, options.out)
-    render_dataset(config, options.n, options.out, options.workers, assets, backend)
+    render_dataset(config, options.n, options.out, options.workers, assets, backend, options.ray)
     print(f"The dataset is in {options.out}.")
 
 
@@ -125,6 +126,10 @@ def _add_isaac(parser: ArgumentParser) -> None:
 
 
 def _add_source(parser: ArgumentParser) -> None:
+    parser.add_argument("--robot", type=Path, metavar="FILE", help="MJCF or URDF, drawn near the part in random poses")
+    parser.add_argument(
+        "--camera", type=Path, dest="frame_camera", metavar="FILE", help="draw whole frames, as this camera takes them"
+    )
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
         "--backend",
@@ -139,8 +144,9 @@ def _add_source(parser: ArgumentParser) -> None:
 def add_commands(commands: Any) -> None:
     render = shared.add_command(commands, "render", "Render a labelled dataset, or resume one", _render)
     render.add_argument("--n", type=shared.at_least(1), help="frames in the dataset")
-    render.add_argument("--out", type=Path, default=Path("datasets/synthetic"), help="(default: %(default)s)")
+    render.add_argument("--out", default="datasets/synthetic", help="a folder or an fsspec URL (default: %(default)s)")
     render.add_argument("--workers", type=shared.at_least(1), help="processes (default: one a core, or one a GPU)")
+    render.add_argument("--ray", metavar="ADDRESS", help="spread the shards over this Ray cluster; local starts one")
     _add_source(render)
 
     preview = shared.add_command(commands, "preview", "Show a job's first frames with labels, beside photos", _preview)

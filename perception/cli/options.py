@@ -39,7 +39,9 @@ def printed_config(options: argparse.Namespace, config: Any) -> bool:
 
 
 def add_part(parser: argparse.ArgumentParser, without: str) -> None:
-    parser.add_argument("--mesh", type=Path, help=f"the part: OBJ, PLY, STL, GLB or OFF ({without})")
+    parser.add_argument(
+        "--mesh", type=Path, nargs="+", help=f"the part, or several: OBJ, PLY, STL, GLB or OFF ({without})"
+    )
     parser.add_argument("--units", choices=["m", "cm", "mm", "in"], help="the mesh's units (default: from its size)")
     parser.add_argument("--object-id", type=int, help="its id in labels (default: N in obj_N.ply, or 1)")
     parser.add_argument("--symmetry", help="none, or axes such as z:6 or z:round,x:2 (default: auto, from the mesh)")
@@ -47,7 +49,9 @@ def add_part(parser: argparse.ArgumentParser, without: str) -> None:
 
 
 def part_flags(options: argparse.Namespace) -> dict[str, Any]:
-    flags = {name: getattr(options, name, None) for name in ("mesh", "units", "object_id", "symmetry", "seed")}
+    flags = {name: getattr(options, name, None) for name in ("units", "object_id", "symmetry", "seed")}
+    if getattr(options, "mesh", None):
+        flags |= {"mesh": options.mesh[0], "more_meshes": options.mesh[1:] or None}
     return {name: value for name, value in flags.items() if value is not None}
 
 

@@ -30,8 +30,7 @@ def _run_episode(
     world: Environment, controller: Controller, scene: Scene, look: Callable[[int], Glimpse], seed: list[int]
 ) -> tuple[float, list[Glimpse]]:
     """The final distance to the goal, and the frames that `look` gave with what was found in them."""
-    assert scene.world_from_part is not None
-    world.reset(np.array([0]), scene.world_from_part[None], np.random.default_rng(seed))
+    world.reset(np.array([0]), scene.placed[0].world_from_mesh[None], np.random.default_rng(seed))
     controller.reset()
     seen: list[Glimpse] = []
     for step in range(world.task.steps):

@@ -1,6 +1,6 @@
 """BOP's label records, scene folders and results CSV. Files hold millimetres; what is returned, metres."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ import numpy as np
 from perception.errors import require
 from perception.formats.files import expecting, numbers, read_json, write_json
 from perception.formats.images import list_images, read_image, write_image
-from perception.geometry.camera import Camera
+from perception.geometry.camera import NO_DISTORTION, Camera
 from perception.geometry.poses import nearest_rotation, rigid
 
 LEAST_VISIBLE_SHARE = 0.1
@@ -57,10 +57,23 @@ class SceneImage:
     path: Path
     matrix: np.ndarray
     """(3, 3) intrinsics."""
+    distortion: Sequence[float] = NO_DISTORTION
 
     def read(self) -> tuple[np.ndarray, Camera]:
         rgb = read_image(self.path)
-        return rgb, Camera.from_matrix(self.matrix, rgb.shape[1], rgb.shape[0])
+        return rgb, Camera.from_matrix(self.matrix, rgb.shape[1], rgb.shape[0], self.distortion)
+
+
+def in_view(instances: list[Instance]) -> list[Instance]:
+    """Without those that are wholly outside the image. The first, which the camera frames, always stays first."""
+    return instances[:1] + [instance for instance in instances[1:] if instance.mask.any()]
+
+
+def camera_record(camera: Camera) -> dict[str, Any]:
+    """BOP's own records have no distortion."""
+    return {"cam_K": camera.matrix.ravel().tolist()} | (
+        {"distortion": camera.distortion} if any(camera.distortion) else {}
+    )
 
 
 def pose_record(instance: Instance) -> dict[str, Any]:
@@ -131,8 +144,11 @@ def read_scene_images(scene: Path) -> list[SceneImage]:
     paths = {int(path.stem): path for path in list_images(scene / "rgb") if path.stem.isdecimal()}
     source = scene / "scene_camera.json"
     with expecting(source, "a cam_K of nine numbers for each image id"):
-        matrices = {int(key): numbers(value["cam_K"], 3, 3) for key, value in read_json(source).items()}
-        return [SceneImage(number, path, matrices[number]) for number, path in sorted(paths.items())]
+        lenses = {
+            int(key): (numbers(value["cam_K"], 3, 3), numbers(value.get("distortion", NO_DISTORTION), 5).tolist())
+            for key, value in read_json(source).items()
+        }
+        return [SceneImage(number, path, *lenses[number]) for number, path in sorted(paths.items())]
 
 
 def read_targets(scene: Path) -> dict[int, list[Target]]:
@@ -160,7 +176,7 @@ def write_scene(scene: Path, frames: Iterable[Frame]) -> None:
         write_image(scene / "rgb" / f"{number:06d}.jpg", frame.rgb)
         for index, instance in enumerate(frame.instances):
             write_image(scene / "mask_visib" / f"{number:06d}_{index:06d}.png", instance.visible * np.uint8(255))
-        cameras[number] = {"cam_K": frame.camera.matrix.ravel().tolist()}
+        cameras[number] = camera_record(frame.camera)
         poses[number] = [pose_record(instance) for instance in frame.instances]
         infos[number] = [info_record(instance) for instance in frame.instances]
     write_json(scene / "scene_gt.json", poses)

@@ -75,8 +75,8 @@ def _write_coco_labels(dataset: Dataset, file: TextIO) -> None:
                 count += 1
                 record = {"id": count, "image_id": len(images), **annotation}
                 file.write("," * (count > 1) + "\n" + json.dumps(record, separators=(",", ":")))
-    number = dataset.manifest.inputs["object_id"]
-    rest = {"info": {}, "categories": [{"id": number, "name": f"obj_{number:06d}"}], "images": images}
+    categories = [{"id": number, "name": f"obj_{number:06d}"} for number in dataset.object_ids]
+    rest = {"info": {}, "categories": categories, "images": images}
     file.write("],\n" + json.dumps(rest).removeprefix("{"))
 
 

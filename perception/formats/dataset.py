@@ -1,5 +1,6 @@
-"""A rendered dataset: shards, a manifest and the part's model."""
+"""A rendered dataset: shards, a manifest and the parts' models."""
 
+import json
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -7,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from perception.errors import require
+from perception.errors import UserError, require
 from perception.formats.bop import Frame, Target
-from perception.formats.files import check_version, expecting, read_json, sha256, write_json
-from perception.formats.meshes import read_mesh
+from perception.formats.files import check_version, encode_json, expecting, sha256
+from perception.formats.meshes import model_path, read_mesh
 from perception.formats.shards import frame_offsets, read_frame, read_poses
+from perception.formats.store import Store, open_store
 from perception.geometry.part import Mesh
 
 FORMAT_VERSION = 1
@@ -29,9 +31,9 @@ class Manifest:
     shards: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The `frames` and `sha256` of each finished shard, by file name."""
 
-    def write(self, folder: Path) -> None:
+    def write(self, store: Store) -> None:
         stored = {"format_version": FORMAT_VERSION, **asdict(self), "shards": dict(sorted(self.shards.items()))}
-        write_json(folder / MANIFEST, stored)
+        store.write(MANIFEST, encode_json(stored))
 
 
 def is_dataset(folder: Path) -> bool:
@@ -42,21 +44,27 @@ def shard_name(number: int) -> str:
     return f"shard-{number:06d}.tar"
 
 
-def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
-    stored = read_json(path)
-    with expecting(path, "what `sim2real render` wrote"):
-        check_version(path, stored.pop("format_version"), FORMAT_VERSION)
+def stored_manifest(store: Store) -> Manifest | None:
+    content, name = store.read(MANIFEST), f"{store}/{MANIFEST}"
+    if content is None:
+        return None
+    with expecting(name, "what `sim2real render` wrote"):
+        stored = json.loads(content)
+        check_version(name, stored.pop("format_version"), FORMAT_VERSION)
         return Manifest(**stored)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    manifest = stored_manifest(open_store(folder))
+    if manifest is None:
+        raise UserError(f"{folder} holds no dataset. Make one with `sim2real render --n 20000 --out {folder}`.")
+    return manifest
 
 
 class Dataset:
     """Reads any frame from disk on demand. Each shard is checked against its checksum when first used."""
 
     def __init__(self, folder: Path) -> None:
-        require(
-            is_dataset(folder), f"{folder} holds no dataset. Make one with `sim2real render --n 20000 --out {folder}`."
-        )
         self.folder = folder
         self.manifest = read_manifest(folder)
         self._names = sorted(self.manifest.shards)
@@ -67,9 +75,17 @@ class Dataset:
     def __len__(self) -> int:
         return int(self.shard_starts[-1])
 
+    @property
+    def object_ids(self) -> list[int]:
+        return [self.manifest.inputs["object_id"], *self.manifest.inputs.get("more_object_ids", [])]
+
     @cached_property
+    def meshes(self) -> list[Mesh]:
+        return [read_mesh(model_path(self.folder / "models", number), "mm") for number in self.object_ids]
+
+    @property
     def mesh(self) -> Mesh:
-        return read_mesh(self.folder / "models" / f"obj_{self.manifest.inputs['object_id']:06d}.ply", "mm")
+        return self.meshes[0]
 
     @property
     def looks(self) -> int:

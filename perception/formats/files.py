@@ -32,8 +32,12 @@ def write_bytes(path: Path, content: bytes) -> None:
         partial.write_bytes(content)
 
 
+def encode_json(value: Any) -> bytes:
+    return (json.dumps(value, indent=1, allow_nan=False) + "\n").encode()
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_bytes(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode())
+    write_bytes(path, encode_json(value))
 
 
 def require_file(path: Path) -> None:
@@ -58,7 +62,7 @@ def read_json(path: Path) -> Any:
 
 
 @contextmanager
-def expecting(path: Path, what: str) -> Iterator[None]:
+def expecting(path: Path | str, what: str) -> Iterator[None]:
     """Turns a missing key or a wrong type, met while picking a file's content apart, into a message."""
     try:
         yield
@@ -89,7 +93,7 @@ def fingerprint(*arrays: np.ndarray | None) -> str:
     return digest.hexdigest()[:16]
 
 
-def check_version(path: Path, found: object, newest: int) -> None:
+def check_version(path: Path | str, found: object, newest: int) -> None:
     require(
         isinstance(found, int) and 1 <= found <= newest,
         f"{path} has format version {found}, and this release reads up to {newest}. Upgrade sim2real-perception.",

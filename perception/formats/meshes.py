@@ -130,12 +130,21 @@ def read_mesh(path: Path, units: str | None = None, object_id: int | None = None
     return Mesh(part, **_look(loaded))
 
 
-def write_models(folder: Path, mesh: Mesh) -> Path:
-    """Writes BOP's `models/` folder, in millimetres, and returns the mesh's path."""
+def model_path(folder: Path, object_id: int) -> Path:
+    return folder / f"obj_{object_id:06d}.ply"
+
+
+def write_models(folder: Path, *meshes: Mesh) -> Path:
+    """Writes BOP's `models/` folder, in millimetres, and returns the first mesh's path."""
+    write_json(folder / "models_info.json", {str(mesh.part.object_id): _write_model(folder, mesh) for mesh in meshes})
+    return model_path(folder, meshes[0].part.object_id)
+
+
+def _write_model(folder: Path, mesh: Mesh) -> dict[str, Any]:
     import trimesh
 
     part = mesh.part
-    path = folder / f"obj_{part.object_id:06d}.ply"
+    path = model_path(folder, part.object_id)
     stored = trimesh.Trimesh(part.vertices * 1000, part.faces, process=False)
     header = b"element vertex"
     if mesh.texture is not None and mesh.uv is not None:
@@ -157,5 +166,4 @@ def write_models(folder: Path, mesh: Mesh) -> Path:
         info["symmetries_continuous"] = [
             {"axis": axis.tolist(), "offset": (point * 1000).tolist()} for axis, point in part.symmetry_axes
         ]
-    write_json(folder / "models_info.json", {str(part.object_id): info})
-    return path
+    return info

@@ -10,10 +10,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from perception.formats.bop import Frame, Instance, Target, info_record, pose_from_record, pose_record
-from perception.formats.files import atomic
+from perception.formats.bop import Frame, Instance, Target, camera_record, info_record, pose_from_record, pose_record
 from perception.formats.images import decode_image, encode_image
-from perception.geometry.camera import Camera
+from perception.geometry.camera import NO_DISTORTION, Camera
 
 _BLOCK = tarfile.BLOCKSIZE
 
@@ -32,7 +31,7 @@ def decode_mask(runs: dict[str, list[int]]) -> np.ndarray:
 def _encode(frame: Frame, depth_step: float) -> dict[str, bytes]:
     steps = np.rint(frame.depth / depth_step)
     records: dict[str, Any] = {
-        "camera": {"cam_K": frame.camera.matrix.ravel().tolist(), "depth_scale": depth_step * 1000},
+        "camera": camera_record(frame.camera) | {"depth_scale": depth_step * 1000},
         "gt": [pose_record(instance) for instance in frame.instances],
         "gt_info": [info_record(instance) for instance in frame.instances],
         "mask": {index: encode_mask(instance.mask) for index, instance in enumerate(frame.instances)},
@@ -53,7 +52,7 @@ def _decode(files: dict[str, bytes]) -> Frame:
     return Frame(
         rgb,
         decode_image(files["depth.png"]) * np.float32(camera["depth_scale"] / 1000),
-        Camera.from_matrix(camera["cam_K"], rgb.shape[1], rgb.shape[0]),
+        Camera.from_matrix(camera["cam_K"], rgb.shape[1], rgb.shape[0], camera.get("distortion", NO_DISTORTION)),
         [
             Instance(pose["obj_id"], pose_from_record(pose), decode_mask(masks[str(at)]), decode_mask(visible[str(at)]))
             for at, pose in enumerate(poses)
@@ -61,14 +60,16 @@ def _decode(files: dict[str, bytes]) -> Frame:
     )
 
 
-def write_shard(path: Path, number: int, frames: Iterable[Frame], depth_step: float) -> None:
+def encode_shard(number: int, frames: Iterable[Frame], depth_step: float) -> bytes:
     """Keys are `SHARD_FRAME`, as BOP's are `SCENE_IMAGE`. `depth_step` is the metres in one depth count."""
-    with atomic(path) as partial, tarfile.open(partial, "w", format=tarfile.USTAR_FORMAT) as archive:
+    shard = io.BytesIO()
+    with tarfile.open(fileobj=shard, mode="w", format=tarfile.USTAR_FORMAT) as archive:
         for index, frame in enumerate(frames):
             for suffix, content in _encode(frame, depth_step).items():
                 member = tarfile.TarInfo(f"{number:06d}_{index:06d}.{suffix}")
                 member.size = len(content)
                 archive.addfile(member, io.BytesIO(content))
+    return shard.getvalue()
 
 
 def _members(file: BinaryIO) -> Iterator[tuple[int, str, str, bytes]]:

@@ -1,10 +1,13 @@
 """Pinhole cameras in OpenCV's convention: x right, y down, z forward, integers at pixel centres."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import cv2
 import numpy as np
+
+NO_DISTORTION = (0.0, 0.0, 0.0, 0.0, 0.0)
 
 
 @dataclass(frozen=True)
@@ -17,13 +20,15 @@ class Camera:
     fy: float
     cx: float
     cy: float
-    distortion: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0, 0.0)
+    distortion: tuple[float, ...] = NO_DISTORTION
     """OpenCV's k1, k2, p1, p2, k3."""
 
     @classmethod
-    def from_matrix(cls, matrix: np.ndarray, width: int, height: int) -> Self:
+    def from_matrix(
+        cls, matrix: np.ndarray, width: int, height: int, distortion: Sequence[float] = NO_DISTORTION
+    ) -> Self:
         (fx, _, cx), (_, fy, cy), _ = np.reshape(matrix, (3, 3)).tolist()
-        return cls(width, height, fx, fy, cx, cy)
+        return cls(width, height, fx, fy, cx, cy, tuple(distortion))
 
     @classmethod
     def centred(cls, width: int, height: int, focal: float) -> Self:
@@ -64,7 +69,14 @@ class Camera:
         """Pixels (..., 2) to directions (..., 3) in the camera frame, with z = 1."""
         if any(self.distortion):
             flat = np.asarray(pixels, float).reshape(-1, 1, 2)
-            plane = cv2.undistortPoints(flat, self.matrix, np.array(self.distortion)).reshape(pixels.shape)
+            undistort = getattr(cv2, "undistortPointsIter", cv2.undistortPoints)  # OpenCV 5 has merged the two.
+            until = (
+                cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS,
+                50,
+                1e-4,
+            )  # Five steps leave a wide lens pixels off.
+            plane = undistort(flat, self.matrix, np.array(self.distortion), R=None, P=None, criteria=until)
+            plane = plane.reshape(pixels.shape)
         else:
             plane = (pixels - np.array([self.cx, self.cy])) / (self.fx, self.fy)
         return np.concatenate([plane, np.ones_like(plane[..., :1])], axis=-1)

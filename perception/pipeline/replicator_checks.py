@@ -25,7 +25,7 @@ from perception.render.replicator.renderer import ReplicatorRenderer
 from perception.render.replicator.usd_scene import GAMMA
 from perception.render.studio import Studio, load_assets
 from perception.scene.assets import make_assets
-from perception.scene.description import Light, Material, Scene, Shape
+from perception.scene.description import Light, Material, Placed, Scene, Shape
 
 _GREY = 0.5
 _SUBFRAMES, _SETTLED = (2, 4, 8, 16, 32, 64, 128), 512
@@ -51,9 +51,8 @@ class _Probe:
     def _draw(self, side: int = 0, ground: Material | None = None, subframes: int | None = None) -> Capture:
         shapes = [Shape("plane", np.eye(4), np.full(3, 5.0), ground)] if ground else []
         lamp = Light(np.array([0, 0, -1.0]), np.full(3, 0.5), False)
-        scene = Scene(
-            self._camera, self._eye, self._pose(side), Material(np.ones(3)), True, shapes, [lamp], np.full(3, 0.5)
-        )
+        block = Placed(0, self._pose(side), Material(np.ones(3)), True)
+        scene = Scene(self._camera, self._eye, [block], shapes, [lamp], np.full(3, 0.5))
         return self.renderer.worker.collect(self.renderer.send(scene, subframes or self._settings.subframes))
 
     def _on_grey(self, side: int, subframes: int | None = None) -> Capture:

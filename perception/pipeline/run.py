@@ -42,7 +42,8 @@ def _absolute(config: RunConfig) -> RunConfig:
     def resolve(path: Path | None) -> Path | None:
         return path and path.resolve()
 
-    render = replace(config.render, mesh=resolve(config.render.mesh))
+    paths: dict[str, Any] = {name: resolve(getattr(config.render, name)) for name in ("mesh", "robot", "camera")}
+    render = replace(config.render, more_meshes=tuple(path.resolve() for path in config.render.more_meshes), **paths)
     return replace(config, real=resolve(config.real), camera=resolve(config.camera), render=render)
 
 
@@ -162,7 +163,7 @@ def run_pipeline(config: RunConfig, out: Path, started: float | None = None) -> 
     started = time.monotonic() if started is None else started
     run = RunFolder(out, _absolute(config))
     assets = load_assets(run.config.render)
-    say(describe(assets.mesh))
+    say(describe(*assets.part_meshes))
     cell = _check_inputs(run, assets)
     with locked(out):
         run = _with_stored_counts(run)
@@ -172,7 +173,7 @@ def run_pipeline(config: RunConfig, out: Path, started: float | None = None) -> 
         run, pacer = _plan(run, assets, cell, started + 60 * config.minutes)
         write_yaml(run / "config.yaml", plain(run.config))
         ledger = _Ledger(run / "metrics.json", started)
-        ledger.values |= {"version": __version__, "cores": cores(), "part": describe(assets.mesh)}
+        ledger.values |= {"version": __version__, "cores": cores(), "part": describe(*assets.part_meshes)}
         ledger.stage("preparation", lambda: None)
         _execute(run, assets, ledger, pacer)
         write_report(out, ledger.values)

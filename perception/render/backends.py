@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,14 +11,16 @@ import numpy as np
 from perception.console import say
 from perception.errors import UserError, require
 from perception.formats.bop import Frame
-from perception.formats.dataset import is_dataset, read_manifest
+from perception.formats.dataset import stored_manifest
 from perception.formats.files import fingerprint
+from perception.formats.store import open_store
 from perception.machine import cores
 from perception.render.config import RenderConfig
-from perception.render.replicator.discovery import NOT_FOUND, Isaac
+from perception.render.replicator.discovery import NOT_FOUND, Isaac, rtx_cards
 from perception.render.replicator.domes import make_domes
-from perception.render.studio import Studio, capacity
+from perception.render.studio import Studio
 from perception.scene.assets import Assets
+from perception.scene.sampler import Sampler
 
 Frames = Callable[[range], Iterator[Frame]]
 """Frame numbers in, labelled frames out."""
@@ -50,7 +52,7 @@ class Warp:
     def open(self, config: RenderConfig, assets: Assets, slot: int) -> Iterator[Frames]:
         from perception.render.warp_backend import WarpRenderer
 
-        yield Studio(config, assets, WarpRenderer(assets, *capacity(config, assets), slot)).frames
+        yield Studio(config, assets, WarpRenderer(assets, Sampler(config.scene, assets).capacity, slot)).frames
 
 
 class Replicator:
@@ -73,14 +75,15 @@ class Replicator:
     def open(self, config: RenderConfig, assets: Assets, slot: int) -> Iterator[Frames]:
         from perception.render.replicator.renderer import ReplicatorRenderer
 
-        with ReplicatorRenderer(self.isaac, config, assets, self.domes, slot) as renderer:
+        isaac = replace(self.isaac, gpus=rtx_cards())  # This may be another machine of a cluster.
+        with ReplicatorRenderer(isaac, config, assets, self.domes, slot) as renderer:
             yield Studio(config, assets, renderer).frames
 
 
-def choose_backend(wanted: str, isaac: Isaac | None, config: RenderConfig, out: Path | None = None) -> Backend:
+def choose_backend(wanted: str, isaac: Isaac | None, config: RenderConfig, out: str | None = None) -> Backend:
     """`wanted` is auto, warp or replicator. With auto, a dataset in `out` goes on as it began."""
     if wanted == "auto":
-        stored = read_manifest(out) if out and is_dataset(out) else None
+        stored = stored_manifest(open_store(out)) if out else None
         begun = stored.inputs.get("backend") if stored and stored.shards else None
         if begun in ("warp", "replicator"):
             wanted, reason = begun, f"{out} was started with it"

@@ -5,6 +5,7 @@ from math import inf
 from pathlib import Path
 from typing import Literal
 
+from perception.errors import require
 from perception.formats.configs import check_bounds
 from perception.scene.config import SceneConfig
 
@@ -31,6 +32,12 @@ class ReplicatorConfig:
 class RenderConfig:
     mesh: Path | None = None
     """The part. Without it, the built-in one."""
+    more_meshes: tuple[Path, ...] = ()
+    """Other parts. They share `units`, and their symmetries are `auto` unless `symmetry` is `none`."""
+    robot: Path | None = None
+    """An MJCF or URDF file, to draw near the part in random poses."""
+    camera: Path | None = None
+    """A camera file. With it, frames are whole ones, at that camera's size and through its lens."""
     units: Literal["m", "cm", "mm", "in"] | None = None
     """The mesh's units. Without them they are inferred from its size, where that is safe."""
     object_id: int | None = None
@@ -48,3 +55,4 @@ class RenderConfig:
     def __post_init__(self) -> None:
         check_bounds(self, 0, inf, "seed", "object_id")
         check_bounds(self, 1, 100_000, "shard_size")
+        require(self.mesh or not self.more_meshes, "more_meshes is set, but mesh is not. Give the first part as mesh.")

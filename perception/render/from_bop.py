@@ -69,6 +69,10 @@ def _read_seen(target: Target, camera: Camera) -> np.ndarray:
 class BopScenes:
     def __init__(self, folder: Path, part: Part, config: RenderConfig) -> None:
         require(config.looks == 1, "looks is 2, but a BOP image has only one look. Set it to 1.")
+        require(
+            not (config.more_meshes or config.robot or config.camera),
+            "--from-bop cuts small views of one part. Give one --mesh, and neither --robot nor --camera.",
+        )
         labels: list[tuple[SceneImage, Target]] = []
         scenes = find_scenes(folder)
         for scene in track(scenes, "Reading labels", len(scenes)):

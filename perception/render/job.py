@@ -1,157 +1,123 @@
-"""Renders a dataset shard by shard, on every core, and resumes where it stopped."""
+"""Brings a dataset to a number of frames, shard by shard, and resumes where it stopped."""
 
-import atexit
-import multiprocessing
-import os
-import signal
-import threading
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack
+import hashlib
+import tempfile
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from perception.console import Progress, say
-from perception.errors import UserError, require
-from perception.formats.configs import differences, plain
-from perception.formats.dataset import Manifest, is_dataset, read_manifest, shard_name
-from perception.formats.files import fingerprint, locked, sha256, visible_entries
+import numpy as np
+
+from perception.console import Progress, say, track
+from perception.errors import require
+from perception.formats.configs import differences, merged, plain
+from perception.formats.dataset import Manifest, shard_name, stored_manifest
+from perception.formats.files import fingerprint
 from perception.formats.meshes import write_models
-from perception.formats.shards import write_shard
-from perception.render.backends import Backend, Frames, Warp
+from perception.formats.store import Store, open_store
+from perception.geometry.part import Mesh
+from perception.render.backends import Backend, Warp
+from perception.render.cluster import ray_shards
 from perception.render.config import RenderConfig
 from perception.render.studio import load_assets
+from perception.render.workers import Order, local_shards
 from perception.scene.assets import Assets, describe
 
-_DEPTH_STEPS_PER_DIAMETER = 1000
+# These are compared by content, so that they may move, or be named from another directory.
+_FILE_KEYS = ("mesh", "more_meshes", "units", "object_id", "robot", "camera")
 
 
-class _ShardWriter:
-    def __init__(self, frames: Frames, assets: Assets, out: Path) -> None:
-        self._frames, self._out = frames, out
-        self._depth_step = assets.mesh.part.diameter / _DEPTH_STEPS_PER_DIAMETER
-
-    def __call__(self, number: int, frames: range) -> tuple[str, dict[str, Any]]:
-        path = self._out / shard_name(number)
-        write_shard(path, number, self._frames(frames), self._depth_step)
-        return path.name, {"frames": len(frames), "sha256": sha256(path)}
+def _meshes_fingerprint(meshes: list[Mesh], *more: np.ndarray) -> str:
+    arrays = (array for it in meshes for array in (it.part.vertices, it.part.faces, it.colours, it.texture, it.uv))
+    return fingerprint(*arrays, *more)
 
 
-_writer: _ShardWriter  # One in each worker process.
-
-
-def _exit_with_parent() -> None:
-    """An orphan would go on writing beside the job that resumes."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
-
-
-def _start_worker(backend: Backend, config: RenderConfig, assets: Assets, out: Path, numbers: Any) -> None:
-    import cv2
-
-    global _writer
-    signal.signal(signal.SIGINT, lambda *_: os._exit(130))
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    cv2.setNumThreads(1)
-    opened = ExitStack()
-    atexit.register(opened.close)
-    _writer = _ShardWriter(opened.enter_context(backend.open(config, assets, numbers.get())), assets, out)
-
-
-def _write_in_worker(number: int, frames: range) -> tuple[str, dict[str, Any]]:
-    return _writer(number, frames)
-
-
-def _write_shards(
-    backend: Backend, config: RenderConfig, assets: Assets, out: Path, todo: dict[int, range], workers: int
-) -> Iterator[tuple[str, dict[str, Any]]]:
-    if workers == 1:
-        with backend.open(config, assets, 0) as frames:
-            writer = _ShardWriter(frames, assets, out)
-            yield from (writer(*task) for task in todo.items())
-        return
-    context = multiprocessing.get_context("spawn")  # Warp's and CUDA's state does not survive a fork.
-    numbers = context.SimpleQueue()
-    for number in range(workers):
-        numbers.put(number)
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (backend, config, assets, out, numbers))
-    try:
-        for future in as_completed([pool.submit(_write_in_worker, *task) for task in todo.items()]):
-            yield future.result()
-    except BrokenProcessPool as error:
-        raise UserError(
-            f"A render worker died, perhaps for lack of memory. The finished shards in {out} are kept: "
-            "run the command again, with fewer --workers."
-        ) from error
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _open_manifest(backend: Backend, config: RenderConfig, assets: Assets, out: Path, frames: int) -> Manifest:
-    mesh = assets.mesh
-    inputs = {
-        "mesh": fingerprint(mesh.part.vertices, mesh.part.faces, mesh.colours, mesh.texture, mesh.uv),
-        "textures": fingerprint(assets.textures) if config.scene.materials.texture_folder else "procedural",
-        "object_id": mesh.part.object_id,
-        "symmetries": len(mesh.part.symmetries),
-        **backend.inputs,
+def _inputs(order: Order) -> dict[str, Any]:
+    assets, robot = order.assets, order.assets.robot
+    first, *others = (mesh.part for mesh in assets.part_meshes)
+    extras = {
+        "more_object_ids": [part.object_id for part in others],
+        "robot": robot and _meshes_fingerprint(robot.links, robot.model.body_pos, robot.model.jnt_range),
+        "camera": assets.camera and plain(assets.camera),
     }
-    wanted = Manifest(plain(config), config.seed, inputs, frames)
-    if not is_dataset(out):
-        require(not visible_entries(out), f"{out} holds other files. Give an empty or new folder with --out.")
+    return {
+        "mesh": _meshes_fingerprint(assets.part_meshes),
+        "textures": fingerprint(assets.textures) if order.config.scene.materials.texture_folder else "procedural",
+        "object_id": first.object_id,
+        "symmetries": sum(len(part.symmetries) for part in (first, *others)),
+        **order.backend.inputs,
+        **{key: value for key, value in extras.items() if value},
+    }
+
+
+def _open_manifest(order: Order, store: Store, frames: int) -> Manifest:
+    wanted, stored = Manifest(plain(order.config), order.config.seed, _inputs(order), frames), stored_manifest(store)
+    require(stored or store.is_empty(), f"{store} holds other files. Give an empty or new folder with --out.")
+    if stored is None or not stored.shards:  # Nothing can be lost, and a job that could not start may be tried again.
         return wanted
-    stored = read_manifest(out)
-    if not stored.shards:  # Nothing can be lost, and a job that could not start may be tried another way.
-        return wanted
-    # The mesh is compared by content, so it may move, or be named from another directory.
-    settings = {key: value for key, value in stored.config.items() if key not in ("mesh", "units", "object_id")}
-    changes = differences(settings, wanted.config) + differences(stored.inputs, inputs)
-    require(not changes, f"{out} was rendered with other settings: {'; '.join(changes)}. Choose another --out.")
+    # A key that the stored dataset lacks had its default.
+    settings = {
+        key: value for key, value in merged(plain(RenderConfig()), stored.config).items() if key not in _FILE_KEYS
+    }
+    changes = differences(settings, wanted.config)
+    changes += differences(dict.fromkeys(wanted.inputs) | stored.inputs, wanted.inputs)
+    require(not changes, f"{store} was rendered with other settings: {'; '.join(changes)}. Choose another --out.")
     if stored.frames > frames:
-        say(f"{out} was started with {stored.frames:,} frames, and keeps them all.")
+        say(f"{store} was started with {stored.frames:,} frames, and keeps them all.")
     stored.frames = max(stored.frames, frames)
     return stored
+
+
+def _entry(frames: range, content: bytes) -> dict[str, Any]:
+    return {"frames": len(frames), "sha256": hashlib.sha256(content).hexdigest()}
+
+
+def _missing(manifest: Manifest, store: Store, shard_size: int) -> dict[int, range]:
+    """The frames of each shard that is not there whole. Such shards are struck from the manifest."""
+    starts, todo = range(0, manifest.frames, shard_size), {}
+    for number, start in enumerate(track(starts, "Checking shards", len(starts)) if manifest.shards else starts):
+        name, wanted = shard_name(number), range(start, min(start + shard_size, manifest.frames))
+        if name not in manifest.shards or manifest.shards[name] != _entry(wanted, store.read(name) or b""):
+            manifest.shards.pop(name, None)
+            todo[number] = wanted
+    return todo
+
+
+def _store_models(store: Store, assets: Assets) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for path in write_models(Path(folder), *assets.part_meshes).parent.iterdir():
+            store.write(f"models/{path.name}", path.read_bytes())
 
 
 def render_dataset(
     config: RenderConfig,
     frames: int,
-    out: Path,
+    out: Path | str,
     workers: int | None = None,
     assets: Assets | None = None,
     backend: Backend | None = None,
+    ray: str | None = None,
 ) -> None:
-    """Brings `out` to `frames` frames. Shards that are already there and intact are kept."""
-    backend = backend or Warp()
+    """`out` may be a URL, and `ray` a cluster's address. Shards that are already there and intact are kept."""
     if assets is None:
         assets = load_assets(config)
-        say(describe(assets.mesh))
-    with locked(out):
-        manifest = _open_manifest(backend, config, assets, out, frames)
-        todo = {}
-        for number, start in enumerate(range(0, manifest.frames, config.shard_size)):
-            path, wanted = out / shard_name(number), range(start, min(start + config.shard_size, manifest.frames))
-            entry = manifest.shards.get(path.name, {})
-            if entry.get("frames") != len(wanted) or not path.is_file() or sha256(path) != entry["sha256"]:
-                manifest.shards.pop(path.name, None)
-                todo[number] = wanted
-        manifest.write(out)
-        write_models(out / "models", assets.mesh)
+        say(describe(*assets.part_meshes))
+    order, store = Order(backend or Warp(), config, assets), open_store(out)
+    with store.lock():
+        manifest = _open_manifest(order, store, frames)
+        todo = _missing(manifest, store, config.shard_size)
+        manifest.write(store)
+        _store_models(store, assets)
         done = manifest.frames - sum(map(len, todo.values()))
         if not todo:
-            say(f"{out} already holds its {done:,} frames.")
+            say(f"{store} already holds its {done:,} frames.")
             return
-        workers = min(backend.workers(workers), len(todo))
-        say(
-            f"Rendering {manifest.frames - done:,} frames into {out} with {backend.title}, {workers} worker(s)."
-            + (f" {done:,} are kept." if done else "")
-        )
-        with Progress("Rendering", manifest.frames, done) as progress:
-            for name, entry in _write_shards(backend, config, assets, out, todo, workers):
-                manifest.shards[name] = entry
-                manifest.write(out)
-                done += entry["frames"]
+        say(f"Rendering {manifest.frames - done:,} frames into {store}." + (f" {done:,} are kept." if done else ""))
+        shards = ray_shards(order, todo, workers, ray) if ray else local_shards(order, todo, workers)
+        with Progress("Rendering", manifest.frames, done) as progress, closing(shards):
+            for number, content in shards:
+                store.write(shard_name(number), content)
+                manifest.shards[shard_name(number)] = _entry(todo[number], content)
+                manifest.write(store)
+                done += len(todo[number])
                 progress.update(done)

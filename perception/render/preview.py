@@ -1,6 +1,6 @@
 """A contact sheet of what a job would render, beside real photos."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import cv2
@@ -18,20 +18,21 @@ _CELL, _COLUMNS = 192, 6
 _DEFAULT_PHOTOS = Path("datasets/real")
 
 
-def _labelled(frame: Frame, part: Part) -> np.ndarray:
+def _labelled(frame: Frame, parts: Sequence[Part]) -> np.ndarray:
     camera = frame.camera.scaled(_CELL / frame.camera.width)
     size = camera.width, camera.height
     image = cv2.resize(frame.rgb, size)
-    for instance in frame.instances:
+    by_id = {part.object_id: part for part in parts}
+    for instance in reversed(frame.instances):
         for mask, colour in ((instance.mask, MAGENTA), (instance.visible, GREEN)):
             draw_outline(image, cv2.resize(mask.astype(np.float32), size) > 0.5, colour)
-        draw_axes(image, part, instance.camera_from_part, camera)
+        draw_axes(image, by_id[instance.object_id], instance.camera_from_part, camera)
     return image
 
 
-def preview_sheet(frames: Iterable[Frame], part: Part, real: Path | None = None) -> np.ndarray:
+def preview_sheet(frames: Iterable[Frame], parts: Sequence[Part], real: Path | None = None) -> np.ndarray:
     """The visible outline is green and the hidden one magenta. Photos from `real` fill the right-hand side."""
-    tiles = [_labelled(frame, part) for frame in frames]
+    tiles = [_labelled(frame, parts) for frame in frames]
     sheet = contact_sheet(tiles, _COLUMNS, _CELL)
     if real is None:
         return sheet
@@ -48,4 +49,4 @@ def write_preview(
     if real is None and _DEFAULT_PHOTOS.is_dir() and any(_DEFAULT_PHOTOS.iterdir()):
         real = _DEFAULT_PHOTOS
     with backend.open(config, assets, 0) as frames:
-        write_image(out, preview_sheet(frames(range(count)), assets.mesh.part, real))
+        write_image(out, preview_sheet(frames(range(count)), [mesh.part for mesh in assets.part_meshes], real))

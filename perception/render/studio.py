@@ -1,21 +1,30 @@
 """A sampler joined to a back end: frame numbers in, labelled frames out."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
 
 from perception.formats.bop import Frame
+from perception.formats.cameras import read_camera
 from perception.render.config import RenderConfig
-from perception.scene.assets import Assets, load_mesh, make_assets
+from perception.scene.assets import Assets, load_mesh, make_assets, numbered_apart
 from perception.scene.description import Scene
+from perception.scene.robot import load_robot
 from perception.scene.sampler import Sampler
 from perception.scene.textures import make_textures
 
 
 def load_assets(config: RenderConfig) -> Assets:
-    mesh = load_mesh(config.mesh, config.units, config.object_id, config.symmetry)
-    return make_assets(mesh, make_textures(config.scene.materials, np.random.default_rng([config.seed, 0])))
+    symmetry = "none" if config.symmetry == "none" else "auto"
+    first = load_mesh(config.mesh, config.units, config.object_id, config.symmetry)
+    first, *others = numbered_apart(
+        [first, *(load_mesh(it, config.units, None, symmetry) for it in config.more_meshes)]
+    )
+    assets = make_assets(first, make_textures(config.scene.materials, np.random.default_rng([config.seed, 0])), others)
+    robot, camera = load_robot(config.robot) if config.robot else None, config.camera
+    return replace(assets, robot=robot, camera=read_camera(camera) if camera else None)
 
 
 class Renderer(Protocol):
@@ -24,15 +33,10 @@ class Renderer(Protocol):
     def draw(self, scenes: Sequence[Scene]) -> list[Frame]: ...
 
 
-def capacity(config: RenderConfig, assets: Assets) -> tuple[int, int, int, int]:
-    """What a renderer must hold: the width, the height, solids of each kind, and lights."""
-    size = config.scene.view.size
-    return size, size, Sampler(config.scene, assets).most_solids, config.scene.lights.count[1]
-
-
 def scene_number(number: int, config: RenderConfig, sampler: Sampler) -> Scene:
     first = number - number % config.looks
-    scene = sampler.training_view(np.random.default_rng([config.seed, 1, first]))
+    pile = config.seed, 9, first // config.scene.bin.views
+    scene = sampler.training_view(np.random.default_rng([config.seed, 1, first]), pile)
     return scene if number == first else sampler.restyle(scene, np.random.default_rng([config.seed, 1, number]))
 
 
@@ -43,7 +47,7 @@ class Studio:
         if renderer is None:
             from perception.render.warp_backend import WarpRenderer
 
-            renderer = WarpRenderer(assets, *capacity(config, assets))
+            renderer = WarpRenderer(assets, Sampler(config.scene, assets).capacity)
         self._config, self._sampler, self._renderer = config, Sampler(config.scene, assets), renderer
         self.batch = renderer.batch
 

@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import mujoco
 import mujoco_warp
@@ -11,11 +13,12 @@ import numpy as np
 import warp
 from scipy.spatial.transform import Rotation
 
-from perception.formats.bop import Frame, Instance
+from perception.formats.bop import Frame, Instance, in_view
+from perception.geometry.camera import Camera
 from perception.geometry.poses import invert, rigid
 from perception.render.warp_model import PART_GROUP, build_model
 from perception.scene.assets import Assets
-from perception.scene.description import SOLIDS, Scene
+from perception.scene.description import SOLIDS, Capacity, Placed, Scene
 
 warp.config.log_level = warp.LOG_WARNING
 
@@ -25,6 +28,7 @@ _MODEL_FIELDS = (
 )  # fmt: skip
 _DATA_FIELDS = ("geom_xpos", "geom_xquat", "cam_xpos", "cam_xmat", "light_xdir")
 _PARKED = rigid(translation=np.array([0, 0, -1e4]))  # Beyond the far plane.
+_OPENCV_AXES = (1, -1, -1)  # MuJoCo looks down -z, with y up.
 _COLOUR_ROLE = int(mujoco.mjtTextureRole.mjTEXROLE_RGB)
 
 
@@ -41,30 +45,43 @@ def cuda_devices() -> int:
         os.close(stderr)
 
 
-class WarpRenderer:
-    """Draws scenes of one image size, with at most `solids` shapes of each kind and `lights` lights."""
+def _bend_rays(context: Any, field_of_view_deg: float, camera: Camera) -> None:
+    """Replaces the rays of the model's own pinhole camera, which say whose pixel each is, with those of `camera`."""
+    rays, size = context.ray.numpy(), np.array([camera.width, camera.height])
+    focal = camera.height / 2 / np.tan(np.radians(field_of_view_deg) / 2)
+    bent = camera.rays(np.rint((size - 1) / 2 + focal * rays[:, :2] / rays[:, 2:] * (-1, 1))) * _OPENCV_AXES
+    context.ray.assign((bent / np.linalg.norm(bent, axis=1, keepdims=True)).astype(np.float32))
 
-    def __init__(
-        self, assets: Assets, width: int, height: int, solids: int, lights: int, gpu: int = 0, batch: int | None = None
-    ) -> None:
-        self._part = assets.mesh.part
-        self._own_texture = len(assets.textures)
-        self._shape = (height, width)
+
+class WarpRenderer:
+    """Scenes may each have their own camera, unless the assets' camera has a distorting lens."""
+
+    def __init__(self, assets: Assets, capacity: Capacity, gpu: int = 0, batch: int | None = None) -> None:
+        self._parts, self._capacity = [mesh.part for mesh in assets.part_meshes], capacity
+        width, height = capacity.width, capacity.height
         self._device = warp.get_device(f"cuda:{gpu % cuda_devices()}" if cuda_devices() else "cpu")
         pixels_per_launch = 4_000_000 if self._device.is_cuda else 75_000
         self.batch = batch or max(1, pixels_per_launch // (width * height))
-        self._slots = ["plane", "plane", *SOLIDS * solids]
-        host = build_model(assets, self._slots, lights)
+        self._shape = (self.batch, height, width)
+        self._slots = ["plane", "plane", *SOLIDS * capacity.solids]
+        host = build_model(assets, capacity.seats, self._slots, capacity.lights)
+        self._own_textures = [
+            mujoco.mj_name2id(host, mujoco.mjtObj.mjOBJ_TEXTURE, f"mesh{mesh}") for mesh in range(host.nmesh)
+        ]
         # MuJoCo moves a mesh to its own inertial frame.
-        own_frame = rigid(Rotation.from_quat(host.mesh_quat[0], scalar_first=True).as_matrix(), host.mesh_pos[0])
-        self._part_from_geom = rigid(translation=self._part.centre) @ own_frame
+        turns = Rotation.from_quat(host.mesh_quat, scalar_first=True).as_matrix()
+        self._mesh_from_geom = [
+            rigid(translation=mesh.part.centre) @ rigid(turn, shift)
+            for mesh, turn, shift in zip(assets.meshes, turns, host.mesh_pos, strict=True)
+        ]
+        lens = assets.camera if assets.camera and any(assets.camera.distortion) else None
         with warp.ScopedDevice(self._device):
             self._model = mujoco_warp.put_model(host, batch_sizes=dict.fromkeys(_MODEL_FIELDS, self.batch))
             self._data = mujoco_warp.make_data(host, nworld=self.batch)
             common = {
                 "nworld": self.batch,
                 "cam_res": (width, height),
-                "use_precomputed_rays": False,
+                "use_precomputed_rays": lens is not None,
                 "enable_backface_culling": False,  # Users' meshes have holes and flipped faces.
                 "render_seg": True,
             }
@@ -79,6 +96,9 @@ class WarpRenderer:
                 enabled_geom_groups=[PART_GROUP],
                 **common,
             )
+            if lens:
+                _bend_rays(self._everything, host.cam_fovy[0], lens)
+                _bend_rays(self._part_alone, host.cam_fovy[0], lens)
         self._targets = {name: getattr(self._model, name) for name in _MODEL_FIELDS}
         self._targets |= {name: getattr(self._data, name) for name in _DATA_FIELDS}
         self._values = {name: target.numpy().copy() for name, target in self._targets.items()}
@@ -94,36 +114,56 @@ class WarpRenderer:
             self._place_camera(scene, values)
             self._place_lights(scene, values)
         self._values["geom_xpos"][len(scenes) :] = _PARKED[:3, 3]
-        with warp.ScopedDevice(self._device):
-            for name, target in self._targets.items():
-                target.assign(self._values[name])
-            for context in (self._everything, self._part_alone):
-                mujoco_warp.refit_bvh(self._model, self._data, context)
-                mujoco_warp.render(self._model, self._data, context)
-        shape = (self.batch, *self._shape)
-        rgb = self._everything.rgb_data.numpy().view(np.uint8).reshape(*shape, 4)[..., 2::-1]
-        depth = self._everything.depth_data.numpy().reshape(shape)
-        visible = self._everything.seg_data.numpy()[..., 0].reshape(shape) == 0
-        whole = self._part_alone.seg_data.numpy()[..., 0].reshape(shape) == 0
+        for name, target in self._targets.items():
+            target.assign(self._values[name])
+        ids = self._geom_ids(self._everything)
+        rgb = self._everything.rgb_data.numpy().view(np.uint8).reshape(*self._shape, 4)[..., 2::-1]
+        depth = self._everything.depth_data.numpy().reshape(self._shape)
+        labelled = [self._labelled(scene) for scene in scenes]
+        wholes = self._whole_masks([list(geoms) for geoms in labelled])
         frames = []
         for world, scene in enumerate(scenes):
-            instances = []
-            if scene.world_from_part is not None:
-                pose = invert(scene.world_from_camera) @ scene.world_from_part
-                instances.append(Instance(self._part.object_id, pose, whole[world] | visible[world], visible[world]))
-            frames.append(Frame(rgb[world].copy(), depth[world].copy(), scene.camera, instances))
+            camera_from_world, instances = invert(scene.world_from_camera), []
+            for whole, (geom, placed) in zip(wholes, labelled[world].items(), strict=False):
+                pose, visible = camera_from_world @ placed.world_from_mesh, ids[world] == geom
+                instances.append(Instance(self._parts[placed.mesh].object_id, pose, whole[world] | visible, visible))
+            frames.append(Frame(rgb[world].copy(), depth[world].copy(), scene.camera, in_view(instances)))
         return frames
 
+    def _geom_ids(self, context: Any) -> np.ndarray:
+        """Draws, and returns (B, H, W), which is -1 where there is nothing."""
+        with warp.ScopedDevice(self._device):
+            mujoco_warp.refit_bvh(self._model, self._data, context)
+            mujoco_warp.render(self._model, self._data, context)
+        return context.seg_data.numpy()[..., 0].reshape(self._shape)
+
+    def _labelled(self, scene: Scene) -> dict[int, Placed]:
+        seated = zip(self._capacity.seat(scene), scene.placed, strict=True)
+        return {geom: placed for geom, placed in seated if placed.mesh < len(self._parts)}
+
+    def _whole_masks(self, geoms: list[list[int]]) -> list[np.ndarray]:
+        """(B, H, W) of each world's first geom with nothing in front of it, then of its second, and so on."""
+        positions, masks = self._values["geom_xpos"], []
+        for turn in range(max(map(len, geoms))):
+            alone = np.full_like(positions, _PARKED[:3, 3])
+            for world, own in enumerate(geoms):
+                alone[world, own[turn : turn + 1]] = positions[world, own[turn : turn + 1]]
+            self._data.geom_xpos.assign(alone)
+            masks.append(self._geom_ids(self._part_alone) >= 0)
+        return masks
+
     def _place_geoms(self, scene: Scene, values: dict[str, np.ndarray]) -> None:
-        poses = np.tile(_PARKED, (1 + len(self._slots), 1, 1))
-        if scene.world_from_part is not None:
-            poses[0] = scene.world_from_part @ self._part_from_geom
-        materials = {0: scene.part_material}
+        first_shape, seats = len(self._capacity.seats), self._capacity.seat(scene)
+        poses, materials = np.tile(_PARKED, (first_shape + len(self._slots), 1, 1)), {}
+        for geom, placed in zip(seats, scene.placed, strict=True):
+            poses[geom], materials[geom] = placed.world_from_mesh @ self._mesh_from_geom[placed.mesh], placed.material
+            if placed.keeps_own_colours:
+                materials[geom] = replace(placed.material, texture=self._own_textures[placed.mesh])
         free: list[str | None] = list(self._slots)
-        values["geom_size"][1:] = 1e-3
+        values["geom_size"][first_shape:] = 1e-3
         for shape in scene.shapes:
-            geom = free.index(shape.kind) + 1
-            free[geom - 1] = None
+            slot = free.index(shape.kind)
+            geom, free[slot] = first_shape + slot, None
             poses[geom], materials[geom] = shape.world_from_shape, shape.material
             round_sided = shape.kind in ("cylinder", "capsule")  # MuJoCo gives these a radius and a half length.
             values["geom_size"][geom] = shape.half_size[[0, 2, 2]] if round_sided else shape.half_size
@@ -134,14 +174,12 @@ class WarpRenderer:
             values["mat_texid"][geom, _COLOUR_ROLE] = -1 if material.texture is None else material.texture
             values["mat_texrepeat"][geom] = material.repeat
             values["mat_specular"][geom], values["mat_shininess"][geom] = material.specular, material.shininess
-        if scene.keeps_own_colours:
-            values["mat_texid"][0, _COLOUR_ROLE] = self._own_texture
 
     @staticmethod
     def _place_camera(scene: Scene, values: dict[str, np.ndarray]) -> None:
         camera = scene.camera
         values["cam_xpos"][0] = scene.world_from_camera[:3, 3]
-        values["cam_xmat"][0] = scene.world_from_camera[:3, :3] * (1, -1, -1)  # MuJoCo looks down -z, with y up.
+        values["cam_xmat"][0] = scene.world_from_camera[:3, :3] * _OPENCV_AXES
         values["cam_sensorsize"][0] = camera.width, camera.height
         # MuJoCo's principal point is an offset from the middle, with the opposite sign to OpenCV's.
         offset = (camera.width - 1) / 2 - camera.cx, (camera.height - 1) / 2 - camera.cy

@@ -1,5 +1,6 @@
-"""The MuJoCo model that the Warp back end draws: the part, and empty slots that each scene fills."""
+"""The MuJoCo model that the Warp back end draws: the meshes, and empty slots that each scene fills."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import mujoco
@@ -36,34 +37,38 @@ def _add_texture(spec: Any, name: str, image: np.ndarray) -> None:
     texture.data = np.ascontiguousarray(image).tobytes()
 
 
-def build_model(assets: Assets, slots: list[str], lights: int) -> Any:
-    """Geom 0 is the part, centred on its `centre`; geom i + 1 is a shape of kind `slots[i]`.
-
-    Geom i has material i. Textures are the assets' in order, and then the part's own.
-    """
-    mesh, part = assets.mesh, assets.mesh.part
-    spec = mujoco.MjSpec()
-    spec.visual.headlight.active = 0
-    # Fixed planes keep the compiled kernel, which has them as constants, the same for every part.
-    spec.stat.extent, spec.visual.map.znear, spec.visual.map.zfar = 1.0, 1e-4, 1e3
-    for index, image in enumerate(assets.textures):
-        _add_texture(spec, f"shared{index}", image)
-    corner_ids = np.arange(part.faces.size)
-    shape = spec.add_mesh(name="part", inertia=mujoco.mjtMeshInertia.mjMESH_INERTIA_SHELL)
+def _add_mesh(spec: Any, name: str, mesh: Mesh) -> None:
+    part, corner_ids = mesh.part, np.arange(mesh.part.faces.size)
+    shape = spec.add_mesh(name=name, inertia=mujoco.mjtMeshInertia.mjMESH_INERTIA_SHELL)
     shape.uservert, shape.userface = (part.vertices - part.centre).ravel(), part.faces.ravel()
     shape.usernormal, shape.userfacenormal = corner_normals(part.vertices, part.faces).ravel(), corner_ids
     if mesh.colours is not None:
         image, uv = (
             bake_colours(mesh) if mesh.texture is None or mesh.uv is None else (mesh.texture, mesh.uv[part.faces])
         )
-        _add_texture(spec, "part", image)
+        _add_texture(spec, name, image)
         shape.usertexcoord, shape.userfacetexcoord = uv.ravel(), corner_ids
-    for index, kind in enumerate(["mesh", *slots]):
+
+
+def build_model(assets: Assets, seats: Sequence[int], slots: list[str], lights: int) -> Any:
+    """The geoms are the `seats`, each a mesh centred on its `centre`, and then a shape of each kind in `slots`.
+
+    Geom i has material i. The assets' textures keep their numbers, and a mesh's own is named `mesh<i>`.
+    """
+    spec = mujoco.MjSpec()
+    spec.visual.headlight.active = 0
+    # Fixed planes keep the compiled kernel, which has them as constants, the same for every part.
+    spec.stat.extent, spec.visual.map.znear, spec.visual.map.zfar = 1.0, 1e-4, 1e3
+    for index, image in enumerate(assets.textures):
+        _add_texture(spec, f"shared{index}", image)
+    for index, mesh in enumerate(assets.meshes):
+        _add_mesh(spec, f"mesh{index}", mesh)
+    for index, kind in enumerate(["mesh"] * len(seats) + slots):
         spec.add_material(name=f"material{index}")
         geom = spec.worldbody.add_geom(material=f"material{index}", contype=0, conaffinity=0, size=[1, 1, 1])
         geom.type = getattr(mujoco.mjtGeom, f"mjGEOM_{kind.upper()}")
         if kind == "mesh":
-            geom.meshname, geom.group = "part", PART_GROUP
+            geom.meshname, geom.group = f"mesh{seats[index]}", PART_GROUP * (seats[index] < len(assets.bodies))
     for _ in range(lights):
         spec.worldbody.add_light(type=mujoco.mjtLightType.mjLIGHT_DIRECTIONAL)
     spec.worldbody.add_camera()

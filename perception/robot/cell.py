@@ -14,7 +14,8 @@ from perception.render.warp_backend import WarpRenderer
 from perception.robot.arm import Arm
 from perception.scene.assets import make_assets
 from perception.scene.config import ClutterRanges, SceneConfig
-from perception.scene.description import Scene
+from perception.scene.description import Capacity, Scene
+from perception.scene.layout import Layout, lying_pose
 from perception.scene.sampler import Sampler
 from perception.scene.textures import make_textures
 
@@ -56,19 +57,21 @@ class Stage:
             wood_textures(rng) if look is None else make_textures(replace(look.materials, texture_folder=None), rng)
         )
         lying = replace(config.part, upright=0.5, resting=0.5, any=0.0, tilt_deg=(0.0, 0.0))
-        self.sampler = Sampler(replace(config, part=lying, clutter=_CLUTTER), make_assets(mesh, textures))
-        solids = self.sampler.most_solids + len(arm.shapes(arm.home))
-        self._renderer = WarpRenderer(
-            self.sampler.assets, cell.camera.width, cell.camera.height, solids, config.lights.count[1], batch=1
-        )
+        self._sampler = Sampler(replace(config, part=lying, clutter=_CLUTTER), make_assets(mesh, textures))
+        solids = self._sampler.capacity.solids + len(arm.shapes(arm.home))
+        capacity = Capacity(cell.camera.width, cell.camera.height, solids, config.lights.count[1])
+        self._renderer = WarpRenderer(self._sampler.assets, capacity, batch=1)
 
     def place_part(self, rng: np.random.Generator) -> np.ndarray:
         """A random `base_from_part`."""
-        return self.sampler.part_pose(rng.uniform(*self.cell.region), rng)
+        return lying_pose(
+            self._sampler.assets.bodies[0], self._sampler.config.part, rng.uniform(*self.cell.region), rng
+        )
 
     def dress(self, base_from_part: np.ndarray, rng: np.random.Generator) -> Scene:
         """The table, clutter and lights of one episode."""
-        return self.sampler.around(base_from_part, self.cell.camera, self.cell.base_from_camera, rng, wall=False)
+        layout = Layout([(0, base_from_part)])
+        return self._sampler.around(layout, self.cell.camera, self.cell.base_from_camera, rng, wall=False)
 
     def film(self, scene: Scene, joints: np.ndarray, rng: np.random.Generator) -> Frame:
         (frame,) = self._renderer.draw([replace(scene, shapes=[*scene.shapes, *self._arm.shapes(joints)])])

@@ -1,21 +1,24 @@
-"""What every scene of a job shares: the part, the ways it can rest, and the textures."""
+"""What every scene of a job shares: the parts, the ways they can rest, the robot and the textures."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from perception.formats.meshes import diameter_of, model_info, read_mesh
+from perception.geometry.camera import Camera
 from perception.geometry.part import Mesh, Part
 from perception.geometry.poses import rigid, rotation_between
+from perception.scene.robot import Robot
 from perception.scene.symmetries import declare_symmetries, find_symmetries
 
 
 @dataclass(frozen=True, eq=False)
-class Assets:
+class Body:
+    """A part as a thing that lies somewhere."""
+
     mesh: Mesh
-    textures: np.ndarray
-    """(N, S, S, 3) uint8."""
     outline: np.ndarray
     """(H, 3) outermost vertices, enough to stand the part on the ground."""
     resting_rotations: np.ndarray
@@ -24,7 +27,34 @@ class Assets:
     """(R,), summing to 1."""
 
 
-def make_assets(mesh: Mesh, textures: np.ndarray) -> Assets:
+@dataclass(frozen=True, eq=False)
+class Assets:
+    bodies: list[Body]
+    textures: np.ndarray
+    """(N, S, S, 3) uint8."""
+    robot: Robot | None = None
+    camera: Camera | None = None
+    """Where whole frames are wanted, in place of small views."""
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.bodies[0].mesh
+
+    @property
+    def part_meshes(self) -> list[Mesh]:
+        return [body.mesh for body in self.bodies]
+
+    @property
+    def meshes(self) -> list[Mesh]:
+        """The parts, which get labels, and then the robot's links."""
+        return self.part_meshes + (self.robot.links if self.robot else [])
+
+
+def make_assets(mesh: Mesh, textures: np.ndarray, others: Sequence[Mesh] = ()) -> Assets:
+    return Assets([_body(one) for one in (mesh, *others)], textures)
+
+
+def _body(mesh: Mesh) -> Body:
     import trimesh
 
     part = mesh.part
@@ -39,7 +69,7 @@ def make_assets(mesh: Mesh, textures: np.ndarray) -> Assets:
         chances = [0.5, 0.5]
     # People stand a part on faces that a dropped part seldom lands on, so the rare poses are raised.
     weights = np.sqrt(chances)
-    return Assets(mesh, textures, outline, np.array(poses)[:, :3, :3], weights / weights.sum())
+    return Body(mesh, outline, np.array(poses)[:, :3, :3], weights / weights.sum())
 
 
 def built_in_mesh() -> Mesh:
@@ -79,7 +109,19 @@ def load_mesh(
     return replace(mesh, part=part if object_id is None else replace(part, object_id=object_id))
 
 
-def describe(mesh: Mesh) -> str:
+def numbered_apart(meshes: Sequence[Mesh]) -> list[Mesh]:
+    """A mesh whose object id an earlier one has gets the next above all."""
+    ids = [mesh.part.object_id for mesh in meshes]
+    for at, number in enumerate(ids):
+        ids[at] = max(ids) + 1 if number in ids[:at] else number
+    return [replace(mesh, part=replace(mesh.part, object_id=id_)) for mesh, id_ in zip(meshes, ids, strict=True)]
+
+
+def describe(*meshes: Mesh) -> str:
+    return "\n".join(map(_describe, meshes))
+
+
+def _describe(mesh: Mesh) -> str:
     size = " x ".join(f"{side * 1000:.0f}" for side in np.ptp(mesh.part.vertices, axis=0))
     look = "textured" if mesh.texture is not None else "no colours" if mesh.colours is None else "coloured"
     twins = len(mesh.part.discrete_symmetries) + 1

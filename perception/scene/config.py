@@ -59,12 +59,53 @@ class PartRanges:
     """Gain on each channel of the mesh's own colours."""
     repaint_share: float = 0.0
     """Share of images in which the part gets a random look. A mesh with no colours always does."""
+    instances: tuple[int, int] = (1, 1)
+    """Parts in a scene, each of a mesh picked at random."""
+    spacing: Range = (1.0, 2.0)
+    """Distance between scattered neighbours. At 1, the balls around them touch."""
 
     def __post_init__(self) -> None:
+        check_bounds(self, 1, 64, "instances", "spacing")
         check_bounds(self, 0, inf, "upright", "resting", "any", "tint")
         check_bounds(self, 0, 1, "absent_share", "repaint_share")
         check_bounds(self, 0, 180, "tilt_deg")
         require(self.upright + self.resting + self.any > 0, "upright, resting and any are all 0. Raise one.")
+
+
+@dataclass(frozen=True)
+class BinRanges:
+    """Piles of `part.instances` parts, settled by physics. Lengths are in diameters of the largest part."""
+
+    share: float = 0.0
+    """Share of images that show a pile in a bin, and not parts scattered on the ground."""
+    width: Range = (2.0, 3.2)
+    """Of each side, inside."""
+    depth: Range = (0.4, 1.0)
+    """A bin is never lower than its pile."""
+    views: int = 8
+    """Frames in a row that share one pile, each with its own camera and look. Settling is slower than drawing."""
+
+    def __post_init__(self) -> None:
+        check_bounds(self, 0, 1, "share")
+        check_bounds(self, 1.1, 20, "width")
+        check_bounds(self, 0.01, 20, "depth")
+        check_bounds(self, 1, inf, "views")
+
+
+@dataclass(frozen=True)
+class RobotRanges:
+    """Used when there is a `robot` file. Its joints are drawn within their limits."""
+
+    share: float = 0.5
+    """Share of images with the robot."""
+    height: Range = (0.0, 2.0)
+    """Of the hand's lowest point, above the part's centre."""
+    offset: Range = (0.0, 1.5)
+    """Of that point from the part, along the ground."""
+
+    def __post_init__(self) -> None:
+        check_bounds(self, 0, 1, "share")
+        check_bounds(self, 0, inf, "height", "offset")
 
 
 @dataclass(frozen=True)
@@ -136,3 +177,5 @@ class SceneConfig:
     clutter: ClutterRanges = field(default_factory=ClutterRanges)
     lights: LightRanges = field(default_factory=LightRanges)
     materials: MaterialRanges = field(default_factory=MaterialRanges)
+    bin: BinRanges = field(default_factory=BinRanges)
+    robot: RobotRanges = field(default_factory=RobotRanges)

@@ -10,6 +10,8 @@ import numpy as np
 from perception.geometry.camera import Camera
 
 SOLIDS = ("box", "cylinder", "ellipsoid", "capsule")
+Sphere = tuple[np.ndarray, float]
+"""A centre (3,) and a radius."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,18 @@ class Shape:
 
 
 @dataclass(frozen=True)
+class Placed:
+    """A part, or a link of the robot."""
+
+    mesh: int
+    """An index into the assets' meshes."""
+    world_from_mesh: np.ndarray
+    material: Material
+    keeps_own_colours: bool
+    """Whether the mesh's colours stand in for the material's texture."""
+
+
+@dataclass(frozen=True)
 class Light:
     direction: np.ndarray
     """(3,) unit vector along which the light travels."""
@@ -47,14 +61,29 @@ class Light:
 class Scene:
     camera: Camera
     world_from_camera: np.ndarray
-    world_from_part: np.ndarray | None
-    """None when the part is absent."""
-    part_material: Material
-    keeps_own_colours: bool
-    """Whether the mesh's colours stand in for the material's texture."""
+    placed: list[Placed]
+    """The part that the camera frames, any others, and then the robot's links."""
     shapes: list[Shape]
     lights: list[Light]
     ambient: np.ndarray
     """(3,) RGB intensity."""
     dome: tuple[float, float] = (0.0, 0.0)
     """For a back end that shapes the ambient light with an HDR image: which one, from 0 up to 1, and its turn."""
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The most that a job's scenes hold. A renderer makes room for it once."""
+
+    width: int
+    height: int
+    solids: int
+    """Shapes of each kind."""
+    lights: int
+    seats: tuple[int, ...] = (0,)
+    """The mesh of each copy that a scene may place."""
+
+    def seat(self, scene: Scene) -> list[int]:
+        """An index into `seats` for each placed mesh."""
+        meshes = [placed.mesh for placed in scene.placed]
+        return [self.seats.index(mesh) + meshes[:at].count(mesh) for at, mesh in enumerate(meshes)]

@@ -1,5 +1,9 @@
-"""Draws random scenes. A scene depends only on the config, the assets and the generator."""
+"""Draws random scenes. A scene depends only on the config, the assets and the generator.
 
+A feature that is off draws no random number, so that stored datasets go on with the scenes that they would have had.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,16 +17,17 @@ from perception.geometry.poses import (
     rigid,
     rotation_about_z,
     rotation_between,
-    rotation_from_vector,
-    transform,
 )
 from perception.scene.assets import Assets
 from perception.scene.config import Range, SceneConfig, ViewRanges
-from perception.scene.description import SOLIDS, Light, Material, Scene, Shape
+from perception.scene.description import SOLIDS, Capacity, Light, Material, Placed, Scene, Shape, Sphere
+from perception.scene.layout import Arranger, Layout
+from perception.scene.robot import pose_robot
 from perception.scene.textures import random_colour
 
 _UP = np.array([0, 0, 1.0])
 _PLANE_HALF_SIZE = 60  # Diameters: past the edge of any view.
+_BIN_WALLS = 4
 
 
 def _angle(degrees: Range, rng: np.random.Generator) -> float:
@@ -38,7 +43,6 @@ def _count(bounds: tuple[int, int], rng: np.random.Generator) -> int:
 
 
 def _dome(rng: np.random.Generator) -> tuple[float, float]:
-    """Drawn last, so that stored datasets go on with the scenes that they would have had."""
     return rng.random(), rng.uniform(0, 2 * np.pi)
 
 
@@ -50,49 +54,36 @@ def framing(view: ViewRanges, rng: np.random.Generator) -> tuple[Range, float]:
 class Sampler:
     def __init__(self, config: SceneConfig, assets: Assets) -> None:
         self.config, self.assets = config, assets
-        self._part = assets.mesh.part
+        self._arranger = Arranger(config, assets)
 
     @property
-    def most_solids(self) -> int:
-        """The most shapes of one kind that a scene can hold, since the kinds take turns."""
-        clutter = self.config.clutter
-        return -(-(clutter.distractors[1] + clutter.occluders[1]) // len(SOLIDS))
+    def capacity(self) -> Capacity:
+        config, assets, clutter = self.config, self.assets, self.config.clutter
+        size = (assets.camera.width, assets.camera.height) if assets.camera else (config.view.size,) * 2
+        solids = -(-(clutter.distractors[1] + clutter.occluders[1]) // len(SOLIDS))  # The kinds take turns.
+        copies = [config.part.instances[1] if mesh < len(assets.bodies) else 1 for mesh in range(len(assets.meshes))]
+        seats = tuple(mesh for mesh, count in enumerate(copies) for _ in range(count))
+        return Capacity(*size, solids + _BIN_WALLS * (config.bin.share > 0), config.lights.count[1], seats)
 
-    def training_view(self, rng: np.random.Generator) -> Scene:
-        """A small view around the part, close or wide."""
-        world_from_part = self.part_pose(np.zeros(2), rng)
-        camera, world_from_camera = self._camera(transform(world_from_part, self._part.centre), rng)
-        scene = self.around(world_from_part, camera, world_from_camera, rng)
-        absent = rng.random() < self.config.part.absent_share
-        return replace(scene, world_from_part=None if absent else world_from_part, dome=_dome(rng))
-
-    def part_pose(self, position: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """`world_from_part` of the part touching the ground, its centre above `position` (2,)."""
-        ranges, assets = self.config.part, self.assets
-        pick = rng.uniform(0, ranges.upright + ranges.resting + ranges.any)
-        if pick < ranges.upright:
-            rotation = np.eye(3)
-        elif pick < ranges.upright + ranges.resting:
-            rotation = rng.choice(assets.resting_rotations, p=assets.resting_chances)
-        else:
-            rotation = random_rotation(rng)
-        tilt = rotation_from_vector(direction(rng.uniform(0, 2 * np.pi), 0) * _angle(ranges.tilt_deg, rng))
-        rotation = tilt @ rotation_about_z(rng.uniform(0, 2 * np.pi)) @ rotation
-        sideways = position - (rotation @ self._part.centre)[:2]
-        return rigid(rotation, np.append(sideways, -(assets.outline @ rotation[2]).min()))
+    def training_view(self, rng: np.random.Generator, pile_seed: Sequence[int] = (0,)) -> Scene:
+        """A small view around one part, close or wide; or a whole frame, if the assets have a camera."""
+        layout = self._arranger.arrange(list(pile_seed), rng)
+        scene = self.around(layout, *self._camera(layout.spheres(self.assets)[0], rng), rng)
+        placed = [] if rng.random() < self.config.part.absent_share else scene.placed
+        dome = _dome(rng)
+        return replace(scene, placed=placed + self._robot(layout, scene.world_from_camera[:3, 3], rng), dome=dome)
 
     def around(
-        self,
-        world_from_part: np.ndarray,
-        camera: Camera,
-        world_from_camera: np.ndarray,
-        rng: np.random.Generator,
-        wall: bool = True,
+        self, layout: Layout, camera: Camera, world_from_camera: np.ndarray, rng: np.random.Generator, wall: bool = True
     ) -> Scene:
-        """Random clutter, looks and lights for a given part and camera."""
-        centre, eye = transform(world_from_part, self._part.centre), world_from_camera[:3, 3]
-        shapes = [*self._background(centre, eye, rng)[: 1 + wall], *self._clutter(centre, eye, rng)]
-        return Scene(camera, world_from_camera, world_from_part, shapes=shapes, **self._part_look_and_lights(rng))
+        """Random clutter, looks and lights for given parts and a given camera."""
+        (framed, *others), eye = layout.spheres(self.assets), world_from_camera[:3, 3]
+        others = [layout.bin] if layout.bin else others
+        shapes = [*self._background(framed, others, eye, rng)[: 1 + wall], *self._clutter(framed, others, eye, rng)]
+        if layout.walls:
+            material = self._material(self.config.materials.textured_share / 2, 1.0, rng)
+            shapes += [Shape("box", pose, half_size, material) for pose, half_size in layout.walls]
+        return Scene(camera, world_from_camera, self._dressed(layout.parts, rng), shapes, **self._lighting(rng))
 
     def restyle(self, scene: Scene, rng: np.random.Generator) -> Scene:
         """The same geometry in another look."""
@@ -100,33 +91,43 @@ class Sampler:
         for shape in scene.shapes:
             textured = ranges.background_textured_share if shape.kind == "plane" else ranges.textured_share
             shapes.append(replace(shape, material=self._material(textured, shape.material.repeat, rng)))
-        return replace(scene, shapes=shapes, **self._part_look_and_lights(rng), dome=_dome(rng))
+        placed = self._dressed([(it.mesh, it.world_from_mesh) for it in scene.placed], rng)
+        return replace(scene, placed=placed, shapes=shapes, **self._lighting(rng), dome=_dome(rng))
 
-    def _part_look_and_lights(self, rng: np.random.Generator) -> dict[str, Any]:
-        keeps_colours = self.assets.mesh.colours is not None and rng.random() >= self.config.part.repaint_share
+    def _dressed(self, poses: Sequence[tuple[int, np.ndarray]], rng: np.random.Generator) -> list[Placed]:
+        """Copies of one mesh share a look, as real ones do. The first mesh's is drawn even when it is absent."""
+        looks = {mesh: self._look(mesh, rng) for mesh in sorted({0, *(mesh for mesh, _ in poses)})}
+        return [Placed(mesh, pose, *looks[mesh]) for mesh, pose in poses]
+
+    def _look(self, mesh: int, rng: np.random.Generator) -> tuple[Material, bool]:
+        keeps_colours = self.assets.meshes[mesh].colours is not None and rng.random() >= self.config.part.repaint_share
         material = self._material(self.config.materials.textured_share / 2, 1.0, rng)
         if keeps_colours:
             material = replace(material, colour=rng.uniform(*self.config.part.tint, 3), texture=None)
-        lights = self.config.lights
-        ambient = rng.uniform(*lights.ambient) * rng.uniform(*lights.tint, 3)
-        return {
-            "part_material": material,
-            "keeps_own_colours": keeps_colours,
-            "lights": self._lights(rng),
-            "ambient": ambient,
-        }
+        return material, keeps_colours
 
-    def _camera(self, centre: np.ndarray, rng: np.random.Generator) -> tuple[Camera, np.ndarray]:
-        view = self.config.view
-        span, shift = framing(view, rng)
+    def _robot(self, layout: Layout, eye: np.ndarray, rng: np.random.Generator) -> list[Placed]:
+        robot, ranges = self.assets.robot, self.config.robot
+        if robot is None or rng.random() >= ranges.share:
+            return []
+        poses = pose_robot(robot, ranges, layout.spheres(self.assets), eye, rng)
+        return self._dressed(list(enumerate(poses, len(self.assets.bodies))), rng)
+
+    def _lighting(self, rng: np.random.Generator) -> dict[str, Any]:
+        ambient = rng.uniform(*self.config.lights.ambient) * rng.uniform(*self.config.lights.tint, 3)
+        return {"lights": self._lights(rng), "ambient": ambient}
+
+    def _camera(self, framed: Sphere, rng: np.random.Generator) -> tuple[Camera, np.ndarray]:
+        view, camera, (centre, radius) = self.config.view, self.assets.camera, framed
+        span, shift = (view.find_span, view.find_shift) if camera else framing(view, rng)
         distance = _log_uniform(view.distance, rng)
-        focal = _log_uniform(span, rng) * view.size * distance
-        middle = (view.size - 1) / 2
-        cx, cy = middle + rng.uniform(-1, 1, 2) * view.principal_shift * view.size
-        camera = Camera(view.size, view.size, focal, focal * rng.uniform(*view.aspect), float(cx), float(cy))
+        if camera is None:
+            focal = _log_uniform(span, rng) * view.size * distance
+            cx, cy = (view.size - 1) / 2 + rng.uniform(-1, 1, 2) * view.principal_shift * view.size
+            camera = Camera(view.size, view.size, focal, focal * rng.uniform(*view.aspect), float(cx), float(cy))
         angles = (_angle(bounds, rng) for bounds in (view.azimuth_deg, view.elevation_deg, view.roll_deg))
-        facing = orbit(centre, distance * self._part.diameter, *angles)
-        towards_part = camera.rays(middle + rng.uniform(-1, 1, 2) * shift * view.size)
+        facing, size = orbit(centre, distance * 2 * radius, *angles), np.array([camera.width, camera.height])
+        towards_part = camera.rays((size - 1) / 2 + rng.uniform(-1, 1, 2) * shift * size)
         return camera, facing @ rigid(rotation_between(towards_part, _UP))
 
     def _material(self, textured_share: float, repeat: float, rng: np.random.Generator) -> Material:
@@ -136,11 +137,15 @@ class Sampler:
             return Material(np.ones(3), int(rng.integers(len(self.assets.textures))), repeat, *gloss)
         return Material(random_colour(ranges, rng), None, repeat, *gloss)
 
-    def _background(self, centre: np.ndarray, eye: np.ndarray, rng: np.random.Generator) -> list[Shape]:
-        """The ground, and a wall behind the part for views that see the horizon."""
-        ranges, diameter = self.config.materials, self._part.diameter
+    def _background(
+        self, framed: Sphere, others: list[Sphere], eye: np.ndarray, rng: np.random.Generator
+    ) -> list[Shape]:
+        """The ground, and a wall behind the parts for views that see the horizon."""
+        ranges, centre, diameter = self.config.materials, framed[0], 2 * framed[1]
         towards_eye = direction(np.arctan2(eye[1] - centre[1], eye[0] - centre[0]), 0)
-        wall = rigid(rotation_between(_UP, towards_eye), centre - towards_eye * rng.uniform(2, 6) * diameter)
+        room = max([(centre - middle) @ towards_eye + radius for middle, radius in others], default=0)
+        behind = max(rng.uniform(2, 6), room / diameter)
+        wall = rigid(rotation_between(_UP, towards_eye), centre - towards_eye * behind * diameter)
         ground = rigid(rotation_about_z(rng.uniform(0, 2 * np.pi)), np.append(rng.uniform(-3, 3, 2) * diameter, 0))
         planes = []
         for pose in (ground, wall):
@@ -149,8 +154,8 @@ class Sampler:
             planes.append(Shape("plane", pose, np.full(3, _PLANE_HALF_SIZE * diameter), material))
         return planes
 
-    def _clutter(self, centre: np.ndarray, eye: np.ndarray, rng: np.random.Generator) -> list[Shape]:
-        ranges, diameter = self.config.clutter, self._part.diameter
+    def _clutter(self, framed: Sphere, others: list[Sphere], eye: np.ndarray, rng: np.random.Generator) -> list[Shape]:
+        ranges, centre, diameter = self.config.clutter, framed[0], 2 * framed[1]
         distractors = _count(ranges.distractors, rng)
         occluders = _count(ranges.occluders, rng) if rng.random() < ranges.occluded_share else 0
         first_kind = rng.integers(len(SOLIDS))
@@ -173,7 +178,9 @@ class Sampler:
                 )
                 rotation = random_rotation(rng)
             material = self._material(self.config.materials.textured_share, rng.uniform(0.2, 1.2), rng)
-            shapes.append(Shape(kind, rigid(rotation, position), half_size, material))
+            gaps = (np.linalg.norm((position - middle)[:2]) - radius for middle, radius in others)
+            if index >= distractors or min(gaps, default=np.inf) > half_size.max():
+                shapes.append(Shape(kind, rigid(rotation, position), half_size, material))
         return shapes
 
     def _lights(self, rng: np.random.Generator) -> list[Light]:

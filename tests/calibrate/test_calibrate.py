@@ -26,7 +26,9 @@ def test_viewpoint_ranges_are_recovered_from_poses(tiny_config, rng):
     view = ViewRanges(elevation_deg=(30, 50), roll_deg=(0, 15), distance=(5, 7), look_share=1)
     sampler = Sampler(SceneConfig(view, PartRanges(1, 0, 0, (0, 0), absent_share=0)), assets)
     scenes = [sampler.training_view(rng) for _ in range(60)]
-    aimed = aim_viewpoints(assets, [invert(scene.world_from_camera) @ scene.world_from_part for scene in scenes])
+    aimed = aim_viewpoints(
+        assets, [invert(scene.world_from_camera) @ scene.placed[0].world_from_mesh for scene in scenes]
+    )
     assert aimed["view"]["elevation_deg"] == pytest.approx([20, 60], abs=3)
     assert aimed["view"]["roll_deg"] == pytest.approx([-10, 25], abs=3)
     assert aimed["view"]["distance"] == pytest.approx([4, 8.7], abs=0.4)

@@ -7,7 +7,9 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import fsspec
 import numpy as np
+import psutil
 import pytest
 
 from perception.errors import UserError
@@ -15,6 +17,7 @@ from perception.formats.configs import plain, write_yaml
 from perception.formats.dataset import Dataset, is_dataset, read_manifest
 from perception.formats.images import read_image, write_image
 from perception.render.job import render_dataset
+from perception.scene.config import BinRanges
 
 
 def contents(folder):
@@ -76,3 +79,46 @@ def test_the_preview_shows_labels_beside_photos(sim2real, tiny_config, tmp_path)
     renders, photos = np.hsplit(read_image(tmp_path / "p.png"), [6 * 194])
     assert (renders == (60, 255, 90)).all(axis=-1).sum() > 200
     assert photos[90, 90].tolist() == [9, 8, 250]
+
+
+def test_a_key_that_a_released_dataset_lacks_counts_as_its_default(dataset, tiny_config, tmp_path):
+    copy = shutil.copytree(dataset.folder, tmp_path / "copy")
+    manifest = json.loads((copy / "manifest.json").read_text())
+    del manifest["config"]["scene"]["bin"]
+    (copy / "manifest.json").write_text(json.dumps(manifest))
+    render_dataset(tiny_config, 40, copy)
+    with pytest.raises(UserError, match=r"bin\.share was 0"):
+        render_dataset(replace(tiny_config, scene=replace(tiny_config.scene, bin=BinRanges(share=1))), 40, copy)
+
+
+def test_a_url_takes_the_same_bytes_and_resumes(dataset, tiny_config, mistake, tmp_path, capsys):
+    url, system = f"memory://{tmp_path.name}/data", fsspec.filesystem("memory")
+    render_dataset(tiny_config, 32, url, workers=1)
+    system.pipe_file(f"{url}/shard-000001.tar", b"cut short")
+    render_dataset(tiny_config, 40, url, workers=1)
+    assert "16 are kept" in capsys.readouterr().err
+    system.get(url, str(tmp_path / "copy"), recursive=True)
+    assert contents(tmp_path / "copy") == contents(dataset.folder)
+    assert Dataset(tmp_path / "copy").mesh.part.diameter == dataset.mesh.part.diameter
+    assert "holds other files" in mistake("render", "--n", 1, "--out", f"memory://{tmp_path.name}")
+    assert "nowhere://a cannot be used" in mistake("render", "--n", 1, "--out", "nowhere://a")
+
+
+def test_ray_gives_the_same_bytes_on_loopback_though_a_worker_is_killed(tiny_config, listening, tmp_path):
+    render_dataset(tiny_config, 400, tmp_path / "whole", workers=1)
+    write_yaml(tmp_path / "c.yaml", plain(tiny_config))
+    out = tmp_path / "ray"
+    command = [sys.executable, "-m", "perception", "render", "--n=400", "--ray=local", "-c", tmp_path / "c.yaml"]
+    with subprocess.Popen([*command, "--out", out], stderr=subprocess.PIPE, text=True) as job:
+        while job.poll() is None and not (is_dataset(out) and read_manifest(out).shards):
+            time.sleep(0.005)
+        family = {child: " ".join(child.cmdline()) for child in psutil.Process(job.pid).children(recursive=True)}
+        addresses = listening(job.pid)
+        next(child for child, line in family.items() if line.startswith("ray::_Actor")).kill()
+        said = job.communicate()[1]
+    assert job.returncode == 0, said
+    assert "Another takes its place" in said
+    assert contents(out) == contents(tmp_path / "whole")
+    assert addresses
+    assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert not any("dashboard/dashboard.py" in line for line in family.values())

@@ -15,11 +15,10 @@ from perception.geometry.raster import draw_depth
 from perception.render.job import render_dataset
 from perception.render.warp_backend import WarpRenderer
 from perception.scene.assets import make_assets
-from perception.scene.description import Light, Material, Scene, Shape
+from perception.scene.description import Capacity, Material, Placed, Scene, Shape
 
 TEXTURES = np.zeros((1, 4, 4, 3), np.uint8)
 WHITE = Material(np.ones(3))
-DARK = [Light(np.array([0, 0, -1.0]), np.zeros(3), False)]
 
 
 def outline_error(a, b):
@@ -55,8 +54,8 @@ def test_stored_labels_meet_the_projected_mesh(principal_shift, origin, tiny_con
 def test_a_wide_frame_with_an_off_centre_principal_point_and_an_occluder(mesh):
     camera, eye = Camera(120, 72, 200.0, 180.0, 75.3, 28.9), orbit(mesh.part.centre, 0.4, 0.5, 0.6)
     blocker = Shape("box", eye @ rigid(translation=np.array([0.05, 0, 0.21])), np.array([0.05, 0.1, 0.01]), WHITE)
-    scene = Scene(camera, eye, np.eye(4), WHITE, True, [blocker], DARK, np.ones(3))
-    (frame,) = WarpRenderer(make_assets(mesh, TEXTURES), 120, 72, 1, 1, batch=1).draw([scene])
+    scene = Scene(camera, eye, [Placed(0, np.eye(4), WHITE, True)], [blocker], [], np.ones(3))
+    (frame,) = WarpRenderer(make_assets(mesh, TEXTURES), Capacity(120, 72, 1, 1), batch=1).draw([scene])
     assert max(label_errors(frame, mesh.part, camera)) < 0.05
     (instance,) = frame.instances
     assert instance.mask[:, 76:].any()
@@ -73,6 +72,6 @@ def test_colours_and_textures_are_the_right_way_round(textured):
     colours = np.column_stack([uv * 200, np.full(4, 30)]).astype(np.uint8)
     mesh = Mesh(square, colours, ramp, uv) if textured else Mesh(square, colours)
     pose = rigid(translation=np.array([0, 0, 1.0]))
-    scene = Scene(Camera.centred(64, 64, 64.0), np.eye(4), pose, WHITE, True, [], DARK, np.ones(3))
-    (frame,) = WarpRenderer(make_assets(mesh, TEXTURES), 64, 64, 1, 1, batch=1).draw([scene])
+    scene = Scene(Camera.centred(64, 64, 64.0), np.eye(4), [Placed(0, pose, WHITE, True)], [], [], np.ones(3))
+    (frame,) = WarpRenderer(make_assets(mesh, TEXTURES), Capacity(64, 64, 1, 1), batch=1).draw([scene])
     assert np.abs(frame.rgb.astype(int) - ramp)[2:-2, 2:-2].max() <= 3

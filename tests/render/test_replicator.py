@@ -22,7 +22,7 @@ from perception.render.replicator import frames, process, renderer
 from perception.render.replicator.discovery import find_isaac, rtx_cards
 from perception.render.replicator.renderer import ReplicatorRenderer
 from perception.render.studio import load_assets
-from perception.scene.description import Material, Scene, Shape
+from perception.scene.description import Material, Placed, Scene, Shape
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def scenes(mesh):
     poses = [rigid(translation=np.array([0, side, 0])) for side in (-0.07, 0.07, -0.04)]
     grounds = [Shape("plane", np.eye(4), np.full(3, 5.0), Material(np.ones(3), texture)) for texture in range(3)]
     return [
-        Scene(camera, eye, pose, Material(np.ones(3)), True, [ground], [], np.ones(3))
+        Scene(camera, eye, [Placed(0, pose, Material(np.ones(3)), True)], [ground], [], np.ones(3))
         for pose, ground in zip(poses, grounds, strict=True)
     ]
 
@@ -53,7 +53,7 @@ def scenes(mesh):
 def assert_true_to(scenes, drawn):
     for scene, frame in zip(scenes, drawn, strict=True):
         (instance,) = frame.instances
-        assert np.allclose(scene.world_from_camera @ instance.camera_from_part, scene.world_from_part)
+        assert np.allclose(scene.world_from_camera @ instance.camera_from_part, scene.placed[0].world_from_mesh)
         assert iou(instance.visible, instance.mask) > 0.9
         assert frame.rgb.any()
 
@@ -94,7 +94,7 @@ def test_any_lens_is_cut_from_a_centred_one(release, open_renderer, stand_in, sc
     camera = Camera(48, 48, 110.0, 95.0, 30.3, 19.9, (-0.3, 0.1, 0.01, 0, 0))
     scene = replace(scenes[2], camera=camera, shapes=[])
     with open_renderer() as drawing:
-        frame, empty = drawing.draw([scene, replace(scenes[0], world_from_part=None)])
+        frame, empty = drawing.draw([scene, replace(scenes[0], placed=[])])
     truth = draw_depth(mesh.part, frame.instances[0].camera_from_part, camera)
     assert iou(frame.instances[0].visible, truth > 0) > 0.93
     assert np.array_equal(frame.depth > 0, frame.instances[0].visible)

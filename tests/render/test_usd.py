@@ -9,9 +9,9 @@ from perception.formats.images import write_radiance
 from perception.geometry.part import Mesh
 from perception.render.replicator.domes import make_domes
 from perception.render.replicator.frames import covering_lens
-from perception.render.replicator.usd_base import OWN_LOOK
+from perception.render.replicator.usd_base import look_path
 from perception.render.replicator.usd_scene import SceneWriter
-from perception.render.studio import capacity, scene_number
+from perception.render.studio import scene_number
 from perception.scene.assets import make_assets
 from perception.scene.sampler import Sampler
 
@@ -20,8 +20,9 @@ from perception.scene.sampler import Sampler
 def written(tiny_config, tmp_path):
     def write(mesh, numbers):
         assets = make_assets(mesh, np.zeros((2, 4, 4, 3), np.uint8))
-        writer = SceneWriter(tmp_path, assets, np.ones((3, 2, 4, 3), "f"), *capacity(tiny_config, assets)[2:], 1000)
-        scenes = [scene_number(number, tiny_config, Sampler(tiny_config.scene, assets)) for number in numbers]
+        sampler = Sampler(tiny_config.scene, assets)
+        writer = SceneWriter(tmp_path, assets, np.ones((3, 2, 4, 3), "f"), sampler.capacity, 1000)
+        scenes = [scene_number(number, tiny_config, sampler) for number in numbers]
         return [writer.write(it, covering_lens(it.camera)[0], f"{at}.usda") for at, it in enumerate(scenes)]
 
     return write
@@ -52,7 +53,7 @@ def test_a_scene_does_not_depend_on_the_one_before(written, mesh):
 def test_texture_coordinates_start_at_the_bottom(written, mesh):
     stage = Usd.Stage.Open(str(written(textured(mesh), [0])[0]))
     u, v = textured(mesh).uv[mesh.part.faces.ravel()].T
-    assert np.allclose(stage.GetAttributeAtPath(f"{OWN_LOOK}.primvars:st").Get(), np.column_stack([u, 1 - v]))
+    assert np.allclose(stage.GetAttributeAtPath(f"{look_path(0, True)}.primvars:st").Get(), np.column_stack([u, 1 - v]))
 
 
 def test_domes_have_a_high_range_and_shed_the_same_light(rng, tmp_path):

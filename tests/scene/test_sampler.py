@@ -19,35 +19,35 @@ def test_scenes_keep_to_their_ranges(mesh, rng):
     sampler = Sampler(SceneConfig(view, PartRanges(absent_share=0)), make_assets(mesh, TEXTURES))
     for _ in range(60):
         scene = sampler.training_view(rng)
-        centre = transform(scene.world_from_part, mesh.part.centre)
+        centre = transform(scene.placed[0].world_from_mesh, mesh.part.centre)
         sight = scene.world_from_camera[:3, 3] - centre
         distance = np.linalg.norm(sight)
         assert 3 <= distance / mesh.part.diameter <= 4
         assert 20 <= np.degrees(np.arcsin(sight[2] / distance)) <= 30
         assert 0.5 <= scene.camera.fx * mesh.part.diameter / distance / 96 <= 0.6
         assert np.abs(scene.camera.project(transform(invert(scene.world_from_camera), centre)) - 47.5).max() <= 9.6
-        assert transform(scene.world_from_part, mesh.part.vertices)[:, 2].min() == pytest.approx(0, abs=1e-3)
-        assert max(Counter(shape.kind for shape in scene.shapes).values()) <= sampler.most_solids
+        assert transform(scene.placed[0].world_from_mesh, mesh.part.vertices)[:, 2].min() == pytest.approx(0, abs=1e-3)
+        assert max(Counter(shape.kind for shape in scene.shapes).values()) <= sampler.capacity.solids
 
 
 def test_resting_poses_stand_on_a_face(mesh):
-    assets = make_assets(mesh, TEXTURES)
-    for rotation in assets.resting_rotations:
-        heights = assets.outline @ rotation[2]
+    (body,) = make_assets(mesh, TEXTURES).bodies
+    for rotation in body.resting_rotations:
+        heights = body.outline @ rotation[2]
         assert (heights < heights.min() + 1e-5).sum() >= 3
 
 
 def test_a_flat_sheet_rests_flat():
     corners = np.array([[0, 0, 0], [1, 0, 0], [1, 0, 1], [0, 0, 1.0]]) * 0.1
     assets = make_assets(Mesh(Part(corners, np.array([[0, 1, 2], [0, 2, 3]]), 0.14)), TEXTURES)
-    assert np.abs(assets.resting_rotations[:, 2, 1]) == pytest.approx(1)
+    assert np.abs(assets.bodies[0].resting_rotations[:, 2, 1]) == pytest.approx(1)
 
 
 def test_a_mesh_with_no_colours_is_repainted_every_time(mesh, rng):
     sampler = Sampler(SceneConfig(), make_assets(Mesh(mesh.part), TEXTURES))
-    scenes = [sampler.training_view(rng) for _ in range(20)]
-    assert not any(scene.keeps_own_colours for scene in scenes)
-    assert np.std([scene.part_material.colour for scene in scenes], axis=0).min() > 0.1
+    parts = [placed for _ in range(20) for placed in sampler.training_view(rng).placed]
+    assert not any(placed.keeps_own_colours for placed in parts)
+    assert np.std([placed.material.colour for placed in parts], axis=0).min() > 0.1
 
 
 def test_textures_come_from_a_folder_when_one_is_given(tmp_path, rng):

@@ -23,10 +23,10 @@ from perception.render.replicator import usd_base
 from perception.render.replicator.domes import make_domes
 from perception.render.replicator.frames import covering_lens
 from perception.render.replicator.usd_scene import SceneWriter
-from perception.render.studio import capacity, load_assets, scene_number
+from perception.render.studio import load_assets, scene_number
 from perception.render.warp_backend import WarpRenderer
-from perception.scene.assets import Assets
-from perception.scene.description import Material, Scene
+from perception.scene.assets import Assets, make_assets
+from perception.scene.description import Material, Placed, Scene
 from perception.scene.sampler import Sampler
 
 
@@ -49,10 +49,11 @@ def film(scenes: list[Path], path: Path, unlit: bool) -> None:
                 varies = attribute.GetName().startswith(("inputs:", "xformOp:", "visibility", "focal", "primvars:d"))
                 if attribute.HasAuthoredValue() and (varies or "Aperture" in attribute.GetName()):
                     stage.GetAttributeAtPath(attribute.GetPath()).Set(attribute.Get(), time)
+    stage.GetPrimAtPath(usd_base.DOME).SetActive(False)  # In software, filtering one takes Storm many minutes.
     for material in stage.GetPrimAtPath("/World/Looks").GetChildren() if unlit else ():
         surface = UsdShade.Shader(material.GetChild("Surface"))
         colour = surface.GetInput("diffuseColor")
-        if material.GetPath() == usd_base.material_path(usd_base.OWN_LOOK):
+        if material.GetPath() == usd_base.material_path(usd_base.look_path(0, True)):
             glow = surface.CreateInput("emissiveColor", Sdf.ValueTypeNames.Color3f)
             glow.ConnectToSource(UsdShade.Output(colour.GetValueProducingAttributes()[0]))
         colour.DisconnectSource()
@@ -63,7 +64,7 @@ def film(scenes: list[Path], path: Path, unlit: bool) -> None:
 def record(assets: Assets, scenes: list[Scene], config: RenderConfig, folder: Path, unlit: bool) -> list[np.ndarray]:
     """usdrecord's pictures of the scenes, through their own cameras."""
     domes = make_domes(None, np.random.default_rng(0))
-    writer = SceneWriter(folder, assets, domes, *capacity(config, assets)[2:], gain=0 if unlit else 1)
+    writer = SceneWriter(folder, assets, domes, Sampler(config.scene, assets).capacity, gain=0 if unlit else 1)
     lenses = [covering_lens(scene.camera) for scene in scenes]
     paths = [writer.write(scene, lenses[number][0], f"{number}.usda") for number, scene in enumerate(scenes)]
     for path in paths:
@@ -81,7 +82,7 @@ def main() -> None:
     parser.add_argument("openusd", type=Path, help="the folder of that environment")
     parser.add_argument("--mesh", type=Path)
     parser.add_argument("--scenes", type=int, default=20)
-    parser.add_argument("--lit", type=int, default=4, help="scenes also drawn as they are, for the sheet")
+    parser.add_argument("--lit", type=int, default=4, help="scenes also drawn with their lamps, for the sheet")
     parser.add_argument("--out", type=Path, default=Path("runs/usd_agreement"), help="a new folder")
     options = parser.parse_args()
     os.environ["PATH"] = f"{options.openusd / 'bin'}:{os.environ['PATH']}"  # usdrecord takes the first python there.
@@ -89,26 +90,35 @@ def main() -> None:
     assets = load_assets(config)
     sampler = Sampler(config.scene, assets)
     sampled = (scene_number(number, config, sampler) for number in range(2 * options.scenes))
-    scenes = [scene for scene in sampled if scene.world_from_part is not None][: options.scenes]
-    ramped = replace(assets, mesh=with_ramp(replace(assets.mesh, colours=np.zeros(assets.mesh.part.vertices.shape))))
+    scenes = [scene for scene in sampled if scene.placed][: options.scenes]
+    ramped = make_assets(
+        with_ramp(replace(assets.mesh, colours=np.zeros(assets.mesh.part.vertices.shape))), assets.textures
+    )
     flat = [
-        replace(scene, part_material=Material(np.ones(3)), keeps_own_colours=True, lights=[], ambient=np.ones(3))
+        replace(
+            scene,
+            placed=[Placed(0, scene.placed[0].world_from_mesh, Material(np.ones(3)), True)],
+            lights=[],
+            ambient=np.ones(3),
+        )
         for scene in scenes
     ]
     pictures = record(ramped, flat, config, options.out / "unlit", unlit=True)
-    frames = WarpRenderer(ramped, *capacity(config, assets)).draw(flat)
+    frames = WarpRenderer(ramped, sampler.capacity).draw(flat)
     overlaps, errors = [], []
     for picture, frame in zip(pictures, frames, strict=True):
         visible = frame.instances[0].visible
         overlaps.append(iou(picture[..., 2] > 187, visible))  # Half the light, in sRGB.
         inside = cv2.erode(visible.astype(np.uint8), np.ones((3, 3), np.uint8)) > 0
         errors.extend(np.abs(picture[inside].astype(int) - frame.rgb[inside]).max(axis=-1))
-    print(f"usdchecker passed {len(scenes)} stages. Mask IoU: mean {np.mean(overlaps):.3f}, least {min(overlaps):.3f}.")
+    print(f"usdchecker passed {len(scenes)} stages. Mask IoU: mean {np.mean(overlaps):.3f}.")
+    for overlap, frame in sorted(zip(overlaps, frames, strict=True), key=lambda pair: pair[0])[:3]:
+        print(f"Among the lowest: {overlap:.3f}, on a mask of {frame.instances[0].visible.sum()} pixels.")
     print(f"Texture: mean difference {np.mean(errors):.1f} of 255 levels.")
     tiles = [tile for picture, frame in zip(pictures, frames, strict=True) for tile in (frame.rgb, picture)]
     if lit := scenes[: options.lit]:
         pairs = (
-            WarpRenderer(assets, *capacity(config, assets)).draw(lit),
+            WarpRenderer(assets, sampler.capacity).draw(lit),
             record(assets, lit, config, options.out / "lit", False),
         )
         tiles += [tile for frame, picture in zip(*pairs, strict=True) for tile in (frame.rgb, picture)]

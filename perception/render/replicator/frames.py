@@ -1,17 +1,18 @@
 """Turns what Replicator drew into a labelled frame of the scene's own camera, and checks it against the mesh."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import cv2
 import numpy as np
 
-from perception.formats.bop import Frame, Instance
+from perception.formats.bop import Frame, Instance, in_view
 from perception.geometry.camera import Camera, cell_centres
 from perception.geometry.part import Part
 from perception.geometry.poses import invert, transform
 from perception.geometry.raster import draw_depth
 from perception.render.replicator.process import Capture
-from perception.scene.description import Scene
+from perception.scene.description import Capacity, Scene
 
 SMALLEST_SIDE = 600
 """Below this, DLSS gives wrong edges, and has been seen to hang."""
@@ -67,7 +68,14 @@ def _check_labels(visible: np.ndarray, depth: np.ndarray, mesh_depth: np.ndarray
         raise BadFrame("its depth disagrees with the projected mesh")
 
 
-def checked_frame(capture: Capture, scene: Scene, part: Part) -> Frame:
+def _mesh_depth(part: Part, pose: np.ndarray, camera: Camera) -> np.ndarray:
+    if not any(camera.distortion):
+        return draw_depth(part, pose, camera)
+    lens, places = covering_lens(camera)  # The lens bends the edges of large triangles.
+    return cv2.remap(draw_depth(part, pose, lens), places, None, cv2.INTER_NEAREST)
+
+
+def checked_frame(capture: Capture, scene: Scene, parts: Sequence[Part], capacity: Capacity) -> Frame:
     """Raises `BadFrame`. The whole mask is drawn from the mesh, since Replicator labels only what is in sight."""
     camera = scene.camera
     lens, places = covering_lens(camera)
@@ -76,12 +84,14 @@ def checked_frame(capture: Capture, scene: Scene, part: Part) -> Frame:
     smooth = cv2.GaussianBlur(capture.rgb, (0, 0), 0.3 * lens.fx / camera.fx)  # As wide as a pixel of the result.
     rgb = cv2.remap(smooth, places, None, cv2.INTER_LINEAR)
     depth = valid_depth(cv2.remap(capture.depth, places, None, cv2.INTER_NEAREST))
-    visible = cv2.remap(capture.labels, places, None, cv2.INTER_NEAREST) == 1
-    if scene.world_from_part is None:
-        if visible.any():
-            raise BadFrame("its mask shows a part that is not there")
-        return Frame(rgb, depth, camera, [])
-    pose = invert(scene.world_from_camera) @ scene.world_from_part
-    mesh_depth = draw_depth(part, pose, camera)
-    _check_labels(visible, depth, mesh_depth, part.diameter)
-    return Frame(rgb, depth, camera, [Instance(part.object_id, pose, (mesh_depth > 0) | visible, visible)])
+    seats = cv2.remap(capture.labels, places, None, cv2.INTER_NEAREST).astype(int) - 1
+    taken, instances = capacity.seat(scene), []
+    if not np.isin(seats, [-1, *taken]).all():
+        raise BadFrame("its mask shows a part that is not there")
+    for seat, placed in zip(taken, scene.placed, strict=True):
+        if placed.mesh < len(parts):
+            part, pose = parts[placed.mesh], invert(scene.world_from_camera) @ placed.world_from_mesh
+            mesh_depth, visible = _mesh_depth(part, pose, camera), seats == seat
+            _check_labels(visible, depth, mesh_depth, part.diameter)
+            instances.append(Instance(part.object_id, pose, (mesh_depth > 0) | visible, visible))
+    return Frame(rgb, depth, camera, in_view(instances))

@@ -33,7 +33,7 @@ class Capture:
     depth: np.ndarray
     """(H, W) metres along z. Where there is nothing it is 0 or infinite, depending on the release."""
     labels: np.ndarray
-    """(H, W) uint8: 1 on the part."""
+    """(H, W) uint16: 1 more than the seat of the part that shows, or 0."""
     layout: str
     """The annotators' own types and shapes, in words."""
     peak_megabytes: float

@@ -15,11 +15,11 @@ from perception.render.config import RenderConfig
 from perception.render.replicator.discovery import Isaac
 from perception.render.replicator.frames import BadFrame, checked_frame, covering_lens, drawn_size
 from perception.render.replicator.process import WorkerFailed, WorkerProcess
-from perception.render.replicator.usd_base import BASE, CAMERA, PART
+from perception.render.replicator.usd_base import BASE, CAMERA, slot_path
 from perception.render.replicator.usd_scene import SceneWriter
-from perception.render.studio import capacity
 from perception.scene.assets import Assets
 from perception.scene.description import Scene
+from perception.scene.sampler import Sampler
 
 _TRIES = 3
 _FRAMES_FOR_A_WORKER = 20_000  # Kit's memory is reported to creep for no known cause.
@@ -31,16 +31,16 @@ class ReplicatorRenderer:
     """Scenes sent together, so that the GPU draws one while the last is checked."""
 
     def __init__(self, isaac: Isaac, config: RenderConfig, assets: Assets, domes: np.ndarray, slot: int = 0) -> None:
-        self._isaac, self._part, self._subframes = isaac, assets.mesh.part, config.replicator.subframes
+        self._isaac, self._subframes = isaac, config.replicator.subframes
         self.folder, self.keep_folder = Path(tempfile.mkdtemp(prefix="sim2real-replicator-")), False
-        width, height, solids, lights = capacity(config, assets)
+        self._parts, self._capacity = [mesh.part for mesh in assets.part_meshes], Sampler(config.scene, assets).capacity
         gain = _DOME_INTENSITY * config.replicator.light_gain
-        self._writer = SceneWriter(self.folder, assets, domes, solids, lights, gain)
+        self._writer = SceneWriter(self.folder, assets, domes, self._capacity, gain)
         self._job = {
             "stage": str(self.folder / BASE),
             "camera": CAMERA,
-            "labelled": [PART],
-            "size": drawn_size(width, height),
+            "labelled": [slot_path("seat", seat) for seat in range(len(self._capacity.seats))],
+            "size": drawn_size(self._capacity.width, self._capacity.height),
             "gpu": isaac.gpus[slot] if isaac.gpus else 0,
             "path_tracing": config.replicator.path_tracing,
         }
@@ -86,7 +86,7 @@ class ReplicatorRenderer:
                 try:
                     capture = self.worker.collect(path)
                     self.peak_megabytes = capture.peak_megabytes
-                    frames[number] = checked_frame(capture, scenes[number], self._part)
+                    frames[number] = checked_frame(capture, scenes[number], self._parts, self._capacity)
                 except (BadFrame, WorkerFailed) as fault:
                     faults[number], self.faults = str(fault), self.faults + 1
                     say(f"Replicator failed on a frame: {fault}.")

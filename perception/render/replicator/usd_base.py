@@ -1,4 +1,4 @@
-"""The USD stage that every scene of a job shares: the part, and hidden slots for shapes and lights.
+"""The USD stage that every scene of a job shares: hidden slots for the meshes, the shapes and the lights.
 
 Scenes only set its attributes. No prim comes or goes, since Kit's memory grows when they do, and nothing is instanced,
 since some releases leave instances unlabelled or invisible.
@@ -12,18 +12,23 @@ import trimesh
 from pxr import Sdf, Usd, UsdGeom, UsdLux, UsdSemantics, UsdShade, Vt
 
 from perception.formats.images import write_image, write_radiance
+from perception.geometry.part import Mesh
 from perception.render.surfaces import corner_normals, projected_uv
 from perception.scene.assets import Assets
+from perception.scene.description import Capacity
 
 BASE = "base.usdc"
-CAMERA, PART, DOME = "/World/Camera", "/World/Part", "/World/Dome"
-OWN_LOOK, PAINTED = f"{PART}/OwnLook", f"{PART}/Painted"
-OWN_TEXTURE, WHITE = "./textures/part.png", "./textures/white.png"
+CAMERA, DOME = "/World/Camera", "/World/Dome"
+WHITE = "./textures/white.png"
 _TYPES = Sdf.ValueTypeNames
 
 
 def texture_file(index: int) -> str:
     return f"./textures/{index}.png"
+
+
+def own_texture_file(mesh: int) -> str:
+    return f"./textures/mesh{mesh}.png"
 
 
 def dome_file(index: int) -> str:
@@ -32,6 +37,11 @@ def dome_file(index: int) -> str:
 
 def slot_path(kind: str, index: int) -> str:
     return f"/World/{kind.title()}{index}"
+
+
+def look_path(seat: int, own: bool) -> str:
+    """A seat holds its mesh twice: in its own colours, and ready to be painted."""
+    return f"{slot_path('seat', seat)}/{'OwnLook' if own else 'Painted'}{seat}"
 
 
 def material_path(mesh: str) -> str:
@@ -119,18 +129,16 @@ def _add_mesh(stage: Any, path: str, vertices: np.ndarray, faces: np.ndarray, uv
     return mesh
 
 
-def _add_part(stage: Any, assets: Assets, folder: Path) -> None:
-    mesh, part = assets.mesh, assets.mesh.part
-    holder = UsdGeom.Xform.Define(stage, PART)
+def _add_seat(stage: Any, seat: int, mesh: Mesh, labelled: bool) -> None:
+    part, holder = mesh.part, UsdGeom.Xform.Define(stage, slot_path("seat", seat))
     holder.MakeMatrixXform()
-    UsdSemantics.LabelsAPI.Apply(holder.GetPrim(), "class").CreateLabelsAttr([f"obj_{part.object_id:06d}"])
+    if labelled:
+        UsdSemantics.LabelsAPI.Apply(holder.GetPrim(), "class").CreateLabelsAttr([f"obj_{part.object_id:06d}"])
     centred = part.vertices - part.centre  # Points are float32, and a mesh's origin can be far away.
-    _add_mesh(stage, PAINTED, centred, part.faces, projected_uv(centred, part.faces))
-    if mesh.texture is not None and mesh.uv is not None:
-        write_image(folder / OWN_TEXTURE, mesh.texture)
-        _add_mesh(stage, OWN_LOOK, centred, part.faces, (mesh.uv * (1, -1) + (0, 1))[part.faces])
-    elif mesh.colours is not None:
-        _add_mesh(stage, OWN_LOOK, centred, part.faces, None)
+    _add_mesh(stage, look_path(seat, False), centred, part.faces, projected_uv(centred, part.faces))
+    if mesh.colours is not None:
+        uv = None if mesh.texture is None or mesh.uv is None else (mesh.uv * (1, -1) + (0, 1))[part.faces]
+        _add_mesh(stage, look_path(seat, True), centred, part.faces, uv)
 
 
 def _add_lights(stage: Any, lights: int) -> None:
@@ -147,26 +155,29 @@ def _add_lights(stage: Any, lights: int) -> None:
         UsdLux.ShadowAPI.Apply(light.GetPrim())
 
 
-def write_base(folder: Path, assets: Assets, domes: np.ndarray, solids: int, lights: int) -> None:
-    """For scenes with at most `solids` shapes of each kind and `lights` lights."""
+def write_base(folder: Path, assets: Assets, domes: np.ndarray, capacity: Capacity) -> None:
     write_image(folder / WHITE, np.full((4, 4, 3), 255, np.uint8))
     for index, texture in enumerate(assets.textures):
         write_image(folder / texture_file(index), texture)
     for index, dome in enumerate(domes):
         write_radiance(folder / dome_file(index), dome)
+    for index, mesh in enumerate(assets.meshes):
+        if mesh.texture is not None:
+            write_image(folder / own_texture_file(index), mesh.texture)
     stage = Usd.Stage.CreateNew(str(folder / BASE))
     UsdGeom.Xform.Define(stage, "/World")
     UsdGeom.Scope.Define(stage, "/World/Looks")
     set_stage_conventions(stage)
-    camera, diameter = UsdGeom.Camera.Define(stage, CAMERA), assets.mesh.part.diameter
-    camera.CreateClippingRangeAttr((0.01 * diameter, 500 * diameter))  # The default hides all within a metre.
+    camera, sizes = UsdGeom.Camera.Define(stage, CAMERA), [mesh.part.diameter for mesh in assets.part_meshes]
+    camera.CreateClippingRangeAttr((0.01 * min(sizes), 500 * max(sizes)))  # The default hides all within a metre.
     camera.CreateFStopAttr(0.0)
     camera.MakeMatrixXform()
-    _add_part(stage, assets, folder)
-    for kind, count in slot_counts(solids).items():
+    for seat, index in enumerate(capacity.seats):
+        _add_seat(stage, seat, assets.meshes[index], labelled=index < len(assets.bodies))
+    for kind, count in slot_counts(capacity.solids).items():
         shape = _unit_shape(kind)
         vertices, faces = np.array(shape.vertices), np.array(shape.faces)
         for index in range(count):
             _add_mesh(stage, slot_path(kind, index), vertices, faces, projected_uv(vertices, faces)).MakeMatrixXform()
-    _add_lights(stage, lights)
+    _add_lights(stage, capacity.lights)
     stage.Save()

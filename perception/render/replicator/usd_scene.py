@@ -11,7 +11,7 @@ from perception.geometry.camera import Camera
 from perception.geometry.poses import rigid, rotation_about_z, rotation_between
 from perception.render.replicator import usd_base as base
 from perception.scene.assets import Assets
-from perception.scene.description import Material, Scene, Shape
+from perception.scene.description import Capacity, Material, Placed, Scene, Shape
 
 GAMMA = 2.2
 """A scene's colours are as a screen shows them, and USD's are linear."""
@@ -65,10 +65,10 @@ def _camera(world_from_camera: np.ndarray, lens: Camera) -> _Values:
 class SceneWriter:
     """`gain` is the intensity of a dome under which a surface shows in its own colour."""
 
-    def __init__(self, folder: Path, assets: Assets, domes: np.ndarray, solids: int, lights: int, gain: float) -> None:
-        base.write_base(folder, assets, domes, solids, lights)
-        self._folder, self._mesh, self._domes, self._gain = folder, assets.mesh, len(domes), gain
-        self._slots = base.slot_counts(solids) | {"light": lights}
+    def __init__(self, folder: Path, assets: Assets, domes: np.ndarray, capacity: Capacity, gain: float) -> None:
+        base.write_base(folder, assets, domes, capacity)
+        self._folder, self._meshes, self._domes, self._gain = folder, assets.meshes, len(domes), gain
+        self._capacity, self._slots = capacity, base.slot_counts(capacity.solids) | {"light": capacity.lights}
         self._layer = Sdf.Layer.New(Sdf.FileFormat.FindByExtension("usda"), str(folder / "unsaved.usda"))
         self._layer.subLayerPaths.append(f"./{base.BASE}")
         self._stage = Usd.Stage.Open(self._layer)
@@ -81,27 +81,32 @@ class SceneWriter:
         for kind, count in self._slots.items():
             for index in range(count):
                 values |= _shown(base.slot_path(kind, index), False)
-        values |= self._part(scene) | self._shapes(scene) | self._lights(scene)
+        for seat, mesh in enumerate(self._capacity.seats):
+            for own in (False, True)[: 1 + (self._meshes[mesh].colours is not None)]:
+                values |= _shown(base.look_path(seat, own), False)
+        for seat, placed in zip(self._capacity.seat(scene), scene.placed, strict=True):
+            values |= self._seated(seat, placed)
+        values |= self._shapes(scene) | self._lights(scene)
         self._stage.RemovePrim("/World")
         for path, value in values.items():
             self._stage.GetAttributeAtPath(path).Set(value)
         self._layer.Export(str(self._folder / name))
         return self._folder / name
 
-    def _part(self, scene: Scene) -> _Values:
-        mesh, material, pose, own = self._mesh, scene.part_material, scene.world_from_part, scene.keeps_own_colours
-        values = _shown(base.PAINTED, pose is not None and not own)
-        if mesh.colours is not None:
-            values |= _shown(base.OWN_LOOK, pose is not None and own)
-        if pose is None:
-            return values
-        values |= _placed(base.PART, pose @ rigid(translation=mesh.part.centre))
-        if not own or mesh.colours is None:
-            return values | _look(base.PAINTED, material)
+    def _seated(self, seat: int, placed: Placed) -> _Values:
+        mesh, material, path = (
+            self._meshes[placed.mesh],
+            placed.material,
+            base.look_path(seat, placed.keeps_own_colours),
+        )
+        pose = placed.world_from_mesh @ rigid(translation=mesh.part.centre)
+        values = _shown(path) | _placed(base.slot_path("seat", seat), pose)
+        if not placed.keeps_own_colours or mesh.colours is None:
+            return values | _look(path, material)
         if mesh.texture is not None:
-            return values | _look(base.OWN_LOOK, material, base.OWN_TEXTURE)
+            return values | _look(path, material, base.own_texture_file(placed.mesh))
         colours = Vt.Vec3fArray.FromNumpy((mesh.colours / 255 * material.colour).clip(0, 1) ** GAMMA)
-        return values | _gloss(base.OWN_LOOK, material) | {f"{base.OWN_LOOK}.primvars:displayColor": colours}
+        return values | _gloss(path, material) | {f"{path}.primvars:displayColor": colours}
 
     def _shapes(self, scene: Scene) -> _Values:
         values: _Values = {}

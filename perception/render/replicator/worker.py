@@ -118,7 +118,7 @@ class Studio:
             print(f"No frame of {self._shape} yet: {shapes}", flush=True)
             return None
         rgb, depth, ids = arrays
-        table, labels = segments["info"]["idToLabels"], np.zeros(self._shape, np.uint8)
+        table, labels = segments["info"]["idToLabels"], np.zeros(self._shape, np.uint16)
         for key, path in table.items():  # Ids may change from frame to frame.
             if path in self._labelled:
                 labels[ids.reshape(self._shape) == int(key)] = 1 + self._labelled.index(path)
