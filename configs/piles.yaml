@@ -1,6 +1,6 @@
 # For `render`: piles in a bin, seen from above. Train on them with bin_picking.yaml.
 scene:
-  part: {instances: [4, 14]}
+  part: {instances: [4, 18]}
   bin: {share: 1}
   view: {elevation_deg: [55, 90], roll_deg: [-180, 180], distance: [4, 12]}
   clutter: {occluded_share: 0.1}

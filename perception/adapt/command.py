@@ -37,7 +37,16 @@ _TRAINER_DEFAULTS = {
     "log_every_n_steps": 10,
     "use_distributed_sampler": False,
 }
-_DECIDING_DATA_KEYS = ("batch_size", "real_batch_size", "seed", "curriculum", "augment", "photos")
+_DECIDING_DATA_KEYS = (
+    "batch_size",
+    "real_batch_size",
+    "seed",
+    "curriculum",
+    "augment",
+    "photos",
+    "inputs",
+    "depth_noise",
+)
 _NOISE = (
     "num_workers",
     "sys.argv",

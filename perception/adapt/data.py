@@ -1,8 +1,9 @@
 """The Lightning data module: renders from disk, photos in memory."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,21 +14,23 @@ from perception.adapt.few_labels import load_labelled
 from perception.adapt.mix import Mix, PhotoConfig
 from perception.adapt.photos import Photo, Sighting, find_camera, load_photos, split_photos
 from perception.adapt.processes import own_frames
-from perception.adapt.samples import plain_sample
+from perception.adapt.samples import depth_sample, plain_sample
 from perception.adapt.self_training import survey
-from perception.adapt.stream import Batches, BatchStream
+from perception.adapt.stream import Batches, BatchStream, training_view
 from perception.console import say
 from perception.encoder.augment import AugmentConfig
+from perception.encoder.depth import DepthNoiseConfig
 from perception.encoder.frames import torch_locator
 from perception.errors import UserError, require
 from perception.formats.bop import Frame, find_scene, read_scene_images, read_targets
 from perception.formats.configs import build
 from perception.formats.dataset import Dataset, is_dataset
+from perception.formats.depth import depth_files
 from perception.formats.files import fingerprint
 from perception.formats.images import IMAGE_SUFFIXES
 from perception.machine import cores
 from perception.runtime.maps import Optics
-from perception.scene.config import ViewRanges
+from perception.scene.config import SceneConfig
 
 _MOST_HELD_OUT = 128
 
@@ -48,6 +51,8 @@ class EncoderData(LightningDataModule):
         curriculum: Share of the run over which augmentation and occlusion widen to their full ranges.
         augment: Changes made to every training image.
         photos: How the photos are mixed into the labelled images.
+        inputs: What the encoder sees. With depth, each photo needs a depth image.
+        depth_noise: Faults added to the rendered depth.
     """
 
     def __init__(
@@ -64,6 +69,8 @@ class EncoderData(LightningDataModule):
         curriculum: float = 0.0,
         augment: AugmentConfig = AugmentConfig(),  # noqa: B008 - LightningCLI reads the defaults from it.
         photos: PhotoConfig = PhotoConfig(),  # noqa: B008
+        inputs: Literal["rgb", "depth", "rgbd"] = "rgb",
+        depth_noise: DepthNoiseConfig = DepthNoiseConfig(),  # noqa: B008
     ) -> None:
         super().__init__()
         require(min(batch_size, real_batch_size) >= 2, "data.batch_size and data.real_batch_size must be at least 2.")
@@ -72,6 +79,7 @@ class EncoderData(LightningDataModule):
         self.batch_size, self.real_batch_size, self.seed, self.augment = batch_size, real_batch_size, seed, augment
         self.workers = (0 if cores() <= 4 else min(cores() // 4, 12)) if workers is None else workers
         self.labelled, self.curriculum, self.photo_config = labelled, curriculum, photos
+        self.inputs, self.depth_noise = inputs, depth_noise
         self.photos_from: int | None = None
         """The step from which real pixels reach training."""
         self._sightings: list[Sighting] = []
@@ -91,6 +99,11 @@ class EncoderData(LightningDataModule):
                 "robot's camera there, with its camera.json, or train without them: -c configs/source_only.yaml."
             )
         require(not problems, "\n".join(problems))
+        require(
+            self.mixes_photos or not self.labelled, "data.labelled needs an RGB encoder of one part. Set it to null."
+        )
+        if self.real and not self.mixes_photos:
+            say("With several parts or depth, photos reach training only through methods that align, such as DANN.")
         if self._labelled_views:
             say(f"Training also on {len(self._labelled_views)} labelled real views from {self.labelled}.")
 
@@ -101,15 +114,28 @@ class EncoderData(LightningDataModule):
         return dataset
 
     @cached_property
+    def _scene(self) -> SceneConfig:
+        return build(SceneConfig, self.dataset.manifest.config["scene"], str(self.synthetic))
+
+    @cached_property
     def optics(self) -> Optics:
-        view = build(ViewRanges, self.dataset.manifest.config["scene"]["view"], str(self.synthetic))
-        return Optics(view.size, (view.look_span[0] * view.look_span[1]) ** 0.5, view.find_span[0] * view.size)
+        view = self._scene.view
+        crowded = self._scene.part.instances[1] > 1 and self.dataset.manifest.inputs["backend"] != "bop"
+        span = (view.look_span[0] * view.look_span[1]) ** 0.5
+        return Optics(view.size, span, view.find_span[0] * view.size, self.inputs, crowded)
+
+    @property
+    def mixes_photos(self) -> bool:
+        """Surveys and photo patches take each photo to show one part at most, and have no depth to paste."""
+        return self.inputs == "rgb" and not self.optics.crowded and len(self.dataset.object_ids) == 1
 
     @cached_property
     def _split(self) -> tuple[list[Photo], list[Photo]]:
         if self.real is None:
             return [], []
-        return split_photos(load_photos(self.real, find_camera(self.real, self.camera), self.photo_config.most))
+        depths = depth_files(self.inputs, self.camera or self.real / "camera.json")
+        photos = load_photos(self.real, find_camera(self.real, self.camera), self.photo_config.most, depths)
+        return split_photos(photos) if self.mixes_photos else (photos, [])
 
     @property
     def photos(self) -> list[Photo]:
@@ -155,7 +181,7 @@ class EncoderData(LightningDataModule):
         return Batches(
             dataset,
             own_frames(dataset.shard_starts, self._training_frames, dataset.looks, rank, ranks),
-            self.optics.size,
+            self._scene.view,
             self.augment,
             self._mix,
             size,
@@ -165,10 +191,13 @@ class EncoderData(LightningDataModule):
             self._trainer.max_steps,
             self.seed,
             rank,
+            None if self.inputs == "rgb" else self.depth_noise,
         )
 
     def train_dataloader(self) -> DataLoader:
         trainer, config = self._trainer, self.photo_config
+        if not self.mixes_photos:
+            config = replace(config, surveys=[], background_share=0, occluder_share=0, decoy_share=0)
         step = max(trainer.global_step, self._resumed_at)
         surveys = [round(share * trainer.max_steps) for share in config.surveys] if self.real else []
         # A resumed run may have another length, and so have jumped over its first survey.
@@ -189,7 +218,10 @@ class EncoderData(LightningDataModule):
 
     def val_dataloader(self) -> DataLoader:
         held_out = range(self._training_frames, len(self.dataset))
-        samples: Any = [plain_sample(self.dataset[index], self.dataset.mesh.part) for index in held_out]
+        frames = [training_view(self.dataset, index, self._scene.view, [8, index]) for index in held_out]
+        samples: Any = [plain_sample(frame, self.dataset.parts) for frame in frames]
+        for sample, frame in zip(samples, frames, strict=True) if self.inputs != "rgb" else ():
+            sample |= depth_sample(frame, frame.depth, np.eye(2, 3), self.optics.size)
         return DataLoader(samples, batch_size=32)
 
     def test_dataloader(self) -> Any:

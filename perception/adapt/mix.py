@@ -100,9 +100,12 @@ class Mix:
             return maker.decoy_view(*self.patches.decoy(rng), self._optics.span, rng)
         return None
 
+    def any_photo(self, rng: np.random.Generator) -> Photo:
+        return self._photos[int(rng.integers(len(self._photos)))]
+
     def unlabelled(self, maker: SampleMaker, rng: np.random.Generator) -> np.ndarray:
         """A real image (S, S, 3) for alignment: of the part where it has been found, as renders are."""
-        rgb = self._photos[int(rng.integers(len(self._photos)))].rgb
+        rgb = self.any_photo(rng).rgb
         if min(rgb.shape[:2]) > maker.size and rng.random() < min(0.9, len(self._sighted) / ENOUGH_PHOTOS):
             frame, warp = maker.frame_photo(self._sighted, rng)
             return maker.cut(frame.rgb, warp)

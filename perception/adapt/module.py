@@ -15,6 +15,7 @@ from perception.adapt.optimizer import MuonAdamW, rate_factor
 from perception.adapt.pictures import log_pictures, wants_pictures
 from perception.console import say
 from perception.encoder.augment import recolour, to_float
+from perception.encoder.depth import relief
 from perception.encoder.frames import torch_locator
 from perception.encoder.network import Activations, Encoder, NetworkConfig
 from perception.encoder.targets import supervised_losses
@@ -80,13 +81,14 @@ class EncoderModule(LightningModule):
     def _first_encoder(self) -> Encoder:
         if self.stored is not None:
             return Encoder.rebuild(self.stored)
-        part, optics = self.data.dataset.mesh.part, self.data.optics
+        parts, optics = self.data.dataset.parts, self.data.optics
         if self.start_from is None:
-            return Encoder(self.network, part, optics, np.random.default_rng(self.data.seed))
+            return Encoder(self.network, parts, optics, np.random.default_rng(self.data.seed))
         encoder = Encoder.rebuild(read_checkpoint(self.start_from, "encoder"))
+        stored, wanted = (fingerprint(*(part.vertices for part in side)) for side in (encoder.parts, parts))
         require(
-            encoder.optics == optics and fingerprint(encoder.part.vertices) == fingerprint(part.vertices),
-            f"{self.start_from} is for another mesh or other view sizes than {self.data.synthetic}. "
+            encoder.optics == optics and stored == wanted,
+            f"{self.start_from} is for another mesh, other inputs or other views than {self.data.synthetic}. "
             "Give model.start_from an encoder of the same part.",
         )
         return encoder
@@ -95,6 +97,8 @@ class EncoderModule(LightningModule):
         if hasattr(self, "encoder"):
             return
         self.encoder = self._first_encoder().train().to(memory_format=torch.channels_last)
+        inputs = self.encoder.optics.inputs
+        require(inputs == self.data.inputs, f"The checkpoint was trained on {inputs}. Set data.inputs to that.")
         self.teacher = copy.deepcopy(self.encoder).requires_grad_(False)
         """A running average of the encoder: much steadier than it, while the learning rate is high."""
         for method in self.methods:
@@ -104,6 +108,10 @@ class EncoderModule(LightningModule):
                 stage != "fit" or self.data.real or not method.uses_photos,
                 f"{type(method).__name__} adapts to photos, but data.real is null. Give a folder.",
             )
+            require(
+                inputs == "rgb" or type(method).restyle is Method.restyle,
+                f"{type(method).__name__} translates colour alone. Leave it out, or set data.inputs to rgb.",
+            )
             if stage == "fit" and method.uses_pairs and self.data.dataset.looks == 1:
                 say("The dataset has one look of each scene, so pairs differ only by augmentation. See `looks: 2`.")
 
@@ -112,6 +120,12 @@ class EncoderModule(LightningModule):
             deep, cells = self.encoder(images)
         return Activations(deep.float(), cells.float())
 
+    def _with_depth(self, images: Tensor, batch: dict[str, Tensor]) -> Tensor:
+        if "depth" not in batch:
+            return images
+        channels = [images] * (self.data.inputs == "rgbd") + [relief(batch["depth"], batch["focal"])]
+        return torch.cat(channels, dim=1).contiguous(memory_format=torch.channels_last)
+
     def training_step(self, batch: dict[str, Tensor], _: int) -> Tensor:
         generator = torch.Generator(self.device).manual_seed(int(batch["seed"]))
         step = Step(self, batch, self.global_step / self.trainer.max_steps, generator)
@@ -119,6 +133,7 @@ class EncoderModule(LightningModule):
         for method in methods:
             images = method.restyle(images, step)
         images = recolour(images, self.data.augment.narrowed(float(batch["width"])), generator)
+        images = self._with_depth(images, batch)
         for method in methods:
             images = method.perturb(images, step)
         # Labelled and real images go through together, so that they share batch statistics.
@@ -147,7 +162,7 @@ class EncoderModule(LightningModule):
             average.lerp_(value, pull) if value.is_floating_point() else average.copy_(value)
 
     def validation_step(self, batch: dict[str, Tensor], _: int) -> None:
-        cells = self(to_float(batch["image"])).cells
+        cells = self(self._with_depth(to_float(batch["image"]), batch)).cells
         said, true = self.encoder.votes(cells).mask_logit > 0, batch["mask"] > 0.5
         points = self.encoder.surface(cells[batch["on_part"]])[0]
         close = (points - batch["surface"][batch["on_part"]]).norm(dim=-1) < 0.05
@@ -160,6 +175,7 @@ class EncoderModule(LightningModule):
 
     def on_test_start(self) -> None:
         self._locator = torch_locator(self.encoder)
+        require(not self._locator.reports_all, "`test` scores one part in a frame. Use `export`, and then `evaluate`.")
         self._errors: list[PoseErrors | None] = []
 
     def test_step(self, batch: tuple[SceneImage, list[Target]], _: int) -> None:
@@ -167,7 +183,7 @@ class EncoderModule(LightningModule):
         part = self.encoder.part
         truths = [target.camera_from_part for target in countable(targets, part)]
         rgb, camera = image.read()
-        estimate = self._locator.locate(rgb, camera)
+        estimate = self._locator.locate(rgb, camera, depth=image.read_depth(self.data.inputs, rgb))
         self._errors += match_targets(estimate.camera_from_part if estimate else None, truths, part, camera)
 
     def on_test_epoch_end(self) -> None:
@@ -179,7 +195,9 @@ class EncoderModule(LightningModule):
         for name, weight in self.named_parameters():
             if not weight.requires_grad:
                 continue
-            muon = self.muon and weight.ndim == 4 and weight.shape[1] > 3  # Not the first convolution.
+            muon = (
+                self.muon and weight.ndim == 4 and weight.shape[1] > (6 if self.data.inputs == "rgbd" else 3)
+            )  # Not the first convolution.
             groups.setdefault((name.startswith("encoder.backbone"), muon), []).append(weight)
         optimizer = MuonAdamW(
             (

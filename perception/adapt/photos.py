@@ -10,6 +10,7 @@ import numpy as np
 from perception.console import say
 from perception.errors import require
 from perception.formats.cameras import check_frame_size, guess_camera, read_camera
+from perception.formats.depth import DepthFiles
 from perception.formats.images import list_images, read_images
 from perception.geometry.camera import Camera
 
@@ -23,6 +24,7 @@ ENOUGH_PHOTOS = 20
 class Photo:
     rgb: np.ndarray
     camera: Camera
+    depth: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -58,18 +60,21 @@ def find_camera(folder: Path, camera: Path | None) -> Camera | None:
     return read_camera(camera or beside)
 
 
-def load_photos(folder: Path, camera: Camera | None, most: int) -> list[Photo]:
+def load_photos(folder: Path, camera: Camera | None, most: int, depths: DepthFiles | None = None) -> list[Photo]:
     """Up to `most` photos, evenly spread through the folder."""
     paths, photos = list_photos(folder), []
     chosen = np.unique(np.linspace(0, len(paths) - 1, min(most, len(paths))).round().astype(int))
     for path, rgb in read_images([paths[index] for index in chosen]):
         lens = camera or guess_camera(rgb)
         check_frame_size(rgb, lens, path)
+        rgb, depth = depths.read(path, rgb) if depths else (rgb, None)
         factor = _LONGEST_SIDE / max(lens.width, lens.height)
         if factor < 1:
             lens = lens.scaled(factor)
             rgb = cv2.resize(rgb, (lens.width, lens.height), interpolation=cv2.INTER_AREA)
-        photos.append(Photo(rgb, lens))
+            if depth is not None:
+                depth = cv2.resize(depth, (lens.width, lens.height), interpolation=cv2.INTER_NEAREST_EXACT)
+        photos.append(Photo(rgb, lens, depth))
     return photos
 
 

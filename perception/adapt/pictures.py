@@ -33,7 +33,8 @@ def _coloured(surface: Tensor, mask: Tensor, size: torch.Size) -> Tensor:
 def log_pictures(module: Any, images: Tensor, cells: Tensor, batch: dict[str, Tensor]) -> None:
     """Rows of inputs, the surface that the network sees in them, and for labelled ones the truth."""
     labelled, size = len(batch["mask"]), images.shape[2:]
-    said = _coloured(module.encoder.surface(cells)[0], module.encoder.votes(cells).mask_logit.sigmoid(), size)
-    truth = _coloured(batch["surface"], batch["on_part"], size)
+    encoder, images = module.encoder, images[:, -3:]
+    said = _coloured(encoder.from_atlas(encoder.surface(cells)[0])[1], encoder.votes(cells).mask_logit.sigmoid(), size)
+    truth = _coloured(encoder.from_atlas(batch["surface"])[1], batch["on_part"], size)
     log_sheet(module, "labelled: input, output, truth", [images[:labelled], said[:labelled], truth])
     log_sheet(module, "unlabelled: input, output", [images[labelled:], said[labelled:]])

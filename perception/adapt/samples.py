@@ -1,12 +1,15 @@
 """Makes training images and their targets from renders and photos."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
+import torch
 
 from perception.adapt.patches import Patches, occluder
 from perception.encoder.augment import AugmentConfig
+from perception.encoder.depth import depth_planes
 from perception.encoder.targets import blank_targets, dense_targets, to_cells
 from perception.formats.bop import Frame
 from perception.geometry.part import Part
@@ -16,10 +19,23 @@ Framed = tuple[Frame, np.ndarray]
 """A frame, and the (2, 3) `image_from_frame` that cuts a training image from it."""
 
 
-def plain_sample(frame: Frame, part: Part) -> Sample:
+def _visible(frame: Frame) -> np.ndarray:
+    """(H, W) float32, 1 on any part."""
+    return sum((instance.visible for instance in frame.instances), np.zeros(frame.depth.shape, np.float32))
+
+
+def depth_sample(frame: Frame, depth: np.ndarray, warp: np.ndarray, size: int) -> Sample:
+    """What `relief` needs, for the image that `warp` cuts. `depth` (H, W) is the frame's, as sensed."""
+    planes = depth_planes(torch.from_numpy(depth)).numpy()
+    return {
+        "depth": cv2.warpAffine(planes, warp, (size, size), borderMode=cv2.BORDER_REPLICATE).transpose(2, 0, 1),
+        "focal": np.array(frame.camera.fx * np.hypot(*warp[0, :2]), np.float32),
+    }
+
+
+def plain_sample(frame: Frame, parts: Sequence[Part]) -> Sample:
     """A frame as it is, for validation."""
-    visible = frame.instances[0].visible if frame.instances else np.zeros(frame.depth.shape)
-    targets = dense_targets(frame, part, np.eye(2, 3), visible.astype(np.float32))
+    targets = dense_targets(frame, parts, np.eye(2, 3), _visible(frame))
     return {"image": frame.rgb, "mask_weight": np.ones_like(targets["mask"]), **targets}
 
 
@@ -39,7 +55,7 @@ def _blend(front: np.ndarray, back: np.ndarray, cover: np.ndarray) -> np.ndarray
 
 @dataclass(frozen=True)
 class SampleMaker:
-    part: Part
+    parts: Sequence[Part]
     size: int
     augment: AugmentConfig
     patches: Patches | None
@@ -74,9 +90,7 @@ class SampleMaker:
     def compose(self, frame: Frame, warp: np.ndarray, rendered: bool, rng: np.random.Generator) -> Sample:
         # Black corners on every render would give it away. A few teach what lies past the edge of a frame.
         image = self.cut(frame.rgb, warp, cv2.BORDER_CONSTANT if rng.random() < 0.15 else cv2.BORDER_REPLICATE)
-        visible = np.zeros((self.size, self.size), np.float32)
-        if frame.instances:
-            visible = self.cut(frame.instances[0].visible.astype(np.float32), warp)
+        visible = self.cut(_visible(frame), warp)
         weight = np.ones_like(to_cells(visible))
         behind = image
         if self.patches and rng.random() < self.background_share * (1 if rendered else 0.5):
@@ -90,5 +104,5 @@ class SampleMaker:
         if self.patches and rng.random() < self.occluder_share:
             cover = occluder(visible, rng)
             image, visible = _blend(self.patches.draw(self.size, rng)[0], image, cover), visible * (1 - cover)
-        targets = dense_targets(frame, self.part, warp, visible)
+        targets = dense_targets(frame, self.parts, warp, visible)
         return {"image": image, "mask_weight": weight, "rendered": np.array(rendered), **targets}

@@ -13,7 +13,8 @@ from perception.geometry.part import Part
 from perception.geometry.poses import invert, rigid, transform
 from perception.geometry.raster import draw_depth
 from perception.geometry.views import View, cut_view, look_view
-from perception.runtime.locator import Estimate, Locator
+from perception.runtime.estimate import Estimate
+from perception.runtime.locator import Locator
 from perception.runtime.maps import Optics, carry_cells
 
 _WIDE_ZOOM = 0.42

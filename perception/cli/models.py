@@ -41,14 +41,16 @@ def _predict(options: Namespace) -> None:
     from perception.runtime import load_locator
 
     locator = load_locator(options.model)
-    for shot, estimate in predict(
-        locator, options.source, options.camera, options.csv, options.overlay, _threshold(options), options.plane
+    outputs = options.csv, options.overlay
+    for shot, found in predict(
+        locator, options.source, options.camera, *outputs, _threshold(options), options.plane, options.masks
     ):
-        if estimate is None:
+        if not found:
             print(f"{shot.name}: not found", flush=True)
-        else:
-            x, y, z = estimate.camera_from_part[:3, 3]
-            print(f"{shot.name}: origin at {x:.3f} {y:.3f} {z:.3f} m, confidence {estimate.confidence:.2f}", flush=True)
+        for estimate in found:
+            (x, y, z), which = estimate.camera_from_part[:3, 3], f"part {estimate.object_id}, " * locator.reports_all
+            place = f"origin at {x:.3f} {y:.3f} {z:.3f} m"
+            print(f"{shot.name}: {which}{place}, confidence {estimate.confidence:.2f}", flush=True)
 
 
 def _evaluate(options: Namespace) -> None:
@@ -91,6 +93,7 @@ def add_commands(commands: Any) -> None:
     predict.add_argument("source", type=Path, help="an image, folder, BOP scene, video, or a live camera's number")
     predict.add_argument("--camera", type=Path, help="intrinsics (default: the scene's, or a camera.json nearby)")
     predict.add_argument("--csv", type=Path, metavar="FILE", help="write poses in BOP's results format")
+    predict.add_argument("--masks", type=Path, metavar="DIR", help="write PNGs that are N on a frame's Nth result")
 
     evaluate = shared.add_command(commands, "evaluate", "Score an encoder on a scene, or a policy on a task", _evaluate)
     evaluate.add_argument("model", type=Path, help="encoder.onnx or policy.onnx")

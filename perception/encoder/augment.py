@@ -14,7 +14,7 @@ from perception.formats.configs import check_bounds
 
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # Or importing it asks the network for a newer version.
 
-_AMOUNTS = ("shift", "blur_share", "jpeg_share", "noise")
+_AMOUNTS = ("shift", "blur_share", "jpeg_share", "noise", "vignetting")
 _FACTORS = ("zoom", "part_gain", "exposure", "white_balance", "gamma", "saturation")
 
 
@@ -42,6 +42,8 @@ class AugmentConfig:
     """Largest gamma, or its inverse."""
     saturation: float = 1.45
     """Largest change of saturation, up or down."""
+    vignetting: float = 0.0
+    """Largest share of the light that is lost across an image. Small views see little of it, so it is off."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 0, 1, *_AMOUNTS)
@@ -93,6 +95,13 @@ def recolour(images: Tensor, config: AugmentConfig, generator: torch.Generator) 
     images = images.contiguous()  # Broadcasting over three interleaved channels is several times slower.
     images = enhance.adjust_saturation_with_gray_subtraction(images, factor(config.saturation))
     images = enhance.adjust_gamma(images.clamp(min=1e-3), factor(config.gamma), factor(config.exposure))
+    if config.vignetting:  # The lens's axis may be anywhere in a view, or beside it.
+        down, across = (
+            (torch.linspace(-1, 1, side, device=images.device) - 4 * uniform(1, 1) + 2).square()
+            for side in images.shape[2:]
+        )
+        off_axis = down[..., None] + across[:, :, None]
+        images = images * (1 - config.vignetting * uniform(1, 1, 1) * off_axis / off_axis.amax((2, 3), keepdim=True))
     noise = torch.randn(images.shape, generator=generator, device=images.device) * config.noise * uniform(1, 1, 1) ** 2
     images = (images * factor(config.white_balance, 3, 1, 1) + noise).clamp(0, 1)
     return images.contiguous(memory_format=torch.channels_last)

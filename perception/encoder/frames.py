@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from perception.encoder.depth import depth_planes, relief
 from perception.encoder.network import Encoder
 from perception.runtime.locator import Locator
 
 
 def cut_views(frame: Tensor, camera: Tensor, views: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """Images (B, 3, h, w) in 0 to 1, from the inputs that `runtime.maps.network_inputs` makes.
+    """Images (B, C, h, w) of a frame (H, W, C), from the inputs that `runtime.maps.network_inputs` makes.
 
     Each pixel is the mean of 2 x 2 bilinear samples, which keeps reduced views from aliasing.
     """
@@ -30,8 +31,19 @@ def cut_views(frame: Tensor, camera: Tensor, views: Tensor, rows: Tensor, column
     # The views are stacked as one tall grid, so that the frame is not copied for each.
     tall = grid.reshape(1, -1, grid.shape[2], 2)
     samples = functional.grid_sample(frame.permute(2, 0, 1)[None].float(), tall, align_corners=False)
-    pixels = functional.avg_pool2d(samples, 2).reshape(3, views.shape[0], rows.shape[0], columns.shape[0])
-    return pixels.transpose(0, 1) / 255
+    pixels = functional.avg_pool2d(samples, 2).reshape(frame.shape[2], views.shape[0], rows.shape[0], columns.shape[0])
+    return pixels.transpose(0, 1)
+
+
+def cut_relief(depth: Tensor, camera: Tensor, views: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """The `relief` (B, 3, h, w) of views of a depth image (H, W)."""
+    logs, valid = cut_views(depth_planes(depth), camera, views, rows, columns).unbind(1)
+    # A view measures depth along its own axis.
+    along = (
+        views[:, 2, 0, None, None] * columns + views[:, 2, 1, None, None] * rows[:, None] + views[:, 2, 2, None, None]
+    )
+    planes = torch.stack([logs - valid * along.clamp(min=1e-6).log(), valid], dim=1)
+    return relief(planes, 1 / views[:, :, 0].square().sum(dim=1).sqrt())
 
 
 class FrameEncoder(nn.Module):
@@ -40,9 +52,18 @@ class FrameEncoder(nn.Module):
         self.encoder = encoder
 
     def forward(
-        self, frame: Tensor, camera: Tensor, views: Tensor, rows: Tensor, columns: Tensor
+        self,
+        *,
+        frame: Tensor | None = None,
+        camera: Tensor,
+        views: Tensor,
+        rows: Tensor,
+        columns: Tensor,
+        depth: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
-        return self.encoder.maps(cut_views(frame, camera, views, rows, columns))
+        images = [] if frame is None else [cut_views(frame, camera, views, rows, columns) / 255]
+        images += [] if depth is None else [cut_relief(depth, camera, views, rows, columns)]
+        return self.encoder.maps(torch.cat(images, dim=1) if len(images) > 1 else images[0])
 
     @torch.no_grad()
     def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
@@ -52,5 +73,5 @@ class FrameEncoder(nn.Module):
 
 def torch_locator(encoder: Encoder) -> Locator:
     """The robot's chain, on a frozen copy of `encoder`."""
-    shared = {id(encoder.part): encoder.part}
-    return Locator(FrameEncoder(copy.deepcopy(encoder, shared)).eval().run, encoder.part, encoder.optics)
+    shared = {id(part): part for part in encoder.parts}
+    return Locator(FrameEncoder(copy.deepcopy(encoder, shared)).eval().run, encoder.part, encoder.optics, encoder.parts)

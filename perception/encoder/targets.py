@@ -1,11 +1,13 @@
 """What each cell should say, and the losses that teach it."""
 
+from collections.abc import Sequence
+
 import cv2
 import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
-from perception.encoder.network import REFERENCE_SIZE, Encoder
+from perception.encoder.network import REFERENCE_SIZE, Encoder, to_atlas
 from perception.formats.bop import Frame
 from perception.geometry.camera import cell_centres
 from perception.geometry.part import Part
@@ -39,32 +41,37 @@ def blank_targets(mask: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-def dense_targets(frame: Frame, part: Part, image_from_frame: np.ndarray, visible: np.ndarray) -> dict[str, np.ndarray]:
+def dense_targets(
+    frame: Frame, parts: Sequence[Part], image_from_frame: np.ndarray, visible: np.ndarray
+) -> dict[str, np.ndarray]:
     """Targets for an image that was cut from `frame`.
 
     `image_from_frame` (2, 3) is the similarity that cut it, and `visible` (S, S) float32 the share of each of
-    its pixels that still shows the part. The targets are on (h, w) cells:
-    `mask`; `on_part`, where the others apply; `surface` (3), in diameters from the centre; `offset` (2); `log_size`.
+    its pixels that still shows a part. The targets are on (h, w) cells:
+    `mask`; `on_part`, where the others apply; `surface` (3), in the atlas; `offset` (2); `log_size`.
     """
     mask = to_cells(visible)
     targets = blank_targets(mask)
     if not frame.instances:
         return targets
-    instance, camera = frame.instances[0], frame.camera
+    camera, ids = frame.camera, [part.object_id for part in parts]
     linear, shift = image_from_frame[:, :2], image_from_frame[:, 2]
     cells = cell_centres(mask.shape, STRIDE)
     sources = (cells - shift) @ np.linalg.inv(linear).T
     column, row = np.rint(sources).astype(int).clip(0, (camera.width - 1, camera.height - 1)).transpose(2, 0, 1)
-    on_part = (mask > 0.4) & instance.visible[row, column]
-    # The exact ray through the cell, with the nearest depth: any error lies along the line of sight.
-    seen = camera.rays(sources[on_part]) * frame.depth[row, column][on_part, None]
-    pose = canonical_twin(part, instance.camera_from_part, image_turn(image_from_frame))
-    centre = transform(pose, part.centre)
-    size = camera.fx * part.diameter / centre[2] * np.hypot(*linear[0])
-    targets["on_part"] = on_part
-    targets["surface"][on_part] = (transform(invert(pose), seen) - part.centre) / part.diameter
-    targets["offset"][:] = (linear @ camera.project(centre) + shift - cells) / size
-    targets["log_size"][:] = np.log(size / REFERENCE_SIZE)
+    for instance in frame.instances:
+        own, index = (mask > 0.4) & instance.visible[row, column], ids.index(instance.object_id)
+        if not own.any():
+            continue
+        # The exact ray through the cell, with the nearest depth: any error lies along the line of sight.
+        seen, part = camera.rays(sources[own]) * frame.depth[row[own], column[own], None], parts[index]
+        pose = canonical_twin(part, instance.camera_from_part, image_turn(image_from_frame))
+        centre = transform(pose, part.centre)
+        size = camera.fx * part.diameter / centre[2] * np.hypot(*linear[0])
+        targets["on_part"] |= own
+        targets["surface"][own] = to_atlas(transform(invert(pose), seen), parts, index)
+        targets["offset"][own] = (linear @ camera.project(centre) + shift - cells[own]) / size
+        targets["log_size"][own] = np.log(size / REFERENCE_SIZE)
     return targets
 
 

@@ -20,7 +20,7 @@ from perception.robot.cell import Cell, Stage
 from perception.robot.environment import Environment
 from perception.robot.reach import Reach
 from perception.runtime.controller import Controller
-from perception.runtime.locator import Estimate
+from perception.runtime.estimate import Estimate
 from perception.scene.description import Scene
 
 Glimpse = tuple[np.ndarray, Estimate | None]

@@ -1,5 +1,6 @@
 """An estimate drawn on its frame."""
 
+import colorsys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,9 +8,9 @@ import numpy as np
 
 from perception.errors import require
 from perception.geometry.camera import Camera
-from perception.geometry.drawing import GREEN, MAGENTA, draw_axes, draw_caption, draw_pose
+from perception.geometry.drawing import GREEN, MAGENTA, draw_axes, draw_caption, draw_outline, draw_pose
 from perception.geometry.part import Part
-from perception.runtime.locator import Estimate
+from perception.runtime.estimate import Estimate, instance_map
 
 
 def check_overlay_folder(overlays: Path | None, source: Path) -> None:
@@ -17,7 +18,7 @@ def check_overlay_folder(overlays: Path | None, source: Path) -> None:
     if overlays is not None:
         folder, inputs = overlays.resolve(), source.resolve()
         among = folder == inputs.parent if inputs.is_file() else folder.is_relative_to(inputs)
-        require(not among, f"--overlay {overlays} is among the input images. Give another folder.")
+        require(not among, f"{overlays} is among the input images. Give another folder.")
 
 
 def overlay(
@@ -31,4 +32,17 @@ def overlay(
         draw_pose(image, part, estimate.camera_from_part, camera, GREEN)
         draw_axes(image, part, estimate.camera_from_part, camera)
     draw_caption(image, "not found" if estimate is None else f"confidence {estimate.confidence:.2f}")
+    return image
+
+
+def overlay_all(rgb: np.ndarray, camera: Camera, parts: Sequence[Part], estimates: Sequence[Estimate]) -> np.ndarray:
+    """Each instance's visible mask in a colour of its own, with its axes."""
+    image, segments, by_id = rgb.copy(), instance_map(estimates, camera), {part.object_id: part for part in parts}
+    for number in range(1, len(estimates) + 1):
+        colour = np.array(colorsys.hsv_to_rgb(number * 0.382 % 1, 0.9, 255))
+        image[segments == number] = 0.6 * image[segments == number] + 0.4 * colour
+        draw_outline(image, segments == number, tuple(colour.astype(int).tolist()))
+    for estimate in estimates:
+        draw_axes(image, by_id[estimate.object_id], estimate.camera_from_part, camera)
+    draw_caption(image, f"{len(estimates)} found")
     return image

@@ -9,12 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from perception.errors import UserError, require
-from perception.evaluate.overlay import check_overlay_folder, overlay
+from perception.evaluate.overlay import check_overlay_folder, overlay, overlay_all
 from perception.formats.bop import is_scene, read_scene_images, result_line, results_file, scene_id
 from perception.formats.cameras import check_frame_size, read_camera
+from perception.formats.depth import depth_files
 from perception.formats.images import VIDEO_SUFFIXES, list_images, read_image, read_images, read_video, write_image
 from perception.geometry.camera import Camera
-from perception.runtime.locator import Estimate, Locator
+from perception.runtime.estimate import Estimate, instance_map
+from perception.runtime.locator import Locator
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,14 @@ class Shot:
     image_id: int
     rgb: np.ndarray
     camera: Camera
+    depth: np.ndarray | None = None
 
 
-def _camera_for(source: Path, given: Path | None) -> Camera:
+def _camera_for(source: Path, given: Path | None) -> Path:
     """The given camera file, or a camera.json among the images or one folder up."""
     folder = source if source.is_dir() else source.parent
     for path in [given] if given else filter(Path.is_file, [folder / "camera.json", folder.parent / "camera.json"]):
-        return read_camera(path)
+        return path
     raise UserError(f"There is no camera.json beside {source}, and poses need intrinsics. Give them with --camera.")
 
 
@@ -42,7 +45,7 @@ def _image_ids(paths: list[Path]) -> dict[Path, int]:
     return ids | {path: number for number, path in enumerate(others, max(ids.values(), default=-1) + 1)}
 
 
-def read_shots(source: Path, camera_file: Path | None) -> Iterator[Shot]:
+def read_shots(source: Path, camera_file: Path | None, inputs: str = "rgb") -> Iterator[Shot]:
     """A `source` that is a number, and no file, is that live camera."""
     live = str(source).isdecimal() and not source.exists()
     require(live or source.exists(), f"{source} does not exist. Give an image, a folder, a video or a camera's number.")
@@ -50,19 +53,45 @@ def read_shots(source: Path, camera_file: Path | None) -> Iterator[Shot]:
         given = read_camera(camera_file) if camera_file else None
         for image in read_scene_images(source):
             rgb, camera = image.read()
-            yield Shot(image.path.stem, scene_id(source), image.image_id, rgb, given or camera)
+            yield Shot(
+                image.path.stem, scene_id(source), image.image_id, rgb, given or camera, image.read_depth(inputs, rgb)
+            )
         return
-    camera = _camera_for(source, camera_file)
+    camera_file = _camera_for(source, camera_file)
+    camera, depths = read_camera(camera_file), depth_files(inputs, camera_file)
+
+    def shot(path: Path, rgb: np.ndarray, name: str, image_id: int) -> Shot:
+        rgb, depth = depths.read(path, rgb) if depths else (rgb, None)
+        return Shot(name, 0, image_id, rgb, camera, depth)
+
     if live or source.suffix.lower() in VIDEO_SUFFIXES:
+        require(not depths, f"{source} has no depth, and the encoder needs it. Give a folder, or use the Python API.")
         for number, rgb in enumerate(read_video(int(str(source)) if live else source)):
             yield Shot(f"{number:06d}", 0, number, rgb, camera)
     elif source.is_dir():
         paths = list_images(source)
+        if depths:
+            paths = [path for path in paths if "depth" not in path.relative_to(source).parts[:-1]] or paths
         ids = _image_ids(paths)
         for path, rgb in read_images(paths):
-            yield Shot(path.relative_to(source).as_posix(), 0, ids[path], rgb, camera)
+            yield shot(path, rgb, path.relative_to(source).as_posix(), ids[path])
     else:
-        yield Shot(source.name, 0, _image_ids([source])[source], read_image(source), camera)
+        yield shot(source, read_image(source), source.name, _image_ids([source])[source])
+
+
+def _find(locator: Locator, shot: Shot, min_confidence: float, plane: Sequence[float] | None) -> list[Estimate]:
+    arguments = shot.rgb, shot.camera, min_confidence, plane, shot.depth
+    return locator.locate_all(*arguments) if locator.reports_all else list(filter(None, [locator.locate(*arguments)]))
+
+
+def _drawn(locator: Locator, shot: Shot, found: list[Estimate]) -> np.ndarray:
+    if locator.reports_all:
+        return overlay_all(shot.rgb, shot.camera, locator.parts, found)
+    return overlay(shot.rgb, shot.camera, locator.part, found[0] if found else None)
+
+
+def _named(shot: Shot, suffix: str) -> str:
+    return shot.name.removesuffix(suffix) + suffix
 
 
 def predict(
@@ -73,22 +102,27 @@ def predict(
     overlays: Path | None,
     min_confidence: float,
     plane: Sequence[float] | None = None,
-) -> Iterator[tuple[Shot, Estimate | None]]:
-    """Yields each result as it is written."""
+    masks: Path | None = None,
+) -> Iterator[tuple[Shot, list[Estimate]]]:
+    """Yields each frame's results as they are written."""
     check_overlay_folder(overlays, source)
+    check_overlay_folder(masks, source)
     with ExitStack() as stack:
         results = None
-        for shot in read_shots(source, camera):
+        for shot in read_shots(source, camera, locator.optics.inputs):
             check_frame_size(shot.rgb, shot.camera, f"{source}: {shot.name}")
             started = time.perf_counter()
-            estimate = locator.locate(shot.rgb, shot.camera, min_confidence, plane)
+            found = _find(locator, shot, min_confidence, plane)
             seconds = time.perf_counter() - started
             if csv and results is None:  # Opened late, so that a wrong source leaves earlier results alone.
                 results = stack.enter_context(results_file(csv))
-            if results and estimate:
-                ids = shot.scene, shot.image_id, locator.part.object_id
-                results.write(result_line(*ids, estimate.confidence, estimate.camera_from_part, seconds))
+            if results:
+                results.writelines(
+                    result_line(shot.scene, shot.image_id, it.object_id, it.confidence, it.camera_from_part, seconds)
+                    for it in found
+                )
             if overlays:
-                name = shot.name if shot.name.endswith(".jpg") else f"{shot.name}.jpg"
-                write_image(overlays / name, overlay(shot.rgb, shot.camera, locator.part, estimate))
-            yield shot, estimate
+                write_image(overlays / _named(shot, ".jpg"), _drawn(locator, shot, found))
+            if masks:
+                write_image(masks / _named(shot, ".png"), instance_map(found, shot.camera))
+            yield shot, found

@@ -9,19 +9,12 @@ import numpy as np
 
 from perception.console import track
 from perception.errors import require
+from perception.evaluate.crowd import score_crowd
 from perception.evaluate.overlay import check_overlay_folder, overlay
 from perception.formats.bop import find_scene, read_scene_images, read_targets
 from perception.formats.images import read_image, write_image
-from perception.geometry.camera import Camera
-from perception.geometry.views import View
 from perception.metrics.pose import PoseErrors, countable, iou, match_targets, summarise
-from perception.runtime.locator import MIN_CONFIDENCE, Estimate, Locator
-from perception.runtime.maps import carry_cells
-
-
-def mask_in_frame(estimate: Estimate, camera: Camera) -> np.ndarray:
-    """(H, W) bool: the network's visible mask, carried from its close view back to an undistorted frame."""
-    return carry_cells(estimate.matches.mask, estimate.view, View(np.eye(3), camera)) > 0.5
+from perception.runtime.locator import MIN_CONFIDENCE, Locator
 
 
 def score_scene(
@@ -34,6 +27,11 @@ def score_scene(
 ) -> dict[str, Any]:
     scene = find_scene(folder)
     check_overlay_folder(overlays, scene / "rgb")
+    if locator.reports_all:
+        require(
+            object_id is None, "--object-id is for a model of one part. This one's ids are those it was rendered with."
+        )
+        return score_crowd(locator, scene, overlays, min_confidence, plane)
     part = locator.part if object_id is None else replace(locator.part, object_id=object_id)
     labels, images = read_targets(scene), read_scene_images(scene)
     targets = {image.image_id: countable(labels.get(image.image_id, []), part) for image in images}
@@ -46,14 +44,14 @@ def score_scene(
     overlaps = []
     for image in track(images, "Scoring", len(images)):
         rgb, camera = image.read()
-        estimate = locator.locate(rgb, camera, min_confidence, plane)
+        estimate = locator.locate(rgb, camera, min_confidence, plane, image.read_depth(locator.optics.inputs, rgb))
         truths = [target.camera_from_part for target in targets[image.image_id]]
         matched = match_targets(estimate.camera_from_part if estimate else None, truths, part, camera)
         errors += matched
         for target, error in zip(targets[image.image_id], matched, strict=True):
             if target.visible_mask:
                 truth = read_image(target.visible_mask)[..., 0] > 0
-                overlaps.append(iou(mask_in_frame(estimate, camera), truth) if estimate and error else 0.0)
+                overlaps.append(iou(estimate.mask, truth) if estimate and error else 0.0)
         if overlays:
             write_image(overlays / f"{image.image_id:06d}.jpg", overlay(rgb, camera, part, estimate, truths))
     scores = summarise(errors)

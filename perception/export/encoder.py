@@ -15,7 +15,7 @@ from perception.formats.models import encode_mesh, encode_metadata
 from perception.geometry.camera import Camera
 from perception.geometry.part import Mesh
 from perception.geometry.views import look_view, whole_view
-from perception.runtime.maps import OUTPUTS, STRIDE, network_inputs
+from perception.runtime.maps import STRIDE, network_inputs, output_names
 
 _INPUTS = {
     "frame": "(H, W, 3) uint8 RGB, as the camera gave it",
@@ -23,6 +23,7 @@ _INPUTS = {
     "views": "(B, 3, 3) from a view's pixel (x, y, 1) to a direction in the camera's frame",
     "rows": "(h,) 0, 1, ... h - 1, for views h pixels high; a multiple of 16",
     "columns": "(w,) likewise",
+    "depth": "(H, W) float32 metres along z, aligned to the frame; 0 where there is no reading",
 }
 _OUTPUTS = {
     "mask": "(B, h/4, w/4) chance that the part is visible",
@@ -31,6 +32,7 @@ _OUTPUTS = {
     "surface": "(B, h/4, w/4, 3) the point seen at each cell's centre, metres in the mesh's frame",
     "certainty": "(B, h/4, w/4) chance that the point is near the truth",
     "features": "(B, C) summary of the part's appearance",
+    "part": "(B, h/4, w/4) int64: which part the other outputs speak of, as an index into object_ids",
 }
 
 
@@ -42,12 +44,14 @@ def check_cases(encoder: Encoder) -> list[Inputs]:
         frame = cv2.resize(rng.integers(256, size=(12, 12, 3), dtype=np.uint8), (width, height))
         camera = replace(Camera.centred(width, height, 190.0), distortion=(-0.1, 0.02, 0.001, -0.002, 0.0))
         close = [look_view(np.array([x, 0.1, 1]), 0.3, encoder.optics.size, 0.9) for x in (-0.2, 0, 0.2)]
-        cases.append(network_inputs(frame, camera, [whole_view(camera, 0.5)] if cases else close))
+        depth = (1 + frame[..., 0] / 2000) * (frame[..., 1] > 40)
+        views = [whole_view(camera, 0.5)] if cases else close
+        cases.append(network_inputs(frame, camera, views, depth, encoder.optics.inputs))
     return cases
 
 
 def _mismatch(name: str, expected: np.ndarray, got: np.ndarray) -> float:
-    if name in ("surface", "certainty") and np.isfinite(got).all():
+    if name in ("surface", "certainty", "part") and np.isfinite(got).all():
         # Where two surface points tie, rounding picks the winner; so a few cells may differ outright.
         return float(np.quantile(np.abs(got - expected), 0.99)) * 10
     return largest_error(name, expected, got)
@@ -55,15 +59,19 @@ def _mismatch(name: str, expected: np.ndarray, got: np.ndarray) -> float:
 
 def export_encoder(checkpoint: dict[str, Any], path: Path) -> float:
     encoder = Encoder.rebuild(checkpoint)
+    cases, outputs = check_cases(encoder), output_names(len(encoder.parts))
     metadata = {
-        "inputs": _INPUTS,
-        "outputs": _OUTPUTS,
+        "inputs": {name: _INPUTS[name] for name in cases[0]},
+        "outputs": {name: _OUTPUTS[name] for name in outputs},
         "stride": STRIDE,
         "optics": plain(encoder.optics),
         "object_id": encoder.part.object_id,
         "diameter_m": encoder.part.diameter,
         "mesh": encode_mesh(Mesh(encoder.part)),
+        "object_ids": [part.object_id for part in encoder.parts],
+        "more_meshes": [encode_mesh(Mesh(part)) for part in encoder.parts[1:]],
     }
     free_axes = {"frame": {0: "H", 1: "W"}, "views": {0: "B"}, "rows": {0: "h"}, "columns": {0: "w"}}
+    free_axes["depth"] = free_axes["frame"]
     described = encode_metadata("encoder", metadata)
-    return write_graph(path, FrameEncoder(encoder), check_cases(encoder), free_axes, OUTPUTS, described, _mismatch)
+    return write_graph(path, FrameEncoder(encoder), cases, free_axes, outputs, described, _mismatch)

@@ -9,6 +9,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from perception.errors import require
+from perception.formats.depth import DepthFiles
 from perception.formats.files import expecting, numbers, read_json, write_json
 from perception.formats.images import list_images, read_image, write_image
 from perception.geometry.camera import NO_DISTORTION, Camera
@@ -58,6 +59,16 @@ class SceneImage:
     matrix: np.ndarray
     """(3, 3) intrinsics."""
     distortion: Sequence[float] = NO_DISTORTION
+    depth_scale: Any = 1.0
+    """As stored: it is checked only if depth is read."""
+
+    def read_depth(self, inputs: str, rgb: np.ndarray) -> np.ndarray | None:
+        """None for an encoder whose `inputs` are rgb."""
+        if inputs == "rgb":
+            return None
+        with expecting(self.path.parents[1] / "scene_camera.json", "a depth_scale in millimetres"):
+            scale = float(numbers(self.depth_scale))
+        return DepthFiles(scale, alone=False).read(self.path, rgb)[1]
 
     def read(self) -> tuple[np.ndarray, Camera]:
         rgb = read_image(self.path)
@@ -145,7 +156,11 @@ def read_scene_images(scene: Path) -> list[SceneImage]:
     source = scene / "scene_camera.json"
     with expecting(source, "a cam_K of nine numbers for each image id"):
         lenses = {
-            int(key): (numbers(value["cam_K"], 3, 3), numbers(value.get("distortion", NO_DISTORTION), 5).tolist())
+            int(key): (
+                numbers(value["cam_K"], 3, 3),
+                numbers(value.get("distortion", NO_DISTORTION), 5).tolist(),
+                value.get("depth_scale", 1),
+            )
             for key, value in read_json(source).items()
         }
         return [SceneImage(number, path, *lenses[number]) for number, path in sorted(paths.items())]
@@ -170,10 +185,17 @@ def read_targets(scene: Path) -> dict[int, list[Target]]:
     return targets
 
 
-def write_scene(scene: Path, frames: Iterable[Frame]) -> None:
+def write_depth(path: Path, depth: np.ndarray) -> None:
+    """In millimetres."""
+    write_image(path, np.rint(np.where(depth < 65, depth, 0) * 1000).astype(np.uint16))
+
+
+def write_scene(scene: Path, frames: Iterable[Frame], with_depth: bool = False) -> None:
     cameras, poses, infos = {}, {}, {}
     for number, frame in enumerate(frames):
         write_image(scene / "rgb" / f"{number:06d}.jpg", frame.rgb)
+        if with_depth:
+            write_depth(scene / "depth" / f"{number:06d}.png", frame.depth)
         for index, instance in enumerate(frame.instances):
             write_image(scene / "mask_visib" / f"{number:06d}_{index:06d}.png", instance.visible * np.uint8(255))
         cameras[number] = camera_record(frame.camera)

@@ -14,7 +14,7 @@ from perception.formats.files import check_version, encode_json, expecting, sha2
 from perception.formats.meshes import model_path, read_mesh
 from perception.formats.shards import frame_offsets, read_frame, read_poses
 from perception.formats.store import Store, open_store
-from perception.geometry.part import Mesh
+from perception.geometry.part import Mesh, Part
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -86,6 +86,14 @@ class Dataset:
     @property
     def mesh(self) -> Mesh:
         return self.meshes[0]
+
+    @property
+    def parts(self) -> list[Part]:
+        return [mesh.part for mesh in self.meshes]
+
+    @property
+    def whole_frames(self) -> bool:
+        return "camera" in self.manifest.inputs
 
     @property
     def looks(self) -> int:

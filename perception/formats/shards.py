@@ -15,13 +15,15 @@ from perception.formats.images import decode_image, encode_image
 from perception.geometry.camera import NO_DISTORTION, Camera
 
 _BLOCK = tarfile.BLOCKSIZE
+_BLANK_HEADER = tarfile.TarInfo().tobuf(tarfile.USTAR_FORMAT)
+_REST_OF_CHECKSUM = sum(b" " * 8 + _BLANK_HEADER[156:])
 
 
 def encode_mask(mask: np.ndarray) -> dict[str, list[int]]:
     """COCO's uncompressed run lengths: column by column, starting with a run of zeros."""
     flat = mask.ravel(order="F")
-    changes = np.flatnonzero(np.diff(flat, prepend=False))
-    return {"counts": np.diff(changes, prepend=0, append=flat.size).tolist(), "size": list(mask.shape)}
+    ends = np.concatenate([[0] * (1 + bool(flat[0])), np.flatnonzero(flat[1:] != flat[:-1]) + 1, [flat.size]])
+    return {"counts": (ends[1:] - ends[:-1]).tolist(), "size": list(mask.shape)}
 
 
 def decode_mask(runs: dict[str, list[int]]) -> np.ndarray:
@@ -60,15 +62,20 @@ def _decode(files: dict[str, bytes]) -> Frame:
     )
 
 
+def _header(name: str, size: int) -> bytes:
+    """As tarfile writes it, in a tenth of the time."""
+    start = name.encode().ljust(100, b"\0") + _BLANK_HEADER[100:124] + b"%011o\0" % size + _BLANK_HEADER[136:148]
+    return start + b"%06o\0 " % (sum(start) + _REST_OF_CHECKSUM) + _BLANK_HEADER[156:]
+
+
 def encode_shard(number: int, frames: Iterable[Frame], depth_step: float) -> bytes:
     """Keys are `SHARD_FRAME`, as BOP's are `SCENE_IMAGE`. `depth_step` is the metres in one depth count."""
     shard = io.BytesIO()
-    with tarfile.open(fileobj=shard, mode="w", format=tarfile.USTAR_FORMAT) as archive:
-        for index, frame in enumerate(frames):
-            for suffix, content in _encode(frame, depth_step).items():
-                member = tarfile.TarInfo(f"{number:06d}_{index:06d}.{suffix}")
-                member.size = len(content)
-                archive.addfile(member, io.BytesIO(content))
+    for index, frame in enumerate(frames):
+        for suffix, content in _encode(frame, depth_step).items():
+            name = f"{number:06d}_{index:06d}.{suffix}"
+            shard.writelines([_header(name, len(content)), content, bytes(-len(content) % _BLOCK)])
+    shard.write(bytes(2 * _BLOCK + -(shard.tell() + 2 * _BLOCK) % tarfile.RECORDSIZE))
     return shard.getvalue()
 
 

@@ -40,6 +40,12 @@ def draw_caption(image: np.ndarray, text: str) -> None:
     cv2.putText(image, text, (4, height + 3), cv2.FONT_HERSHEY_SIMPLEX, scale, WHITE, 1, cv2.LINE_AA)
 
 
+def depth_picture(depth: np.ndarray) -> np.ndarray:
+    """(H, W, 3) uint8 grey of depth (H, W): bright is near, and black has no reading."""
+    ends = np.quantile(depth[depth > 0], [0.01, 0.9]) if depth.any() else (0, 1)
+    return cv2.cvtColor((np.interp(depth, ends, (255, 50)) * (depth > 0)).astype(np.uint8), cv2.COLOR_GRAY2RGB)
+
+
 def contact_sheet(images: Sequence[np.ndarray], columns: int, width: int, height: int | None = None) -> np.ndarray:
     """A grid of cells, square unless `height` is given, with each image fitted into one."""
     height, gap = height or width, 2

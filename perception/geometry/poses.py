@@ -34,7 +34,8 @@ def rotation_about_z(angle: float) -> np.ndarray:
 
 def rotation_between(start: np.ndarray, end: np.ndarray) -> np.ndarray:
     """The smallest rotation (3, 3) that turns direction `start` to direction `end`."""
-    axis = np.cross(start, end)
+    (a, b, c), (x, y, z) = start.tolist(), end.tolist()  # np.cross takes ten times as long.
+    axis = np.array([b * z - c * y, c * x - a * z, a * y - b * x], float)
     angle = np.arctan2(np.linalg.norm(axis), np.dot(start, end))
     if np.linalg.norm(axis) < 1e-12:
         axis = np.cross(start, np.eye(3)[np.argmin(np.abs(start))])

@@ -16,6 +16,7 @@ from perception.geometry.raster import draw_depth
 _ADD_LIMIT = 0.1
 _MSSD_LIMITS = np.linspace(0.05, 0.5, 10)
 _MSPD_LIMITS = np.linspace(5, 50, 10)
+_DEPTH_LENIENCY = (1, 1, 0.3)  # One camera judges distance worst.
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,18 @@ def match_targets(
     errors = [pose_errors(estimate, truth, part, camera) for truth in truths]
     best = min(errors, key=lambda error: error.mssd)
     return [error if error is best else None for error in errors]
+
+
+def pair_up(estimates: Sequence[np.ndarray], truths: Sequence[np.ndarray], part: Part) -> list[int | None]:
+    """For each true pose, its estimate's index. Each estimate in turn takes the nearest one that is free and near."""
+    centres = np.reshape([transform(truth, part.centre) for truth in truths], (-1, 3))
+    paired: list[int | None] = [None] * len(truths)
+    for index, estimate in enumerate(estimates):
+        gaps = np.linalg.norm((centres - transform(estimate, part.centre)) * _DEPTH_LENIENCY, axis=1) / part.diameter
+        free = [at for at in np.argsort(gaps) if paired[at] is None and gaps[at] < _MSSD_LIMITS[-1]]
+        if free:
+            paired[free[0]] = index
+    return paired
 
 
 def summarise(errors: Sequence[PoseErrors | None]) -> dict[str, Any]:

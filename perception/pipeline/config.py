@@ -44,7 +44,16 @@ class RunConfig:
     def source_only(self) -> bool:
         return self.fit.get("data", {}).get("real", "") is None
 
+    @property
+    def inputs(self) -> str:
+        return self.fit.get("data", {}).get("inputs", "rgb")
+
     def __post_init__(self) -> None:
+        require(self.render.camera is None, "render.camera is set, but a run draws only small views. Leave it out.")
+        require(
+            self.inputs == "rgb" or (self.task == "none" and self.real),
+            f"fit.data.inputs is {self.inputs}, but the simulated cell has no depth. Give --real and --task none.",
+        )
         check_bounds(self, 0.1, inf, "minutes")
         devices = self.fit.get("trainer", {}).get("devices", 1)
         require(

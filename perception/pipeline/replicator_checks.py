@@ -10,6 +10,7 @@ import trimesh
 
 from perception.console import track
 from perception.errors import require
+from perception.formats.depth import valid_depth
 from perception.formats.meshes import diameter_of
 from perception.geometry.camera import Camera
 from perception.geometry.part import Mesh, Part
@@ -19,7 +20,7 @@ from perception.metrics.pose import iou
 from perception.pipeline.doctor import Finding, attempt
 from perception.render.backends import Replicator
 from perception.render.config import RenderConfig
-from perception.render.replicator.frames import covering_lens, valid_depth
+from perception.render.replicator.frames import covering_lens
 from perception.render.replicator.process import Capture, WorkerFailed
 from perception.render.replicator.renderer import ReplicatorRenderer
 from perception.render.replicator.usd_scene import GAMMA

@@ -9,7 +9,7 @@ from typing import Any
 from perception import __version__
 from perception.adapt.choice import BEST, CHOICE
 from perception.adapt.guard import Diverged
-from perception.adapt.photos import list_photos, load_photos
+from perception.adapt.photos import list_photos
 from perception.console import clock, say
 from perception.errors import require
 from perception.evaluate.episodes import score_policy
@@ -52,7 +52,7 @@ def _check_inputs(run: RunFolder, assets: Assets) -> Cell:
     camera = DEFAULT_CAMERA
     if not run.simulated:
         camera = read_camera(run.camera)
-        load_photos(run.photos, camera, 50)
+        stages.own_photos(run, 50)
     cell = Cell.around(assets.mesh.part, camera)
     task = stages.policy_config(run).task
     if run.config.task != "none":

@@ -8,7 +8,7 @@ import numpy as np
 from lightning import Callback
 
 from perception.adapt.command import run_command
-from perception.adapt.photos import load_photos
+from perception.adapt.photos import Photo, load_photos
 from perception.console import track
 from perception.evaluate.features import RESNET, load_extractor
 from perception.evaluate.gap import MIN_IMAGES, compare, embed_all
@@ -17,6 +17,7 @@ from perception.formats.bop import write_scene
 from perception.formats.cameras import read_camera, write_camera
 from perception.formats.configs import build, merged, write_yaml
 from perception.formats.dataset import Dataset
+from perception.formats.depth import depth_files
 from perception.formats.images import write_image
 from perception.geometry.drawing import contact_sheet
 from perception.geometry.part import Mesh
@@ -40,6 +41,10 @@ def take_stand_in_photos(run: RunFolder, mesh: Mesh) -> None:
         write_image(run.photos / f"{number:06d}.jpg", stage.snapshot(rng).rgb)
     write_scene(run.stand_in_scene, (stage.snapshot(rng) for _ in track(range(count), "Labelling others", count)))
     write_camera(run.camera, stage.cell.camera)  # Last, so that it marks the stage as done.
+
+
+def own_photos(run: RunFolder, most: int) -> list[Photo]:
+    return load_photos(run.photos, read_camera(run.camera), most, depth_files(run.config.inputs, run.camera))
 
 
 def fit_encoder(
@@ -73,7 +78,7 @@ def _close_renders(dataset: Dataset, locator: Locator, most: int) -> list[np.nda
     part, optics, found = locator.part, locator.optics, []
     for index in reversed(range(len(dataset))):
         frame = dataset[index]
-        for instance in frame.instances:
+        for instance in (it for it in frame.instances[:1] if it.object_id == part.object_id):
             size = frame.camera.fx * part.diameter / transform(instance.camera_from_part, part.centre)[2]
             found += [frame.rgb] * bool(size > 0.8 * optics.span * optics.size)
         if len(found) >= most:
@@ -83,8 +88,10 @@ def _close_renders(dataset: Dataset, locator: Locator, most: int) -> list[np.nda
 
 def examine_photos(run: RunFolder, locator: Locator, most: int, gap_images: int) -> dict[str, Any]:
     """What can be said without labels: how often the part is found, and how far its crops are from the renders."""
-    photos = load_photos(run.photos, read_camera(run.camera), most)
-    estimates = [locator.locate(photo.rgb, photo.camera) for photo in track(photos, "Examining photos", len(photos))]
+    photos = own_photos(run, most)
+    estimates = [
+        locator.locate(it.rgb, it.camera, depth=it.depth) for it in track(photos, "Examining photos", len(photos))
+    ]
     confidences = np.array([estimate.confidence if estimate else 0.0 for estimate in estimates])
     order = np.argsort(confidences, kind="stable")
     for name, chosen in (("least_confident", order[:_SHOWN]), ("most_confident", order[::-1][:_SHOWN])):
@@ -97,7 +104,7 @@ def examine_photos(run: RunFolder, locator: Locator, most: int, gap_images: int)
         if images:
             write_image(run / f"pictures/{name}.jpg", contact_sheet(images[:: -(-len(images) // 15)], 5, 124))
     gaps = {}
-    if min(len(crops), len(renders)) >= MIN_IMAGES:
+    if min(len(crops), len(renders)) >= MIN_IMAGES and locator.optics.inputs == "rgb":
         generic = [RESNET] if run.config.fit.get("model", {}).get("network", {}).get("pretrained", True) else []
         for features in [*generic, str(run / "encoder.onnx")]:
             extractor, name = load_extractor(features), Path(features).name

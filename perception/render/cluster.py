@@ -58,7 +58,9 @@ def _connected(address: str) -> Iterator[Any]:
 def _run(ray: Any, hire: Any, workers: int, todo: dict[int, range]) -> Shards:
     """Only an actor that has started gets a shard, since on a busy cluster some never start."""
     waiting, deaths = deque(todo.items()), 0
-    calls = {call: (actor, None) for call, actor in (hire() for _ in range(workers))}
+    calls: dict[Any, tuple[Any, tuple[int, range] | None]] = {
+        call: (actor, None) for call, actor in (hire() for _ in range(workers))
+    }
     idle: list[Any] = []
     while waiting or any(task for _, task in calls.values()):
         (call,), _ = ray.wait(list(calls))
@@ -73,7 +75,8 @@ def _run(ray: Any, hire: Any, workers: int, todo: dict[int, range]) -> Shards:
             deaths += 1
             require(deaths <= _DEATHS_FOR_EACH_WORKER * workers, f"Ray's workers keep dying: {error}")
             say("A Ray worker died. Another takes its place.")
-            waiting += [task] * bool(task)
+            if task:
+                waiting.append(task)
             call, actor = hire()
             calls[call] = actor, None
         while idle and waiting:

@@ -24,26 +24,17 @@ from perception.formats.files import fingerprint
 from perception.formats.images import read_image
 from perception.geometry.camera import Camera
 from perception.geometry.part import Part
-from perception.geometry.poses import invert, rigid, rotation_between, transform
+from perception.geometry.poses import invert, rigid, transform
 from perception.geometry.raster import draw_depth
-from perception.geometry.views import View, cut_view, look_view
+from perception.geometry.views import View, cut_view
 from perception.machine import cores
 from perception.render.backends import Frames
 from perception.render.config import RenderConfig
 from perception.scene.assets import Assets
-from perception.scene.config import ViewRanges
-from perception.scene.sampler import framing
+from perception.scene.framing import random_view
 
 _VIEWS_IN_A_ROW = 2  # Of one label: decoding its image costs more than cutting a view.
 _LEAST_AGREEMENT = 0.5
-
-
-def _random_view(centre: np.ndarray, diameter: float, ranges: ViewRanges, rng: np.random.Generator) -> View:
-    """Close or wide, as a render is. `centre` (3,) is the part's, in the camera frame."""
-    spans, shift = framing(ranges, rng)
-    facing = look_view(centre, diameter, ranges.size, float(np.exp(rng.uniform(*np.log(spans)))))
-    towards_part = np.append(rng.uniform(-1, 1, 2) * shift * ranges.size, facing.lens.fx)
-    return View(facing.camera_from_view @ rotation_between(towards_part, np.array([0, 0, 1.0])), facing.lens)
 
 
 def _cut(rgb: np.ndarray, seen: np.ndarray, camera: Camera, target: Target, part: Part, view: View) -> Frame:
@@ -120,4 +111,4 @@ class BopScenes:
                 rgb, camera = image.read()
                 seen, centre = _read_seen(target, camera), transform(target.camera_from_part, part.centre)
             rng = np.random.default_rng([config.seed, 1, number])
-            yield _cut(rgb, seen, camera, target, part, _random_view(centre, part.diameter, config.scene.view, rng))
+            yield _cut(rgb, seen, camera, target, part, random_view(centre, part.diameter, config.scene.view, rng))

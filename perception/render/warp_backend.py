@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import cv2
 import mujoco
 import mujoco_warp
 import numpy as np
@@ -16,9 +17,10 @@ from scipy.spatial.transform import Rotation
 from perception.formats.bop import Frame, Instance, in_view
 from perception.geometry.camera import Camera
 from perception.geometry.poses import invert, rigid
-from perception.render.warp_model import PART_GROUP, build_model
+from perception.render.warp_masks import Subject, WholeMasks
+from perception.render.warp_model import build_model
 from perception.scene.assets import Assets
-from perception.scene.description import SOLIDS, Capacity, Placed, Scene
+from perception.scene.description import SOLIDS, Capacity, Scene
 
 warp.config.log_level = warp.LOG_WARNING
 
@@ -60,7 +62,7 @@ class WarpRenderer:
         self._parts, self._capacity = [mesh.part for mesh in assets.part_meshes], capacity
         width, height = capacity.width, capacity.height
         self._device = warp.get_device(f"cuda:{gpu % cuda_devices()}" if cuda_devices() else "cpu")
-        pixels_per_launch = 4_000_000 if self._device.is_cuda else 75_000
+        pixels_per_launch = 4_000_000 if self._device.is_cuda else 150_000
         self.batch = batch or max(1, pixels_per_launch // (width * height))
         self._shape = (self.batch, height, width)
         self._slots = ["plane", "plane", *SOLIDS * capacity.solids]
@@ -78,27 +80,20 @@ class WarpRenderer:
         with warp.ScopedDevice(self._device):
             self._model = mujoco_warp.put_model(host, batch_sizes=dict.fromkeys(_MODEL_FIELDS, self.batch))
             self._data = mujoco_warp.make_data(host, nworld=self.batch)
-            common = {
-                "nworld": self.batch,
-                "cam_res": (width, height),
-                "use_precomputed_rays": lens is not None,
-                "enable_backface_culling": False,  # Users' meshes have holes and flipped faces.
-                "render_seg": True,
-            }
-            self._everything = mujoco_warp.create_render_context(
-                host, render_rgb=True, render_depth=True, use_shadows=True, **common
-            )
-            self._part_alone = mujoco_warp.create_render_context(
+            self._context = mujoco_warp.create_render_context(
                 host,
-                render_rgb=False,
-                render_depth=False,
-                use_textures=False,
-                enabled_geom_groups=[PART_GROUP],
-                **common,
+                nworld=self.batch,
+                cam_res=(width, height),
+                render_rgb=True,
+                render_depth=True,
+                render_seg=True,
+                use_shadows=True,
+                use_precomputed_rays=lens is not None,
+                enable_backface_culling=False,  # Users' meshes have holes and flipped faces.
             )
             if lens:
-                _bend_rays(self._everything, host.cam_fovy[0], lens)
-                _bend_rays(self._part_alone, host.cam_fovy[0], lens)
+                _bend_rays(self._context, host.cam_fovy[0], lens)
+            self._whole_masks = WholeMasks(assets.bodies, (height, width), lens)
         self._targets = {name: getattr(self._model, name) for name in _MODEL_FIELDS}
         self._targets |= {name: getattr(self._data, name) for name in _DATA_FIELDS}
         self._values = {name: target.numpy().copy() for name, target in self._targets.items()}
@@ -114,43 +109,42 @@ class WarpRenderer:
             self._place_camera(scene, values)
             self._place_lights(scene, values)
         self._values["geom_xpos"][len(scenes) :] = _PARKED[:3, 3]
-        for name, target in self._targets.items():
-            target.assign(self._values[name])
-        ids = self._geom_ids(self._everything)
-        rgb = self._everything.rgb_data.numpy().view(np.uint8).reshape(*self._shape, 4)[..., 2::-1]
-        depth = self._everything.depth_data.numpy().reshape(self._shape)
-        labelled = [self._labelled(scene) for scene in scenes]
-        wholes = self._whole_masks([list(geoms) for geoms in labelled])
-        frames = []
-        for world, scene in enumerate(scenes):
-            camera_from_world, instances = invert(scene.world_from_camera), []
-            for whole, (geom, placed) in zip(wholes, labelled[world].items(), strict=False):
-                pose, visible = camera_from_world @ placed.world_from_mesh, ids[world] == geom
-                instances.append(Instance(self._parts[placed.mesh].object_id, pose, whole[world] | visible, visible))
-            frames.append(Frame(rgb[world].copy(), depth[world].copy(), scene.camera, in_view(instances)))
-        return frames
-
-    def _geom_ids(self, context: Any) -> np.ndarray:
-        """Draws, and returns (B, H, W), which is -1 where there is nothing."""
+        context, subjects = (
+            self._context,
+            [it for world, scene in enumerate(scenes) for it in self._subjects(world, scene)],
+        )
         with warp.ScopedDevice(self._device):
+            for name, target in self._targets.items():
+                target.assign(self._values[name])
             mujoco_warp.refit_bvh(self._model, self._data, context)
             mujoco_warp.render(self._model, self._data, context)
-        return context.seg_data.numpy()[..., 0].reshape(self._shape)
+            wholes = self._whole_masks(context.seg_data, subjects)
+        rgb = context.rgb_data.numpy().view(np.uint8).reshape(*self._shape, 4)
+        depth, geoms = (
+            context.depth_data.numpy().reshape(self._shape),
+            context.seg_data.numpy()[..., 0].reshape(self._shape),
+        )
+        instances: list[list[Instance]] = [[] for _ in scenes]
+        for it, whole in zip(subjects, wholes, strict=True):
+            object_id = self._parts[it.part].object_id
+            instances[it.world].append(Instance(object_id, it.camera_from_part, whole, geoms[it.world] == it.geom))
+        return [
+            Frame(
+                cv2.cvtColor(rgb[world], cv2.COLOR_BGRA2RGB),
+                depth[world].copy(),
+                scene.camera,
+                in_view(instances[world]),
+            )
+            for world, scene in enumerate(scenes)
+        ]
 
-    def _labelled(self, scene: Scene) -> dict[int, Placed]:
-        seated = zip(self._capacity.seat(scene), scene.placed, strict=True)
-        return {geom: placed for geom, placed in seated if placed.mesh < len(self._parts)}
-
-    def _whole_masks(self, geoms: list[list[int]]) -> list[np.ndarray]:
-        """(B, H, W) of each world's first geom with nothing in front of it, then of its second, and so on."""
-        positions, masks = self._values["geom_xpos"], []
-        for turn in range(max(map(len, geoms))):
-            alone = np.full_like(positions, _PARKED[:3, 3])
-            for world, own in enumerate(geoms):
-                alone[world, own[turn : turn + 1]] = positions[world, own[turn : turn + 1]]
-            self._data.geom_xpos.assign(alone)
-            masks.append(self._geom_ids(self._part_alone) >= 0)
-        return masks
+    def _subjects(self, world: int, scene: Scene) -> list[Subject]:
+        camera_from_world = invert(scene.world_from_camera)
+        return [
+            Subject(world, geom, placed.mesh, scene.camera, camera_from_world @ placed.world_from_mesh)
+            for geom, placed in zip(self._capacity.seat(scene), scene.placed, strict=True)
+            if placed.mesh < len(self._parts)
+        ]
 
     def _place_geoms(self, scene: Scene, values: dict[str, np.ndarray]) -> None:
         first_shape, seats = len(self._capacity.seats), self._capacity.seat(scene)

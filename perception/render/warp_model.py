@@ -10,8 +10,6 @@ from perception.geometry.part import Mesh
 from perception.render.surfaces import corner_normals
 from perception.scene.assets import Assets
 
-PART_GROUP = 1
-
 
 def bake_colours(mesh: Mesh) -> tuple[np.ndarray, np.ndarray]:
     """A texture, and coordinates (F, 3, 2) for each face's corners, since MuJoCo has no vertex colours.
@@ -68,7 +66,7 @@ def build_model(assets: Assets, seats: Sequence[int], slots: list[str], lights: 
         geom = spec.worldbody.add_geom(material=f"material{index}", contype=0, conaffinity=0, size=[1, 1, 1])
         geom.type = getattr(mujoco.mjtGeom, f"mjGEOM_{kind.upper()}")
         if kind == "mesh":
-            geom.meshname, geom.group = f"mesh{seats[index]}", PART_GROUP * (seats[index] < len(assets.bodies))
+            geom.meshname = f"mesh{seats[index]}"
     for _ in range(lights):
         spec.worldbody.add_light(type=mujoco.mjtLightType.mjLIGHT_DIRECTIONAL)
     spec.worldbody.add_camera()

@@ -10,7 +10,7 @@ from perception.formats.files import sha256
 from perception.formats.models import open_model
 from perception.geometry.camera import Camera
 from perception.runtime.belief import Belief
-from perception.runtime.locator import Estimate
+from perception.runtime.estimate import Estimate
 from perception.runtime.onnx_encoder import load_locator
 
 

@@ -1,6 +1,7 @@
 """Where in a frame the part might be, from the cells' votes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,7 +13,10 @@ SMALLEST_SHARE = 1 / 18
 """The smallest diameter searched for, over the frame's longer side."""
 _LEVEL_RATIO = 0.55
 _VOTES_PER_VIEW = 200
+_VOTES_IN_A_CROWD = 700
 _MASK_FLOOR = 0.1
+_LEAST_IN_A_CROWD = 0.015  # Of a cluster's weight: less is a stray vote, and not worth a look.
+_OWN_REACH = 0.2  # Diameters.
 
 
 def search_views(camera: Camera, optics: Optics) -> list[View]:
@@ -25,18 +29,25 @@ def search_views(camera: Camera, optics: Optics) -> list[View]:
     return views
 
 
-def _votes(view: View, maps: Maps, diameter: float) -> tuple[np.ndarray, np.ndarray]:
+def _votes(view: View, maps: Maps, diameter: float, crowded: bool) -> tuple[np.ndarray, np.ndarray]:
     """Centres (N, 3) in the camera frame, and weights (N,) that sum to about the visible share of the part's box."""
     cells = np.argsort(-maps.mask, axis=None)[:_VOTES_PER_VIEW]
     cells = cells[maps.mask.ravel()[cells] > _MASK_FLOOR]
+    thinning = 1
+    if crowded:  # The surest cells would all be on a few of the parts.
+        cells = np.flatnonzero(maps.mask > 0.5)
+        thinning = 1 + len(cells) // _VOTES_IN_A_CROWD
+        cells = cells[::thinning]
     sizes = maps.size.ravel()[cells].astype(float)
     centres = view.rays(maps.centre.reshape(-1, 2)[cells]) * (view.lens.fx * diameter / sizes)[:, None]
-    return centres, np.square(maps.mask.ravel()[cells] * STRIDE / sizes)
+    return centres, thinning * np.square(maps.mask.ravel()[cells] * STRIDE / sizes)
 
 
-def likely_centres(views: Sequence[View], maps: Sequence[Maps], diameter: float, most: int) -> list[np.ndarray]:
+def likely_centres(
+    views: Sequence[View], maps: Sequence[Maps], diameter: float, most: int, crowded: bool = False
+) -> list[np.ndarray]:
     """Up to `most` clusters of votes, the strongest first, each as a centre (3,) in the camera frame."""
-    votes = [_votes(view, view_maps, diameter) for view, view_maps in zip(views, maps, strict=True)]
+    votes = [_votes(view, view_maps, diameter, crowded) for view, view_maps in zip(views, maps, strict=True)]
     centres, weights = (np.concatenate(parts) for parts in zip(*votes, strict=True))
     distances = np.linalg.norm(centres, axis=1)
     directions = centres / distances[:, None]
@@ -46,6 +57,14 @@ def likely_centres(views: Sequence[View], maps: Sequence[Maps], diameter: float,
     found: list[np.ndarray] = []
     while len(found) < most and weights.any():
         peak = np.argmax((closeness @ weights) * (weights > 0))
+        if crowded and closeness[peak] @ weights < _LEAST_IN_A_CROWD:
+            break
         found.append(np.average(centres, axis=0, weights=closeness[peak] * weights))
         weights = weights * (closeness[peak] < 0.05)
     return found
+
+
+def middle_part_only(view: View, maps: Maps) -> Maps:
+    """With the mask cut to the cells that vote for the middle of a close view."""
+    astray = np.linalg.norm(maps.centre - (view.lens.cx, view.lens.cy), axis=-1) / (_OWN_REACH * maps.size)
+    return replace(maps, mask=maps.mask * np.exp(-0.5 * astray**4))

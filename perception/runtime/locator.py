@@ -1,12 +1,15 @@
 """From a raw frame to a pose: find, look, PnP. Training, scoring and the robot share this one chain."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from perception.errors import require
 from perception.formats.cameras import check_frame_size
+from perception.formats.depth import valid_depth
 from perception.geometry.camera import Camera, cell_centres
 from perception.geometry.part import Part
 from perception.geometry.pnp import refine_pose, solve_pose
@@ -15,74 +18,110 @@ from perception.geometry.support import rest_on, unit_plane
 from perception.geometry.symmetry import match_twins
 from perception.geometry.views import View, look_view
 from perception.runtime.contour import Matches, fit_contour
-from perception.runtime.finder import likely_centres, search_views
+from perception.runtime.depth_fit import fit_depth
+from perception.runtime.estimate import Estimate, distinct
+from perception.runtime.finder import likely_centres, middle_part_only, search_views
 from perception.runtime.maps import STRIDE, Maps, Network, Optics, network_inputs
 
 MIN_CONFIDENCE = 0.2
 """Below this, an estimate is not reported by default."""
-_CANDIDATES = 4
+_CANDIDATES, _CANDIDATES_IN_A_CROWD = 4, 64
 _TOLERANCE = 1 / 28  # Of a view's side: how far off a match may be and still count.
 _SOLVER_STRICTNESS = 0.6  # The pose rests on the best matches; its confidence counts the fair ones too.
 # Zoom and roll of the last looks. Their cells fall on different points, and their errors partly cancel.
 _LAST_LOOKS = ((1.05, 0.0), (1.14, 0.17), (1.14, -0.17), (0.98, 0.08), (0.98, -0.08))
 
 
-@dataclass(frozen=True)
-class Estimate:
-    camera_from_part: np.ndarray
-    """(4, 4), metres, of the mesh in its own origin and axes."""
-    confidence: float
-    """0 to 1: how much of the part is seen and agrees with the pose. Not a calibrated probability."""
-    matches: Matches
+class Locator:
+    """For `part`, which is one of the encoder's `parts`."""
+
+    def __init__(self, network: Network, part: Part, optics: Optics, parts: Sequence[Part] = ()) -> None:
+        self._network, self.part, self.optics, self.parts = network, part, optics, list(parts) or [part]
+        self.probes = part.surface_points(256, np.random.default_rng(0))  # Fixed, so that poses repeat.
+        self._depth: np.ndarray | None = None
 
     @property
-    def view(self) -> View:
-        """A close view of the part."""
-        return self.matches.view
+    def reports_all(self) -> bool:
+        """Whether the encoder was trained for more than one instance of one part."""
+        return self.optics.crowded or len(self.parts) > 1
 
-
-class Locator:
-    def __init__(self, network: Network, part: Part, optics: Optics) -> None:
-        self._network, self.part, self.optics = network, part, optics
-        self.probes = part.surface_points(256, np.random.default_rng(0))  # Fixed, so that poses repeat.
+    @cached_property
+    def _each_part(self) -> list["Locator"]:
+        return [Locator(self._network, part, self.optics, self.parts) for part in self.parts]
 
     def locate(
         self,
-        frame: np.ndarray,
+        frame: np.ndarray | None,
         camera: Camera,
         min_confidence: float = MIN_CONFIDENCE,
         plane: Sequence[float] | None = None,
+        depth: np.ndarray | None = None,
     ) -> Estimate | None:
         """The part's pose in `frame`, (H, W, 3) uint8 RGB, or None if it is not found.
 
         `plane` is a table that it may lie on: a, b, c, d of ax + by + cz + d = 0, in the camera's frame, in metres.
+        `depth` is (H, W) float metres along z, aligned to the frame. An encoder of depth alone needs no frame.
         """
-        table = None if plane is None else unit_plane(plane)
-        best = self.settle(frame, camera, self.guesses(frame, camera), min_confidence)
-        if best is None or table is None:
-            return best
-        return replace(best, camera_from_part=rest_on(table, self.part, best.camera_from_part))
+        table, rgb, locator = None if plane is None else unit_plane(plane), self._rgb(frame, camera), self._given(depth)
+        return locator._rested(locator.settle(rgb, camera, locator.guesses(rgb, camera), min_confidence), table)
 
-    def guesses(self, frame: np.ndarray, camera: Camera) -> list[Estimate]:
+    def locate_all(
+        self,
+        frame: np.ndarray | None,
+        camera: Camera,
+        min_confidence: float = MIN_CONFIDENCE,
+        plane: Sequence[float] | None = None,
+        depth: np.ndarray | None = None,
+    ) -> list[Estimate]:
+        """Every instance of each of the encoder's parts, the surest first. The arguments are those of `locate`."""
+        table, rgb, found = None if plane is None else unit_plane(plane), self._rgb(frame, camera), []
+        for locator in (one._given(depth) for one in self._each_part):
+            for guess in distinct(locator.guesses(rgb, camera, _CANDIDATES_IN_A_CROWD)):
+                if guess.confidence >= min_confidence / 3:
+                    found.append(locator._rested(locator.settle(rgb, camera, [guess], min_confidence), table))
+        return distinct(filter(None, found))
+
+    def _rgb(self, frame: np.ndarray | None, camera: Camera) -> np.ndarray:
+        require(frame is not None or self.optics.inputs == "depth", "The encoder needs a colour frame. Give one.")
+        return np.zeros((camera.height, camera.width, 3), np.uint8) if frame is None else frame
+
+    def _given(self, depth: np.ndarray | None) -> "Locator":
+        """A locator for one frame, which has that frame's depth."""
+        if depth is None:
+            return self
+        require(
+            depth.ndim == 2 and depth.dtype.kind == "f",
+            f"The depth is {depth.dtype} {depth.shape}. Give (height, width) floats, in metres.",
+        )
+        locator = copy.copy(self)
+        locator._depth = valid_depth(depth)
+        return locator
+
+    def _rested(self, estimate: Estimate | None, table: np.ndarray | None) -> Estimate | None:
+        if estimate is None or table is None:
+            return estimate
+        return replace(estimate, camera_from_part=rest_on(table, self.part, estimate.camera_from_part))
+
+    def guesses(self, frame: np.ndarray, camera: Camera, most: int = _CANDIDATES) -> list[Estimate]:
         """A rough pose for each place that looks like the part, the likeliest first."""
         require(
             frame.dtype == np.uint8 and frame.ndim == 3 and frame.shape[2] == 3,
             f"The frame is {frame.dtype} {frame.shape}. Give (height, width, 3) uint8 RGB.",
         )
         check_frame_size(frame, camera, "The frame")
-        diameter = self.part.diameter
-        wide = search_views(camera, self.optics)
-        centres = likely_centres(wide, [self.see(frame, camera, [view])[0] for view in wide], diameter, _CANDIDATES)
-        views = [self.close_view(centre) for centre in centres]
+        if self._depth is not None:
+            check_frame_size(self._depth, camera, "The depth")
+        diameter, wide = self.part.diameter, search_views(camera, self.optics)
+        seen = [self.see(frame, camera, [view])[0] for view in wide]
+        views = [self.close_view(centre) for centre in likely_centres(wide, seen, diameter, most, self.optics.crowded)]
         # The wide views place the part roughly; a first look centres it.
         views = [
             self.close_view(centre)
-            for view, maps in zip(views, self.see(frame, camera, views), strict=True)
+            for view, maps in zip(views, self._see_closely(frame, camera, views), strict=True)
             for centre in likely_centres([view], [maps], diameter, 1)
         ]
-        guesses = [
-            self._solve([view], [maps]) for view, maps in zip(views, self.see(frame, camera, views), strict=True)
-        ]
+        seen = self._see_closely(frame, camera, views)
+        guesses = [self._solve(camera, [view], [maps]) for view, maps in zip(views, seen, strict=True)]
         return sorted(filter(None, guesses), key=lambda guess: -guess.confidence)
 
     def settle(
@@ -97,26 +136,37 @@ class Locator:
             best = last
         if best.confidence < min_confidence:
             return None
-        pose = fit_contour(frame, camera, self.part, best.camera_from_part, best.matches)
-        return replace(best, camera_from_part=pose)
+        fit, image = (fit_contour, frame) if self._depth is None else (fit_depth, self._depth)
+        return replace(best, camera_from_part=fit(image, camera, self.part, best.camera_from_part, best.matches))
 
     def look(
         self, frame: np.ndarray, camera: Camera, centre: np.ndarray, looks: Sequence[tuple[float, float]]
     ) -> Estimate | None:
         """One pose from close views of `centre` (3,), each with a zoom and a roll."""
         views = [self.close_view(centre, zoom, roll) for zoom, roll in looks]
-        return self._solve(views, self.see(frame, camera, views))
+        return self._solve(camera, views, self._see_closely(frame, camera, views))
 
     def close_view(self, centre: np.ndarray, zoom: float = 1.0, roll: float = 0.0) -> View:
         return look_view(centre, self.part.diameter, self.optics.size, self.optics.span * zoom, roll)
 
     def see(self, frame: np.ndarray, camera: Camera, views: Sequence[View]) -> list[Maps]:
-        """The network's outputs for views of one size."""
+        """The network's outputs for views of one size. The masks show only this part."""
         if not views:
             return []
-        return [Maps(*one) for one in zip(*self._network(network_inputs(frame, camera, views)), strict=True)]
+        inputs = self.optics.inputs
+        require(
+            inputs == "rgb" or self._depth is not None,
+            f"The encoder was trained on {inputs}, and there is no depth image here. Use one trained on rgb.",
+        )
+        outputs = self._network(network_inputs(frame, camera, views, self._depth, inputs))
+        seen, own = [Maps(*one) for one in zip(*outputs, strict=True)], self.parts.index(self.part)
+        return [maps if maps.part is None else replace(maps, mask=maps.mask * (maps.part == own)) for maps in seen]
 
-    def _solve(self, views: Sequence[View], maps: Sequence[Maps]) -> Estimate | None:
+    def _see_closely(self, frame: np.ndarray, camera: Camera, views: Sequence[View]) -> list[Maps]:
+        seen = self.see(frame, camera, views)
+        return list(map(middle_part_only, views, seen)) if self.optics.crowded else seen
+
+    def _solve(self, camera: Camera, views: Sequence[View], maps: Sequence[Maps]) -> Estimate | None:
         """One pose from the matches of all the views, gathered in the first."""
         main = views[0]
         cells = cell_centres(maps[0].mask.shape, STRIDE)
@@ -147,4 +197,6 @@ class Locator:
         plausible = float(np.exp(-0.5 * (np.log(size / expected) / 0.5) ** 4))
         confidence = plausible * support / np.sqrt(claimed * max(claimed, len(covered)))
         gathered = Matches(main, maps[0].mask, points, pixels, weights / len(views), strict)
-        return Estimate(rigid(main.camera_from_view) @ view_from_part, float(confidence), gathered)
+        return Estimate(
+            rigid(main.camera_from_view) @ view_from_part, float(confidence), self.part.object_id, gathered, camera
+        )

@@ -23,6 +23,10 @@ class Optics:
     """The part's diameter over that side, in a typical close view."""
     smallest: float
     """The smallest diameter at which the part was seen, pixels."""
+    inputs: str = "rgb"
+    """Or depth, or rgbd."""
+    crowded: bool = False
+    """Whether a view could show several parts."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +45,16 @@ class Maps:
     """(h, w) chance that `surface` is near the truth."""
     features: np.ndarray
     """(C,) a summary of the part's appearance."""
+    part: np.ndarray | None = None
+    """(h, w) which of the encoder's parts shows. One that has a single part does not say."""
 
 
-OUTPUTS = tuple(Maps.__dataclass_fields__)
+def output_names(parts: int) -> list[str]:
+    return list(Maps.__dataclass_fields__)[: None if parts > 1 else -1]
+
+
 Network = Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]]
-"""From `network_inputs` to one batched array for each of OUTPUTS."""
+"""From `network_inputs` to one batched array for each of `output_names`."""
 
 
 def carry_cells(cells: np.ndarray, seen_in: View, view: View, border: int = cv2.BORDER_CONSTANT) -> np.ndarray:
@@ -55,12 +64,15 @@ def carry_cells(cells: np.ndarray, seen_in: View, view: View, border: int = cv2.
     return cv2.remap(cells.astype(np.float32), *places, cv2.INTER_LINEAR, None, border)
 
 
-def network_inputs(frame: np.ndarray, camera: Camera, views: Sequence[View]) -> dict[str, np.ndarray]:
+def network_inputs(
+    frame: np.ndarray, camera: Camera, views: Sequence[View], depth: np.ndarray | None = None, inputs: str = "rgb"
+) -> dict[str, np.ndarray]:
     """The graph's inputs, for views of one size."""
     return {
-        "frame": np.ascontiguousarray(frame),
+        **({} if inputs == "depth" else {"frame": np.ascontiguousarray(frame)}),
         "camera": np.array([camera.fx, camera.fy, camera.cx, camera.cy, *camera.distortion], np.float32),
         "views": np.array([view.ray_from_pixel for view in views], np.float32),
         "rows": np.arange(views[0].lens.height, dtype=np.float32),
         "columns": np.arange(views[0].lens.width, dtype=np.float32),
+        **({} if inputs == "rgb" or depth is None else {"depth": np.ascontiguousarray(depth, np.float32)}),
     }

@@ -78,7 +78,7 @@ class BinRanges:
 
     share: float = 0.0
     """Share of images that show a pile in a bin, and not parts scattered on the ground."""
-    width: Range = (2.0, 3.2)
+    width: Range = (1.6, 2.6)
     """Of each side, inside."""
     depth: Range = (0.4, 1.0)
     """A bin is never lower than its pile."""
@@ -98,9 +98,9 @@ class RobotRanges:
 
     share: float = 0.5
     """Share of images with the robot."""
-    height: Range = (0.0, 2.0)
+    height: Range = (0.0, 1.2)
     """Of the hand's lowest point, above the part's centre."""
-    offset: Range = (0.0, 1.5)
+    offset: Range = (0.0, 1.0)
     """Of that point from the part, along the ground."""
 
     def __post_init__(self) -> None:

@@ -53,7 +53,7 @@ def _link(model: Any, body: int) -> Mesh | None:
 
     vertices: list[np.ndarray] = []
     faces, colours = [], []
-    for index in np.flatnonzero((model.geom_bodyid == body) & (model.geom_group < _VISIBLE_GROUPS)):
+    for index in np.flatnonzero((model.geom_bodyid == body) & (model.geom_group < _VISIBLE_GROUPS)).tolist():
         material, surface = model.geom_matid[index], _surface(model, index)
         rgba = model.mat_rgba[material] if material >= 0 else model.geom_rgba[index]
         if surface is not None and rgba[3] > 0:

@@ -19,8 +19,9 @@ from perception.geometry.poses import (
     rotation_between,
 )
 from perception.scene.assets import Assets
-from perception.scene.config import Range, SceneConfig, ViewRanges
+from perception.scene.config import Range, SceneConfig
 from perception.scene.description import SOLIDS, Capacity, Light, Material, Placed, Scene, Shape, Sphere
+from perception.scene.framing import framing
 from perception.scene.layout import Arranger, Layout
 from perception.scene.robot import pose_robot
 from perception.scene.textures import random_colour
@@ -44,11 +45,6 @@ def _count(bounds: tuple[int, int], rng: np.random.Generator) -> int:
 
 def _dome(rng: np.random.Generator) -> tuple[float, float]:
     return rng.random(), rng.uniform(0, 2 * np.pi)
-
-
-def framing(view: ViewRanges, rng: np.random.Generator) -> tuple[Range, float]:
-    """The spans and the largest shift of a close view, or of a wide one."""
-    return (view.look_span, view.look_shift) if rng.random() < view.look_share else (view.find_span, view.find_shift)
 
 
 class Sampler:

@@ -72,7 +72,7 @@ def test_info_nce_matches_a_hand_worked_value():
 def test_pgd_raises_the_loss_within_its_radius_and_leaves_the_statistics(run):
     module, dataset = EncoderModule(bfloat16=False), Dataset(run / "synthetic")
     module.encoder = Encoder.rebuild(read_checkpoint(run / "encoder/last.ckpt")).train()
-    batch = default_collate([plain_sample(dataset[index], dataset.mesh.part) for index in range(8)])
+    batch = default_collate([plain_sample(dataset[index], dataset.parts) for index in range(8)])
     images, before = to_float(batch["image"]), copy.deepcopy(module.encoder.state_dict())
     attacked = PGD(radius=0.02, share=0.5).perturb(images, Step(module, batch, 1.0, torch.Generator().manual_seed(0)))
     assert (attacked - images).abs().amax(dim=(1, 2, 3)).tolist() == pytest.approx([0.02] * 4 + [0] * 4, abs=1e-6)
@@ -102,7 +102,7 @@ def test_movement_sees_shifts_and_growth_but_not_recolouring(run, rng):
 
 def test_cyclegan_drops_translations_that_move_the_part(run):
     dataset = Dataset(run / "synthetic")
-    batch = default_collate([plain_sample(dataset[index], dataset.mesh.part) for index in range(12)])
+    batch = default_collate([plain_sample(dataset[index], dataset.parts) for index in range(12)])
     images, logged = to_float(batch["image"]), {}
     module = SimpleNamespace(log=logged.__setitem__, logger=None, trainer=SimpleNamespace(max_steps=1), global_step=0)
     step = Step(module, batch | {"rendered": torch.ones(12, dtype=bool)}, 1.0, torch.Generator().manual_seed(0))
@@ -116,8 +116,8 @@ def test_cyclegan_drops_translations_that_move_the_part(run):
 
 
 def test_the_translator_learns_a_tint_and_resumes(dataset, rng, tmp_path):
-    teacher = Encoder(NetworkConfig(pretrained=False, points=16), dataset.mesh.part, Optics(48, 0.9, 9), rng).eval()
-    batch = default_collate([plain_sample(dataset[index], dataset.mesh.part) for index in range(4)])
+    teacher = Encoder(NetworkConfig(pretrained=False, points=16), dataset.parts, Optics(48, 0.9, 9), rng).eval()
+    batch = default_collate([plain_sample(dataset[index], dataset.parts) for index in range(4)])
     rendered, asked = batch["image"], []
     batch["image"] = torch.cat([rendered, (rendered * torch.tensor([1, 0.7, 0.3])).byte()])
     batch["seed"] = torch.tensor(0)

@@ -52,7 +52,7 @@ def test_decoys_are_framed_like_the_part_and_the_most_convincing_come_most(sight
     photo.rgb[20:40, 60:80], photo.rgb[200:220, 20:40] = (255, 0, 0), (0, 255, 0)
     decoys = np.array([[70.0, 30, 20, 0.85], [30, 210, 20, 0.05]])
     patches = Patches([photo], [replace(sighting, decoys=decoys)], mesh.part)
-    maker = SampleMaker(mesh.part, 48, AugmentConfig(roll_deg=0), patches, 0, 0)
+    maker = SampleMaker([mesh.part], 48, AugmentConfig(roll_deg=0), patches, 0, 0)
     views = np.array([maker.decoy_view(*patches.decoy(rng), 0.5, rng) for _ in range(200)]) > 127
     squares = views.any(axis=3)
     upright = squares.any(axis=1).sum(axis=1) * squares.any(axis=2).sum(axis=1)

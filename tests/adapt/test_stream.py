@@ -19,13 +19,16 @@ from perception.geometry.poses import rigid, rotation_from_vector
 from perception.metrics.pose import iou
 from perception.render.job import render_dataset
 from perception.runtime.maps import Optics
+from perception.scene.config import ViewRanges
 
 OPTICS = Optics(48, 0.9, 9)
 
 
 def batches(dataset, photos=(), labelled=(), **changes):
     mix = Mix(PhotoConfig(occluder_share=0), dataset.mesh, OPTICS, photos, [], list(labelled))
-    return replace(Batches(dataset, range(len(dataset)), 48, AugmentConfig(), mix, 24, 0, 0, 0.0, 100, 0), **changes)
+    return replace(
+        Batches(dataset, range(len(dataset)), ViewRanges(48), AugmentConfig(), mix, 24, 0, 0, 0.0, 100, 0), **changes
+    )
 
 
 def test_an_epoch_shows_every_frame_once_from_a_few_shards_at_a_time():

@@ -19,7 +19,7 @@ from perception.runtime.maps import Optics, network_inputs
 
 def cut_in_torch(frame, camera, views):
     inputs = {name: torch.from_numpy(value) for name, value in network_inputs(frame, camera, views).items()}
-    return cut_views(**inputs).permute(0, 2, 3, 1).numpy() * 255
+    return cut_views(**inputs).permute(0, 2, 3, 1).numpy()
 
 
 def test_the_graph_cuts_views_as_opencv_does_through_a_distorting_lens(rng):
@@ -42,20 +42,20 @@ def test_targets_follow_a_turned_zoomed_and_shifted_image(dataset):
     cells, gaps = cell_centres((12, 12), 4), []
     for frame in (frame for frame in dataset if frame.instances):
         visible = cv2.warpAffine(frame.instances[0].visible.astype(np.float32), warp, (48, 48))
-        targets = dense_targets(frame, part, warp, visible)
+        targets = dense_targets(frame, [part], warp, visible)
         on, pose = targets["on_part"], frame.instances[0].camera_from_part
         points = targets["surface"][on] * part.diameter + part.centre
         pixels = frame.camera.project(transform(pose, np.vstack([points, part.centre]))) @ warp[:, :2].T + warp[:, 2]
         assert pixels[:-1] == pytest.approx(cells[on], abs=0.01)
         votes = cells + targets["offset"] * 64 * np.exp(targets["log_size"])[..., None]
-        assert np.abs(votes - pixels[-1]).max() < 0.01
+        assert np.abs(votes[on] - pixels[-1]).max(initial=0) < 0.01
         gaps += surface.query(points)[0].tolist()
     assert len(gaps) > 500
     assert np.mean(gaps) < 0.01 * part.diameter
 
 
 def test_decoding_averages_near_the_winner_and_ignores_a_far_rival(mesh, rng):
-    encoder = Encoder(NetworkConfig(pretrained=False, points=128), mesh.part, Optics(48, 0.9, 12), rng)
+    encoder = Encoder(NetworkConfig(pretrained=False, points=128), [mesh.part], Optics(48, 0.9, 12), rng)
     ranked = (encoder.points - encoder.points[0]).norm(dim=1).argsort()
     chances = torch.full((128,), 1e-12)
     chances[ranked[[0, 1, -1]]] = torch.tensor([0.45, 0.15, 0.4])
@@ -66,7 +66,7 @@ def test_decoding_averages_near_the_winner_and_ignores_a_far_rival(mesh, rng):
 
 
 def test_decoding_perfect_answers_does_not_shrink_the_part(mesh, rng):
-    encoder = Encoder(NetworkConfig(pretrained=False), mesh.part, Optics(48, 0.9, 12), rng)
+    encoder = Encoder(NetworkConfig(pretrained=False), [mesh.part], Optics(48, 0.9, 12), rng)
     truth = torch.tensor((mesh.part.random_points(3000, rng) - mesh.part.centre) / mesh.part.diameter).float()
     encoder.surface_head = torch.nn.Identity()
     decoded, _ = encoder.surface(encoder.soft_classes(truth).log())

@@ -37,7 +37,7 @@ def render(mesh, sim2real, tmp_path):
 
 
 def test_each_instance_has_its_own_true_labels(render, sim2real, tmp_path):
-    dataset = render("data", "--n", 10)
+    dataset = render("data", "--n", 16, "--set=scene.bin={width: [1.3, 1.6], views: 2}")
     parts, hidden_by_another = {mesh.part.object_id: mesh.part for mesh in dataset.meshes}, 0
     assert {instance.object_id for frame in dataset for instance in frame.instances} == set(parts) == {1, 2}
     for frame in dataset:
@@ -74,7 +74,10 @@ def test_whole_frames_are_seen_through_the_lens(render, sim2real, tmp_path):
 
 
 def test_the_robot_hides_parts_and_has_no_label(render):
-    plain, busy = render("plain", "--n", 12), render("busy", "--n", 12, "--robot", ARM, "--set=scene.robot.share=1")
+    plain, busy = (
+        render("plain", "--n", 12),
+        render("busy", "--n", 12, "--robot", ARM, "--set=scene.robot={share: 1, offset: [0, 0.3]}"),
+    )
     pairs = list(zip(plain, busy, strict=True))
     assert all(len(one.instances) == len(other.instances) for one, other in pairs)
     assert all((other.depth <= one.depth + 1e-3)[one.depth > 0].all() for one, other in pairs)

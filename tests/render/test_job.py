@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 import subprocess
@@ -122,3 +123,13 @@ def test_ray_gives_the_same_bytes_on_loopback_though_a_worker_is_killed(tiny_con
     assert addresses
     assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert not any("dashboard/dashboard.py" in line for line in family.values())
+
+
+def test_shards_are_the_bytes_that_tarfile_writes(dataset):
+    path, again = dataset.shard_path(0), io.BytesIO()
+    with tarfile.open(path) as ours, tarfile.open(fileobj=again, mode="w", format=tarfile.USTAR_FORMAT) as theirs:
+        for member in ours:
+            fresh = tarfile.TarInfo(member.name)
+            fresh.size = member.size
+            theirs.addfile(fresh, ours.extractfile(member))
+    assert again.getvalue() == path.read_bytes()

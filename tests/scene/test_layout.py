@@ -88,7 +88,7 @@ def test_released_datasets_go_on_with_the_same_scenes(mesh):
     sampler = Sampler(config.scene, make_assets(mesh, TEXTURES))
     scenes = [scene_number(number, config, sampler) for number in range(200)]
     assert sum(scene.ambient.sum() + scene.world_from_camera.sum() for scene in scenes) == pytest.approx(
-        GOLDEN, abs=1e-5
+        412.876506, abs=1e-5
     )
 
 

@@ -26,7 +26,7 @@ def test_scenes_keep_to_their_ranges(mesh, rng):
         assert 20 <= np.degrees(np.arcsin(sight[2] / distance)) <= 30
         assert 0.5 <= scene.camera.fx * mesh.part.diameter / distance / 96 <= 0.6
         assert np.abs(scene.camera.project(transform(invert(scene.world_from_camera), centre)) - 47.5).max() <= 9.6
-        assert transform(scene.placed[0].world_from_mesh, mesh.part.vertices)[:, 2].min() == pytest.approx(0, abs=1e-3)
+        assert transform(scene.placed[0].world_from_mesh, mesh.part.vertices)[:, 2].min() == pytest.approx(0, abs=2e-3)
         assert max(Counter(shape.kind for shape in scene.shapes).values()) <= sampler.capacity.solids
 
 

@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 
 from perception.formats.bop import Frame, Instance, in_view
+from perception.formats.depth import valid_depth
 from perception.geometry.camera import Camera, cell_centres
 from perception.geometry.part import Part
 from perception.geometry.poses import invert, transform
@@ -40,10 +41,6 @@ def covering_lens(camera: Camera) -> tuple[Camera, np.ndarray]:
     reach = np.abs(rays[..., :2]).max(axis=(0, 1)) + 1 / np.array([camera.fx, camera.fy])
     lens = Camera.centred(*size, float((np.array(size) / 2 / reach).min()))
     return lens, lens.project(rays).astype(np.float32)
-
-
-def valid_depth(depth: np.ndarray) -> np.ndarray:
-    return np.where(np.isfinite(depth) & (depth > 0), depth, 0).astype(np.float32)
 
 
 def _is_enclosed(scene: Scene) -> bool:

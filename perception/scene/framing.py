@@ -1,0 +1,64 @@
+"""Small training views, cut from whole labelled frames."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import cv2
+import numpy as np
+
+from perception.formats.bop import LEAST_VISIBLE_SHARE, Frame, in_view
+from perception.geometry.camera import cell_centres
+from perception.geometry.part import Part
+from perception.geometry.poses import invert, rigid, rotation_between, transform
+from perception.geometry.views import View, cut_view, look_view, source_pixels
+from perception.scene.config import Range, ViewRanges
+
+
+def framing(view: ViewRanges, rng: np.random.Generator) -> tuple[Range, float]:
+    """The spans and the largest shift of a close view, or of a wide one."""
+    return (view.look_span, view.look_shift) if rng.random() < view.look_share else (view.find_span, view.find_shift)
+
+
+def random_view(centre: np.ndarray, diameter: float, ranges: ViewRanges, rng: np.random.Generator) -> View:
+    """Close or wide, as a render is. `centre` (3,) is the part's, in the camera frame."""
+    spans, shift = framing(ranges, rng)
+    facing = look_view(centre, diameter, ranges.size, float(np.exp(rng.uniform(*np.log(spans)))))
+    towards_part = np.append(rng.uniform(-1, 1, 2) * shift * ranges.size, facing.lens.fx)
+    return View(facing.camera_from_view @ rotation_between(towards_part, np.array([0, 0, 1.0])), facing.lens)
+
+
+def cut_frame(frame: Frame, view: View) -> Frame:
+    """The frame and its labels, as the view sees them."""
+    places = source_pixels(frame.camera, view.camera_from_view, view.lens)
+
+    def nearest(image: np.ndarray) -> np.ndarray:
+        return cv2.remap(image, *places, cv2.INTER_NEAREST)
+
+    view_from_camera = invert(rigid(view.camera_from_view))
+    instances = [
+        replace(
+            instance,
+            camera_from_part=view_from_camera @ instance.camera_from_part,
+            mask=nearest(instance.mask.astype(np.uint8)) > 0,
+            visible=nearest(instance.visible.astype(np.uint8)) > 0,
+        )
+        for instance in frame.instances
+    ]
+    depth = nearest(frame.depth) / view.rays(cell_centres(places[0].shape))[..., 2]
+    return Frame(cut_view(frame.rgb, frame.camera, view), depth.astype(np.float32), view.lens, in_view(instances))
+
+
+def small_view(frame: Frame, parts: Sequence[Part], ranges: ViewRanges, rng: np.random.Generator) -> Frame:
+    """Around one of the frame's visible parts. Without one, around any point that has a depth."""
+    seen = [it for it in frame.instances if it.visible.sum() > LEAST_VISIBLE_SHARE * it.mask.sum()]
+    if seen:
+        framed = seen[rng.integers(len(seen))]
+        part = next(part for part in parts if part.object_id == framed.object_id)
+        frame = replace(frame, instances=sorted(frame.instances, key=lambda instance: instance is not framed))
+        centre = transform(framed.camera_from_part, part.centre)
+    else:
+        part, (height, width) = parts[int(rng.integers(len(parts)))], frame.depth.shape
+        pixels = (rng.uniform(0.15, 0.85, (16, 2)) * (width, height)).astype(int)
+        x, y = pixels[(frame.depth[pixels[:, 1], pixels[:, 0]] > 0).argmax()]
+        centre = frame.camera.rays(np.array([x, y], float)) * (frame.depth[y, x] or ranges.distance[1] * part.diameter)
+    return cut_frame(frame, random_view(centre, part.diameter, ranges, rng))

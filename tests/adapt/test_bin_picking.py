@@ -1,0 +1,92 @@
+"""Several parts and depth, from whole rendered frames through to `predict`."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import trimesh
+from PIL import Image
+
+from perception.encoder.targets import dense_targets
+from perception.evaluate.features import open_locator
+from perception.formats.bop import write_scene
+from perception.formats.cameras import write_camera
+from perception.formats.configs import load_config
+from perception.formats.dataset import Dataset
+from perception.formats.meshes import write_models
+from perception.geometry.camera import Camera, cell_centres
+from perception.geometry.poses import transform
+from perception.render.config import RenderConfig
+from perception.render.job import render_dataset
+from perception.render.stand_in import stereo_depth
+from perception.runtime import load_locator
+from perception.scene.config import ViewRanges
+from perception.scene.framing import small_view
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+CAMERA = Camera(112, 96, 130.0, 130.0, 54.0, 49.0, (-0.1, 0, 0, 0, 0))
+pytestmark = pytest.mark.xdist_group("piles")
+
+
+@pytest.fixture(scope="module")
+def piles(mesh, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("piles")
+    trimesh.creation.box((90, 50, 30)).export(folder / "block.stl")
+    write_camera(folder / "camera.json", CAMERA)
+    files = {
+        "mesh": write_models(folder, mesh),
+        "more_meshes": [folder / "block.stl"],
+        "camera": folder / "camera.json",
+    }
+    small = "scene={view: {size: 48, distance: [3, 4]}, part: {instances: [3, 4]}, materials: {texture_count: 2}}"
+    config = load_config(RenderConfig, CONFIGS / "piles.yaml", [small, "symmetry=none"], files)
+    render_dataset(config, 48, folder / "data", workers=1)
+    dataset, rng = Dataset(folder / "data"), np.random.default_rng(0)
+    frames = (replace(dataset[index], depth=stereo_depth(dataset[index], rng)) for index in range(3))
+    write_scene(folder / "scene", frames, with_depth=True)
+    for name in ("rgb", "depth"):
+        shutil.copytree(folder / "scene" / name, folder / "real" / name)
+    shutil.copy(folder / "camera.json", folder / "real")
+    return folder
+
+
+def test_each_cell_is_taught_its_own_instance(piles, rng):
+    dataset, seen = Dataset(piles / "data"), set()
+    for index in range(8):
+        frame = small_view(dataset[index], dataset.parts, ViewRanges(48), rng)
+        visible = sum((it.visible for it in frame.instances), np.zeros((48, 48), np.float32))
+        targets, cells = dense_targets(frame, dataset.parts, np.eye(2, 3), visible), cell_centres((12, 12), 4)
+        for instance in frame.instances:
+            own = targets["on_part"] & instance.visible[2::4, 2::4]
+            part, pose = dataset.parts[instance.object_id - 1], instance.camera_from_part
+            points = (targets["surface"][own] - (3 * (instance.object_id - 1), 0, 0)) * part.diameter + part.centre
+            assert frame.camera.project(transform(pose, points)) == pytest.approx(cells[own], abs=0.01)
+            assert (np.abs(points - part.centre) < np.ptp(part.vertices, axis=0) / 2 + 0.03).all()
+            seen |= {instance.object_id} if own.any() else set()
+    assert seen == {1, 2}
+
+
+@pytest.mark.parametrize(("inputs", "photos"), [("depth", "real/depth"), ("rgbd", "real")])
+def test_depth_is_carried_from_the_photos_to_predict(inputs, photos, piles, sim2real, mistake, tmp_path):
+    camera, model = piles / "camera.json", tmp_path / "encoder.onnx"
+    fit = ["fit", "-c", CONFIGS / "bin_picking.yaml", "--data.synthetic", piles / "data", "--data.camera", camera]
+    fit += ["--data.real", piles / photos, "--data.batch_size=8", "--trainer.default_root_dir", tmp_path]
+    sim2real(*fit, f"--data.inputs={inputs}", "--trainer.max_steps=100", "--model.network.points=128")
+    sim2real("export", tmp_path / "best.ckpt")
+    outputs = ["--csv", tmp_path / "poses.csv", "--masks", tmp_path / "masks", "--overlay", tmp_path / "drawn"]
+    sim2real("predict", model, piles / photos, "--camera", camera, "--min-confidence=0", *outputs)
+    rows = [line.split(",") for line in (tmp_path / "poses.csv").read_text().splitlines()[1:]]
+    assert {row[1] for row in rows} == {"0", "1", "2"}
+    assert len(rows) > 3
+    first = np.array(Image.open(min((tmp_path / "masks").rglob("*.png"))))
+    assert 0 < first.max() <= sum(row[1] == "0" for row in rows)
+    sim2real("evaluate", model, piles / "scene", "--min-confidence=0", "--json", tmp_path / "scores.json")
+    assert json.loads((tmp_path / "scores.json").read_text())["foreground_iou"] > 0.3
+    assert load_locator(model, 2).part.object_id == open_locator(tmp_path / "best.ckpt").parts[1].object_id == 2
+    assert "depth" in mistake(
+        "predict", model, shutil.copytree(piles / "real/rgb", tmp_path / "a/b"), "--camera", camera
+    )
+    assert "translates colour alone" in mistake(*fit[:-1], tmp_path / "other", "-c", CONFIGS / "cyclegan.yaml")
