@@ -26,9 +26,11 @@ from perception.geometry.views import cut_view
 from perception.render.config import RenderConfig
 from perception.render.studio import load_assets
 from perception.scene.assets import Assets, describe
+from perception.scene.config import SceneConfig
 
 _MOST_PHOTOS, _LEAST_PHOTOS = 300, 4
 _TRUSTED_CONFIDENCE, _LEAST_POSES = 0.3, 10
+_LATER_KEYS = ("scene.bin", "scene.robot", "scene.part.instances", "scene.part.spacing", "augment.vignetting")
 _JOURNAL = "trials.log"
 
 
@@ -47,14 +49,31 @@ def _sight(encoder: Path, assets: Assets, photos: list[Photo]) -> tuple[list[np.
     return poses, views
 
 
-def _open_study(out: Path, inputs: list[Any]) -> optuna.Study:
+def default_settings(scene: SceneConfig) -> dict[str, Any]:
+    return {"scene": plain(scene), "augment": plain(AugmentConfig())}
+
+
+def study_name(start: dict[str, Any], *inputs: Any) -> str:
+    """A checksum. Keys that the first release lacked count only when set, so that its searches still resume."""
+
+    def pruned(values: dict[str, Any], defaults: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+        return {
+            key: pruned(value, defaults[key], f"{prefix}{key}.") if isinstance(value, dict) else value
+            for key, value in values.items()
+            if prefix + key not in _LATER_KEYS or value != defaults[key]
+        }
+
+    named = [pruned(start, default_settings(SceneConfig())), *inputs]
+    return hashlib.sha256(json.dumps(named).encode()).hexdigest()[:16]
+
+
+def _open_study(out: Path, name: str) -> optuna.Study:
     require(
         (out / _JOURNAL).is_file() or not visible_entries(out),
         f"{out} holds other files. Give an empty or new folder with --out.",
     )
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     storage = JournalStorage(JournalFileBackend(str(out / _JOURNAL)))
-    name = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16]
     require(
         set(optuna.get_all_study_names(storage)) <= {name},
         f"{out} was calibrated with other photos, another part or other settings. Choose another --out.",
@@ -83,7 +102,7 @@ def calibrate(
     say(describe(assets.mesh))
     photos = load_photos(real, find_camera(real, camera), _MOST_PHOTOS)
     require(len(photos) >= _LEAST_PHOTOS, f"{real} has {len(photos)} photo(s). Give at least {_LEAST_PHOTOS}.")
-    before = start = {"scene": plain(config.scene), "augment": plain(AugmentConfig())}
+    before = start = default_settings(config.scene)
     poses, views = _sight(encoder, assets, photos) if encoder else ([], [])
     close = len(poses) >= _LEAST_POSES
     if close:
@@ -98,7 +117,7 @@ def calibrate(
     for_check = np.arange(len(views)) * 4 // len(views) % 2 == 1
     to_fit, to_check = (likeness.features(np.array(views)[side]) for side in (~for_check, for_check))
     with locked(out):
-        study = _open_study(out, [start, config.seed, frames, fingerprint(*views, assets.mesh.part.vertices)])
+        study = _open_study(out, study_name(start, config.seed, frames, fingerprint(*views, assets.mesh.part.vertices)))
         done = len(study.get_trials(states=[optuna.trial.TrialState.COMPLETE]))
         if not done:
             study.enqueue_trial(to_parameters(start))

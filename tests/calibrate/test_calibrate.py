@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from perception.calibrate.search import default_settings, study_name
 from perception.calibrate.space import PARAMETERS, to_parameters, to_settings
 from perception.calibrate.viewpoints import aim_viewpoints
 from perception.formats.configs import load_config, plain, write_yaml
@@ -12,7 +13,7 @@ from perception.geometry.poses import invert
 from perception.pipeline.config import RunConfig
 from perception.render.config import RenderConfig
 from perception.render.studio import Studio, load_assets
-from perception.scene.config import LightRanges, PartRanges, SceneConfig, ViewRanges
+from perception.scene.config import BinRanges, LightRanges, PartRanges, SceneConfig, ViewRanges
 from perception.scene.sampler import Sampler
 
 
@@ -71,3 +72,8 @@ def test_an_encoder_aims_the_viewpoints(run, sim2real, tmp_path, monkeypatch):
     view = load_config(RenderConfig, tmp_path / "render.yaml").scene.view
     assert 3 < view.distance[0] < 5.9 < view.distance[1] < 10  # The stand-in camera is 5.9 diameters away,
     assert view.elevation_deg[0] < 48 < view.elevation_deg[1]  # and 48 degrees up.
+
+
+def test_a_released_search_keeps_its_name():
+    assert study_name(default_settings(SceneConfig()), 0) == "13692742b6d29550"
+    assert study_name(default_settings(SceneConfig(bin=BinRanges(share=1))), 0) != "13692742b6d29550"
