@@ -24,11 +24,13 @@ def _visible(frame: Frame) -> np.ndarray:
     return sum((instance.visible for instance in frame.instances), np.zeros(frame.depth.shape, np.float32))
 
 
-def depth_sample(frame: Frame, depth: np.ndarray, warp: np.ndarray, size: int) -> Sample:
+def depth_sample(
+    frame: Frame, depth: np.ndarray, warp: np.ndarray, size: int, border: int = cv2.BORDER_REPLICATE
+) -> Sample:
     """What `relief` needs, for the image that `warp` cuts. `depth` (H, W) is the frame's, as sensed."""
     planes = depth_planes(torch.from_numpy(depth)).numpy()
     return {
-        "depth": cv2.warpAffine(planes, warp, (size, size), borderMode=cv2.BORDER_REPLICATE).transpose(2, 0, 1),
+        "depth": cv2.warpAffine(planes, warp, (size, size), borderMode=border).transpose(2, 0, 1),
         "focal": np.array(frame.camera.fx * np.hypot(*warp[0, :2]), np.float32),
     }
 
@@ -43,6 +45,11 @@ def empty_sample(image: np.ndarray) -> Sample:
     """A piece (S, S, 3) of a photo that does not show the part."""
     targets = blank_targets(to_cells(np.zeros(image.shape[:2], np.float32)))
     return {"image": image, "mask_weight": np.ones_like(targets["mask"]), "rendered": np.array(False), **targets}
+
+
+def random_border(rng: np.random.Generator) -> int:
+    """Black corners on every render would give it away. A few teach what lies past the edge of a frame."""
+    return cv2.BORDER_CONSTANT if rng.random() < 0.15 else cv2.BORDER_REPLICATE
 
 
 def _middle(frame: Frame) -> np.ndarray:
@@ -88,8 +95,7 @@ class SampleMaker:
         return cv2.warpAffine(image, warp, (self.size, self.size), borderMode=border)
 
     def compose(self, frame: Frame, warp: np.ndarray, rendered: bool, rng: np.random.Generator) -> Sample:
-        # Black corners on every render would give it away. A few teach what lies past the edge of a frame.
-        image = self.cut(frame.rgb, warp, cv2.BORDER_CONSTANT if rng.random() < 0.15 else cv2.BORDER_REPLICATE)
+        image = self.cut(frame.rgb, warp, random_border(rng))
         visible = self.cut(_visible(frame), warp)
         weight = np.ones_like(to_cells(visible))
         behind = image

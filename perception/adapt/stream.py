@@ -9,7 +9,7 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from perception.adapt.mix import Mix
-from perception.adapt.samples import Sample, SampleMaker, depth_sample, empty_sample
+from perception.adapt.samples import Sample, SampleMaker, depth_sample, empty_sample, random_border
 from perception.encoder.augment import AugmentConfig, CameraArtefacts
 from perception.encoder.depth import DepthNoiseConfig, sense_depth
 from perception.formats.bop import Frame
@@ -95,7 +95,7 @@ class Batches:
         if self.depth_noise is None:
             return sample
         sensed = sense_depth(frame.depth, frame.camera.fx, self.depth_noise, rng)
-        return sample | depth_sample(frame, sensed, warp, maker.size)
+        return sample | depth_sample(frame, sensed, warp, maker.size, random_border(rng))
 
     def _unlabelled(self, maker: SampleMaker, rng: np.random.Generator) -> Sample:
         if self.depth_noise is None:

@@ -33,11 +33,11 @@ def score_crowd(
     overlaps, foregrounds, reported = [], [], 0
     for image in track(images, "Scoring", len(images)):
         rgb, camera = image.read()
-        estimates = locator.locate_all(rgb, camera, min_confidence, plane, image.read_depth(locator.optics.inputs, rgb))
-        own, segments = (
-            [it for it in labels.get(image.image_id, []) if it.object_id in ids],
-            instance_map(estimates, camera),
-        )
+        depth = image.read_depth(locator.optics.inputs, rgb)
+        estimates = locator.locate_all(rgb, camera, min_confidence, plane, depth)
+        foreground = locator.segment(rgb, camera, depth)
+        segments = instance_map(estimates, camera, foreground)
+        own = [target for target in labels.get(image.image_id, []) if target.object_id in ids]
         reported += len(estimates)
         for part in locator.parts:
             targets = countable(own, part)
@@ -49,9 +49,11 @@ def score_crowd(
                 if target.visible_mask:
                     overlaps.append(0.0 if at is None else iou(segments == numbers[at] + 1, _visible(target)))
         if own and all(target.visible_mask for target in own):
-            foregrounds.append(iou(segments > 0, np.any([_visible(target) for target in own], axis=0)))
+            foregrounds.append(iou(foreground, np.any([_visible(target) for target in own], axis=0)))
         if overlays:
-            write_image(overlays / f"{image.image_id:06d}.jpg", overlay_all(rgb, camera, locator.parts, estimates))
+            write_image(
+                overlays / f"{image.image_id:06d}.jpg", overlay_all(rgb, camera, locator.parts, estimates, segments)
+            )
     scores = summarise(errors)
     return {
         "object_id": ids[0],

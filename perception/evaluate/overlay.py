@@ -8,9 +8,9 @@ import numpy as np
 
 from perception.errors import require
 from perception.geometry.camera import Camera
-from perception.geometry.drawing import GREEN, MAGENTA, draw_axes, draw_caption, draw_outline, draw_pose
+from perception.geometry.drawing import GREEN, MAGENTA, WHITE, draw_axes, draw_caption, draw_outline, draw_pose
 from perception.geometry.part import Part
-from perception.runtime.estimate import Estimate, instance_map
+from perception.runtime.estimate import UNCLAIMED, Estimate
 
 
 def check_overlay_folder(overlays: Path | None, source: Path) -> None:
@@ -35,9 +35,12 @@ def overlay(
     return image
 
 
-def overlay_all(rgb: np.ndarray, camera: Camera, parts: Sequence[Part], estimates: Sequence[Estimate]) -> np.ndarray:
-    """Each instance's visible mask in a colour of its own, with its axes."""
-    image, segments, by_id = rgb.copy(), instance_map(estimates, camera), {part.object_id: part for part in parts}
+def overlay_all(
+    rgb: np.ndarray, camera: Camera, parts: Sequence[Part], estimates: Sequence[Estimate], segments: np.ndarray
+) -> np.ndarray:
+    """Each instance of `instance_map`'s `segments` in a colour of its own, with its axes; the unclaimed in white."""
+    image, by_id = rgb.copy(), {part.object_id: part for part in parts}
+    draw_outline(image, segments == UNCLAIMED, WHITE)
     for number in range(1, len(estimates) + 1):
         colour = np.array(colorsys.hsv_to_rgb(number * 0.382 % 1, 0.9, 255))
         image[segments == number] = 0.6 * image[segments == number] + 0.4 * colour

@@ -84,10 +84,19 @@ def _find(locator: Locator, shot: Shot, min_confidence: float, plane: Sequence[f
     return locator.locate_all(*arguments) if locator.reports_all else list(filter(None, [locator.locate(*arguments)]))
 
 
-def _drawn(locator: Locator, shot: Shot, found: list[Estimate]) -> np.ndarray:
-    if locator.reports_all:
-        return overlay_all(shot.rgb, shot.camera, locator.parts, found)
-    return overlay(shot.rgb, shot.camera, locator.part, found[0] if found else None)
+def _write_pictures(
+    locator: Locator, shot: Shot, found: list[Estimate], overlays: Path | None, masks: Path | None
+) -> None:
+    foreground = locator.segment(shot.rgb, shot.camera, shot.depth) if locator.reports_all else None
+    segments = instance_map(found, shot.camera, foreground)
+    if masks:
+        write_image(masks / _named(shot, ".png"), segments)
+    if overlays and locator.reports_all:
+        write_image(overlays / _named(shot, ".jpg"), overlay_all(shot.rgb, shot.camera, locator.parts, found, segments))
+    elif overlays:
+        write_image(
+            overlays / _named(shot, ".jpg"), overlay(shot.rgb, shot.camera, locator.part, next(iter(found), None))
+        )
 
 
 def _named(shot: Shot, suffix: str) -> str:
@@ -121,8 +130,6 @@ def predict(
                     result_line(shot.scene, shot.image_id, it.object_id, it.confidence, it.camera_from_part, seconds)
                     for it in found
                 )
-            if overlays:
-                write_image(overlays / _named(shot, ".jpg"), _drawn(locator, shot, found))
-            if masks:
-                write_image(masks / _named(shot, ".png"), instance_map(found, shot.camera))
+            if overlays or masks:
+                _write_pictures(locator, shot, found, overlays, masks)
             yield shot, found

@@ -10,9 +10,7 @@ def describe_scene(scores: dict[str, Any]) -> list[str]:
         f"Mask IoU ({scores['mask_kind']}) {scores['mask_iou']:.2f}."
     ]
     if scores.get("foreground_iou") is not None:
-        lines.append(
-            f"It reported {scores['reported']} instances. Together their IoU is {scores['foreground_iou']:.2f}."
-        )
+        lines.append(f"It reported {scores['reported']} instances. Foreground IoU {scores['foreground_iou']:.2f}.")
     if scores["found"]:
         lines.append(
             f"Median errors of those found: {scores['median_rotation_deg']:.1f} degrees, "

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Self
 
 import cv2
@@ -82,7 +83,10 @@ class Camera:
         return np.concatenate([plane, np.ones_like(plane[..., :1])], axis=-1)
 
 
+@lru_cache(maxsize=8)
 def cell_centres(shape: tuple[int, ...], stride: int = 1) -> np.ndarray:
     """Pixel coordinates (*shape, 2), x first, of the centres of square cells `stride` pixels wide."""
     rows, columns = shape
-    return np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), axis=-1) * stride + (stride - 1) / 2
+    centres = np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), axis=-1) * stride + (stride - 1) / 2
+    centres.flags.writeable = False
+    return centres

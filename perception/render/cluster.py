@@ -30,7 +30,7 @@ class _Actor:
         return self._worker.shard(number, frames)
 
     def close(self) -> None:
-        self._worker.close()
+        self._worker.opened.close()
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Generator
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -38,15 +38,12 @@ class Order:
 
 class Worker:
     def __init__(self, order: Order, slot: int) -> None:
-        self._opened = ExitStack()
-        self._frames = self._opened.enter_context(order.backend.open(order.config, order.assets, slot))
+        self.opened = ExitStack()
+        self._frames = self.opened.enter_context(order.backend.open(order.config, order.assets, slot))
         self._depth_step = max(mesh.part.diameter for mesh in order.assets.part_meshes) / _DEPTH_STEPS_PER_DIAMETER
 
     def shard(self, number: int, frames: range) -> tuple[int, bytes]:
         return number, encode_shard(number, self._frames(frames), self._depth_step)
-
-    def close(self) -> None:
-        self._opened.close()
 
 
 _worker: Worker  # One in each process.
@@ -65,7 +62,7 @@ def _start_worker(order: Order, slots: Any) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     cv2.setNumThreads(1)
     _worker = Worker(order, slots.get())
-    atexit.register(_worker.close)
+    atexit.register(_worker.opened.close)
 
 
 def _shard_in_worker(number: int, frames: range) -> tuple[int, bytes]:
@@ -76,7 +73,8 @@ def local_shards(order: Order, todo: dict[int, range], workers: int | None) -> S
     workers = min(order.backend.workers(workers), len(todo))
     say(f"Drawing with {order.backend.title}, {workers} worker(s).")
     if workers == 1:
-        with closing(Worker(order, 0)) as worker:
+        worker = Worker(order, 0)
+        with worker.opened:
             yield from (worker.shard(*task) for task in todo.items())
         return
     context = multiprocessing.get_context("spawn")  # Warp's and CUDA's state does not survive a fork.

@@ -12,12 +12,21 @@ from perception.geometry.views import View
 from perception.runtime.contour import Matches
 from perception.runtime.maps import STRIDE
 
+UNCLAIMED = 65535
+"""In an instance map: on some part, though on none whose pose was found."""
 _SAME_PART = 0.5  # Share of a mask that surer ones may cover.
 
 
 @lru_cache(maxsize=2)
 def _frame_rays(camera: Camera) -> np.ndarray:
     return camera.rays(cell_centres((camera.height, camera.width))).astype(np.float32)
+
+
+def cells_in_frame(cells: np.ndarray, view: View, camera: Camera, border: int = cv2.BORDER_CONSTANT) -> np.ndarray:
+    """A view's map (h, w), at the pixels (H, W) of the frame that it was cut from."""
+    seen = cv2.transform(_frame_rays(camera), view.lens.scaled(1 / STRIDE).matrix @ view.camera_from_view.T)
+    places = cv2.divide(seen[..., :2], np.maximum(seen[..., [2, 2]], 1e-6)).clip(-9, 9999)
+    return cv2.remap(cells.astype(np.float32), places, None, cv2.INTER_LINEAR, None, border)
 
 
 @dataclass(frozen=True)
@@ -38,10 +47,7 @@ class Estimate:
     @cached_property
     def mask_chances(self) -> np.ndarray:
         """(H, W) float32: the close view's mask, carried back to the frame."""
-        cells_from_ray = self.view.lens.scaled(1 / STRIDE).matrix @ self.view.camera_from_view.T
-        seen = cv2.transform(_frame_rays(self.camera), cells_from_ray)
-        places = cv2.divide(seen[..., :2], np.maximum(seen[..., [2, 2]], 1e-6)).clip(-9, 9999)
-        return cv2.remap(self.matches.mask.astype(np.float32), places, None, cv2.INTER_LINEAR)
+        return cells_in_frame(self.matches.mask, self.view, self.camera)
 
     @property
     def mask(self) -> np.ndarray:
@@ -61,11 +67,14 @@ def distinct(estimates: Iterable[Estimate]) -> list[Estimate]:
     return kept
 
 
-def instance_map(estimates: Sequence[Estimate], camera: Camera) -> np.ndarray:
-    """(H, W) uint16: 1 where the first estimate shows, 2 where the second does, and so on; 0 elsewhere."""
+def instance_map(estimates: Sequence[Estimate], camera: Camera, parts: np.ndarray | None = None) -> np.ndarray:
+    """(H, W) uint16: N where the Nth estimate shows, UNCLAIMED on the rest of `parts` (H, W) bool, and 0 elsewhere."""
     labels, best = np.zeros((camera.height, camera.width), np.uint16), np.zeros((camera.height, camera.width))
     total = np.zeros_like(best)
     for number, estimate in enumerate(estimates, 1):
         labels[estimate.mask_chances > best] = number
         best, total = np.maximum(best, estimate.mask_chances), total + estimate.mask_chances
-    return labels * (total > 0.5)  # Where two parts meet, each has half the chance.
+    labels[total <= 0.5] = 0  # Where two parts meet, each has half the chance.
+    if parts is not None:
+        labels[parts & (labels == 0)] = UNCLAIMED
+    return labels

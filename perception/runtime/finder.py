@@ -16,6 +16,7 @@ _VOTES_PER_VIEW = 200
 _VOTES_IN_A_CROWD = 700
 _MASK_FLOOR = 0.1
 _LEAST_IN_A_CROWD = 0.015  # Of a cluster's weight: less is a stray vote, and not worth a look.
+_SEGMENTING_SPAN = 0.55
 _OWN_REACH = 0.2  # Diameters.
 
 
@@ -60,8 +61,14 @@ def likely_centres(
         if crowded and closeness[peak] @ weights < _LEAST_IN_A_CROWD:
             break
         found.append(np.average(centres, axis=0, weights=closeness[peak] * weights))
-        weights = weights * (closeness[peak] < 0.05)
+        weights = weights * (closeness[peak] < (0.3 if crowded else 0.05))  # In a pile, neighbours are close.
     return found
+
+
+def best_scale(maps: Sequence[Maps], optics: Optics) -> int:
+    """Which of the search views shows the parts nearest the middle of the sizes that were trained."""
+    sizes = [np.average(it.size, weights=(it.mask > 0.5) + 1e-6) for it in maps]
+    return int(np.abs(np.log(np.array(sizes) / (_SEGMENTING_SPAN * optics.size))).argmin())
 
 
 def middle_part_only(view: View, maps: Maps) -> Maps:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
+import cv2
 import numpy as np
 
 from perception.errors import require
@@ -19,8 +20,8 @@ from perception.geometry.symmetry import match_twins
 from perception.geometry.views import View, look_view
 from perception.runtime.contour import Matches, fit_contour
 from perception.runtime.depth_fit import fit_depth
-from perception.runtime.estimate import Estimate, distinct
-from perception.runtime.finder import likely_centres, middle_part_only, search_views
+from perception.runtime.estimate import Estimate, cells_in_frame, distinct
+from perception.runtime.finder import best_scale, likely_centres, middle_part_only, search_views
 from perception.runtime.maps import STRIDE, Maps, Network, Optics, network_inputs
 
 MIN_CONFIDENCE = 0.2
@@ -81,6 +82,14 @@ class Locator:
                     found.append(locator._rested(locator.settle(rgb, camera, [guess], min_confidence), table))
         return distinct(filter(None, found))
 
+    def segment(self, frame: np.ndarray | None, camera: Camera, depth: np.ndarray | None = None) -> np.ndarray:
+        """(H, W) bool: where any of the encoder's parts shows, even one that is too buried for a pose."""
+        rgb, locator, views = self._rgb(frame, camera), self._given(depth), search_views(camera, self.optics)
+        locator._check(rgb, camera)
+        seen = [locator._outputs(rgb, camera, [view])[0] for view in views]
+        best = best_scale(seen, self.optics)
+        return cells_in_frame(seen[best].mask, views[best], camera, cv2.BORDER_REPLICATE) > 0.5
+
     def _rgb(self, frame: np.ndarray | None, camera: Camera) -> np.ndarray:
         require(frame is not None or self.optics.inputs == "depth", "The encoder needs a colour frame. Give one.")
         return np.zeros((camera.height, camera.width, 3), np.uint8) if frame is None else frame
@@ -102,8 +111,7 @@ class Locator:
             return estimate
         return replace(estimate, camera_from_part=rest_on(table, self.part, estimate.camera_from_part))
 
-    def guesses(self, frame: np.ndarray, camera: Camera, most: int = _CANDIDATES) -> list[Estimate]:
-        """A rough pose for each place that looks like the part, the likeliest first."""
+    def _check(self, frame: np.ndarray, camera: Camera) -> None:
         require(
             frame.dtype == np.uint8 and frame.ndim == 3 and frame.shape[2] == 3,
             f"The frame is {frame.dtype} {frame.shape}. Give (height, width, 3) uint8 RGB.",
@@ -111,6 +119,10 @@ class Locator:
         check_frame_size(frame, camera, "The frame")
         if self._depth is not None:
             check_frame_size(self._depth, camera, "The depth")
+
+    def guesses(self, frame: np.ndarray, camera: Camera, most: int = _CANDIDATES) -> list[Estimate]:
+        """A rough pose for each place that looks like the part, the likeliest first."""
+        self._check(frame, camera)
         diameter, wide = self.part.diameter, search_views(camera, self.optics)
         seen = [self.see(frame, camera, [view])[0] for view in wide]
         views = [self.close_view(centre) for centre in likely_centres(wide, seen, diameter, most, self.optics.crowded)]
@@ -151,16 +163,17 @@ class Locator:
 
     def see(self, frame: np.ndarray, camera: Camera, views: Sequence[View]) -> list[Maps]:
         """The network's outputs for views of one size. The masks show only this part."""
-        if not views:
-            return []
+        seen, own = self._outputs(frame, camera, views) if views else [], self.parts.index(self.part)
+        return [maps if maps.part is None else replace(maps, mask=maps.mask * (maps.part == own)) for maps in seen]
+
+    def _outputs(self, frame: np.ndarray, camera: Camera, views: Sequence[View]) -> list[Maps]:
         inputs = self.optics.inputs
         require(
             inputs == "rgb" or self._depth is not None,
             f"The encoder was trained on {inputs}, and there is no depth image here. Use one trained on rgb.",
         )
         outputs = self._network(network_inputs(frame, camera, views, self._depth, inputs))
-        seen, own = [Maps(*one) for one in zip(*outputs, strict=True)], self.parts.index(self.part)
-        return [maps if maps.part is None else replace(maps, mask=maps.mask * (maps.part == own)) for maps in seen]
+        return [Maps(*one) for one in zip(*outputs, strict=True)]
 
     def _see_closely(self, frame: np.ndarray, camera: Camera, views: Sequence[View]) -> list[Maps]:
         seen = self.see(frame, camera, views)

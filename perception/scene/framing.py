@@ -13,6 +13,8 @@ from perception.geometry.poses import invert, rigid, rotation_between, transform
 from perception.geometry.views import View, cut_view, look_view, source_pixels
 from perception.scene.config import Range, ViewRanges
 
+_PLACES = 24
+
 
 def framing(view: ViewRanges, rng: np.random.Generator) -> tuple[Range, float]:
     """The spans and the largest shift of a close view, or of a wide one."""
@@ -48,8 +50,22 @@ def cut_frame(frame: Frame, view: View) -> Frame:
     return Frame(cut_view(frame.rgb, frame.camera, view), depth.astype(np.float32), view.lens, in_view(instances))
 
 
+def _busy_point(frame: Frame, diameter: float, far: float, rng: np.random.Generator) -> np.ndarray:
+    """(3,) the roughest of a few random places. Aligning bare floor to views of parts would teach that it is one."""
+    size = np.array(frame.depth.shape[::-1])
+    pixels = (rng.uniform(0.1, 0.9, (_PLACES, 2)) * size).astype(int)
+    depths = frame.depth[pixels[:, 1], pixels[:, 0]]
+    depths = np.where(depths > 0, depths, far)
+    offsets = (cell_centres((9, 9)) / 8 - 0.5) * (frame.camera.fx * diameter / depths)[:, None, None, None]
+    around = (pixels[:, None, None] + offsets).astype(int).clip(0, size - 1)
+    patches = frame.depth[around[..., 1], around[..., 0]]
+    bends = np.diff(np.where(patches > 0, patches, np.nan), 2)
+    best = (np.abs(bends) > 0.1 * diameter).sum(axis=(1, 2)).argmax()
+    return frame.camera.rays(pixels[best].astype(float)) * depths[best]
+
+
 def small_view(frame: Frame, parts: Sequence[Part], ranges: ViewRanges, rng: np.random.Generator) -> Frame:
-    """Around one of the frame's visible parts. Without one, around any point that has a depth."""
+    """Around one of the frame's visible parts. Without one, around a point where the depth suggests some."""
     seen = [it for it in frame.instances if it.visible.sum() > LEAST_VISIBLE_SHARE * it.mask.sum()]
     if seen:
         framed = seen[rng.integers(len(seen))]
@@ -57,8 +73,6 @@ def small_view(frame: Frame, parts: Sequence[Part], ranges: ViewRanges, rng: np.
         frame = replace(frame, instances=sorted(frame.instances, key=lambda instance: instance is not framed))
         centre = transform(framed.camera_from_part, part.centre)
     else:
-        part, (height, width) = parts[int(rng.integers(len(parts)))], frame.depth.shape
-        pixels = (rng.uniform(0.15, 0.85, (16, 2)) * (width, height)).astype(int)
-        x, y = pixels[(frame.depth[pixels[:, 1], pixels[:, 0]] > 0).argmax()]
-        centre = frame.camera.rays(np.array([x, y], float)) * (frame.depth[y, x] or ranges.distance[1] * part.diameter)
+        part = parts[int(rng.integers(len(parts)))]
+        centre = _busy_point(frame, part.diameter, ranges.distance[1] * part.diameter, rng)
     return cut_frame(frame, random_view(centre, part.diameter, ranges, rng))

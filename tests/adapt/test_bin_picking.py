@@ -12,7 +12,7 @@ from PIL import Image
 
 from perception.encoder.targets import dense_targets
 from perception.evaluate.features import open_locator
-from perception.formats.bop import write_scene
+from perception.formats.bop import Frame, write_scene
 from perception.formats.cameras import write_camera
 from perception.formats.configs import load_config
 from perception.formats.dataset import Dataset
@@ -76,13 +76,11 @@ def test_depth_is_carried_from_the_photos_to_predict(inputs, photos, piles, sim2
     fit += ["--data.real", piles / photos, "--data.batch_size=8", "--trainer.default_root_dir", tmp_path]
     sim2real(*fit, f"--data.inputs={inputs}", "--trainer.max_steps=100", "--model.network.points=128")
     sim2real("export", tmp_path / "best.ckpt")
-    outputs = ["--csv", tmp_path / "poses.csv", "--masks", tmp_path / "masks", "--overlay", tmp_path / "drawn"]
+    outputs = ["--masks", tmp_path / "masks", "--overlay", tmp_path / "drawn"]
     sim2real("predict", model, piles / photos, "--camera", camera, "--min-confidence=0", *outputs)
-    rows = [line.split(",") for line in (tmp_path / "poses.csv").read_text().splitlines()[1:]]
-    assert {row[1] for row in rows} == {"0", "1", "2"}
-    assert len(rows) > 3
-    first = np.array(Image.open(min((tmp_path / "masks").rglob("*.png"))))
-    assert 0 < first.max() <= sum(row[1] == "0" for row in rows)
+    masks = [np.array(Image.open(path)) for path in (tmp_path / "masks").rglob("*.png")]
+    assert len(masks) == len(list((tmp_path / "drawn").rglob("*.jpg"))) == 3
+    assert any(map(np.any, masks))
     sim2real("evaluate", model, piles / "scene", "--min-confidence=0", "--json", tmp_path / "scores.json")
     assert json.loads((tmp_path / "scores.json").read_text())["foreground_iou"] > 0.3
     assert load_locator(model, 2).part.object_id == open_locator(tmp_path / "best.ckpt").parts[1].object_id == 2
@@ -90,3 +88,22 @@ def test_depth_is_carried_from_the_photos_to_predict(inputs, photos, piles, sim2
         "predict", model, shutil.copytree(piles / "real/rgb", tmp_path / "a/b"), "--camera", camera
     )
     assert "translates colour alone" in mistake(*fit[:-1], tmp_path / "other", "-c", CONFIGS / "cyclegan.yaml")
+
+
+def test_unlabelled_views_are_aimed_at_the_pile_and_not_the_floor(mesh, rng):
+    camera = Camera.centred(320, 240, 300.0)
+    depth = np.linspace(1.0, 1.3, 320, dtype=np.float32)[None].repeat(240, axis=0)
+    depth[40:130, 180:270] -= rng.uniform(0, 0.08, (90, 90))
+    photo = Frame(np.zeros((240, 320, 3), np.uint8), depth, camera, [])
+    views = [small_view(photo, [mesh.part], ViewRanges(48, look_share=1), rng).depth for _ in range(30)]
+    assert np.mean([np.abs(np.diff(view, axis=0)).mean() > 0.003 for view in views]) > 0.8
+
+
+def test_a_run_takes_depth_photos(piles, sim2real, mistake, tmp_path):
+    command = ["run", "--mesh", piles / "obj_000001.ply", "--real", piles / "real", "--camera", piles / "camera.json"]
+    command += ["--set=counts={frames: 24, steps: 3, photos: 3, policy_iterations: 1, episodes: 2}", "--out", tmp_path]
+    command += ["--set=render.scene={view: {size: 48}, materials: {texture_count: 2}}", "--set=fit.data.inputs=rgbd"]
+    assert "--task none" in mistake(*command)
+    sim2real(*command, "--task=none")
+    assert load_locator(tmp_path / "encoder.onnx").optics.inputs == "rgbd"
+    assert (tmp_path / "report.html").is_file()

@@ -4,8 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from perception.errors import UserError
+from perception.evaluate.predict import predict
+from perception.formats.bop import write_depth
+from perception.formats.cameras import write_camera
 from perception.geometry.camera import Camera, cell_centres
 from perception.geometry.poses import invert, random_rotation, rigid, transform
 from perception.geometry.raster import draw_depth
@@ -46,7 +50,7 @@ def perfect_network(parts, poses, shrink=1.0):
     return network
 
 
-def test_overlapping_copies_and_other_parts_are_each_found_once(mesh, rng):
+def test_overlapping_copies_and_other_parts_are_each_found_once(mesh, rng, tmp_path):
     small = replace(mesh.part, vertices=mesh.part.vertices * 0.7, diameter=mesh.part.diameter * 0.7, object_id=5)
     parts, places = (
         [mesh.part, small],
@@ -67,6 +71,13 @@ def test_overlapping_copies_and_other_parts_are_each_found_once(mesh, rng):
         assert found[index].object_id == parts[kind].object_id
         assert found[index].camera_from_part == pytest.approx(pose, abs=0.01)
         assert iou(segments == index + 1, owner == at) > 0.85
+    assert iou(locator.segment(None, CAMERA, depth), owner >= 0) > 0.8
+    write_depth(tmp_path / "in/7.png", depth)
+    write_camera(tmp_path / "in/camera.json", CAMERA)
+    list(predict(locator, tmp_path / "in", None, tmp_path / "poses.csv", None, 0.2, masks=tmp_path / "masks"))
+    rows = [line.split(",")[1:3] for line in (tmp_path / "poses.csv").read_text().splitlines()[1:]]
+    assert sorted(rows) == [["7", "1"]] * 3 + [["7", "5"]] * 2
+    assert set(np.unique(Image.open(tmp_path / "masks/7.png"))) - {65535} == set(range(6))
     assert locator.locate(None, CAMERA, depth=depth).object_id == 1
     with pytest.raises(UserError, match="no depth image"):
         locator.locate_all(None, CAMERA)

@@ -17,6 +17,7 @@ TEXTURES = np.zeros((3, 4, 4, 3), np.uint8)
 def test_scenes_keep_to_their_ranges(mesh, rng):
     view = ViewRanges(look_share=1, look_span=(0.5, 0.6), distance=(3, 4), elevation_deg=(20, 30))
     sampler = Sampler(SceneConfig(view, PartRanges(absent_share=0)), make_assets(mesh, TEXTURES))
+    sinking = 0.03 * mesh.part.diameter  # It stands on a sample of its outermost vertices.
     for _ in range(60):
         scene = sampler.training_view(rng)
         centre = transform(scene.placed[0].world_from_mesh, mesh.part.centre)
@@ -26,7 +27,9 @@ def test_scenes_keep_to_their_ranges(mesh, rng):
         assert 20 <= np.degrees(np.arcsin(sight[2] / distance)) <= 30
         assert 0.5 <= scene.camera.fx * mesh.part.diameter / distance / 96 <= 0.6
         assert np.abs(scene.camera.project(transform(invert(scene.world_from_camera), centre)) - 47.5).max() <= 9.6
-        assert transform(scene.placed[0].world_from_mesh, mesh.part.vertices)[:, 2].min() == pytest.approx(0, abs=2e-3)
+        assert transform(scene.placed[0].world_from_mesh, mesh.part.vertices)[:, 2].min() == pytest.approx(
+            0, abs=sinking
+        )
         assert max(Counter(shape.kind for shape in scene.shapes).values()) <= sampler.capacity.solids
 
 

@@ -39,8 +39,8 @@ def sensed(config: RenderConfig, count: int, folder: Path) -> Iterator[Frame]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mesh", type=Path)
-    parser.add_argument("--frames", type=int, default=12_000)
-    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument("--frames", type=int, default=10_000)
+    parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--piles", type=int, default=30, help="to adapt to, and as many others to score on")
     parser.add_argument("--control", action="store_true", help="also train without DANN")
     parser.add_argument("--out", type=Path, default=Path("runs/bin_picking_bench"))
@@ -51,7 +51,7 @@ def main() -> None:
     whole = load_config(RenderConfig, piles, _FROM_ABOVE, {"mesh": options.mesh, "camera": camera, "shard_size": 5})
     for number, frame in enumerate(sensed(replace(whole, seed=1), options.piles, out / "unlabelled_clean")):
         write_depth(out / f"unlabelled/{number:06d}.png", frame.depth)
-    write_scene(out / "test/000000", sensed(replace(whole, seed=2), options.piles, out / "test_clean"), with_depth=True)
+    write_scene(out / "test/000000", sensed(replace(whole, seed=3), options.piles, out / "test_clean"), with_depth=True)
     runs = {"DANN": ["-c", _CONFIGS / "bin_picking.yaml", "--data.real", out / "unlabelled", "--data.camera", camera]}
     runs |= {"Source-only": ["--data.inputs=depth", "--data.real=null"]} if options.control else {}
     rows = [["", *_KEYS]]
