@@ -5,11 +5,17 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import trimesh
 
 from perception.cli import main
 from perception.formats.dataset import Dataset
+from perception.geometry.part import Mesh, Part
 from perception.render.config import RenderConfig
 from perception.render.job import render_dataset
+from perception.robot.config import CellConfig
+from perception.robot.planning import plan_cell
+from perception.robot.tasks.lift import Lift
+from perception.robot.tasks.reach import Reach
 from perception.scene.assets import built_in_mesh
 from perception.scene.config import MaterialRanges, SceneConfig, ViewRanges
 
@@ -30,6 +36,22 @@ def rng():
 @pytest.fixture(scope="session")
 def mesh():
     return built_in_mesh()
+
+
+@pytest.fixture(scope="session")
+def cube():
+    box = trimesh.creation.box([0.03] * 3)
+    return Mesh(Part(np.array(box.vertices), np.array(box.faces), 0.03 * 3**0.5))
+
+
+@pytest.fixture(scope="session")
+def cell(mesh):
+    return plan_cell(CellConfig(), Reach(), mesh)
+
+
+@pytest.fixture(scope="session")
+def lift_cell(cube):
+    return plan_cell(CellConfig(), Lift(), cube)
 
 
 @pytest.fixture(scope="session")

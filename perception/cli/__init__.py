@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 
 from perception import __version__
-from perception.cli import data, models, project
+from perception.cli import data, models, project, robots
 from perception.errors import UserError
 
 _LIGHTNING_COMMANDS = {
@@ -36,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--ckpt_path", help="(default: last.ckpt in trainer.default_root_dir)")
         command.add_argument("--print_config", action="store_true", help="print every key with its value, and stop")
         command.add_argument("--help-all", action="store_true", help="describe every key")
+    robots.add_commands(commands)
     models.add_commands(commands)
     return parser
 

@@ -14,7 +14,12 @@ def _render_config(options: Namespace) -> Any:
     from perception.render.config import RenderConfig
 
     scenery = {"robot": getattr(options, "robot", None), "camera": getattr(options, "frame_camera", None)}
-    return load_config(RenderConfig, options.config, options.set, shared.part_flags(options) | scenery)
+    config = load_config(RenderConfig, options.config, options.set, shared.part_flags(options) | scenery)
+    if not getattr(options, "cell", None):
+        return config
+    from perception.robot.viewing import for_cell_file
+
+    return for_cell_file(config, options.cell)
 
 
 def _source(options: Namespace, config: Any, out: str | None = None) -> tuple[Any, Any]:
@@ -174,6 +179,10 @@ def add_commands(commands: Any) -> None:
     fitting.add_argument("--frames", type=shared.at_least(4), default=96, help="in a trial (default: %(default)s)")
     fitting.add_argument("--out", type=Path, default=Path("runs/calibration"), help="(default: %(default)s)")
     shared.add_json(fitting)
+    for parser in (render, preview):
+        parser.add_argument(
+            "--cell", type=Path, metavar="FILE", help="draw this cell's robot, and cover its camera's views"
+        )
     for parser in (render, preview, check, fitting):
         shared.add_part(parser, "default: a built-in part")
         shared.add_config(parser)

@@ -1,4 +1,4 @@
-"""policy, export, predict and evaluate."""
+"""export, predict and evaluate."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -6,20 +6,6 @@ from typing import Any
 
 from perception.cli import options as shared
 from perception.errors import require
-
-
-def _policy(options: Namespace) -> None:
-    from perception.formats.configs import load_config
-    from perception.policy.config import PolicyConfig
-
-    flags = {name: getattr(options, name) for name in ("encoder", "dataset", "camera", "out")}
-    config = load_config(PolicyConfig, options.config, options.set, flags)
-    if shared.printed_config(options, config):
-        return
-    from perception.policy.train import train_policy
-
-    checkpoint = train_policy(config)
-    print(f"The policy is in {checkpoint}. Next: sim2real export {checkpoint}")
 
 
 def _export(options: Namespace) -> None:
@@ -53,18 +39,36 @@ def _predict(options: Namespace) -> None:
             print(f"{shot.name}: {which}{place}, confidence {estimate.confidence:.2f}", flush=True)
 
 
+def _evaluate_policy(options: Namespace, task: str) -> None:
+    from perception.evaluate import summary
+
+    model, target, pictures = options.model, options.target, options.overlay
+    if target != task:
+        require(Path(target).is_dir(), f"{model} is a policy for {task}, not {target}. Give {task}, or a BOP scene.")
+        from perception.evaluate.replay import replay_policy
+
+        scores = replay_policy(model, options.encoder, Path(target), options.object_id, options.seed)
+        shared.report(options, summary.describe_replay(scores), scores)
+        return
+    from perception.evaluate.episodes import score_policy
+    from perception.evaluate.sweep import sweep_policy
+
+    video = pictures and pictures / "episodes.mp4"
+    scores = score_policy(model, options.encoder, options.episodes, options.seed, pictures, video=video)
+    if not options.no_sweep:
+        scores["sweep"] = sweep_policy(
+            model, min(options.episodes, 50), options.seed, pictures and pictures / "sweep.png"
+        )
+    shared.report(options, summary.describe_policy(scores), scores)
+
+
 def _evaluate(options: Namespace) -> None:
     from perception.evaluate import summary
     from perception.formats.models import open_model
 
     metadata = open_model(options.model)[1]
     if metadata["kind"] == "policy":
-        task = metadata["task"]
-        require(options.target == task, f"{options.model} is a policy for {task}, not {options.target}. Give {task}.")
-        from perception.evaluate.episodes import score_policy
-
-        scores = score_policy(options.model, options.encoder, options.episodes, options.seed, options.overlay)
-        shared.report(options, summary.describe_policy(scores), scores)
+        _evaluate_policy(options, metadata["task"])
     else:
         from perception.evaluate.scene import score_scene
         from perception.runtime import load_locator
@@ -77,13 +81,6 @@ def _evaluate(options: Namespace) -> None:
 
 
 def add_commands(commands: Any) -> None:
-    policy = shared.add_command(commands, "policy", "Train a reach policy on an encoder, or resume one", _policy)
-    policy.add_argument("--encoder", type=Path, help="its ONNX file (default: runs/dann/encoder.onnx)")
-    policy.add_argument("--dataset", type=Path, help="the encoder's dataset (default: datasets/synthetic)")
-    policy.add_argument("--camera", type=Path, help="a camera file for the simulated cell")
-    policy.add_argument("--out", type=Path, help="(default: runs/reach)")
-    shared.add_config(policy)
-
     export = shared.add_command(commands, "export", "Write a checkpoint as ONNX, checked in onnxruntime", _export)
     export.add_argument("checkpoint", type=Path)
     export.add_argument("--out", type=Path, help="(default: encoder.onnx or policy.onnx beside the checkpoint)")
@@ -97,11 +94,12 @@ def add_commands(commands: Any) -> None:
 
     evaluate = shared.add_command(commands, "evaluate", "Score an encoder on a scene, or a policy on a task", _evaluate)
     evaluate.add_argument("model", type=Path, help="encoder.onnx or policy.onnx")
-    evaluate.add_argument("target", help="a labelled BOP scene, or the task: reach")
+    evaluate.add_argument("target", help="a labelled BOP scene, or a policy's task")
     evaluate.add_argument("--object-id", type=int, help="the part's id in the scene (default: the encoder's)")
     evaluate.add_argument("--encoder", type=Path, help="for a policy (default: beside it, or where it was trained)")
     evaluate.add_argument("--episodes", type=int, default=100, help="for a policy (default: %(default)s)")
     evaluate.add_argument("--seed", type=shared.at_least(0), default=0, help="for a policy's episodes")
+    evaluate.add_argument("--no-sweep", action="store_true", help="for a policy: do not look for where it breaks")
     shared.add_json(evaluate)
     for parser in (predict, evaluate):
         parser.add_argument("--overlay", type=Path, metavar="DIR", help="write pictures with the poses drawn on")

@@ -55,6 +55,25 @@ def part_flags(options: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
+def add_cell(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--robot", type=Path, metavar="FILE", help="the arm's MJCF or URDF (default: a built-in arm)")
+    parser.add_argument(
+        "--cell", type=Path, metavar="FILE", help="a YAML file of the arm, camera mount, table and region"
+    )
+
+
+def cell_values(options: argparse.Namespace) -> dict[str, Any]:
+    """What --cell adds to a policy's config."""
+    from perception.formats.configs import build, read_yaml
+    from perception.robot.config import CellConfig
+
+    if not getattr(options, "cell", None):
+        return {}
+    values = read_yaml(options.cell)
+    build(CellConfig, values, str(options.cell))
+    return {"cell": values}
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
 

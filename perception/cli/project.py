@@ -19,9 +19,11 @@ def _run(options: Namespace) -> None:
     defaults: dict[str, Any] = {}
     if options.is_demo:
         defaults = {"minutes": _DEMO_MINUTES, "fit": {"data": {"photos": {"surveys": [0.3, 0.65]}}}}
-        if options.minutes is None:
+        if options.minutes is None and options.task != "lift":
             defaults["counts"] = {"episodes": 100}
     flags["render"] = shared.part_flags(options)
+    flags["policy"] = options.robot and {"cell": {"robot": str(options.robot)}}
+    defaults["policy"] = shared.cell_values(options)
     config = load_config(RunConfig, options.config, options.set, flags, defaults)
     if shared.printed_config(options, config):
         return
@@ -65,7 +67,8 @@ def add_commands(commands: Any) -> None:
     run.add_argument("--minutes", type=float, help="time to spend (default: 30)")
     for parser in (demo, run):
         parser.set_defaults(is_demo=parser is demo)
-        parser.add_argument("--task", choices=["reach", "none"], help="the policy to train (default: reach)")
+        parser.add_argument("--task", help="the policy to train: reach, lift or none (default: reach)")
+        shared.add_cell(parser)
         shared.add_config(parser)
 
     init = shared.add_command(commands, "init", "Write editable configs; files that exist are kept", _init)

@@ -82,6 +82,11 @@ def _fit_anchors(surface: Tensor, points: Tensor, spacing: Tensor) -> Tensor:
     return points + torch.linalg.solve(normal, soft.T @ (surface - soft @ points))
 
 
+def pooled(cells: Tensor, mask: Tensor) -> Tensor:
+    """The feature vector (B, width): the mean of the cells that show the part."""
+    return (cells * mask[..., None]).sum(dim=(1, 2)) / (mask.sum(dim=(1, 2))[:, None] + 1e-3)
+
+
 class Encoder(nn.Module):
     points: Tensor
     """(K, 3) surface points, as `to_atlas` gives them."""
@@ -177,8 +182,7 @@ class Encoder(nn.Module):
         index, surface = self.from_atlas(surface)
         frames = surface.new_tensor([[*part.centre.tolist(), part.diameter] for part in self.parts])[index]
         surface = surface * frames[..., 3:] + frames[..., :3]
-        features = (cells * mask[..., None]).sum(dim=(1, 2)) / (mask.sum(dim=(1, 2))[:, None] + 1e-3)
-        maps = mask, places + votes.offset * size[..., None], size, surface, certainty, features, index
+        maps = mask, places + votes.offset * size[..., None], size, surface, certainty, pooled(cells, mask), index
         return maps[: len(output_names(len(self.parts)))]
 
     def blueprint(self) -> dict[str, Any]:

@@ -5,90 +5,125 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.stats import binomtest
 
 from perception.console import track
 from perception.errors import require
 from perception.evaluate.overlay import overlay
-from perception.formats.configs import build
-from perception.formats.images import write_image
-from perception.formats.models import decode_mesh, open_model
-from perception.geometry.camera import Camera
+from perception.evaluate.stored_policy import StoredPolicy, summarize
+from perception.formats.images import write_image, write_video
 from perception.geometry.drawing import contact_sheet, draw_caption
-from perception.robot.arm import Arm
-from perception.robot.cell import Cell, Stage
+from perception.robot.dynamics import NOMINAL
 from perception.robot.environment import Environment
-from perception.robot.reach import Reach
-from perception.runtime.controller import Controller
-from perception.runtime.estimate import Estimate
-from perception.scene.description import Scene
+from perception.robot.episodes import Outcome
+from perception.robot.sensors import Sensors
+from perception.robot.stage import Stage
+from perception.runtime.controller import Controller, Sighting
 
-Glimpse = tuple[np.ndarray, Estimate | None]
-
-
-def _run_episode(
-    world: Environment, controller: Controller, scene: Scene, look: Callable[[int], Glimpse], seed: list[int]
-) -> tuple[float, list[Glimpse]]:
-    """The final distance to the goal, and the frames that `look` gave with what was found in them."""
-    world.reset(np.array([0]), scene.placed[0].world_from_mesh[None], np.random.default_rng(seed))
-    controller.reset()
-    seen: list[Glimpse] = []
-    for step in range(world.task.steps):
-        if step % world.task.steps_per_frame == 0:
-            seen.append(look(len(seen)))
-            controller.believe(seen[-1][1])
-        targets = controller.act(dict(zip(world.arm.joint_names, world.joints[0], strict=True)))
-        world.step(np.array([[targets[name] for name in world.arm.joint_names]]))
-    return float(world.distance[0]), seen
+Look = Callable[[int, dict[str, float]], Sighting]
+"""From a frame's number in its episode, and the joints' readings."""
+_FILMED_EPISODES, _STEPS_PER_PICTURE = 3, 2
+_ONLY = np.array([0])
 
 
-def _summary(distances: list[float], tolerance: float) -> dict[str, Any]:
-    test = binomtest(sum(distance < tolerance for distance in distances), len(distances))
-    return {
-        "success_percent": float(100 * test.statistic),
-        "interval_95": [float(100 * bound) for bound in test.proportion_ci(method="wilson")],
-        "median_distance_m": float(np.median(distances)),
-    }
+class Player:
+    """One simulated robot, with the policy's own randomization, driven through the runtime's `Controller`."""
+
+    def __init__(self, policy: StoredPolicy, controller: Controller, rng: np.random.Generator) -> None:
+        self.world, self._controller, self._rng = Environment(policy.cell, policy.task, 1, rng), controller, rng
+        self._sensors, self._randomizer = Sensors(self.world, rng), policy.randomizer()
+
+    def play(self, base_from_part: np.ndarray, look: Look, watch: Callable[[int], None] | None = None) -> Outcome:
+        world, sensors, controller, task = self.world, self._sensors, self._controller, self.world.task
+        names, underway = world.cell.arm.joint_names, []
+        world.reset(_ONLY, base_from_part[None], self._randomizer.draw(1, len(names), self._rng)[0])
+        sensors.reset(_ONLY)
+        controller.reset()
+        controller.calibration = sensors.calibration[0]
+        for step in range(task.steps):
+            joints = dict(zip(names, sensors.joints()[0].tolist(), strict=True))
+            if step % task.steps_per_frame == 0:
+                sighting, (delay,) = look(step // task.steps_per_frame, joints), sensors.frame_delays(_ONLY)
+                underway += [(step + delay, sighting)] * bool(delay >= 0)
+            for sighting in (sighting for arrival, sighting in underway if arrival == step):
+                controller.believe(sighting)
+            if watch:
+                watch(step)
+            targets = controller.act(
+                joints, sensors.imu(np.array([step > 0]))[0].tolist() if world.cell.config.imu else None
+            )
+            world.step(np.array([[targets[name] for name in names]]))
+        return Outcome(bool(task.succeeded(world)[0]), float(task.miss(world)[0]))
+
+
+class _Take:
+    """The frames of one episode, and what was found in them."""
+
+    def __init__(
+        self, stage: Stage, world: Environment, controller: Controller, pose: np.ndarray, seed: list[int]
+    ) -> None:
+        self._stage, self._world, self._controller, self._rng = stage, world, controller, np.random.default_rng(seed)
+        self._scene = stage.dress(pose, self._rng)
+        self._video_rng = self._rng.spawn(1)[0]  # So that asking for pictures changes no score.
+        self.frames: list[np.ndarray] = []
+        self.sightings: list[Sighting] = []
+        self.video: list[np.ndarray] = []
+
+    def _film(self, rng: np.random.Generator) -> np.ndarray:
+        return self._stage.film(self._scene, self._world.base_from_part[0], self._world.joints[0], rng).rgb
+
+    def look(self, _: int, joints: dict[str, float]) -> Sighting:
+        self.frames.append(self._film(self._rng))
+        self.sightings.append(self._controller.look(self.frames[-1], joints))
+        return self.sightings[-1]
+
+    def look_again(self, number: int, _: dict[str, float]) -> Sighting:
+        return self.sightings[number]
+
+    def watch(self, step: int) -> None:
+        if step % _STEPS_PER_PICTURE == 0:
+            self.video.append(self._film(self._video_rng))
+
+    def strip(self, outcome: Outcome) -> np.ndarray:
+        cell, last = self._stage.cell, self._film(self._video_rng)
+        draw_caption(last, f"{'succeeds' if outcome.succeeded else 'fails'}, {outcome.miss * 100:.1f} cm from the goal")
+        seen = zip(self.frames[:3], self.sightings, strict=False)
+        pictures = [*(overlay(rgb, cell.camera, cell.part, sighting.estimate) for rgb, sighting in seen), last]
+        return contact_sheet(pictures, len(pictures), cell.camera.width, cell.camera.height)
 
 
 def score_policy(
-    policy: Path, encoder: Path | None, episodes: int, seed: int = 0, overlays: Path | None = None, pictures: int = 20
+    path: Path,
+    encoder: Path | None,
+    episodes: int,
+    seed: int = 0,
+    overlays: Path | None = None,
+    pictures: int = 20,
+    video: Path | None = None,
 ) -> dict[str, Any]:
     """Runs each episode twice: on its own frames, and as a control on the frames of another episode."""
     require(episodes >= 2, f"--episodes is {episodes}. The control needs at least 2.")
-    metadata = open_model(policy, "policy")[1]
-    beside = policy.with_name("encoder.onnx")
-    encoder = encoder or (beside if beside.is_file() else Path(metadata["encoder"]))
-    require(encoder.is_file(), f"The policy's encoder, {encoder}, is missing. Give it with --encoder.")
-    mesh, task, arm = decode_mesh(metadata["mesh"]), build(Reach, metadata["task_config"], str(policy)), Arm()
-    cell = Cell.around(mesh.part, build(Camera, metadata["camera"], str(policy)))
-    controller = Controller(encoder, policy, cell.camera, cell.base_from_camera)
-    rng = np.random.default_rng([seed, 4])
-    stage, world = Stage(mesh, cell, arm, None, rng), Environment(arm, task, mesh.part, 1)
-    scenes = [stage.dress(stage.place_part(rng), rng) for _ in range(episodes)]
-    own, swapped = [], []
-    for index, scene in track(enumerate(scenes), "Running episodes", episodes):
-
-        def film(_: int, scene: Scene = scene) -> Glimpse:
-            rgb = stage.film(scene, world.joints[0], rng).rgb
-            return rgb, controller.locator.locate(rgb, cell.camera)
-
-        distance, seen = _run_episode(world, controller, scene, film, [seed, 5, index])
-        own.append(distance)
+    policy, rng = StoredPolicy(path), np.random.default_rng([seed, 4])
+    controller, task = policy.controller(encoder), policy.task
+    stage, player = Stage(policy.cell, None, rng), Player(policy, controller, rng)
+    poses = [policy.cell.place_part(rng) for _ in range(episodes)]
+    own, swapped, film = [], [], []
+    for index, pose in track(enumerate(poses), "Running episodes", episodes):
+        take = _Take(stage, player.world, controller, pose, [seed, 5, index])
+        own.append(player.play(pose, take.look, take.watch if video and index < _FILMED_EPISODES else None))
+        film += take.video
         if overlays and index < pictures:
-            last = stage.film(scene, world.joints[0], rng).rgb
-            draw_caption(last, f"ends {distance * 100:.1f} cm from the goal")
-            strip = [*(overlay(rgb, cell.camera, mesh.part, estimate) for rgb, estimate in seen[:3]), last]
-            sheet = contact_sheet(strip, len(strip), cell.camera.width, cell.camera.height)
-            write_image(overlays / f"{index:06d}.jpg", sheet)
-        other = (index + 1) % episodes
-        swapped.append(_run_episode(world, controller, scenes[other], seen.__getitem__, [seed, 5, other])[0])
+            write_image(overlays / f"{index:06d}.jpg", take.strip(own[-1]))
+        swapped.append(player.play(poses[(index + 1) % episodes], take.look_again))
+    if video and film:
+        write_video(video, film, task.control_hz / _STEPS_PER_PICTURE)
     return {
-        "task": metadata["task"],
+        "task": task.name,
+        "aim": task.aim,
         "camera": "simulated stand-in",
+        "randomized": policy.ranges != NOMINAL,
         "episodes": episodes,
-        "tolerance_m": task.tolerance,
+        "tolerance_m": getattr(task, "tolerance", None),
         "camera_hz": task.camera_hz,
-        **_summary(own, task.tolerance),
-        "with_other_episodes_frames": _summary(swapped, task.tolerance),
+        **summarize(own),
+        "with_other_episodes_frames": summarize(swapped),
     }

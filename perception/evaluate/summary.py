@@ -19,15 +19,65 @@ def describe_scene(scores: dict[str, Any]) -> list[str]:
     return lines
 
 
-def describe_policy(scores: dict[str, Any]) -> list[str]:
+def _share(scores: dict[str, Any], count: int, of: str) -> str:
     low, high = scores["interval_95"]
-    return [
-        f"In simulation, through the stand-in camera, {scores['task']} ends within "
-        f"{scores['tolerance_m'] * 100:g} cm in "
-        f"{scores['success_percent']:.0f}% of {scores['episodes']} episodes (95% interval {low:.0f} to {high:.0f}; "
-        f"median {scores['median_distance_m'] * 1000:.0f} mm).",
-        f"With frames from other episodes: {scores['with_other_episodes_frames']['success_percent']:.0f}%.",
+    return (
+        f"{scores['success_percent']:.0f}% of {count} {of} (95% interval {low:.0f} to {high:.0f}; "
+        f"median miss {scores['median_distance_m'] * 1000:.0f} mm)"
+    )
+
+
+def _breaking_points(sweep: dict[str, Any]) -> list[str]:
+    points = [
+        f"{name} {words} to {curve[key]:.3g}"
+        for name, curve in sweep["parameters"].items()
+        for key, words in (("breaks_below", "down"), ("breaks_above", "up"))
+        if curve[key] is not None
     ]
+    start = f"Through the encoder's measured errors it succeeds in {sweep['success_percent']:.0f}%"
+    return (
+        [f"{start}, and half as often with:", *(f"  {it}" for it in points)]
+        if points
+        else [f"{start}. No one parameter halves that."]
+    )
+
+
+def describe_policy(scores: dict[str, Any]) -> list[str]:
+    dynamics = " and with randomized dynamics" * scores.get("randomized", False)
+    aim = scores.get("aim") or f"ends within {scores['tolerance_m'] * 100:g} cm"
+    return [
+        f"In simulation, through the stand-in camera{dynamics}, "
+        f"{scores['task']} {aim} in {_share(scores, scores['episodes'], 'episodes')}.",
+        f"With frames from other episodes: {scores['with_other_episodes_frames']['success_percent']:.0f}%.",
+        *(_breaking_points(scores["sweep"]) if "sweep" in scores else []),
+    ]
+
+
+def describe_replay(scores: dict[str, Any]) -> list[str]:
+    return [
+        f"With a simulated arm, {scores['task']} {scores['aim']} in {_share(scores, scores['photos'], 'photos')}.",
+        f"Without the table plane: {scores['without_table']['success_percent']:.0f}%. "
+        f"With the photos shuffled: {scores['with_photos_shuffled']['success_percent']:.0f}%.",
+    ]
+
+
+def servo_table(found: dict[str, Any]) -> list[list[str]]:
+    return [["Joint", "Parameter", "Value", "95% interval"]] + [
+        [joint, key, f"{it['value']:.4g}", "{:.3g} to {:.3g}".format(*it["interval_95"])]
+        for joint, parameters in found["joints"].items()
+        for key, it in parameters.items()
+    ]
+
+
+def describe_identification(found: dict[str, Any]) -> list[str]:
+    lines = [
+        f"On {found['holdout']}, held out, the open-loop error is {found['holdout_rmse']:.3g} rad. "
+        f"An ideal servo's is {found['ideal_servo_rmse']:.3g}."
+    ]
+    if found["residual"]:
+        lines.append(f"That is with a residual network. Without it: {found['holdout_rmse_without_residual']:.3g}.")
+    advice = ["Logs with other speeds, steps and loads would help: see --signals."] * bool(found["warnings"])
+    return lines + [f"Warning: {warning}" for warning in found["warnings"]] + advice
 
 
 def gap_table(gap: dict[str, Any]) -> list[list[str]]:

@@ -99,6 +99,8 @@ def build(kind: type[T], values: object, source: str, prefix: str = "") -> T:
 
     if not isinstance(values, Mapping):
         raise UserError(f"{source}: {prefix.rstrip('.')} must hold `key: value` lines, not {values!r}.")
+    if hasattr(kind, "variant"):  # A family of dataclasses, among which one of the keys chooses.
+        kind = kind.variant(values)  # type: ignore[attr-defined]
     hints = get_type_hints(kind)
     arguments = {}
     for key, value in values.items():
@@ -128,6 +130,15 @@ def load_config(
     defaults: Mapping[str, Any] | None = None,
 ) -> T:
     """Defaults, then the file, then each `a.b=value` override, then the flags that are not None."""
+    return build(kind, load_values(path, overrides, flags, defaults), str(path) if path else "the command line")
+
+
+def load_values(
+    path: Path | None,
+    overrides: Sequence[str] = (),
+    flags: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
     values = merged(defaults or {}, read_yaml(path) if path else {})
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -136,8 +147,7 @@ def load_config(
         for name in reversed(key.split(".")):
             change = {name: change}
         values = merged(values, change)
-    values = merged(values, {key: value for key, value in (flags or {}).items() if value is not None})
-    return build(kind, values, str(path) if path else "the command line")
+    return merged(values, {key: value for key, value in (flags or {}).items() if value is not None})
 
 
 def check_bounds(config: object, low: float, high: float, *names: str) -> None:

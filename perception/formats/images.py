@@ -2,15 +2,17 @@
 
 import io
 import itertools
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
 
 from perception.console import say
 from perception.errors import UserError, require
-from perception.formats.files import require_file, write_bytes
+from perception.formats.files import atomic, require_file, write_bytes
 
 IMAGE_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".webm"}
@@ -96,6 +98,24 @@ def read_radiance(path: Path) -> np.ndarray:
 
 def write_radiance(path: Path, image: np.ndarray) -> None:
     write_bytes(path, encode_image(image, ".hdr"))
+
+
+def write_video(path: Path, frames: Sequence[np.ndarray], hz: float) -> None:
+    """MP4, from RGB frames of one size."""
+    with tempfile.TemporaryDirectory() as scratch:  # OpenCV takes the format from the name.
+        name, size = Path(scratch, "video.mp4"), frames[0].shape[1::-1]
+        writer = cv2.VideoWriter(str(name), cv2.VideoWriter.fourcc(*"mp4v"), hz, size)
+        require(writer.isOpened(), f"This build of OpenCV cannot write {path}. Install opencv-python-headless.")
+        for frame in frames:
+            writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
+        writer.release()
+        write_bytes(path, name.read_bytes())
+
+
+def write_figure(path: Path, figure: Any) -> None:
+    """A matplotlib figure, as PNG."""
+    with atomic(path) as partial:
+        figure.savefig(partial, format="png", dpi=110)
 
 
 def read_video(source: Path | int) -> Iterator[np.ndarray]:

@@ -7,9 +7,10 @@ from xml.etree import ElementTree
 
 from perception.console import say
 from perception.errors import UserError, require
-from perception.formats.files import require_file
+from perception.formats.files import require_file, write_bytes
 
 _READABLE_MESHES = (".obj", ".stl")
+_COLLISION_GROUP = 3
 _URDF_SETTINGS = {
     "discardvisual": "false",
     "strippath": "false",
@@ -36,14 +37,15 @@ def _is_readable(shape: ElementTree.Element) -> bool:
     return all(mesh.get("filename", "").lower().endswith(_READABLE_MESHES) for mesh in shape.iter("mesh"))
 
 
-def _visible_urdf(root: ElementTree.Element, path: Path) -> str:
+def _loadable_urdf(root: ElementTree.Element, path: Path, whole: bool) -> str:
     """With each link's visual shapes, or else its collision shapes, and with absolute paths."""
     plain = []
     for link in root.findall("link"):
         visual, collision = link.findall("visual"), link.findall("collision")
         usable = bool(visual) and all(map(_is_readable, visual))
         for shape in collision if usable else visual:
-            link.remove(shape)
+            if not (whole and usable and _is_readable(shape)):
+                link.remove(shape)
         if visual and not usable:
             require(
                 collision, f"{path}: {link.get('name')} has no STL or OBJ mesh. Convert its meshes to one of those."
@@ -55,20 +57,49 @@ def _visible_urdf(root: ElementTree.Element, path: Path) -> str:
         say(f"{len(plain)} link(s) of {path} are drawn in their collision shapes, for lack of STL or OBJ meshes.")
     for settings in root.findall("mujoco"):
         root.remove(settings)
-    ElementTree.SubElement(ElementTree.SubElement(root, "mujoco"), "compiler", _URDF_SETTINGS)
+    chosen = _URDF_SETTINGS | {"fusestatic": "false" if whole else "true"}
+    ElementTree.SubElement(ElementTree.SubElement(root, "mujoco"), "compiler", chosen)
     return ElementTree.tostring(root, encoding="unicode")
 
 
-def read_robot(path: Path) -> Any:
-    """A `mujoco.MjModel`, for drawing."""
+def _urdf_spec(root: ElementTree.Element, path: Path, whole: bool) -> Any:
+    import mujoco
+
+    spec = mujoco.MjSpec.from_string(_loadable_urdf(root, path, whole))
+    for body in spec.bodies:
+        if not all(geom.contype for geom in body.geoms):
+            for geom in (geom for geom in body.geoms if geom.contype):
+                geom.group = _COLLISION_GROUP
+    coupled = {equality.name1 for equality in spec.equalities}
+    for joint in root.findall("joint") if whole else []:
+        mimic, name = joint.find("mimic"), joint.get("name")
+        if mimic is not None and joint.get("type") != "fixed" and name not in coupled:
+            equality = spec.add_equality(type=mujoco.mjtEq.mjEQ_JOINT, name1=name, name2=mimic.attrib["joint"])
+            equality.data[:5] = float(mimic.get("offset", 0)), float(mimic.get("multiplier", 1)), 0, 0, 0
+    return spec
+
+
+def read_robot(path: Path, whole: bool = False) -> tuple[Any, Any]:
+    """A `mujoco.MjSpec` and its `MjModel`. A URDF is read for drawing only, unless `whole`."""
     import mujoco
 
     require_file(path)
     require(path.suffix.lower() != ".xacro", f"{path} is a template. Expand it first: xacro {path} > robot.urdf")
     try:
         root = ElementTree.parse(path).getroot()
-        if root.tag == "robot":
-            return mujoco.MjModel.from_xml_string(_visible_urdf(root, path))
-        return mujoco.MjModel.from_xml_path(str(path))
+        spec = _urdf_spec(root, path, whole) if root.tag == "robot" else mujoco.MjSpec.from_file(str(path))
+        return spec, spec.compile()
     except (ElementTree.ParseError, LookupError, ValueError) as error:
         raise UserError(f"{path} is not a valid MJCF or URDF file: {' '.join(str(error).split())}") from error
+
+
+def write_robot(path: Path, spec: Any, source: Path | None = None) -> None:
+    """As MJCF. It refers to the meshes and textures of the file `source` where they are."""
+    spec.compile()
+    root = ElementTree.fromstring(spec.to_xml())
+    if source is not None:
+        compiler = root.find("compiler")
+        compiler = ElementTree.SubElement(root, "compiler") if compiler is None else compiler
+        for key in ("meshdir", "texturedir"):
+            compiler.set(key, str((source.parent / getattr(spec, key)).resolve()))
+    write_bytes(path, ElementTree.tostring(root) + b"\n")

@@ -24,9 +24,11 @@ from perception.render.job import render_dataset
 from perception.render.studio import Studio
 from perception.render.warp_backend import cuda_devices
 from perception.robot.cell import Cell
+from perception.robot.rehearsal import scripted
+from perception.robot.tasks import Task
 from perception.scene.assets import Assets
 
-_PROBE_FRAMES, _SETTLING_STEPS = 64, 5
+_PROBE_FRAMES, _PROBE_ARMS, _SETTLING_STEPS = 64, 128, 5
 _PROBE_SHARE, _LONGEST_PROBE = 0.012, 40.0
 # Costs of what the probe does not run, in units of what it does: the time to train on one image on a CPU.
 _TORCH_LOCATE, _ONNX_LOCATE, _PPO_ITERATION, _EXPORT, _GAP_IMAGE = 26, 17, 30, 1400, 4
@@ -84,6 +86,12 @@ def probe(run: RunFolder, assets: Assets) -> Speeds:
     return Speeds(pixel, step, 0.012 if cuda_devices() else image)
 
 
+def _arm_step(cell: Cell, task: Task) -> float:
+    """Seconds for a control step of one arm among many."""
+    moments = [time.monotonic() for _ in scripted(cell, task, _PROBE_ARMS, np.random.default_rng(0))]
+    return float(np.diff(moments).mean() / _PROBE_ARMS)
+
+
 class Budget:
     """The seconds that each stage is expected to take."""
 
@@ -95,10 +103,25 @@ class Budget:
         self._most_photos = settings.get("most", PhotoConfig.most)
         self._surveys = [] if run.config.source_only else settings.get("surveys", PhotoConfig().surveys)
         self._survey_photo = _WITH_SCORING * _TORCH_LOCATE * speeds.image
+        self._policy, self._iteration = policy_config(run), _PPO_ITERATION * speeds.image
+        if run.config.task != "none" and (self._policy.task.grasps or self._policy.cell.robot):
+            ppo = self._policy.ppo
+            self._iteration += ppo.arms * ppo.steps_per_iteration * _arm_step(cell, self._policy.task)
 
     def _episode(self) -> float:
-        task = policy_config(self._run).task
+        task = self._policy.task
         return -(-task.steps // task.steps_per_frame) * (self._cell_frame + self._locate)
+
+    def _besides_ppo(self) -> float:
+        """The policy's other stages."""
+        policy, distil, loop = self._policy, self._policy.distil, self._policy.in_loop
+        lessons = {
+            "none": 0,
+            "script": distil.iterations,
+            "privileged": 2 * distil.iterations + distil.teacher_iterations,
+        }
+        seconds = policy.sight_frames * (self._cell_frame + self._locate) + lessons[distil.teacher] * self._iteration
+        return seconds + (loop.encoder != "none") * loop.iterations * loop.episodes * self._episode()
 
     def after_training(self, counts: Counts) -> float:
         assert counts.photos and counts.policy_iterations and counts.episodes
@@ -106,8 +129,8 @@ class Budget:
         seconds = _EXPORT * image + counts.photos * self._locate * (1.2 + self._run.simulated)
         seconds += (GAP_IMAGES + counts.photos) * _GAP_IMAGE * image
         if self._run.config.task != "none":
-            seconds += policy_config(self._run).sight_frames * (self._cell_frame + self._locate)
-            seconds += (_EXPORT + counts.policy_iterations * _PPO_ITERATION) * image + counts.episodes * self._episode()
+            seconds += self._besides_ppo() + _EXPORT * image
+            seconds += counts.policy_iterations * self._iteration + counts.episodes * self._episode()
         return seconds
 
     def plan(self, seconds: float) -> Counts:
@@ -119,9 +142,9 @@ class Budget:
 
         surveying = len(self._surveys) * self._survey_photo
         photos = given.photos or affordable(0.08, surveying or 1e-9, 8, min(self._photos, self._most_photos))
-        most_iterations = policy_config(self._run).iterations
-        iterations = given.policy_iterations or affordable(0.15, _PPO_ITERATION * speeds.image, 20, most_iterations)
-        episodes = given.episodes or affordable(0.27, self._episode(), 4, 100)
+        learning, scoring = (0.25, 0.12) if self._policy.task.grasps else (0.15, 0.27)
+        iterations = given.policy_iterations or affordable(learning, self._iteration, 20, self._policy.iterations)
+        episodes = given.episodes or affordable(scoring, self._episode(), 4, 100)
         fixed = Counts(None, None, photos, iterations, episodes)
         left = seconds * (1 - _MARGIN) - self.after_training(fixed) - photos * surveying
         workers = cuda_devices() or max(1.0, cores() * _WORKER_EFFICIENCY)

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from perception.errors import require
 from perception.formats.configs import check_bounds
 from perception.render.config import RenderConfig
+from perception.robot.tasks import TASKS
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class RunConfig:
     """Unlabelled photos. Without them, a simulated stand-in camera takes some."""
     camera: Path | None = None
     minutes: float = 30.0
-    task: Literal["reach", "none"] = "reach"
+    task: str = "reach"
+    """A task's name, or none."""
     counts: Counts = field(default_factory=Counts)
     render: RenderConfig = field(default_factory=RenderConfig)
     fit: dict[str, Any] = field(default_factory=dict)
@@ -49,6 +51,7 @@ class RunConfig:
         return self.fit.get("data", {}).get("inputs", "rgb")
 
     def __post_init__(self) -> None:
+        require(self.task in (*TASKS, "none"), f"task is {self.task}. Choose among {', '.join(TASKS)} and none.")
         require(self.render.camera is None, "render.camera is set, but a run draws only small views. Leave it out.")
         require(
             self.inputs == "rgb" or (self.task == "none" and self.real),

@@ -50,16 +50,14 @@ def _rendering() -> str:
 
 
 def _physics() -> str:
-    import numpy as np
 
-    from perception.robot.arm import Arm
-    from perception.robot.environment import Environment
-    from perception.robot.reach import Reach
+    from perception.robot.config import CellConfig
+    from perception.robot.planning import plan_cell
+    from perception.robot.rehearsal import prove_script
+    from perception.robot.tasks.reach import Reach
     from perception.scene.assets import built_in_mesh
 
-    world = Environment(Arm(), Reach(), built_in_mesh().part, 2)
-    world.step(np.tile(world.arm.home, (2, 1)))
-    require(world.joints.any(), "the arm did not move")
+    prove_script(plan_cell(CellConfig(), Reach(), built_in_mesh()), Reach())
     return f"MuJoCo {version('mujoco')} stepped the built-in arm"
 
 

@@ -25,11 +25,12 @@ from perception.pipeline import stages
 from perception.pipeline.budget import GAP_IMAGES, Budget, Pacer, probe
 from perception.pipeline.config import RunConfig
 from perception.pipeline.folder import RunFolder
-from perception.policy.train import check_reach, train_policy
+from perception.policy.train import prepare_cell, train_policy
 from perception.render.job import render_dataset
 from perception.render.studio import load_assets
-from perception.robot.arm import Arm
 from perception.robot.cell import DEFAULT_CAMERA, Cell
+from perception.robot.planning import plan_cell
+from perception.robot.viewing import for_cell
 from perception.runtime.onnx_encoder import load_locator
 from perception.scene.assets import Assets, describe
 
@@ -44,7 +45,10 @@ def _absolute(config: RunConfig) -> RunConfig:
 
     paths: dict[str, Any] = {name: resolve(getattr(config.render, name)) for name in ("mesh", "robot", "camera")}
     render = replace(config.render, more_meshes=tuple(path.resolve() for path in config.render.more_meshes), **paths)
-    return replace(config, real=resolve(config.real), camera=resolve(config.camera), render=render)
+    cell, policy = config.policy.get("cell"), config.policy
+    if isinstance(cell, dict) and isinstance(cell.get("robot"), str):
+        policy = policy | {"cell": cell | {"robot": str(Path(cell["robot"]).resolve())}}
+    return replace(config, real=resolve(config.real), camera=resolve(config.camera), render=render, policy=policy)
 
 
 def _check_inputs(run: RunFolder, assets: Assets) -> Cell:
@@ -53,11 +57,10 @@ def _check_inputs(run: RunFolder, assets: Assets) -> Cell:
     if not run.simulated:
         camera = read_camera(run.camera)
         stages.own_photos(run, 50)
-    cell = Cell.around(assets.mesh.part, camera)
-    task = stages.policy_config(run).task
-    if run.config.task != "none":
-        check_reach(Arm(), task, cell, assets.mesh.part)
-    return cell
+    policy = stages.policy_config(run)
+    if run.config.task == "none":
+        return plan_cell(policy.cell, policy.task, assets.mesh, camera, checks=False)
+    return prepare_cell(policy, assets.mesh, camera)
 
 
 def _with_stored_counts(run: RunFolder) -> RunFolder:
@@ -155,7 +158,7 @@ def _execute(run: RunFolder, assets: Assets, ledger: _Ledger, pacer: Pacer | Non
         ledger.stage("policy_training", learn, policy if policy.is_file() else policy_checkpoint)
         ledger.stage("policy_export", lambda: export_checkpoint(policy_checkpoint, policy), policy)
         pictures = run / "pictures/episodes"
-        ledger.stage("policy", lambda: score_policy(policy, encoder, episodes, run.config.render.seed, pictures, 3))
+        ledger.stage("policy", lambda: score_policy(policy, None, episodes, run.config.render.seed, pictures, 3))
 
 
 def run_pipeline(config: RunConfig, out: Path, started: float | None = None) -> dict[str, Any]:
@@ -165,11 +168,13 @@ def run_pipeline(config: RunConfig, out: Path, started: float | None = None) -> 
     assets = load_assets(run.config.render)
     say(describe(*assets.part_meshes))
     cell = _check_inputs(run, assets)
+    if (render := for_cell(run.config.render, cell)) != run.config.render:
+        run, assets = RunFolder(out, replace(run.config, render=render)), load_assets(render)
     with locked(out):
         run = _with_stored_counts(run)
         if run.simulated and not run.camera.is_file():
             say("There are no real photos here: a simulated stand-in camera, with a held-out look, takes their place.")
-            stages.take_stand_in_photos(run, assets.mesh)
+            stages.take_stand_in_photos(run, cell)
         run, pacer = _plan(run, assets, cell, started + 60 * config.minutes)
         write_yaml(run / "config.yaml", plain(run.config))
         ledger = _Ledger(run / "metrics.json", started)

@@ -15,27 +15,26 @@ from perception.evaluate.gap import MIN_IMAGES, compare, embed_all
 from perception.evaluate.overlay import overlay
 from perception.formats.bop import write_scene
 from perception.formats.cameras import read_camera, write_camera
-from perception.formats.configs import build, merged, write_yaml
+from perception.formats.configs import merged, write_yaml
 from perception.formats.dataset import Dataset
 from perception.formats.depth import depth_files
 from perception.formats.images import write_image
 from perception.geometry.drawing import contact_sheet
-from perception.geometry.part import Mesh
 from perception.geometry.poses import transform
 from perception.geometry.views import cut_view
 from perception.pipeline.folder import RunFolder
-from perception.policy.config import PolicyConfig
-from perception.robot.arm import Arm
-from perception.robot.cell import DEFAULT_CAMERA, Cell, Stage
+from perception.policy.config import PolicyConfig, make_policy_config
+from perception.robot.cell import Cell
+from perception.robot.stage import Stage
 from perception.runtime.locator import Locator
 
 _SHOWN = 6
 
 
-def take_stand_in_photos(run: RunFolder, mesh: Mesh) -> None:
+def take_stand_in_photos(run: RunFolder, cell: Cell) -> None:
     """Unlabelled photos to adapt to, and a labelled scene of others for scoring."""
     rng = np.random.default_rng([run.config.render.seed, 6])
-    stage = Stage(mesh, Cell.around(mesh.part, DEFAULT_CAMERA), Arm(), None, rng)
+    stage = Stage(cell, None, rng)
     count = run.config.counts.photos or int(np.clip(3 * run.config.minutes, 8, 40))
     for number in track(range(count), "Taking stand-in photos", count):
         write_image(run.photos / f"{number:06d}.jpg", stage.snapshot(rng).rgb)
@@ -70,7 +69,8 @@ def policy_config(run: RunFolder) -> PolicyConfig:
     paths = {"encoder": run / "encoder.onnx", "dataset": run.dataset, "camera": run.camera, "out": run / "policy"}
     iterations = run.config.counts.policy_iterations
     values = {"seed": run.config.render.seed, **run.config.policy, **paths}
-    return build(PolicyConfig, values | ({"iterations": iterations} if iterations else {}), "the config", "policy.")
+    values = merged(values, {"task": {"name": run.config.task}} if run.config.task != "none" else {})
+    return make_policy_config(values | ({"iterations": iterations} if iterations else {}), "the config", "policy.")
 
 
 def _close_renders(dataset: Dataset, locator: Locator, most: int) -> list[np.ndarray]:

@@ -1,80 +1,146 @@
-"""Trains a policy with rsl_rl's PPO, and resumes it."""
+"""Trains a policy on an encoder, and resumes it."""
 
-import contextlib
-import io
-import itertools
-from dataclasses import asdict
+import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from rsl_rl.runners import OnPolicyRunner
 from torch.utils.tensorboard import SummaryWriter
 
-from perception.console import Progress, say
+from perception.console import quiet, say
 from perception.errors import require
 from perception.formats.cameras import read_camera
 from perception.formats.checkpoints import read_checkpoint, stamp, write_checkpoint
 from perception.formats.configs import build, differences, plain, write_yaml
 from perception.formats.dataset import Dataset
-from perception.formats.files import locked, sha256
+from perception.formats.files import locked, require_file, sha256
+from perception.formats.images import write_figure
 from perception.formats.models import encode_mesh
-from perception.geometry.part import Part
-from perception.policy.actor import Interface, actor_options
-from perception.policy.config import PolicyConfig, PPOConfig
-from perception.policy.vec_env import NoisyReach
-from perception.robot.arm import Arm
-from perception.robot.cell import DEFAULT_CAMERA, Cell, Stage
-from perception.robot.environment import Environment
-from perception.robot.reach import Reach
-from perception.robot.sight import SightNoise, measure_sight
+from perception.geometry.camera import Camera
+from perception.geometry.part import Mesh
+from perception.policy.config import PolicyConfig
+from perception.policy.in_loop import InLoop, encoder_checkpoint
+from perception.policy.plots import bounds_figure
+from perception.policy.schooling import Schooling
+from perception.policy.setup import make_environment
+from perception.policy.team import Team, joined
+from perception.robot.cell import DEFAULT_CAMERA, Cell
+from perception.robot.dynamics import in_play
+from perception.robot.planning import cell_camera, plan_cell, stored_cell
+from perception.robot.rehearsal import measure_sight, prove_script
+from perception.robot.sight import SightNoise
+from perception.robot.stage import Stage
+from perception.runtime.locator import Locator
 from perception.runtime.onnx_encoder import load_locator
 from perception.scene.config import SceneConfig
 
 CHECKPOINT = "policy.ckpt"
-_ITERATIONS_BETWEEN_SAVES = 25
-_START_POSES = 2048
+_SECONDS_BETWEEN_SAVES = 15
+_FREE_TO_CHANGE = ("encoder", "dataset", "camera", "out", "iterations", "sight_frames", "physics")
 
 
-def check_reach(arm: Arm, task: Reach, cell: Cell, part: Part) -> None:
-    for x, y in itertools.product(*cell.region.T):
-        require(
-            arm.can_reach(np.array([x, y, part.diameter / 2]) + task.goal_offset(part)),
-            f"The built-in arm cannot reach above a part {part.diameter:.2f} m across. "
-            "Check --units, or leave the policy out with --task none.",
-        )
+def _settled(config: PolicyConfig) -> dict[str, Any]:
+    """The keys that a resumed training must share. Files are compared by content, and not here."""
+    values = {key: value for key, value in plain(config).items() if key not in _FREE_TO_CHANGE}
+    values["cell"] |= {key: str(values["cell"][key]) for key in ("home", "actuators")} | {"robot": None}
+    return values | {"in_loop": {"encoder": config.in_loop.encoder}}
 
 
-def _runner(environment: NoisyReach, ppo: PPOConfig) -> OnPolicyRunner:
-    options = {
-        "num_steps_per_env": ppo.steps_per_iteration,
-        "obs_groups": {"actor": ["actor"], "critic": ["actor", "privileged"]},
-        "actor": {"class_name": "MLPModel", **actor_options(ppo.hidden)},
-        "critic": {"class_name": "MLPModel", "hidden_dims": list(ppo.hidden), "obs_normalization": True},
-        "algorithm": {
-            "class_name": "PPO",
-            "learning_rate": ppo.learning_rate,
-            "gamma": ppo.discount,
-            "entropy_coef": ppo.entropy,
-            "num_learning_epochs": 4,
-        },
+def _camera(config: PolicyConfig) -> Camera:
+    return read_camera(config.camera) if config.camera else DEFAULT_CAMERA
+
+
+def _inputs(config: PolicyConfig) -> dict[str, Any]:
+    if config.cell.robot:
+        require_file(config.cell.robot)
+    return {
+        "encoder_sha256": sha256(config.encoder),
+        "robot_sha256": config.cell.robot and sha256(config.cell.robot),
+        "camera": plain(cell_camera(_camera(config))),
     }
-    with contextlib.redirect_stdout(io.StringIO()):  # It prints both networks.
-        return OnPolicyRunner(environment, options)
 
 
-def _stored_training(config: PolicyConfig, cell: Cell) -> dict[str, Any] | None:
-    path = config.out / CHECKPOINT
+def _stored_training(config: PolicyConfig) -> dict[str, Any] | None:
+    path, now = config.out / CHECKPOINT, _inputs(config)
     if not path.exists():
         return None
     stored = read_checkpoint(path, "policy")
-    changes = differences({key: stored["config"][key] for key in ("seed", "task", "ppo")}, plain(config))
-    changes += differences(stored["camera"], plain(cell.camera), "camera.")
-    changes += ["the encoder is another"] * (stored["encoder_sha256"] != sha256(config.encoder))
-    require(not changes, f"{path} was trained with other settings: {'; '.join(changes)}. Choose another out folder.")
+    changes = differences(_settled(build(PolicyConfig, stored["config"], str(path))), _settled(config))
+    changes += differences(stored["camera"], now["camera"], "camera.")
+    changes += [
+        f"the {it} is another" for it in ("encoder", "robot") if stored.get(f"{it}_sha256") != now[f"{it}_sha256"]
+    ]
+    require(
+        not changes,
+        f"{path} was trained with other settings: {'; '.join(changes)}. Choose another out folder, and set "
+        "start_from to this file to go on from it.",
+    )
     say(f"{path} is at iteration {len(stored['success'])} of {config.iterations}.")
     return stored
+
+
+def _take_over(schooling: Schooling, path: Path, cell: Cell) -> None:
+    stored, actor = read_checkpoint(path, "policy"), schooling.pupil.actor
+    weights = stored["ppo"]["actor_state_dict"]
+    before = stored_cell(stored, build(PolicyConfig, stored["config"], str(path)).task, str(path))
+    require(
+        {key: it.shape for key, it in weights.items()} == {key: it.shape for key, it in actor.state_dict().items()}
+        and before.arm.joint_names == cell.arm.joint_names,
+        f"{path} has other joints, inputs or layers. Keep its arm, task, memory, cell.imu and ppo.hidden.",
+    )
+    actor.load_state_dict(weights)
+    schooling.pupil.start_skilled()
+
+
+def prepare_cell(config: PolicyConfig, mesh: Mesh, camera: Camera) -> Cell:
+    """Fails now on a cell in which the task cannot be done."""
+    cell = plan_cell(config.cell, config.task, mesh, camera)
+    if config.task.grasps:
+        say(f"A scripted {config.task.name} works in {prove_script(cell, config.task):.0%} of tries.")
+    return cell
+
+
+def _learn_on_state(config: PolicyConfig, cell: Cell, kept: dict[str, Any], team: Team) -> None:
+    """Updates `kept`, the checkpoint's content."""
+    done = len(kept.get("success", [])) + sum(map(len, kept.get("earlier_success", {}).values()))
+    rng = np.random.default_rng([config.seed, done, team.rank])
+    torch.manual_seed(int(rng.integers(2**31)))  # rsl_rl samples from torch's global generator.
+    env = make_environment(config, cell, SightNoise.from_plain(kept["sight"]), config.ppo.arms, rng, team.gpu)
+    schooling, saved = Schooling(config, env, team), time.monotonic()
+    if "ppo" in kept:
+        schooling.resume(kept)
+    elif config.start_from:
+        _take_over(schooling, config.start_from, cell)
+
+    def save() -> None:
+        kept.update(schooling.state())
+        if team.leads:
+            write_checkpoint(config.out / CHECKPOINT, kept)
+
+    with ExitStack() as stack:
+        board = stack.enter_context(SummaryWriter(config.out / "tensorboard")) if team.leads else None
+        for stage, miss in schooling.run():
+            kept.pop("in_loop", None)  # It corrected an actor that has now changed.
+            record, prefix = schooling.success[stage], "" if stage == "policy" else f"{stage}/"
+            if board:
+                board.add_scalar(f"{prefix}success_percent", record[-1], len(record))
+                board.add_scalar(f"{prefix}final_distance_m", miss, len(record))
+            if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
+                save()
+                saved = time.monotonic()
+    save()
+    if team.leads and config.randomization.mode == "adaptive":
+        names = in_play(config.task.grasps, cell.config.imu)
+        figure = bounds_figure(np.array(schooling.bounds), schooling.success["policy"], names)
+        write_figure(config.out / "randomization.png", figure)
+
+
+def _learn_in_loop(config: PolicyConfig, stage: Stage, locator: Locator, kept: dict[str, Any]) -> None:
+    loop = InLoop(config, stage, locator, kept["ppo"]["actor_state_dict"], kept.get("in_loop"))
+    for _ in loop.run(np.random.default_rng([config.seed, 8, loop.done])):
+        write_checkpoint(config.out / CHECKPOINT, kept | {"in_loop": loop.state()})
 
 
 def train_policy(config: PolicyConfig) -> Path:
@@ -82,50 +148,29 @@ def train_policy(config: PolicyConfig) -> Path:
     require(
         config.encoder.is_file(), f"{config.encoder} does not exist. Make it with `sim2real export`, or set encoder."
     )
-    locator, dataset, arm = load_locator(config.encoder), Dataset(config.dataset), Arm()
+    locator, dataset = load_locator(config.encoder), Dataset(config.dataset)
     mesh, part = dataset.mesh, locator.part
     require(
         np.isclose(mesh.part.diameter, part.diameter, rtol=1e-4) and len(mesh.part.faces) == len(part.faces),
         f"{config.dataset} holds another part than {config.encoder} was trained on. Set dataset to the encoder's.",
     )
-    cell = Cell.around(part, read_camera(config.camera) if config.camera else DEFAULT_CAMERA)
-    check_reach(arm, config.task, cell, part)
-    world = Environment(arm, config.task, part, config.ppo.arms)
-    with locked(config.out), torch.random.fork_rng(devices=[]):
-        stored = _stored_training(config, cell)
-        write_yaml(config.out / "policy.yaml", plain(config))
-        success: list[float] = stored["success"] if stored else []
-        rng = np.random.default_rng([config.seed, len(success)])
-        torch.manual_seed(int(rng.integers(2**31)))  # rsl_rl samples from torch's global generator.
-        stage = Stage(mesh, cell, arm, build(SceneConfig, dataset.manifest.config["scene"], str(config.dataset)), rng)
-        if stored:
-            noise = SightNoise(**{name: value.numpy() for name, value in stored["sight"].items()})
-        else:
-            noise = measure_sight(locator, stage, config.sight_frames, rng)
-        poses = np.array([stage.place_part(rng) for _ in range(_START_POSES)])
-        environment = NoisyReach(world, Interface(arm, config.task, part), noise, poses, rng)
-        runner = _runner(environment, config.ppo)
-        if stored:
-            runner.alg.load(stored["ppo"], None, True)
-        fixed = stamp("policy") | {
-            "config": plain(config),
-            "encoder_sha256": sha256(config.encoder),
-            "mesh": encode_mesh(mesh),
-            "camera": plain(cell.camera),
-            "sight": {name: torch.from_numpy(value) for name, value in asdict(noise).items()},
-        }
-        with (
-            SummaryWriter(config.out / "tensorboard") as board,
-            Progress("Training the policy", config.iterations, len(success)) as progress,
-        ):
-            while len(success) < config.iterations:
-                runner.learn(1)
-                distances = np.array(environment.final_distances or world.distance)
-                environment.final_distances.clear()
-                success.append(float(100 * (distances < config.task.tolerance).mean()))
-                board.add_scalar("success_percent", success[-1], len(success))
-                board.add_scalar("final_distance_m", distances.mean(), len(success))
-                progress.update(len(success), f"({success[-1]:.0f}% reach)")
-                if len(success) % _ITERATIONS_BETWEEN_SAVES == 0 or len(success) == config.iterations:
-                    write_checkpoint(config.out / CHECKPOINT, fixed | {"ppo": runner.alg.save(), "success": success})
+    if config.in_loop.encoder == "fine_tuned":
+        encoder_checkpoint(config)
+    with joined() as team, torch.random.fork_rng(devices=[]), ExitStack() as stack:
+        stack.enter_context(locked(config.out) if team.leads else quiet())
+        kept, rng = _stored_training(config) or {}, np.random.default_rng([config.seed, 7])
+        cell = stored_cell(kept, config.task, str(config.out)) if kept else prepare_cell(config, mesh, _camera(config))
+        stage = Stage(cell, build(SceneConfig, dataset.manifest.config["scene"], str(config.dataset)), rng)
+        if not kept:
+            kept["sight"] = measure_sight(locator, stage, config.task, config.sight_frames, rng).plain()
+        kept |= (
+            stamp("policy")
+            | _inputs(config)
+            | {"config": plain(config), "mesh": encode_mesh(mesh), "cell": cell.plain()}
+        )
+        if team.leads:
+            write_yaml(config.out / "policy.yaml", plain(config))
+        _learn_on_state(config, cell, kept, team)
+        if team.leads and config.in_loop.encoder != "none":
+            _learn_in_loop(config, stage, locator, kept)
     return config.out / CHECKPOINT

@@ -1,4 +1,4 @@
-"""The environment as rsl_rl wants it, with the part seen through the encoder's measured errors."""
+"""The episodes as rsl_rl wants them."""
 
 from typing import Any
 
@@ -8,50 +8,51 @@ from rsl_rl.env import VecEnv
 from tensordict import TensorDict
 
 from perception.policy.actor import Interface
-from perception.robot.environment import Environment
-from perception.robot.sight import SightNoise
-from perception.runtime.belief import Belief
+from perception.robot.dynamics import PARAMETERS
+from perception.robot.episodes import Episodes
 
 
-class NoisyReach(VecEnv):
-    def __init__(
-        self, world: Environment, interface: Interface, noise: SightNoise, poses: np.ndarray, rng: np.random.Generator
-    ) -> None:
-        """`poses` (P, 4, 4) are the `base_from_part` from which episodes are drawn."""
-        self.world, self._interface, self._noise, self._poses, self._rng = world, interface, noise, poses, rng
-        self.num_envs, self.num_actions = world.joints.shape
-        self.max_episode_length, self.device, self.cfg = world.task.steps, "cpu", world.task
-        self._belief = Belief(self.num_envs)
-        self.final_distances: list[float] = []
-        """Of the episodes that have ended since the list was last cleared."""
-        self._reset(np.arange(self.num_envs))
-        # Episodes end at different times, so that every batch holds all their phases.
-        self.episode_length_buf = torch.from_numpy(rng.integers(world.task.steps, size=self.num_envs))
-        self._look(np.arange(self.num_envs))
+class TaskEnv(VecEnv):
+    """The group `actor` is what the robot could know, and `privileged` is for the critic and the teacher alone."""
 
-    def _reset(self, which: np.ndarray) -> None:
-        self.world.reset(which, self._rng.choice(self._poses, len(which)), self._rng)
-        self._belief.forget(which)
+    def __init__(self, episodes: Episodes, interface: Interface, varied: list[str]) -> None:
+        """`varied` names the dynamics that are among the privileged."""
+        self.episodes, self._interface, self._varied = episodes, interface, varied
+        task = episodes.environment.task
+        self.num_envs, self.num_actions = episodes.environment.joints.shape
+        self.max_episode_length, self.device, self.cfg = task.steps, "cpu", task
+        self.episode_length_buf = torch.from_numpy(episodes.steps)
+        self._past = torch.zeros(self.num_envs, interface.past_size)
 
-    def _look(self, which: np.ndarray) -> None:
-        self._belief.offer(which, *self._noise.corrupt(self.world.base_from_part[which], self._rng))
-        self._inputs = {k: torch.from_numpy(v) for k, v in self._belief.policy_inputs(self.world.joints).items()}
+    def restart(self, staggered: bool) -> None:
+        self.episodes.restart(staggered)
+        self.episodes.outcomes.clear()
+        self._past = torch.zeros_like(self._past)
+
+    @property
+    def _inputs(self) -> dict[str, torch.Tensor]:
+        return {name: torch.from_numpy(value) for name, value in self.episodes.inputs.items()}
+
+    def observe(self) -> torch.Tensor:
+        return self._interface.observe(self._inputs, self._past)
 
     def get_observations(self) -> TensorDict:
-        truth = np.hstack([self.world.to_goal, self.world.distance[:, None], self.world.joint_speeds])
-        groups = {"actor": self._interface.observe(**self._inputs), "privileged": torch.from_numpy(truth).float()}
+        world = self.episodes.environment
+        truth = [world.to_goal, world.distance[:, None], world.joint_speeds, *world.task.secrets(world)]
+        truth += [world.dynamics[it].mean(axis=1, keepdims=True) / PARAMETERS[it].widest[1] for it in self._varied]
+        groups = {"actor": self.observe(), "privileged": torch.from_numpy(np.hstack(truth)).float()}
         return TensorDict(groups, [self.num_envs])
 
+    def advance(self, actions: torch.Tensor) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        targets, self._past = self._interface.respond(actions, self._inputs, self._past)
+        return self.episodes.advance(targets.numpy())
+
+    def renew(self, over: np.ndarray) -> None:
+        self._past[torch.from_numpy(over)] = 0
+        self.episodes.renew(over)
+
     def step(self, actions: torch.Tensor) -> tuple[TensorDict, torch.Tensor, torch.Tensor, dict[str, Any]]:
-        task = self.world.task
-        targets = self._interface.targets(actions, self._inputs["confidence"], self._inputs["joint_positions"])
-        reward = np.sum(list(self.world.step(targets.numpy()).values()), axis=0)
-        self._belief.wait(1 / task.control_hz)
-        self.episode_length_buf += 1
-        done = self.episode_length_buf >= task.steps
-        if done.any():
-            self.final_distances += self.world.distance[done.numpy()].tolist()
-            self._reset(np.flatnonzero(done.numpy()))
-            self.episode_length_buf[done] = 0
-        self._look(np.flatnonzero(self.episode_length_buf.numpy() % task.steps_per_frame == 0))
-        return self.get_observations(), torch.from_numpy(reward).float(), done, {"time_outs": done}
+        rewards, over = self.advance(actions)
+        self.renew(over)
+        reward, done = torch.from_numpy(np.sum(list(rewards.values()), axis=0)).float(), torch.from_numpy(over)
+        return self.get_observations(), reward, done, {"time_outs": done}

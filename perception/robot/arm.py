@@ -1,58 +1,102 @@
-"""A fixed-base arm of hinge joints, each with a position servo. Its base frame is the world."""
+"""A fixed-base arm with a position servo at each joint. It is stored with a policy, so that it needs no other file."""
 
-from pathlib import Path
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
 
 import mujoco
 import numpy as np
 
-from perception.geometry.poses import rigid
-from perception.scene.description import SOLIDS, Material, Shape
+from perception.formats.models import decode_mesh, encode_mesh
+from perception.geometry.chain import Chain
+from perception.geometry.part import Mesh
+from perception.robot.gripper import Jaws
+from perception.robot.servo_file import Settings, joint_units, read_servos
+from perception.robot.skeleton import chain_to, from_quaternion, posed
+
+_TILT_WEIGHT = 0.03  # Metres of position that a radian of tilt is worth.
+_STARTS = 4
 
 
-def _pose(position: np.ndarray, quaternion: np.ndarray) -> np.ndarray:
-    rotation = np.empty(9)
-    mujoco.mju_quat2Mat(rotation, quaternion)
-    return rigid(rotation.reshape(3, 3), position)
-
-
+@dataclass(frozen=True, eq=False)
 class Arm:
-    def __init__(self) -> None:
-        self.model = model = mujoco.MjModel.from_xml_string(Path(__file__).with_name("arm.xml").read_text())
-        self.joint_names = [model.joint(index).name for index in range(model.njnt)]
-        self.limits = model.jnt_range.copy()
-        """(J, 2) radians."""
-        self.home = model.key("home").qpos.copy()
-        self.tool_site = model.site("tool").id
-        self._data = mujoco.MjData(model)
+    xml: str
+    """MJCF. Its actuators are the servos, from the base outwards and with the gripper's last. It has a site `tool`."""
+    links: dict[int, Mesh]
+    """What a camera sees of each body."""
+    jaws: Jaws | None = None
 
-    def chain(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each link's pose (J, 4, 4) in the one before at zero angle, its joint's axis (J, 3), and the tool (3,)."""
-        model = self.model
-        links = np.array([_pose(model.body_pos[body], model.body_quat[body]) for body in model.jnt_bodyid])
-        return links, model.jnt_axis.copy(), model.site_pos[self.tool_site].copy()
+    @classmethod
+    def from_plain(cls, values: dict[str, Any]) -> Self:
+        stored = values["jaws"]
+        jaws = stored and Jaws(**{key: it if key == "length" else np.array(it) for key, it in stored.items()})
+        return cls(values["xml"], {int(body): decode_mesh(text) for body, text in values["links"].items()}, jaws)
 
-    def can_reach(self, point: np.ndarray) -> bool:
-        """Whether the tool gets within 5 mm of `point` (3,) inside the joint limits."""
+    def plain(self) -> dict[str, Any]:
+        jaws = self.jaws and {key: np.asarray(value).tolist() for key, value in vars(self.jaws).items()}
+        return {"xml": self.xml, "links": {str(at): encode_mesh(it) for at, it in self.links.items()}, "jaws": jaws}
+
+    @cached_property
+    def model(self) -> Any:
+        return mujoco.MjModel.from_xml_string(self.xml)
+
+    @cached_property
+    def joint_names(self) -> list[str]:
+        return [self.model.joint(joint).name for joint in self.model.actuator_trnid[:, 0]]
+
+    @cached_property
+    def limits(self) -> np.ndarray:
+        """(J, 2) radians or metres. A joint that turns freely is kept within half a turn."""
+        joints = self.model.actuator_trnid[:, 0]
+        return np.where(self.model.jnt_limited[joints, None], self.model.jnt_range[joints], (-np.pi, np.pi))
+
+    @cached_property
+    def units(self) -> np.ndarray:
+        """(J,) what counts as a radian of each joint."""
+        return joint_units(self.model, self.joint_names)
+
+    @cached_property
+    def servos(self) -> Settings:
+        return read_servos(self.model, self.joint_names)[0]
+
+    @cached_property
+    def chain(self) -> Chain:
+        """To the tool, whose z axis is the way that it points. It leaves out the gripper's joint."""
+        site = self.model.site("tool")
+        return chain_to(self.model, site.bodyid[0], from_quaternion(site.pos, site.quat))
+
+    @cached_property
+    def reach(self) -> float:
+        """About how far from the base's axis the tool can get, metres."""
+        joints = np.random.default_rng(0).uniform(self.limits[:, 0], self.limits[:, 1], (4000, len(self.limits)))
+        return float(np.linalg.norm(self.chain.pose(joints)[:, :2, 3], axis=1).max())
+
+    def qpos(self, joints: np.ndarray) -> np.ndarray:
+        """(N, nq) for the driven joints (N, J)."""
+        qpos = np.tile(self.model.qpos0, (len(joints), 1))
+        if self.jaws:
+            qpos[:] = np.stack([self.jaws.along(joints[:, -1], column) for column in self.jaws.qpos.T], axis=1)
+        qpos[:, self.model.jnt_qposadr[self.model.actuator_trnid[:, 0]]] = joints
+        return qpos
+
+    def link_poses(self, qpos: np.ndarray) -> np.ndarray:
+        """`base_from_link` (L, 4, 4)."""
+        return posed(self.model, qpos)[list(self.links)]
+
+    def solve(self, point: np.ndarray, downwards: bool) -> tuple[np.ndarray, float, float]:
+        """Joints (J,) that bring the tool to `point` (3,), by how many metres it misses, and its tilt in radians."""
         from scipy.optimize import least_squares
 
-        def miss(joints: np.ndarray) -> np.ndarray:
-            return self._posed(joints).site_xpos[self.tool_site] - point
+        middle, half = self.limits.mean(axis=1), np.ptp(self.limits, axis=1) / 2
 
-        return bool(np.linalg.norm(least_squares(miss, self.home, bounds=self.limits.T).fun) < 0.005)
+        def misses(joints: np.ndarray) -> np.ndarray:
+            pose = self.chain.pose(joints[None])[0]
+            tilt = (pose[:3, 2] - (0, 0, -1)) * _TILT_WEIGHT * downwards
+            return np.concatenate([pose[:3, 3] - point, tilt, 1e-3 * (joints - middle) / half])
 
-    def shapes(self, joints: np.ndarray) -> list[Shape]:
-        """The arm as a renderer draws it."""
-        data, shapes = self._posed(joints), []
-        for index in range(self.model.ngeom):
-            geom = self.model.geom(index)
-            kind = mujoco.mjtGeom(geom.type[0]).name.removeprefix("mjGEOM_").lower()
-            if kind in SOLIDS:
-                half_size = geom.size[[0, 0, 1]] if kind in ("capsule", "cylinder") else geom.size.copy()
-                pose = _pose(data.geom_xpos[index], data.geom_xquat[index])
-                shapes.append(Shape(kind, pose, half_size, Material(geom.rgba[:3].copy(), specular=0.3)))
-        return shapes
-
-    def _posed(self, joints: np.ndarray) -> mujoco.MjData:
-        self._data.qpos = joints
-        mujoco.mj_kinematics(self.model, self._data)
-        return self._data
+        starts = middle + half * np.random.default_rng(0).uniform(-0.6, 0.6, (_STARTS, len(half)))
+        best = min(
+            (least_squares(misses, it, bounds=self.limits.T, max_nfev=40) for it in starts), key=lambda it: it.cost
+        )
+        pose = self.chain.pose(best.x[None])[0]
+        return best.x, float(np.linalg.norm(pose[:3, 3] - point)), float(np.arccos(np.clip(-pose[2, 2], -1, 1)))

@@ -1,14 +1,11 @@
 <mujoco model="built-in arm">
   <compiler angle="radian"/>
-  <option timestep="0.01" integrator="implicitfast"/>
   <default>
     <joint axis="0 1 0" damping="1" armature="0.02"/>
-    <!-- Links touch the table, and not each other. -->
-    <geom type="capsule" rgba="0.85 0.85 0.88 1" density="600" contype="1" conaffinity="0"/>
+    <geom type="capsule" rgba="0.85 0.85 0.88 1" density="600"/>
     <position kp="150" kv="6" inheritrange="1" forcerange="-25 25"/>
   </default>
   <worldbody>
-    <geom name="table" type="plane" size="0 0 1" contype="0" conaffinity="1"/>
     <geom type="cylinder" pos="0 0 0.03" size="0.06 0.03" rgba="0.2 0.2 0.22 1"/>
     <body pos="0 0 0.06" gravcomp="1">
       <joint name="pan" axis="0 0 1" range="-1.6 1.6"/>

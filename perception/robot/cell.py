@@ -1,83 +1,114 @@
-"""The work cell: where the part may lie, and the fixed camera that watches it."""
+"""The work cell: the arm, the table, where the part may lie, and the camera that watches it."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
-from perception.formats.bop import Frame
+from perception.formats.configs import build, plain
 from perception.geometry.camera import Camera
+from perception.geometry.chain import Chain
 from perception.geometry.part import Mesh, Part
-from perception.geometry.poses import orbit
-from perception.render.stand_in import photograph, stand_in_config, wood_textures
-from perception.render.warp_backend import WarpRenderer
 from perception.robot.arm import Arm
-from perception.scene.assets import make_assets
-from perception.scene.config import ClutterRanges, SceneConfig
-from perception.scene.description import Capacity, Scene
-from perception.scene.layout import Layout, lying_pose
-from perception.scene.sampler import Sampler
-from perception.scene.textures import make_textures
+from perception.robot.config import CellConfig
+from perception.robot.convex import corners, volume
+from perception.robot.skeleton import chain_to
+from perception.scene.assets import Body, make_body
+from perception.scene.config import PartRanges
+from perception.scene.layout import lying_pose
 
 DEFAULT_CAMERA = Camera(480, 360, 452.0, 451.0, 243.5, 176.0)
-_MIDDLE = np.array([0.36, 0.0])
-_LARGEST_HALF_SIZE = np.array([0.11, 0.17])
-_PART_SHARE_OF_WIDTH = 0.16
-_LONGEST_SIDE = 640
-_CLUTTER = ClutterRanges(distractors=(2, 6), size=(0.06, 0.3), spread=3.0, occluded_share=0.0, occluders=(0, 0))
+LEAST_PLAY = 0.006
+"""Metres by which the jaws must open wider than the part."""
+_DENSITY = 400.0
+_ARRAYS = ("mount_from_camera", "region", "home")
 
 
-@dataclass(frozen=True)
+def narrowest_widths(body: Body) -> np.ndarray:
+    """(R,) seen from above, in each way that the part rests."""
+    angles = np.radians(np.arange(0, 180, 2))
+    directions = np.stack([np.cos(angles), np.sin(angles), 0 * angles])
+    return np.ptp(body.outline @ body.resting_rotations.mT @ directions, axis=1).min(axis=1)
+
+
+@dataclass(frozen=True, eq=False)
 class Cell:
+    config: CellConfig
+    arm: Arm
+    mesh: Mesh
     camera: Camera
-    base_from_camera: np.ndarray
+    mount_from_camera: np.ndarray
+    """The camera's pose in the base frame, or in that of the link that carries it."""
     region: np.ndarray
     """(2, 2) the low and high corners, x and y in the base frame, between which the part's centre lies."""
+    home: np.ndarray
+    """(J,)"""
+    pieces: list[np.ndarray]
+    """The part's convex pieces, from its centre. Empty where the task does not touch it."""
 
     @classmethod
-    def around(cls, part: Part, camera: Camera) -> Self:
-        """The camera faces the arm from above, near enough to see the part well, and the region fits its view."""
-        camera = camera.scaled(min(1.0, _LONGEST_SIDE / max(camera.width, camera.height)))
-        camera = replace(camera, distortion=(0.0,) * 5)
-        distance = camera.fx * part.diameter / (_PART_SHARE_OF_WIDTH * camera.width)
-        distance = min(distance, max(1.0, 3 * part.diameter))
-        in_view = 0.26 * distance * min(camera.width / camera.fx, camera.height / camera.fy)
-        half_size = np.minimum(_LARGEST_HALF_SIZE, in_view)
-        pose = orbit(np.append(_MIDDLE, part.diameter / 4), distance, np.radians(15), np.radians(48))
-        return cls(camera, pose, np.array([_MIDDLE - half_size, _MIDDLE + half_size]))
+    def from_plain(cls, values: dict[str, Any], mesh: Mesh, source: str) -> Self:
+        config, camera = build(CellConfig, values["config"], source), build(Camera, values["camera"], source)
+        arrays, pieces = [np.array(values[name]) for name in _ARRAYS], [np.array(it) for it in values["pieces"]]
+        return cls(config, Arm.from_plain(values["arm"]), mesh, camera, arrays[0], arrays[1], arrays[2], pieces)
 
+    def plain(self) -> dict[str, Any]:
+        """All but the mesh."""
+        described = {"config": plain(self.config), "arm": self.arm.plain(), "camera": plain(self.camera)}
+        arrays = {name: getattr(self, name).tolist() for name in _ARRAYS}
+        return described | arrays | {"pieces": [piece.tolist() for piece in self.pieces]}
 
-class Stage:
-    """Lays out episodes and films them: with the training look, or with the held-out look of the stand-in camera."""
+    @property
+    def part(self) -> Part:
+        return self.mesh.part
 
-    def __init__(self, mesh: Mesh, cell: Cell, arm: Arm, look: SceneConfig | None, rng: np.random.Generator) -> None:
-        self.cell, self._arm, self._stand_in = cell, arm, look is None
-        config = look or stand_in_config()
-        textures = (
-            wood_textures(rng) if look is None else make_textures(replace(look.materials, texture_folder=None), rng)
-        )
-        lying = replace(config.part, upright=0.5, resting=0.5, any=0.0, tilt_deg=(0.0, 0.0))
-        self._sampler = Sampler(replace(config, part=lying, clutter=_CLUTTER), make_assets(mesh, textures))
-        solids = self._sampler.capacity.solids + len(arm.shapes(arm.home))
-        capacity = Capacity(cell.camera.width, cell.camera.height, solids, config.lights.count[1])
-        self._renderer = WarpRenderer(self._sampler.assets, capacity, batch=1)
+    @property
+    def table(self) -> float:
+        return self.config.table_height
 
-    def place_part(self, rng: np.random.Generator) -> np.ndarray:
-        """A random `base_from_part`."""
-        return lying_pose(
-            self._sampler.assets.bodies[0], self._sampler.config.part, rng.uniform(*self.cell.region), rng
-        )
+    @property
+    def known_table(self) -> float | None:
+        """Its height, where poses are set on it."""
+        return self.table if self.config.uses_table else None
 
-    def dress(self, base_from_part: np.ndarray, rng: np.random.Generator) -> Scene:
-        """The table, clutter and lights of one episode."""
-        layout = Layout([(0, base_from_part)])
-        return self._sampler.around(layout, self.cell.camera, self.cell.base_from_camera, rng, wall=False)
+    @cached_property
+    def spokes(self) -> np.ndarray:
+        """(C, 3) from the part's centre to its outermost points."""
+        return corners(self.part.vertices - self.part.centre)
 
-    def film(self, scene: Scene, joints: np.ndarray, rng: np.random.Generator) -> Frame:
-        (frame,) = self._renderer.draw([replace(scene, shapes=[*scene.shapes, *self._arm.shapes(joints)])])
-        return replace(frame, rgb=photograph(frame.rgb, rng)) if self._stand_in else frame
+    @cached_property
+    def part_mass(self) -> float:
+        return self.config.part_mass or _DENSITY * sum(map(volume, self.pieces))
 
-    def snapshot(self, rng: np.random.Generator) -> Frame:
-        """A new scene, with the arm somewhere near home."""
-        joints = np.clip(self._arm.home + rng.uniform(-0.4, 0.4, len(self._arm.home)), *self._arm.limits.T)
-        return self.film(self.dress(self.place_part(rng), rng), joints, rng)
+    @cached_property
+    def carrier(self) -> Chain | None:
+        """To the link that carries the camera."""
+        link = self.config.mount.link
+        return chain_to(self.arm.model, self.arm.model.body(link).id, np.eye(4)) if link else None
+
+    def base_from_mount(self, joints: np.ndarray) -> np.ndarray:
+        """(N, 4, 4) for joints (N, J)."""
+        return self.carrier.pose(joints) if self.carrier else np.tile(np.eye(4), (len(joints), 1, 1))
+
+    def base_from_camera(self, joints: np.ndarray) -> np.ndarray:
+        """(4, 4) for joints (J,)."""
+        return self.base_from_mount(joints[None])[0] @ self.mount_from_camera
+
+    @cached_property
+    def body(self) -> Body:
+        """With only the resting poses that fit between the jaws, if there are jaws."""
+        body = make_body(self.mesh)
+        if self.arm.jaws is None:
+            return body
+        fits = narrowest_widths(body) <= self.arm.jaws.gaps[-1] - LEAST_PLAY
+        chances = body.resting_chances[fits]
+        return replace(body, resting_rotations=body.resting_rotations[fits], resting_chances=chances / chances.sum())
+
+    def place_part(self, rng: np.random.Generator, position: np.ndarray | None = None) -> np.ndarray:
+        """A random `base_from_part`. A part that can be touched lies only in ways in which it stays put."""
+        upright = 0.0 if self.pieces else 0.5
+        ranges = PartRanges(upright=upright, resting=1 - upright, any=0.0, tilt_deg=(0.0, 0.0))
+        pose = lying_pose(self.body, ranges, rng.uniform(*self.region) if position is None else position, rng)
+        pose[2, 3] += self.table
+        return pose

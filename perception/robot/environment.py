@@ -1,54 +1,113 @@
-"""Many arms stepped together on MuJoCo's batched physics."""
+"""Many copies of a cell, stepped together: the truth, before any sensor."""
 
-import mujoco
 import numpy as np
-from mujoco.batch import Batch
+from scipy.spatial.transform import Rotation
 
-from perception.errors import require
-from perception.geometry.part import Part
-from perception.machine import cores
-from perception.robot.arm import Arm
-from perception.robot.reach import Reach
+from perception.robot import servos
+from perception.robot.cell import Cell
+from perception.robot.dynamics import NOMINAL, Dynamics, as_bounds, draw
+from perception.robot.physics import Backend, make_physics
+from perception.robot.tasks import Task
+from perception.robot.world import World, random_directions
 
-_ARMS_PER_THREAD = 64
+_PUSHES_PER_SECOND = 1.0
+_FACTORS = {
+    "gain": "gain", "speed_gain": "gain", "torque_limit": "strength", "damping": "damping", "armature": "armature",
+    "friction": "joint_friction", "load_friction": "joint_friction",
+}  # fmt: skip
 
 
 class Environment:
-    """Physics and rewards only. What the policy sees of the part is added by whoever drives it."""
-
-    def __init__(self, arm: Arm, task: Reach, part: Part, count: int) -> None:
-        self.arm, self.task, self._part = arm, task, part
-        self._substeps = round(1 / task.control_hz / arm.model.opt.timestep)
-        require(
-            np.isclose(self._substeps * arm.model.opt.timestep * task.control_hz, 1),
-            f"task.control_hz is {task.control_hz:g}, which does not divide the physics' 100 Hz. Use 10, 20, 25 or 50.",
-        )
-        self._batch = Batch(arm.model, count, nthread=min(cores(), 1 + count // _ARMS_PER_THREAD))
-        self.joints, self.joint_speeds = self._batch.bind("qpos"), self._batch.bind("qvel")
-        """(count, J), radians and radians a second. Live views."""
-        self._targets, self._sites = self._batch.bind("ctrl"), self._batch.bind("site_xpos")
+    def __init__(
+        self, cell: Cell, task: Task, count: int, rng: np.random.Generator, backend: Backend = "batch", gpu: int = 0
+    ) -> None:
+        self.cell, self.task, self.count, self._rng = cell, task, count, rng
+        self.world = World(cell, task.control_hz)
+        self.physics = make_physics(self.world.model, count, servos.FIELDS + self.world.fields, backend, gpu)
+        self.servos = servos.Servos(self.physics, self.world.model, cell.arm.joint_names)
+        self.dynamics = draw(np.tile(as_bounds(NOMINAL), (count, 1, 1)), len(cell.home), rng)
         self.base_from_part = np.tile(np.eye(4), (count, 1, 1))
+        self._sizes = np.ones(count)
+        self.reset(np.arange(count), np.array([cell.place_part(rng)] * count))
+
+    @property
+    def joints(self) -> np.ndarray:
+        """(N, J), radians or metres."""
+        return self.physics.data["qpos"][:, self.servos.positions]
+
+    @property
+    def joint_speeds(self) -> np.ndarray:
+        return self.physics.data["qvel"][:, self.servos.dofs]
+
+    @property
+    def centres(self) -> np.ndarray:
+        """(N, 3) of the part."""
+        return self.base_from_part[:, :3, :3] @ self.cell.part.centre + self.base_from_part[:, :3, 3]
+
+    @property
+    def spokes(self) -> np.ndarray:
+        """(N, C, 3) from the part's centre to its outermost points, in the base frame."""
+        return self.cell.spokes @ (self.base_from_part[:, :3, :3].mT * self._sizes[:, None, None])
+
+    @property
+    def clearance(self) -> np.ndarray:
+        """(N,) metres between the table and the part."""
+        drops = (self.base_from_part[:, 2, :3] @ self.cell.spokes.T).min(axis=1)
+        return self.centres[:, 2] + drops * self._sizes - self.cell.table
 
     @property
     def to_goal(self) -> np.ndarray:
-        """(count, 3) from the tool to the true goal, metres."""
-        centres = self.base_from_part[:, :3, :3] @ self._part.centre + self.base_from_part[:, :3, 3]
-        return centres + self.task.goal_offset(self._part) - self._sites[:, self.arm.tool_site]
+        """(N, 3) from the tool to the true goal, metres."""
+        return self.centres + self.task.goal_offset(self.cell.part) - self.base_from_tool[:, :3, 3]
 
     @property
     def distance(self) -> np.ndarray:
         return np.linalg.norm(self.to_goal, axis=1)
 
-    def reset(self, which: np.ndarray, base_from_part: np.ndarray, rng: np.random.Generator) -> None:
-        """Starts new episodes for the arms `which` (n,), with the part at (n, 4, 4)."""
-        self._batch.reset(which, stage=mujoco.mjtStage.mjSTAGE_NONE)
-        offsets = rng.uniform(-1, 1, (len(which), len(self.arm.home))) * self.task.start_spread
-        self.joints[which] = self._targets[which] = np.clip(self.arm.home + offsets, *self.arm.limits.T)
-        self.base_from_part[which] = base_from_part
-        self._batch.forward(which)
+    def _starts(self, count: int) -> np.ndarray:
+        """(count, J) near home, and nearer where the tool would start low enough to touch anything."""
+        cell, arm = self.cell, self.cell.arm
+        offsets = self._rng.uniform(-1, 1, (count, len(cell.home))) * self.task.start_spread * arm.units
+        joints = np.clip(cell.home + offsets, *arm.limits.T)
+        heights = arm.chain.pose(np.vstack([cell.home, joints]))[:, 2, 3] - cell.table
+        spare = max(heights[0] - cell.part.diameter * bool(cell.pieces) - 0.02, 1e-9)
+        return cell.home + (joints - cell.home) * (spare / np.maximum(heights[0] - heights[1:], spare))[:, None]
 
-    def step(self, joint_targets: np.ndarray) -> dict[str, np.ndarray]:
-        """One control period towards targets (count, J) in radians. Returns the named rewards."""
-        self._targets[:] = joint_targets
-        self._batch.step(nstep=self._substeps, stage=mujoco.mjtStage.mjSTAGE_POS)
-        return self.task.rewards(self.distance, self.joint_speeds)
+    def reset(self, which: np.ndarray, base_from_part: np.ndarray, dynamics: Dynamics | None = None) -> None:
+        """Starts new episodes in the cells `which` (n,), with the part at (n, 4, 4). By default the dynamics stay."""
+        for name, values in (dynamics or {}).items():
+            self.dynamics[name][which] = values
+        own, arm = {name: values[which] for name, values in self.dynamics.items()}, self.cell.arm
+        settings = {key: arm.servos[key] * own[factor] for key, factor in _FACTORS.items()}
+        settings |= {key: own[key] * arm.units for key in ("deadband", "backlash")}
+        settings |= {"delay": arm.servos["delay"] + own["action_delay"], "derating": own["derating"]}
+        starts = self._starts(len(which))
+        self.servos.configure(which, settings, starts)
+        self.servos.heat[which] = self._rng.random(starts.shape)
+        self._sizes[which] = self.world.vary(self.physics.model, which, own, self._rng)
+        self.physics.reset(which)
+        self.base_from_part[which], qpos = base_from_part, self.physics.data["qpos"]
+        qpos[which, : arm.model.nq] = arm.qpos(starts)
+        if self.cell.pieces:
+            centres = self.centres[which]
+            centres[:, 2] += (centres[:, 2] - self.cell.table) * (self._sizes[which] - 1)
+            turns = Rotation.from_matrix(base_from_part[:, :3, :3], assume_valid=True)
+            qpos[which, -7:] = np.hstack([centres, turns.as_quat(scalar_first=True)])
+        self._refresh()
+
+    def _refresh(self) -> None:
+        self.base_from_tool = self.cell.arm.chain.pose(self.joints)
+        if self.cell.pieces:
+            qpos = self.physics.data["qpos"]
+            self.base_from_part[:, :3, :3] = turns = Rotation.from_quat(qpos[:, -4:], scalar_first=True).as_matrix()
+            self.base_from_part[:, :3, 3] = qpos[:, -7:-4] - turns @ self.cell.part.centre
+
+    def step(self, joint_targets: np.ndarray) -> None:
+        """One control period towards targets (N, J)."""
+        rng, own = self._rng, self.dynamics
+        pushed = rng.random((self.count, 1)) < _PUSHES_PER_SECOND / self.task.control_hz
+        force = random_directions((self.count,), rng) * (pushed * own["push"] * self.world.weight)
+        self.physics.data["xfrc_applied"][:, self.world.hand, :3] = force
+        lateness = own["action_jitter"] * rng.uniform(-1, 1, (self.count, 1))
+        self.servos.drive(joint_targets, self.world.substeps, lateness)
+        self._refresh()

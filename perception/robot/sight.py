@@ -1,45 +1,79 @@
-"""A cheap stand-in for the encoder during PPO: its own measured errors, replayed."""
+"""How a simulated robot sees the part: through the encoder itself, or through its measured errors, replayed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
-from perception.console import say, track
-from perception.geometry.poses import transform
-from perception.robot.cell import Stage
-from perception.runtime.locator import Locator
+from perception.robot.environment import Environment
+
+FAR, NEAR, RAISED = 0, 1, 2
+_NEAR = 1.5  # Diameters between the tool and the part.
+_RAISED = 0.01  # Metres.
+
+
+class Seen(NamedTuple):
+    base_from_part: np.ndarray
+    """(n, 4, 4), by the calibration that the robot believes."""
+    confidence: np.ndarray
+    """(n,), 0 where the part was missed."""
+    features: np.ndarray | None = None
+
+
+class Eyes(Protocol):
+    @property
+    def feature_count(self) -> int: ...
+
+    def look(self, environment: Environment, which: np.ndarray, believed: np.ndarray, rng: np.random.Generator) -> Seen:
+        """In the cells `which` (n,), whose robots believe that their `base_from_camera` is (n, 4, 4)."""
+
+
+def situations(environment: Environment) -> np.ndarray:
+    """(N,). The hand hides a part that it is near, and one in the air cannot be set on the table."""
+    near = np.linalg.norm(environment.centres - environment.base_from_tool[:, :3, 3], axis=1)
+    return np.where(environment.clearance > _RAISED, RAISED, near < _NEAR * environment.cell.part.diameter)
 
 
 @dataclass(frozen=True)
 class SightNoise:
-    errors: np.ndarray
+    """By default, sight is perfect."""
+
+    errors: np.ndarray = field(default_factory=lambda: np.zeros((1, 3)))
     """(M, 3) of the part's centre in the base frame, metres."""
-    confidences: np.ndarray
+    confidences: np.ndarray = field(default_factory=lambda: np.ones(1))
     """(M,), 0 where the part was missed."""
+    turns: np.ndarray | None = None
+    """(M, 3) errors of rotation, as vectors in the part's frame."""
+    situations: np.ndarray | None = None
+    """(M,) in which each was measured."""
+    feature_count: int = 0
 
-    def corrupt(self, base_from_part: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Sightings (n, 4, 4) of true poses, and their confidences (n,).
+    @classmethod
+    def from_plain(cls, values: dict[str, Any]) -> Self:
+        """From lists, or from tensors."""
+        arrays: dict[str, Any] = {name: np.asarray(value) for name, value in values.items()}
+        return cls(**arrays)
 
-        The sign is random, so that the policy cannot learn a bias which real photos will not have.
-        """
-        picks = rng.integers(len(self.errors), size=len(base_from_part))
-        seen = base_from_part.copy()
-        seen[:, :3, 3] += self.errors[picks] * rng.choice([-1, 1], (len(picks), 1))
-        return seen, self.confidences[picks]
+    def plain(self) -> dict[str, Any]:
+        return {name: value.tolist() for name, value in vars(self).items() if isinstance(value, np.ndarray)}
 
+    def _picks(self, environment: Environment, which: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        picks = rng.integers(len(self.errors), size=len(which))
+        if self.situations is not None:
+            now = situations(environment)[which]
+            for situation in np.unique(self.situations):
+                picks[now == situation] = rng.choice(
+                    np.flatnonzero(self.situations == situation), sum(now == situation)
+                )
+        return picks
 
-def measure_sight(locator: Locator, stage: Stage, frames: int, rng: np.random.Generator) -> SightNoise:
-    errors, confidences = np.zeros((frames, 3)), np.zeros(frames)
-    for index in track(range(frames), "Measuring the encoder's errors", frames):
-        frame = stage.snapshot(rng)
-        estimate = locator.locate(frame.rgb, frame.camera)
-        if estimate is not None:
-            seen, true = (transform(it.camera_from_part, locator.part.centre) for it in (estimate, frame.instances[0]))
-            errors[index] = stage.cell.base_from_camera[:3, :3] @ (seen - true)
-            confidences[index] = estimate.confidence
-    if np.mean(confidences > 0) < 0.5:
-        say(
-            f"The encoder found the part in only {np.count_nonzero(confidences)} of {frames} frames of the cell, so "
-            "the policy will often fail. Train the encoder for longer, with more --minutes or trainer.max_steps."
-        )
-    return SightNoise(errors, confidences)
+    def look(self, environment: Environment, which: np.ndarray, believed: np.ndarray, rng: np.random.Generator) -> Seen:
+        """The sign of each error is random, so that the policy cannot learn a bias which real photos will not have."""
+        cell, picks, seen = environment.cell, self._picks(environment, which, rng), environment.base_from_part[which]
+        signs = rng.choice([-1, 1], (len(picks), 1))
+        if self.turns is not None:
+            seen[:, :3, :3] = seen[:, :3, :3] @ Rotation.from_rotvec(self.turns[picks] * signs).as_matrix()
+        seen[:, :3, 3] = environment.centres[which] + self.errors[picks] * signs - seen[:, :3, :3] @ cell.part.centre
+        true = cell.base_from_mount(environment.joints[which]) @ cell.mount_from_camera
+        return Seen(believed @ np.linalg.solve(true, seen), self.confidences[picks])

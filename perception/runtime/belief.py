@@ -10,7 +10,9 @@ MAX_AGE = 5.0
 class Belief:
     """The best recent sighting for each of `count` robots. The arm often hides the part as it closes in."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, feature_count: int = 0) -> None:
+        self.features = np.zeros((count, feature_count))
+        """The encoder's, of the held sighting, for a policy that reads them."""
         self.base_from_part = np.tile(np.eye(4), (count, 1, 1))
         self.confidence = np.zeros(count)
         """0 until the part has been seen."""
@@ -19,17 +21,22 @@ class Belief:
 
     def forget(self, which: np.ndarray | slice = slice(None)) -> None:
         self.base_from_part[which], self.confidence[which], self.age[which] = np.eye(4), 0, 0
+        self.features[which] = 0
 
     def wait(self, seconds: float) -> None:
         self.age += seconds
         self.forget(self.age > MAX_AGE)
 
-    def offer(self, which: np.ndarray, base_from_part: np.ndarray, confidence: np.ndarray) -> None:
+    def offer(
+        self, which: np.ndarray, base_from_part: np.ndarray, confidence: np.ndarray, features: np.ndarray | None = None
+    ) -> None:
         """Sightings (n, 4, 4) and (n,) for the robots `which` (n,). A confidence of 0 is a miss."""
         better = confidence > _SLACK * self.confidence[which] * 0.5 ** (self.age[which] / _HALF_LIFE)
         taken = which[better]
         self.base_from_part[taken], self.confidence[taken] = base_from_part[better], confidence[better]
         self.age[taken] = 0
+        if features is not None:
+            self.features[taken] = features[better]
 
     def policy_inputs(self, joint_positions: np.ndarray) -> dict[str, np.ndarray]:
         """The inputs of policy.onnx, given joints (count, J) in radians."""
@@ -38,5 +45,5 @@ class Belief:
             "confidence": self.confidence,
             "age": self.age,
             "joint_positions": joint_positions,
-        }
+        } | ({"features": self.features} if self.features.size else {})
         return {name: np.array(value, np.float32) for name, value in inputs.items()}

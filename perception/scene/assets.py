@@ -51,10 +51,10 @@ class Assets:
 
 
 def make_assets(mesh: Mesh, textures: np.ndarray, others: Sequence[Mesh] = ()) -> Assets:
-    return Assets([_body(one) for one in (mesh, *others)], textures)
+    return Assets([make_body(one) for one in (mesh, *others)], textures)
 
 
-def _body(mesh: Mesh) -> Body:
+def make_body(mesh: Mesh) -> Body:
     import trimesh
 
     part = mesh.part

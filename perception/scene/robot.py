@@ -68,10 +68,19 @@ def _link(model: Any, body: int) -> Mesh | None:
     return Mesh(part, np.concatenate(colours).astype(np.uint8))
 
 
+def link_meshes(model: Any) -> dict[int, Mesh]:
+    """By body, each in its body's frame."""
+    return {body: link for body in range(model.nbody) if (link := _link(model, body))}
+
+
 def load_robot(path: Path) -> Robot:
-    model = read_robot(path)
-    links = {body: link for body in range(model.nbody) if (link := _link(model, body))}
+    model = read_robot(path)[1]
+    links = link_meshes(model)
     require(links, f"{path} has no visible shape. Give the robot's MJCF or URDF file.")
+    return make_robot(model, links)
+
+
+def make_robot(model: Any, links: dict[int, Mesh]) -> Robot:
     joints_above = [0]
     for body in range(1, model.nbody):
         joints_above.append(joints_above[model.body_parentid[body]] + model.body_jntnum[body])

@@ -78,6 +78,8 @@ def test_evaluate_scores_fall_when_the_labels_are_moved(run, sim2real, mistake, 
 def test_a_policy_is_scored_on_its_task(run, sim2real, mistake, tmp_path):
     sim2real("evaluate", run / "policy.onnx", "reach", "--episodes", 2, "--overlay", tmp_path, "--json", tmp_path / "s")
     assert json.loads((tmp_path / "s").read_text())["episodes"] == len(list(tmp_path.glob("*.jpg"))) == 2
+    assert cv2.VideoCapture(str(tmp_path / "episodes.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 2 * 24
+    assert (tmp_path / "sweep.png").is_file()
     assert "policy for reach" in mistake("evaluate", run / "policy.onnx", "lift")
 
 

@@ -12,7 +12,6 @@ from perception.formats.meshes import write_models
 from perception.pipeline.budget import Budget, Pacer, Speeds
 from perception.pipeline.config import Counts, RunConfig
 from perception.pipeline.folder import RunFolder
-from perception.robot.cell import DEFAULT_CAMERA, Cell
 
 
 def test_the_demos_policy_reaches_by_sight(run):
@@ -57,9 +56,8 @@ def test_a_run_on_the_users_files_probes_and_saves_its_counts(run, mesh, sim2rea
 
 
 @pytest.mark.parametrize("slowness", [1, 3])
-def test_a_plan_fills_its_minutes_on_fast_and_slow_machines(slowness, mesh):
+def test_a_plan_fills_its_minutes_on_fast_and_slow_machines(slowness, cell):
     speeds = Speeds(pixel=1e-6 * slowness, step=0.15 * slowness, image=0.006 * slowness)
-    cell = Cell.around(mesh.part, DEFAULT_CAMERA)
     budget = Budget(RunFolder(Path(), RunConfig()), speeds, cell, photos=100)
     counts = budget.plan(2400)
     assert 0.7 * 2400 < counts.steps * speeds.step + budget.after_training(counts) < 0.95 * 2400

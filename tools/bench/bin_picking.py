@@ -39,9 +39,9 @@ def sensed(config: RenderConfig, count: int, folder: Path) -> Iterator[Frame]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mesh", type=Path)
-    parser.add_argument("--frames", type=int, default=10_000)
-    parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--piles", type=int, default=30, help="to adapt to, and as many others to score on")
+    parser.add_argument("--frames", type=int, default=8000)
+    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--piles", type=int, default=20, help="to adapt to, and as many others to score on")
     parser.add_argument("--control", action="store_true", help="also train without DANN")
     parser.add_argument("--out", type=Path, default=Path("runs/bin_picking_bench"))
     options = parser.parse_args()

@@ -21,6 +21,8 @@ def seconds_to_draw(path: Path, size: int) -> float:
     scene.render.resolution_x = scene.render.resolution_y = size
     scene.render.threads_mode, scene.render.threads = "FIXED", 1
     scene.cycles.samples, scene.cycles.use_denoising, scene.cycles.use_adaptive_sampling = 16, False, False
+    # By default it would rebuild a far larger map of the dome for each scene, which takes most of the time.
+    scene.world.cycles.sampling_method, scene.world.cycles.sample_map_resolution = "MANUAL", 64
     started = time.perf_counter()
     bpy.ops.render.render(write_still=True)
     return time.perf_counter() - started

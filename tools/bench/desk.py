@@ -43,6 +43,13 @@ def false_report_percent(encoder: Path, test: Path, rng: np.random.Generator) ->
     return 100 * float(np.mean(reported))
 
 
+def replay(run: Path, desk: Path) -> None:
+    policy, inputs = run / "reach", ["--encoder", run / "encoder.onnx", "--dataset", run / "synthetic"]
+    sim2real("policy", *inputs, "--camera", desk / "camera.json", "--out", policy)
+    sim2real("export", policy / "policy.ckpt")
+    sim2real("evaluate", policy / "policy.onnx", desk / "test", "--json", run / "replay.json")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with models/ and desk/, as docs/benchmarks.md describes")
@@ -50,6 +57,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=45)
     parser.add_argument("--task", choices=["reach", "none"], default="none")
     parser.add_argument("--variant", choices=["default", "source_only", "colourless"], default="default")
+    parser.add_argument("--replay", action="store_true", help="then train a reach policy, and test it on the photos")
     parser.add_argument("--out", type=Path, default=Path("runs/desk"))
     options = parser.parse_args()
     desk, out, rows = options.data / "desk", options.out / options.variant, {}
@@ -61,6 +69,8 @@ def main() -> None:
         inputs += ["--set=fit.data.real=null"] * (options.variant == "source_only")
         sim2real("run", *inputs, "--minutes", options.minutes, "--task", options.task, "--out", run)
         sim2real("evaluate", run / "encoder.onnx", desk / "test", "--json", run / "test.json")
+        if options.replay:
+            replay(run, desk)
         scores, metrics = (json.loads((run / name).read_text()) for name in ("test.json", "metrics.json"))
         rows[str(number)] = [
             sum(metrics["seconds"].values()) / 60,

@@ -37,8 +37,11 @@ def with_ramp(mesh: Mesh) -> Mesh:
     return replace(mesh, texture=ramp, uv=0.1 + 0.8 * across / across.max(axis=0))
 
 
-def film(scenes: list[Path], path: Path, unlit: bool) -> None:
-    """One stage with a scene at each time code. Unlit, the part glows in its own colours and all else is black."""
+def film(scenes: list[Path], path: Path) -> None:
+    """One stage with a scene at each time code. The part glows in its own colours, and all else is black.
+
+    Nothing is lit, because in software usdrecord takes minutes over one lit frame.
+    """
     stage = Usd.Stage.CreateNew(str(path))
     stage.GetRootLayer().subLayerPaths.append(f"./{usd_base.BASE}")
     usd_base.set_stage_conventions(stage)
@@ -49,8 +52,8 @@ def film(scenes: list[Path], path: Path, unlit: bool) -> None:
                 varies = attribute.GetName().startswith(("inputs:", "xformOp:", "visibility", "focal", "primvars:d"))
                 if attribute.HasAuthoredValue() and (varies or "Aperture" in attribute.GetName()):
                     stage.GetAttributeAtPath(attribute.GetPath()).Set(attribute.Get(), time)
-    stage.GetPrimAtPath(usd_base.DOME).SetActive(False)  # In software, filtering one takes Storm many minutes.
-    for material in stage.GetPrimAtPath("/World/Looks").GetChildren() if unlit else ():
+    stage.GetPrimAtPath(usd_base.DOME).SetActive(False)
+    for material in stage.GetPrimAtPath("/World/Looks").GetChildren():
         surface = UsdShade.Shader(material.GetChild("Surface"))
         colour = surface.GetInput("diffuseColor")
         if material.GetPath() == usd_base.material_path(usd_base.look_path(0, True)):
@@ -61,15 +64,15 @@ def film(scenes: list[Path], path: Path, unlit: bool) -> None:
     stage.Save()
 
 
-def record(assets: Assets, scenes: list[Scene], config: RenderConfig, folder: Path, unlit: bool) -> list[np.ndarray]:
+def record(assets: Assets, scenes: list[Scene], config: RenderConfig, folder: Path) -> list[np.ndarray]:
     """usdrecord's pictures of the scenes, through their own cameras."""
     domes = make_domes(None, np.random.default_rng(0))
-    writer = SceneWriter(folder, assets, domes, Sampler(config.scene, assets).capacity, gain=0 if unlit else 1)
+    writer = SceneWriter(folder, assets, domes, Sampler(config.scene, assets).capacity, gain=0)
     lenses = [covering_lens(scene.camera) for scene in scenes]
     paths = [writer.write(scene, lenses[number][0], f"{number}.usda") for number, scene in enumerate(scenes)]
     for path in paths:
         subprocess.run(["usdchecker", path], check=True, stdout=subprocess.DEVNULL)
-    film(paths, folder / "film.usdc", unlit)
+    film(paths, folder / "film.usdc")
     options = ["--camera", usd_base.CAMERA, "--imageWidth", str(lenses[0][0].width), "--disableCameraLight"]
     options += ["--frames", f"0:{len(scenes) - 1}"]
     subprocess.run(["usdrecord", *options, folder / "film.usdc", folder / "###.png"], check=True)
@@ -82,7 +85,6 @@ def main() -> None:
     parser.add_argument("openusd", type=Path, help="the folder of that environment")
     parser.add_argument("--mesh", type=Path)
     parser.add_argument("--scenes", type=int, default=20)
-    parser.add_argument("--lit", type=int, default=4, help="scenes also drawn with their lamps, for the sheet")
     parser.add_argument("--out", type=Path, default=Path("runs/usd_agreement"), help="a new folder")
     options = parser.parse_args()
     os.environ["PATH"] = f"{options.openusd / 'bin'}:{os.environ['PATH']}"  # usdrecord takes the first python there.
@@ -103,7 +105,7 @@ def main() -> None:
         )
         for scene in scenes
     ]
-    pictures = record(ramped, flat, config, options.out / "unlit", unlit=True)
+    pictures = record(ramped, flat, config, options.out / "scenes")
     frames = WarpRenderer(ramped, sampler.capacity).draw(flat)
     overlaps, errors = [], []
     for picture, frame in zip(pictures, frames, strict=True):
@@ -116,12 +118,6 @@ def main() -> None:
         print(f"Among the lowest: {overlap:.3f}, on a mask of {frame.instances[0].visible.sum()} pixels.")
     print(f"Texture: mean difference {np.mean(errors):.1f} of 255 levels.")
     tiles = [tile for picture, frame in zip(pictures, frames, strict=True) for tile in (frame.rgb, picture)]
-    if lit := scenes[: options.lit]:
-        pairs = (
-            WarpRenderer(assets, sampler.capacity).draw(lit),
-            record(assets, lit, config, options.out / "lit", False),
-        )
-        tiles += [tile for frame, picture in zip(*pairs, strict=True) for tile in (frame.rgb, picture)]
     write_image(options.out / "sheet.png", contact_sheet(tiles, 8, 192))
     print(f"{options.out / 'sheet.png'} has each pair: Warp on the left, and usdrecord on the right.")
 

@@ -1,0 +1,75 @@
+"""identify and policy."""
+
+import math
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from perception.cli import options as shared
+from perception.errors import require
+
+
+def _identify(options: Namespace) -> None:
+    require(
+        bool(options.logs) != bool(options.signals), "Give LOGS to fit, or --signals DIR to get commands to record."
+    )
+    if options.signals:
+        import numpy as np
+
+        from perception.robot.identification.signals import write_signals
+
+        paths = write_signals(options.signals, options.robot, np.random.default_rng(options.seed))
+        print(f"Wrote {', '.join(map(str, paths))}. Play them on the robot, and log its positions beside them.")
+        return
+    load = options.load_kg, options.load_m
+    require(load.count(None) != 1, "Give both --load-kg and --load-m, or neither.")
+    for flag, value in zip(("--load-kg", "--load-m"), load, strict=True):
+        require(value is None or 0 <= value < math.inf, f"{flag} is {value}. It must be 0 or more.")
+    from perception.evaluate.summary import describe_identification, servo_table
+    from perception.robot.identification.job import identify
+
+    found = identify(
+        options.logs, options.out, options.holdout, options.robot, load if all(load) else None, options.seed
+    )
+    written = f"robot.xml and fit.png are in {options.out}. Next: sim2real policy -c {options.out / 'policy.yaml'}"
+    shared.report(options, [*shared.aligned(servo_table(found)), *describe_identification(found), written], found)
+
+
+def _policy(options: Namespace) -> None:
+    from perception.formats.configs import load_values
+    from perception.policy.config import make_policy_config
+
+    flags = {name: getattr(options, name) for name in ("encoder", "dataset", "camera", "out")}
+    flags |= {"task": options.task and {"name": options.task}, "cell": options.robot and {"robot": options.robot}}
+    values = load_values(options.config, options.set, flags, shared.cell_values(options))
+    config = make_policy_config(values, str(options.config or options.cell or "the command line"))
+    if shared.printed_config(options, config):
+        return
+    from perception.policy.train import train_policy
+
+    checkpoint = train_policy(config)
+    print(f"The policy is in {checkpoint}. Next: sim2real export {checkpoint}")
+
+
+def add_commands(commands: Any) -> None:
+    identify = shared.add_command(commands, "identify", "Fit the servos' model to joint logs", _identify)
+    identify.add_argument("logs", type=Path, nargs="?", metavar="LOGS", help="a CSV file, or a folder of them")
+    identify.add_argument("--holdout", metavar="NAME", help="the log that only scores the fit (default: the last)")
+    identify.add_argument("--load-kg", type=float, metavar="M", help="on a test bench: a mass that hangs down at zero")
+    identify.add_argument("--load-m", type=float, metavar="L", help="its distance from the axis")
+    identify.add_argument("--robot", type=Path, metavar="FILE", help="the arm's MJCF or URDF, to fit and to update")
+    identify.add_argument(
+        "--signals", type=Path, metavar="DIR", help="write steps, a chirp and ramps to record, and stop"
+    )
+    identify.add_argument("--out", type=Path, default=Path("runs/identify"), help="(default: %(default)s)")
+    identify.add_argument("--seed", type=shared.at_least(0), default=0)
+    shared.add_json(identify)
+
+    policy = shared.add_command(commands, "policy", "Train a policy on an encoder, or resume one", _policy)
+    policy.add_argument("--task", help="reach or lift (default: reach)")
+    policy.add_argument("--encoder", type=Path, help="its ONNX file (default: runs/dann/encoder.onnx)")
+    policy.add_argument("--dataset", type=Path, help="the encoder's dataset (default: datasets/synthetic)")
+    policy.add_argument("--camera", type=Path, help="a camera file for the simulated cell")
+    policy.add_argument("--out", type=Path, help="(default: runs/TASK)")
+    shared.add_cell(policy)
+    shared.add_config(policy)

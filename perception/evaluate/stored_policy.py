@@ -1,0 +1,50 @@
+"""policy.onnx, with the cell and the task that it describes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.stats import binomtest
+
+from perception.errors import require
+from perception.formats.configs import build
+from perception.formats.files import sha256
+from perception.formats.models import open_model
+from perception.robot.adaptive import Randomizer
+from perception.robot.dynamics import NOMINAL, RandomizationConfig, Ranges
+from perception.robot.episodes import Outcome
+from perception.robot.planning import stored_cell
+from perception.robot.tasks import Task
+from perception.runtime.controller import Controller
+
+
+class StoredPolicy:
+    def __init__(self, path: Path) -> None:
+        self.path, source = path, str(path)
+        self.session, self.metadata = open_model(path, "policy")
+        self.task = build(Task, self.metadata["task_config"], source)
+        self.cell = stored_cell(self.metadata, self.task, source)
+        self.ranges = build(Ranges, self.metadata["ranges"], source) if "ranges" in self.metadata else NOMINAL
+
+    def randomizer(self, ranges: Ranges | None = None) -> Randomizer:
+        return Randomizer(RandomizationConfig("fixed", ranges or self.ranges), [])
+
+    def controller(self, encoder: Path | None) -> Controller:
+        """By default with its own encoder: beside it, or where it was trained."""
+        own = Path(self.metadata["encoder"])
+        places = [self.path.with_name(own.name), self.path.with_name("encoder.onnx"), own]
+        present = [place for place in places if place.is_file()]
+        matching = (place for place in present if sha256(place) == self.metadata["encoder_sha256"])
+        encoder = encoder or next(matching, None) or [*present, own][0]
+        require(encoder.is_file(), f"The policy's encoder, {encoder}, is missing. Give it with --encoder.")
+        return Controller(encoder, self.path, self.cell.camera, self.cell.mount_from_camera)
+
+
+def summarize(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    test = binomtest(sum(outcome.succeeded for outcome in outcomes), len(outcomes))
+    return {
+        "success_percent": float(100 * test.statistic),
+        "interval_95": [float(100 * bound) for bound in test.proportion_ci(method="wilson")],
+        "median_distance_m": float(np.median([outcome.miss for outcome in outcomes])),
+    }

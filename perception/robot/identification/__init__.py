@@ -1,0 +1,1 @@
+"""Fits the actuator model to joint logs."""

@@ -1,0 +1,25 @@
+"""Identifies each folder of XL330 logs, with sin_sin held out."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from perception.robot.identification.job import identify
+
+_LOAD = (0.49, 0.1)  # Kilograms and metres.
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with servo/, as docs/benchmarks.md describes")
+    print("| Logs | Ideal servo | Fitted | With the residual network | Ratio |\n|---|---|---|---|---|")
+    for folder in sorted(filter(Path.is_dir, (parser.parse_args().data / "servo").iterdir())):
+        with tempfile.TemporaryDirectory() as out:
+            found = identify(folder, Path(out), "sin_sin", None, _LOAD)
+        ideal, plain, best = (found[it] for it in ("ideal_servo_rmse", "holdout_rmse_without_residual", "holdout_rmse"))
+        residual = f"{best:.3f}" if found["residual"] else "not kept"
+        print(f"| {folder.name} | {ideal:.3f} | {plain:.3f} | {residual} | {best / ideal:.3f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
