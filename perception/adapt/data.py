@@ -1,6 +1,5 @@
 """The Lightning data module: renders from disk, photos in memory."""
 
-import sys
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +16,7 @@ from perception.adapt.photos import Photo, Sighting, find_camera, load_photos, s
 from perception.adapt.processes import own_frames
 from perception.adapt.samples import depth_sample, plain_sample
 from perception.adapt.self_training import survey
-from perception.adapt.stream import BatchBursts, Batches, BatchStream, training_view
+from perception.adapt.stream import Batches, BatchStream, training_view
 from perception.console import say
 from perception.encoder.augment import AugmentConfig
 from perception.encoder.depth import DepthNoiseConfig
@@ -47,7 +46,7 @@ class EncoderData(LightningDataModule):
         test: A labelled BOP scene. Only the `test` command reads it.
         batch_size: Labelled images in a step.
         real_batch_size: Unlabelled images in a step, when the model has methods that align features.
-        workers: Loader processes. By default, on a small machine, they take turns with the network at every core.
+        workers: Loader processes. By default none on a small machine, where the network needs every core.
         seed: Decides the order and the augmentation.
         curriculum: Share of the run over which augmentation and occlusion widen to their full ranges.
         augment: Changes made to every training image.
@@ -79,7 +78,6 @@ class EncoderData(LightningDataModule):
         self.synthetic, self.real, self.camera, self.test = synthetic, real, camera, test
         self.batch_size, self.real_batch_size, self.seed, self.augment = batch_size, real_batch_size, seed, augment
         self.workers = (0 if cores() <= 4 else min(cores() // 4, 12)) if workers is None else workers
-        self._takes_turns = workers is None and not self.workers and sys.platform == "linux"  # Where forking is cheap.
         self.labelled, self.curriculum, self.photo_config = labelled, curriculum, photos
         self.inputs, self.depth_noise = inputs, depth_noise
         self.photos_from: int | None = None
@@ -215,10 +213,8 @@ class EncoderData(LightningDataModule):
         unlabelled = self.real_batch_size * any(method.aligns for method in methods)
         pairs = max(1, self.batch_size // 6) * any(method.uses_pairs for method in methods)
         end = min([later for later in surveys if later > step], default=trainer.max_steps)
-        batches, numbers = self.stream(self.batch_size, unlabelled, pairs), range(step, end)
-        if self._takes_turns and (threads := min(cores(), torch.get_num_threads())) > 1:
-            return DataLoader(BatchBursts(batches, numbers, threads), batch_size=None)
-        return DataLoader(BatchStream(batches, numbers), batch_size=None, num_workers=self.workers)
+        batches = BatchStream(self.stream(self.batch_size, unlabelled, pairs), range(step, end))
+        return DataLoader(batches, batch_size=None, num_workers=self.workers)
 
     def val_dataloader(self) -> DataLoader:
         held_out = range(self._training_frames, len(self.dataset))

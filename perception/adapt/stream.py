@@ -3,12 +3,10 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
 
 import cv2
 import numpy as np
-import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from perception.adapt.mix import Mix
 from perception.adapt.samples import Sample, SampleMaker, depth_sample, empty_sample, random_border
@@ -22,7 +20,6 @@ from perception.scene.framing import small_view
 _BLOCK, _BLOCKS_PER_WINDOW = 500, 32
 _TRIES = 8  # Renders offered for one place in a batch.
 _NARROWEST = 0.3
-_BURST = 3  # Batches that each process makes in its turn.
 
 
 @lru_cache(maxsize=2)
@@ -154,31 +151,3 @@ class BatchStream(IterableDataset):
     def __iter__(self) -> Iterator[Sample]:
         worker = get_worker_info()
         return map(self._batches, self._numbers[worker.id :: worker.num_workers] if worker else self._numbers)
-
-
-class _ByNumber:
-    def __init__(self, batches: Callable[[int], Sample]) -> None:
-        self._batches = batches
-
-    def __getitem__(self, number: int) -> Sample:
-        return self._batches(number)
-
-
-class BatchBursts(IterableDataset):
-    """The same batches, made by `workers` processes while the network waits.
-
-    On a few cores, taking turns at all of them is faster than sharing them: the network's threads wait for each other.
-    """
-
-    def __init__(self, batches: Callable[[int], Sample], numbers: range, workers: int) -> None:
-        self._batches, self._numbers, self._workers = batches, numbers, workers
-
-    def __iter__(self) -> Iterator[Sample]:
-        burst: list[int] = []
-        source: Any = _ByNumber(self._batches)
-        loader = DataLoader(
-            source, None, sampler=burst, num_workers=self._workers, persistent_workers=True, generator=torch.Generator()
-        )
-        for start in range(0, len(self._numbers), size := _BURST * self._workers):
-            burst[:] = self._numbers[start : start + size]
-            yield from list(loader)

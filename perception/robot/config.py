@@ -31,6 +31,8 @@ class ServoConfig:
     """N m, whatever the load."""
     load_friction: float | None = None
     """More friction, as a share of the torques that meet in the gears."""
+    stiction: float | None = None
+    """The share by which both are greater at rest. It fades with speed, to a third at 1 rad/s."""
     delay: float | None = None
     """Seconds."""
 
@@ -38,6 +40,7 @@ class ServoConfig:
         check_bounds(self, 1e-6, 1e7, "gain", "torque_limit")
         check_bounds(self, 0, 1e6, "speed_gain", "damping", "armature", "friction")
         check_bounds(self, 0, 1, "load_friction")
+        check_bounds(self, 0, 10, "stiction")
         check_bounds(self, 0, LONGEST_DELAY, "delay")
 
 

@@ -81,6 +81,7 @@ class Environment:
         settings = {key: arm.servos[key] * own[factor] for key, factor in _FACTORS.items()}
         settings |= {key: own[key] * arm.units for key in ("deadband", "backlash")}
         settings |= {"delay": arm.servos["delay"] + own["action_delay"], "derating": own["derating"]}
+        settings["stiction"] = arm.servos["stiction"]
         starts = self._starts(len(which))
         self.servos.configure(which, settings, starts)
         self.servos.heat[which] = self._rng.random(starts.shape)

@@ -12,6 +12,7 @@ Settings = dict[str, np.ndarray]
 """(J,) or (N, J) for each of SERVO_KEYS."""
 SLIDE_UNIT = 0.05
 """Metres of a slide that count as a radian, wherever one setting serves every joint."""
+_NUMERICS = ("load_friction", "stiction")
 _SATURATION, _FREE_SPEED, _FINGER_FORCE = 0.1, 6.0, 20.0  # rad, rad/s and N, of a guessed servo.
 _GUESSED_PERIOD = 0.01  # Seconds a radian: a guessed servo rings no faster, so that 5 ms steps suit it.
 
@@ -40,9 +41,8 @@ def _stated(model: Any, name: str) -> dict[str, float]:
         "damping": model.dof_damping[joint.dofadr[0]],
         "armature": model.dof_armature[joint.dofadr[0]],
         "friction": model.dof_frictionloss[joint.dofadr[0]],
-        "load_friction": _numeric(model, f"load_friction/{name}").sum(),
         "delay": 0.0,
-    }
+    } | {key: _numeric(model, f"{key}/{name}").sum() for key in _NUMERICS}
     limits = [np.abs(model.jnt_actfrcrange[joint.id]).min()] * bool(model.jnt_actfrclimited[joint.id])
     for index in _actuators_of(model, joint.id):
         gear, bias = abs(model.actuator_gear[index, 0]), model.actuator_biasprm[index]
@@ -98,7 +98,9 @@ def write_servos(spec: Any, joints: Sequence[str], settings: Settings, residuals
     for at, name in enumerate(joints):
         value, joint = {key: float(settings[key][at]) for key in SERVO_KEYS}, spec.joint(name)
         own = [it for it in spec.actuators if it.trntype == mujoco.mjtTrn.mjTRN_JOINT and it.target == name]
-        for stale in own[1:] + [it for it in spec.numerics if it.name in (f"load_friction/{name}", f"residual/{name}")]:
+        numerics = {f"{key}/{name}": [value[key]] for key in _NUMERICS}
+        numerics[f"residual/{name}"] = list(residuals.get(name, []))
+        for stale in own[1:] + [it for it in spec.numerics if it.name in numerics]:
             spec.delete(stale)
         actuator = own[0] if own else spec.add_actuator(trntype=mujoco.mjtTrn.mjTRN_JOINT, target=name)
         if actuator.biastype != mujoco.mjtBias.mjBIAS_AFFINE:  # Its range was one of torques.
@@ -113,6 +115,6 @@ def write_servos(spec: Any, joints: Sequence[str], settings: Settings, residuals
         joint.actfrclimited, joint.actfrcrange = mujoco.mjtLimited.mjLIMITED_FALSE, (0, 0)
         # MuJoCo's friction is soft by default, and a loaded joint would creep.
         joint.solref_friction, joint.solimp_friction[:2] = (0.01, 1), (0.99, 0.99)
-        for key, data in (("load_friction", [value["load_friction"]]), ("residual", list(residuals.get(name, [])))):
+        for key, data in numerics.items():
             if any(data):
-                spec.add_numeric(name=f"{key}/{name}", data=data, size=len(data))
+                spec.add_numeric(name=key, data=data, size=len(data))

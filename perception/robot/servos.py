@@ -1,7 +1,8 @@
 """The actuator model. Training drives it, and `identify` fits it.
 
 MuJoCo itself has the PD loop with its torque limit, the damping that gives the torque-speed line, Coulomb friction
-and the delay. This adds friction that grows with the load, heat, a deadband, backlash and the residual network.
+and the delay. This adds friction that grows with the load and at rest, heat, a deadband, backlash and the residual
+network.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import numpy as np
 
 from perception.robot.config import LONGEST_DELAY
 from perception.robot.physics import Physics
-from perception.robot.servo_file import Settings, read_residuals
+from perception.robot.servo_file import Settings, joint_units, read_residuals
 
 FIELDS = (
     "actuator_gainprm", "actuator_biasprm", "actuator_forcerange", "actuator_delay", "dof_damping", "dof_armature",
@@ -24,6 +25,7 @@ HIDDEN = np.array([
 """(3, H) the residual network's fixed first layer, over the motor's torque, the speed and the load. It has no biases,
 since a servo behaves alike in both directions. Only the second layer is fitted."""
 _HEATING_SECONDS = 20.0
+_SLIDING = 1.0  # rad/s: the Stribeck speed.
 _NO_LOAD = 0.01  # Of the torque limit.
 
 
@@ -34,6 +36,7 @@ class Servos:
         self._physics, self._timestep = physics, model.opt.timestep
         self.positions = np.array([model.joint(name).qposadr[0] for name in joints])
         self.dofs = np.array([model.joint(name).dofadr[0] for name in joints])
+        self._sliding = _SLIDING * joint_units(model, joints)
         shape = physics.data["ctrl"].shape
         self.settings: Settings = {}
         self.residual = np.zeros((*shape, HIDDEN.shape[1]))
@@ -62,7 +65,7 @@ class Servos:
             model[name][which[:, None], self.dofs] = own[key]
         self._start[which] = self._obeyed[which] = start
         self.heat[which] = self.slack[which] = 0
-        self._feels_load = bool(self.settings["load_friction"].any() or self.residual.any())
+        self._feels_load = any(it.any() for it in (self.settings["load_friction"], self.settings["stiction"], self.residual))
         self._fresh[which] = True
 
     def loads(self) -> np.ndarray:
@@ -100,9 +103,11 @@ class Servos:
 
     def _feel_load(self) -> None:
         own, data, (motor, load) = self.settings, self._physics.data, self._torques()
+        speed = data["qvel"][:, self.dofs]
         friction = own["friction"] + own["load_friction"] * np.abs(motor + load)
+        friction *= 1 + own["stiction"] * np.exp(-np.abs(speed) / self._sliding)
         self._physics.model["dof_frictionloss"][:, self.dofs] = friction
         if self.residual.any():
-            torques = np.stack([motor, data["qvel"][:, self.dofs] * own["damping"], load], axis=-1)
+            torques = np.stack([motor, speed * own["damping"], load], axis=-1)
             hidden = np.tanh(torques / own["torque_limit"][..., None] @ HIDDEN)
             data["qfrc_applied"][:, self.dofs] = own["torque_limit"] * (hidden * self.residual).sum(axis=-1)

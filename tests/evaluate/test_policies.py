@@ -22,9 +22,9 @@ def test_the_table_is_found_under_objects_of_any_height():
     assert plane == pytest.approx(invert(camera_from_table)[2])
 
 
-def test_a_sweep_finds_that_a_nominal_policy_breaks_on_weak_motors(run):
+def test_a_sweep_finds_that_a_nominal_policy_breaks_on_a_wrong_calibration(run):
     parameters = sweep_policy(run / "policy.onnx", 12, 0)["parameters"]
-    assert parameters["gain"]["breaks_below"] < 0.8
+    assert parameters["hand_eye_turn"]["breaks_above"] > 0.02
     assert parameters["joint_resolution"]["breaks_above"] is None
 
 

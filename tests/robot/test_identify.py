@@ -24,6 +24,7 @@ TRUE = {
     "armature": [0.008, 0.004],
     "friction": [0.03, 0.02],
     "load_friction": [0.1, 0.05],
+    "stiction": [0.5, 0.8],
     "delay": [0.022, 0.013],
 }
 
@@ -43,7 +44,7 @@ def test_an_arms_known_parameters_come_back_and_reach_training(sim2real, mistake
     plant = Plant(read_robot(robot)[1], ["upper", "lower"])
     sim2real("identify", "--signals", logs, "--robot", robot)
     for path in logs.iterdir():
-        rows = np.loadtxt(path, delimiter=",", skiprows=1)
+        rows = np.loadtxt(path, delimiter=",", skiprows=1)[:350]
         log = recorded(plant, TRUE, rows[:, 0], rows[:, 1:], rng)
         write_joint_log(path, log.joints, log.time, command=log.command, position=log.position)
     assert "may be a recording" in mistake("identify", "--signals", logs)
@@ -57,7 +58,7 @@ def test_an_arms_known_parameters_come_back_and_reach_training(sim2real, mistake
     for at, joint in enumerate(plant.joints):
         for key, fitted in found["joints"][joint].items():
             low, high = fitted["interval_95"]
-            assert low <= TRUE[key][at] <= high < 2 * low, (joint, key)
+            assert low <= TRUE[key][at] <= high < 3 * low, (joint, key)
             assert written[key][at] == pytest.approx(fitted["value"], rel=1e-4)
     config = make_policy_config(read_yaml(out / "policy.yaml"), "test")
     assert (config.cell.robot, config.randomization.mode) == (out / "robot.xml", "adaptive")

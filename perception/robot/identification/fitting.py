@@ -43,6 +43,7 @@ class _Space:
             "armature": (2e-4 * torque / units, 0.04 * torque / units),
             "friction": (0.002 * torque, 0.15 * torque),
             "load_friction": (0.01 * one, 0.4 * one),
+            "stiction": (0.1 * one, 1.5 * one),
             "delay": (TIMESTEP * one, 0.1 * one),
         }
         if not recording.enabled.all():
@@ -50,7 +51,7 @@ class _Space:
         self.keys, (self._floor, top) = list(boxes), np.array(list(boxes.values())).transpose(1, 2, 0)
         self.box = np.arcsinh([np.ones_like(top), top / self._floor])
         least = [{"gain": 0.05, "torque_limit": 0.05, "armature": 0.05, "delay": 1}.get(key, 0) for key in self.keys]
-        most = [{"load_friction": 2.4, "delay": 4}.get(key, 10) for key in self.keys]
+        most = [{"load_friction": 2.4, "stiction": 4, "delay": 4}.get(key, 10) for key in self.keys]
         self.bounds = np.arcsinh([least * np.ones_like(top), most * top / self._floor])
 
     def settings(self, points: np.ndarray) -> Settings:

@@ -51,6 +51,10 @@ class Recording:
         self.position = np.array([[np.interp(time, log.time, it) for it in log.position.T] for log in logs]).mT
         self.scored = np.array([(time >= span[0] * log.time[-1]) & (time <= span[1] * log.time[-1]) for log in logs])
         """(L, T)"""
+        kept = [(it.time >= span[0] * it.time[-1]) & (it.time <= min(span[1] * it.time[-1], time[-1])) for it in logs]
+        self._logs = np.repeat(range(len(logs)), [rows.sum() for rows in kept])
+        self._steps = np.concatenate([log.time[rows] for log, rows in zip(logs, kept, strict=True)]) / TIMESTEP
+        self._readings = np.vstack([log.position[rows] for log, rows in zip(logs, kept, strict=True)])
         self._physics = cache(lambda count: BatchPhysics(plant.model, count, servos.FIELDS))
 
     def replay(self, settings: Settings, residual: np.ndarray | None = None) -> np.ndarray:
@@ -71,5 +75,7 @@ class Recording:
         return positions.reshape(candidates, *self.command.shape)
 
     def errors(self, positions: np.ndarray) -> np.ndarray:
-        """(..., N, J) at the scored moments, for positions (..., L, T, J)."""
-        return (positions - self.position)[..., self.scored, :]
+        """(..., N, J) for positions (..., L, T, J), at the logs' own moments: between them, a log cuts corners."""
+        steps = self._steps.astype(int).clip(0, len(self.time) - 2)
+        before, after = positions[..., self._logs, steps, :], positions[..., self._logs, steps + 1, :]
+        return before + (after - before) * (self._steps - steps)[:, None] - self._readings
