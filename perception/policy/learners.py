@@ -17,7 +17,8 @@ from perception.policy.team import Team
 from perception.policy.vec_env import TaskEnv
 
 _CRITIC_ONLY = 20  # Iterations. A new critic's advantages would undo what the actor knows.
-_SKILLED_NOISE = 0.15  # Of an action, in an actor that starts PPO with some skill.
+_SKILLED_NOISE = 0.15  # Of an action, in an actor that imitates or has some skill.
+_NOISE_IN_CONTACT = 0.02  # More knocks the part away between two frames, and the actor cannot know where to.
 _IMITATION_RATE = 2e-3
 _GUIDED = 0.3  # Share of the imitation over which the teacher lets go.
 Adviser = Callable[[TensorDict], Tensor]
@@ -52,7 +53,7 @@ class Reinforcement:
     def start_skilled(self) -> None:
         self.skilled = True
         with torch.no_grad():
-            self.actor.distribution.std_param.fill_(_SKILLED_NOISE)
+            self.actor.distribution.std_param.fill_(_NOISE_IN_CONTACT if self._env.cfg.grasps else _SKILLED_NOISE)
 
     def iterate(self, done: int) -> None:
         algorithm, device = self.algorithm, self._team.device

@@ -30,13 +30,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path, help="a finished run, for its encoder and dataset")
     parser.add_argument("--robot", type=Path)
-    parser.add_argument("--task", default="reach")
-    parser.add_argument("--iterations", type=int, default=400)
-    parser.add_argument("--episodes", type=int, default=500)
+    parser.add_argument("--task", default="lift")
+    parser.add_argument("--iterations", type=int, default=150)
+    parser.add_argument("--arms", type=int, default=128)
+    parser.add_argument("--episodes", type=int, default=300)
     parser.add_argument("--out", type=Path, default=Path("runs/bench_dynamics"))
     options = parser.parse_args()
     shared = {"encoder": options.run / "encoder.onnx", "dataset": options.run / "synthetic"}
     shared |= {"iterations": options.iterations, "task": {"name": options.task}, "cell": {"robot": options.robot}}
+    shared |= {"ppo": {"arms": options.arms}}
     rows = [f"| Trained on | {' | '.join(_TESTS)} |", "|---" * (1 + len(_TESTS)) + "|"]
     for title, (mode, memory) in _WAYS.items():
         out = options.out / f"{mode}_{memory}"

@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/bench_lift"))
     options, more = parser.parse_known_args()
     inputs = [f"--set=render.mesh={write_models(options.out / 'cube', cube())}", f"--robot={options.robot}"]
-    counts = "--set=counts={frames: 6000, steps: 1200, photos: 24, policy_iterations: 600, episodes: 200}"
+    counts = "--set=counts={frames: 6000, steps: 1200, photos: 24, policy_iterations: 300, episodes: 200}"
     sim2real(["demo", "--task=lift", *inputs, counts, f"--out={options.out / 'run'}", *more])
     for stage, seconds in json.loads((options.out / "run/metrics.json").read_text())["seconds"].items():
         print(f"{stage}: {seconds / 60:.1f} minutes")

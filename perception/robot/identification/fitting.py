@@ -12,7 +12,7 @@ from perception.robot.identification.plant import TIMESTEP, Recording
 from perception.robot.servo_file import Settings
 from perception.robot.servos import HIDDEN
 
-_POPULATION, _ELITE, _GENERATIONS = 96, 14, 12
+_POPULATION, _LEADERS, _GENERATIONS, _STRIDE, _CROSSOVER = 36, 6, 32, 0.7, 0.9
 _NUDGE = 0.01  # Of the finite differences: wide enough to step over friction's corners.
 _PRIOR = 3.0  # Standard deviation, in e-folds. It keeps the intervals finite where the logs say nothing.
 _TOO_ALIKE, _TOO_WIDE = 0.97, 3.0
@@ -37,7 +37,7 @@ class _Space:
         plant = self._plant = recording.plant
         torque, units, one = plant.stated["torque_limit"], plant.units, np.ones(len(plant.joints))
         boxes = {
-            "gain": (torque / units, np.maximum(50 * torque / units, 1.5 * plant.stated["gain"])),
+            "gain": (0.1 * torque / units, np.maximum(50 * torque / units, 1.5 * plant.stated["gain"])),
             "torque_limit": (torque / 6, torque * 2),
             "damping": (0.01 * torque / units, 0.6 * torque / units),
             "armature": (2e-4 * torque / units, 0.04 * torque / units),
@@ -50,7 +50,7 @@ class _Space:
             boxes["free_damping"] = (0.001 * torque / units, 0.1 * torque / units)
         self.keys, (self._floor, top) = list(boxes), np.array(list(boxes.values())).transpose(1, 2, 0)
         self.box = np.arcsinh([np.ones_like(top), top / self._floor])
-        least = [{"gain": 0.05, "torque_limit": 0.05, "armature": 0.05, "delay": 1}.get(key, 0) for key in self.keys]
+        least = [{"gain": 0.1, "torque_limit": 0.05, "armature": 0.05, "delay": 1}.get(key, 0) for key in self.keys]
         most = [{"load_friction": 2.4, "stiction": 4, "delay": 4}.get(key, 10) for key in self.keys]
         self.bounds = np.arcsinh([least * np.ones_like(top), most * top / self._floor])
 
@@ -64,16 +64,19 @@ class _Space:
 
 
 def _search(recording: Recording, space: _Space, rng: np.random.Generator) -> np.ndarray:
-    """(J, K) by the cross-entropy method. A joint's error is mostly its own, so each joint has its own elite."""
-    points = rng.uniform(space.box[0], space.box[1], (_POPULATION, *space.box.shape[1:]))
+    """(J, K) by differential evolution. A joint's error is mostly its own, so each joint keeps its own winners."""
+    low, high = np.array([space.box[0] / 2, space.box[1] + 0.3]).clip(*space.bounds)
+    points = trials = rng.uniform(space.box[0], space.box[1], (_POPULATION, *low.shape))
+    costs = np.full(points.shape[:2], np.inf)
     for _ in track(range(_GENERATIONS), "Searching", _GENERATIONS):
-        costs = np.square(recording.errors(recording.replay(space.settings(points)))).mean(axis=1)
-        elite = np.take_along_axis(points, costs.argsort(axis=0)[:_ELITE, :, None], axis=0)
-        mixes = rng.normal(size=(_POPULATION, _ELITE)) * 1.3 / np.sqrt(_ELITE)
-        points = elite.mean(axis=0) + np.einsum("ce,ejk->cjk", mixes, elite - elite.mean(axis=0))
-        points[0] = elite[0]
-        points = points.clip(*space.bounds)
-    return points[0]
+        tried = np.square(recording.errors(recording.replay(space.settings(trials)))).mean(axis=1)
+        points, costs = np.where((tried < costs)[..., None], trials, points), np.fmin(tried, costs)
+        ranked = np.take_along_axis(points, costs.argsort(axis=0)[..., None], axis=0)
+        leaders = ranked[rng.integers(_LEADERS, size=_POPULATION)]
+        strides = _STRIDE * (leaders - points + rng.permutation(points) - rng.permutation(points))
+        trials = points + strides * (rng.random(points.shape) < _CROSSOVER)
+        trials = trials.clip((points + low) / 2, (points + high) / 2)
+    return ranked[0]
 
 
 def _slopes(errors: Errors, point: np.ndarray, bounds: np.ndarray, nudge: float) -> np.ndarray:

@@ -38,7 +38,7 @@ class Lift(Task):
     @staticmethod
     def training() -> dict[str, Any]:
         return {
-            "iterations": 600,
+            "iterations": 300,
             "sight_frames": 90,
             "memory": "history",
             "cell": {"uses_table": True},
@@ -84,8 +84,10 @@ class Lift(Task):
         firm = 0.15 * min(arm.servos["gain"][-1] * longest, arm.servos["torque_limit"][-1])
         pressing = environment.physics.data["actuator_force"][:, -1] * closing > firm
         still = np.abs(environment.joint_speeds[:, -1]) < 0.15 * longest * self.control_hz
-        apart = jaws.along(environment.joints[:, -1], jaws.gaps) > jaws.gaps[0].clip(0) + 0.001
-        return between, between & pressing & still & apart
+        gap = jaws.along(environment.joints[:, -1], jaws.gaps)
+        # A stiff servo also pushes hard to start a free jaw moving.
+        snug = gap < np.minimum(np.ptp(spokes[..., 0], axis=1) + 0.006, opening - 0.003)
+        return between, between & pressing & still & snug & (gap > jaws.gaps[0].clip(0) + 0.001)
 
     def secrets(self, environment: "Environment") -> list[np.ndarray]:
         return [np.stack([*self._grip(environment), environment.clearance / self.height], axis=1)]
@@ -126,7 +128,7 @@ class Lift(Task):
         astray = np.linalg.norm(shift[:, :2], axis=1) + 0.02 * np.abs(yaw)
         hover = ((astray - 0.006) / 0.012).clip(0, 1) * (top + _HOVER - low) + 0.3 * (astray - 0.018).clip(0, 0.1)
         gap, opening = jaws.along(environment.joints[:, -1], jaws.gaps), jaws.along(cell.home[-1:], jaws.gaps)
-        closing = held | (between & ((tool[:, 2, 3] < low + 0.005) | (gap < opening - 0.008)))
+        closing = held | (between & ((tool[:, 2, 3] < low + 0.008) | (gap < opening - 0.008)))
         shift[:, 2] = np.where(closing, low, low + hover) - tool[:, 2, 3]
         shift[closing, :2] = turn[closing] = 0
         shift[held, 2] = self.height + _OVERSHOOT - environment.clearance[held]
