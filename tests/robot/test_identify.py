@@ -70,6 +70,7 @@ def test_gentle_logs_do_not_show_the_torque_limit(rng):
     settings = {key: values[:1] for key, values in TRUE.items()}
     fit = fit_servos(Recording(plant, [recorded(plant, settings, time, 0.3 * np.sin(time)[:, None], rng)]), rng)
     assert "torque_limit" in " ".join(fit.warnings)
+    assert fit.settings["speed_gain"] == 0
 
 
 def test_signals_start_and_end_at_rest(rng):
@@ -82,6 +83,6 @@ def test_signals_start_and_end_at_rest(rng):
 @pytest.mark.real
 def test_a_real_servo_is_fitted_far_better_than_an_ideal_one(shared, sim2real, tmp_path):
     load = ["--load-kg", 0.49, "--load-m", 0.1, "--holdout", "sin_sin"]
-    sim2real("identify", shared / "real/servo/xl330_kp200", *load, "--out", tmp_path, "--json", tmp_path / "j")
+    sim2real("identify", shared / "real/servo/xl330_kp800", *load, "--out", tmp_path, "--json", tmp_path / "j")
     found = json.loads((tmp_path / "j").read_text())
     assert found["holdout_rmse"] < found["ideal_servo_rmse"] / 4

@@ -30,7 +30,9 @@ class Plant:
     """The `joints` of `source`, an MjModel, under its gravity. Its other joints are held at their zero."""
 
     def __init__(self, source: Any, joints: Sequence[str]) -> None:
-        self.joints, self.units, self.stated = list(joints), joint_units(source, joints), read_servos(source, joints)[0]
+        self.joints, self.units = list(joints), joint_units(source, joints)
+        self.stated, guessed = read_servos(source, joints)
+        self.stated["speed_gain"][np.isin(joints, guessed)] = 0  # It is not fitted, so a guess would stay in the fit.
         spec = skeleton(source, [source.joint(name).id for name in joints])
         spec.option.timestep = TIMESTEP
         write_servos(spec, joints, self.stated, {})
