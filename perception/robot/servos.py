@@ -65,7 +65,9 @@ class Servos:
             model[name][which[:, None], self.dofs] = own[key]
         self._start[which] = self._obeyed[which] = start
         self.heat[which] = self.slack[which] = 0
-        self._feels_load = any(it.any() for it in (self.settings["load_friction"], self.settings["stiction"], self.residual))
+        self._feels_load = any(
+            it.any() for it in (self.settings["load_friction"], self.settings["stiction"], self.residual)
+        )
         self._fresh[which] = True
 
     def loads(self) -> np.ndarray:

@@ -14,6 +14,7 @@ from perception.robot.servos import HIDDEN
 
 _POPULATION, _LEADERS, _GENERATIONS, _STRIDE, _CROSSOVER = 36, 6, 32, 0.7, 0.9
 _NUDGE = 0.01  # Of the finite differences: wide enough to step over friction's corners.
+_WIDEST_NUDGE = 0.5
 _PRIOR = 3.0  # Standard deviation, in e-folds. It keeps the intervals finite where the logs say nothing.
 _TOO_ALIKE, _TOO_WIDE = 0.97, 3.0
 _RESIDUAL_COST = 0.2  # A weight of one torque limit costs as much as this share of the error that was there.
@@ -79,18 +80,26 @@ def _search(recording: Recording, space: _Space, rng: np.random.Generator) -> np
     return ranked[0]
 
 
-def _slopes(errors: Errors, point: np.ndarray, bounds: np.ndarray, nudge: float) -> np.ndarray:
-    """(M, P) by central differences, all in one batch."""
-    above, below = ((point + side * nudge * np.eye(len(point))).clip(*bounds) for side in (1, -1))
+def _slopes(errors: Errors, point: np.ndarray, bounds: np.ndarray, nudges: np.ndarray) -> np.ndarray:
+    """(M, P) by central differences along each row of `nudges` (P, P), all in one batch."""
+    above, below = ((point + side * nudges).clip(*bounds) for side in (1, -1))
     results = errors(np.vstack([above, below]))
-    return (results[: len(point)] - results[len(point) :]).T / np.diag(above - below)
+    return np.linalg.lstsq(above - below, results[: len(point)] - results[len(point) :])[0].T
+
+
+def _covariance(errors: Errors, point: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """Sticking makes the errors rough, which passes for certainty. So the second slopes span the first's spread."""
+    slopes = _slopes(errors, point, bounds, _NUDGE * np.eye(len(point)))
+    _, steepness, axes = np.linalg.svd(slopes, full_matrices=False)
+    slopes = _slopes(errors, point, bounds, axes * np.minimum(3 / steepness, _WIDEST_NUDGE)[:, None])
+    return np.linalg.inv(slopes.T @ slopes)
 
 
 def _polish(errors: Errors, start: np.ndarray, bounds: np.ndarray, nudge: float, evaluations: int) -> np.ndarray:
     return least_squares(
         lambda point: errors(point[None])[0],
         start.clip(bounds[0] + 1e-9, bounds[1] - 1e-9),
-        lambda point: _slopes(errors, point, bounds, nudge),
+        lambda point: _slopes(errors, point, bounds, nudge * np.eye(len(point))),
         bounds,
         ftol=1e-4,
         xtol=1e-6,
@@ -136,8 +145,7 @@ def fit_servos(recording: Recording, rng: np.random.Generator) -> Fit:
         noise = _noise(raw(point)[0])
         point = _polish(weighted, point, bounds, nudge, 15)
     noise = _noise(raw(point)[0])
-    slopes = _slopes(weighted, point, bounds, _NUDGE)
-    covariance = np.linalg.inv(slopes.T @ slopes)
+    covariance = _covariance(weighted, point, bounds)
     reach, best = norm.isf(0.025 / point.size) * np.sqrt(np.diag(covariance)).reshape(shape), point.reshape(shape)
     ends = space.settings(np.array([(best - reach).clip(0), np.minimum(best + reach, space.bounds[1])]))
     warnings = _warnings(recording.plant.joints, space.keys, covariance, reach)
