@@ -29,7 +29,9 @@ class Arm:
     @classmethod
     def from_plain(cls, values: dict[str, Any]) -> Self:
         stored = values["jaws"]
-        jaws = stored and Jaws(**{key: it if key == "length" else np.array(it) for key, it in stored.items()})
+        jaws = stored and Jaws(
+            np.array(stored["positions"]), np.array(stored["gaps"]), np.array(stored["qpos"]), stored["length"]
+        )
         return cls(values["xml"], {int(body): decode_mesh(text) for body, text in values["links"].items()}, jaws)
 
     def plain(self) -> dict[str, Any]:
