@@ -60,14 +60,14 @@ class Lift(Task):
         turns = spokes.new_tensor(np.stack([np.cos(_SHOWN_TURNS), np.sin(_SHOWN_TURNS), 0 * _SHOWN_TURNS]).tolist())
         along, heights = spokes @ axes @ turns, spokes[..., 2]
         widths = along.amax(dim=1) - along.amin(dim=1)
-        narrowest = widths.amin(dim=1, keepdim=True)
+        narrowest, across_jaws = widths.amin(dim=1, keepdim=True), spokes @ axes[..., :1]
         return [
             axes[..., 0],
             axes[..., 2],
             ((error[:, None] @ axes)[:, 0] / 0.015).tanh(),
             widths / (narrowest + 1e-4),
             20 * narrowest,
-            20 * ((spokes @ axes[..., :1]).amax(dim=1) + (spokes @ axes[..., :1]).amin(dim=1)),
+            20 * (across_jaws.amax(dim=1) + across_jaws.amin(dim=1)),
             20 * heights.amax(dim=1, keepdim=True),
         ]
 
