@@ -82,9 +82,9 @@ class _Advice(nn.Module):
         pass
 
 
-def script_adviser(env: TaskEnv) -> Adviser:
+def script_adviser(env: TaskEnv, remembers: bool) -> Adviser:
     world = env.episodes.environment
-    return lambda seen: torch.from_numpy(world.task.script(world)).float().to(seen["actor"].device)
+    return lambda seen: torch.from_numpy(world.task.script(world, remembers)).float().to(seen["actor"].device)
 
 
 class Imitation:

@@ -56,7 +56,8 @@ class Schooling:
             self.bounds = list(history)
 
     def _stages(self) -> Iterator[tuple[str, int, Callable[[int], None]]]:
-        config, env, distil, adviser = self._config, self._env, self._config.distil, script_adviser(self._env)
+        config, env, distil = self._config, self._env, self._config.distil
+        adviser = script_adviser(env, config.memory != "none")
 
         def imitating(student: Reinforcement) -> Callable[[int], None]:
             return Imitation(env, config.ppo, student.actor, adviser, distil.iterations, self._team).iterate

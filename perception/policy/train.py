@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from perception.policy.schooling import Schooling
 from perception.policy.setup import make_environment
 from perception.policy.team import Team, joined
 from perception.robot.cell import DEFAULT_CAMERA, Cell
-from perception.robot.dynamics import in_play
+from perception.robot.dynamics import Ranges, in_play
 from perception.robot.planning import cell_camera, plan_cell, stored_cell
 from perception.robot.rehearsal import measure_sight, prove_script
 from perception.robot.sight import SightNoise
@@ -38,6 +39,7 @@ from perception.scene.config import SceneConfig
 
 CHECKPOINT = "policy.ckpt"
 _SECONDS_BETWEEN_SAVES = 15
+_EARLIER_DELAYS = (0.0, 0.04)
 _FREE_TO_CHANGE = ("encoder", "dataset", "camera", "out", "iterations", "sight_frames", "physics")
 
 
@@ -62,12 +64,25 @@ def _inputs(config: PolicyConfig) -> dict[str, Any]:
     }
 
 
-def _stored_training(config: PolicyConfig) -> dict[str, Any] | None:
+def _with_started_delays(config: PolicyConfig, started: PolicyConfig) -> PolicyConfig:
+    """A training that began when the default range of delay was narrower goes on with that one."""
+    own, before = config.randomization, started.randomization.ranges.action_delay
+    if before != _EARLIER_DELAYS or own.ranges.action_delay != Ranges().action_delay:
+        return config
+    if own.mode != "none":
+        say(f"This training began with an action_delay of {list(before)}, and keeps it.")
+    return replace(config, randomization=replace(own, ranges=replace(own.ranges, action_delay=before)))
+
+
+def _stored_training(config: PolicyConfig) -> tuple[PolicyConfig, dict[str, Any]]:
+    """The config to go on with, and the checkpoint's content if there is one."""
     path, now = config.out / CHECKPOINT, _inputs(config)
     if not path.exists():
-        return None
+        return config, {}
     stored = read_checkpoint(path, "policy")
-    changes = differences(_settled(build(PolicyConfig, stored["config"], str(path))), _settled(config))
+    started = build(PolicyConfig, stored["config"], str(path))
+    config = _with_started_delays(config, started)
+    changes = differences(_settled(started), _settled(config))
     changes += differences(stored["camera"], now["camera"], "camera.")
     changes += [
         f"the {it} is another" for it in ("encoder", "robot") if stored.get(f"{it}_sha256") != now[f"{it}_sha256"]
@@ -78,7 +93,7 @@ def _stored_training(config: PolicyConfig) -> dict[str, Any] | None:
         "start_from to this file to go on from it.",
     )
     say(f"{path} is at iteration {len(stored['success'])} of {config.iterations}.")
-    return stored
+    return config, stored
 
 
 def _take_over(schooling: Schooling, path: Path, cell: Cell) -> None:
@@ -158,7 +173,7 @@ def train_policy(config: PolicyConfig) -> Path:
         encoder_checkpoint(config)
     with joined() as team, torch.random.fork_rng(devices=[]), ExitStack() as stack:
         stack.enter_context(locked(config.out) if team.leads else quiet())
-        kept, rng = _stored_training(config) or {}, np.random.default_rng([config.seed, 7])
+        (config, kept), rng = _stored_training(config), np.random.default_rng([config.seed, 7])
         cell = stored_cell(kept, config.task, str(config.out)) if kept else prepare_cell(config, mesh, _camera(config))
         stage = Stage(cell, build(SceneConfig, dataset.manifest.config["scene"], str(config.dataset)), rng)
         if not kept:

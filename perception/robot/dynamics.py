@@ -53,7 +53,7 @@ class Ranges:
     """Radians by which a command must change before the servo follows."""
     backlash: Range = _amount(0.005, 0.03, "joint")
     """Radians of play each way, between the encoder and the link."""
-    action_delay: Range = _amount(0.04, 0.2)
+    action_delay: Range = _amount(0.08, 0.2)
     """Seconds, added to the servos' own. It may be negative where they have one."""
     action_jitter: Range = _amount(0.005, 0.05)
     """The most that a delay differs from step to step, either way, in seconds. Likewise for the two below."""

@@ -27,6 +27,8 @@ class Environment:
         self.servos = servos.Servos(self.physics, self.world.model, cell.arm.joint_names)
         self.dynamics = draw(np.tile(as_bounds(NOMINAL), (count, 1, 1)), len(cell.home), rng)
         self.base_from_part = np.tile(np.eye(4), (count, 1, 1))
+        self.commanded = np.zeros((count, len(cell.home)))
+        """The last targets, which late servos have yet to reach."""
         self._sizes = np.ones(count)
         self.reset(np.arange(count), np.array([cell.place_part(rng)] * count))
 
@@ -73,8 +75,17 @@ class Environment:
         spare = max(heights[0] - cell.part.diameter * bool(cell.pieces) - 0.02, 1e-9)
         return cell.home + (joints - cell.home) * (spare / np.maximum(heights[0] - heights[1:], spare))[:, None]
 
-    def reset(self, which: np.ndarray, base_from_part: np.ndarray, dynamics: Dynamics | None = None) -> None:
-        """Starts new episodes in the cells `which` (n,), with the part at (n, 4, 4). By default the dynamics stay."""
+    def reset(
+        self,
+        which: np.ndarray,
+        base_from_part: np.ndarray,
+        dynamics: Dynamics | None = None,
+        starts: np.ndarray | None = None,
+    ) -> None:
+        """Starts new episodes in the cells `which` (n,), with the part at (n, 4, 4) and the joints at (n, J).
+
+        By default the dynamics stay, and the joints are somewhere near home.
+        """
         for name, values in (dynamics or {}).items():
             self.dynamics[name][which] = values
         own, arm = {name: values[which] for name, values in self.dynamics.items()}, self.cell.arm
@@ -82,7 +93,7 @@ class Environment:
         settings |= {key: own[key] * arm.units for key in ("deadband", "backlash")}
         settings |= {"delay": arm.servos["delay"] + own["action_delay"], "derating": own["derating"]}
         settings["stiction"] = arm.servos["stiction"]
-        starts = self._starts(len(which))
+        starts = self.commanded[which] = self._starts(len(which)) if starts is None else starts
         self.servos.configure(which, settings, starts)
         self.servos.heat[which] = self._rng.random(starts.shape)
         self._sizes[which] = self.world.vary(self.physics.model, which, own, self._rng)
@@ -110,5 +121,6 @@ class Environment:
         force = random_directions((self.count,), rng) * (pushed * own["push"] * self.world.weight)
         self.physics.data["xfrc_applied"][:, self.world.hand, :3] = force
         lateness = own["action_jitter"] * rng.uniform(-1, 1, (self.count, 1))
+        self.commanded[:] = joint_targets
         self.servos.drive(joint_targets, self.world.substeps, lateness)
         self._refresh()

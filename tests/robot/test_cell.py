@@ -16,6 +16,7 @@ from perception.render.config import RenderConfig
 from perception.robot.cell import Cell
 from perception.robot.config import CellConfig, Mount
 from perception.robot.convex import convex_pieces, volume
+from perception.robot.environment import Environment
 from perception.robot.loading import load_arm
 from perception.robot.planning import plan_cell
 from perception.robot.rehearsal import prove_script
@@ -64,6 +65,19 @@ def gantry(tmp_path):
 def test_every_tasks_script_works_with_the_built_in_arm_and_part(name, mesh):
     task = build(Task, {"name": name}, "test")
     assert prove_script(plan_cell(CellConfig(), task, mesh), task) >= 0.9
+
+
+def test_a_script_that_foresees_does_not_ring_when_its_commands_are_late(cell, rng):
+    stiff = replace(cell.config, actuators={"all": {"gain": 400, "torque_limit": 60, "delay": 0.15}})
+    task, ringing = Reach(), {}
+    late = plan_cell(stiff, task, cell.mesh, checks=False)
+    for foresees in (False, True):
+        world, speeds = Environment(late, task, 8, rng), []
+        for _ in range(40):
+            world.step(world.joints + task.script(world, foresees) * task.longest_steps(late.arm))
+            speeds.append(world.joint_speeds)
+        ringing[foresees] = np.abs(np.diff(speeds[-15:], axis=0)).mean()
+    assert ringing[True] < ringing[False] / 2
 
 
 def test_a_urdf_with_slides_mimic_fingers_and_no_servos_lifts(gantry, cube):

@@ -103,20 +103,29 @@ class Task:
         """(N,) bool, if the episodes were to end now."""
         raise NotImplementedError
 
-    def script(self, environment: "Environment") -> np.ndarray:
-        """Actions (N, J) in -1 to 1 that do the task, from the truth."""
+    def script(self, environment: "Environment", foresees: bool = False) -> np.ndarray:
+        """Actions (N, J) in -1 to 1 that do the task, from the truth. `foresees` is for `steer`."""
         raise NotImplementedError
 
-    def steer(self, environment: "Environment", shift: np.ndarray, turn: np.ndarray | None = None) -> np.ndarray:
-        """Actions for the arm's joints that move the tool towards `shift` (N, 3) and the rotation vector `turn`."""
+    def steer(
+        self, environment: "Environment", shift: np.ndarray, turn: np.ndarray | None, foresees: bool
+    ) -> np.ndarray:
+        """Actions for the arm's joints that move the tool towards `shift` (N, 3) and the rotation vector `turn`.
+
+        One that `foresees` steers from where its last command will leave the arm, as a Smith predictor does, and so
+        does not ring however late the commands are. Only an actor with memory can imitate that.
+        """
         arm, servos = environment.cell.arm, environment.servos
         count = len(arm.chain.axes)
         weights = np.repeat([1, 0 if turn is None else _TURN_WEIGHT], 3)
         jacobian = arm.chain.jacobian(environment.joints) * weights[:, None] * arm.units[:count]
+        sag = (servos.loads() / servos.settings["gain"])[:, :count]
+        underway = ((environment.commanded - environment.joints - servos.slack)[:, :count] - sag) * foresees
         wanted = np.hstack([shift, shift if turn is None else turn]) * weights
+        wanted -= (jacobian @ (underway / arm.units[:count])[..., None])[..., 0]
         normal = jacobian.mT @ jacobian + _DAMPING**2 * np.eye(count)
         longest = self.longest_steps(arm)[:count]
         actions = _GAIN * np.linalg.solve(normal, jacobian.mT @ wanted[..., None])[..., 0] * arm.units[:count] / longest
+        actions += underway / longest
         actions /= np.abs(actions).max(axis=1, keepdims=True).clip(1)
-        sag = servos.loads() / servos.settings["gain"]
-        return (actions + sag[:, :count] / longest).clip(-1, 1)
+        return (actions + sag / longest).clip(-1, 1)

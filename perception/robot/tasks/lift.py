@@ -110,7 +110,7 @@ class Lift(Task):
     def succeeded(self, environment: "Environment") -> np.ndarray:
         return (environment.clearance >= self.height) & (environment.distance < environment.cell.part.diameter)
 
-    def script(self, environment: "Environment") -> np.ndarray:
+    def script(self, environment: "Environment", foresees: bool = False) -> np.ndarray:
         """Hover, turn to the narrow side, descend, close and rise. With no state, it can take over anywhere."""
         cell, tool, spokes = environment.cell, environment.base_from_tool, environment.spokes
         jaws = cell.arm.jaws
@@ -135,4 +135,4 @@ class Lift(Task):
         shift /= (np.linalg.norm(shift, axis=1, keepdims=True) / _STRIDE).clip(1)
         grip = 0.6 * (cell.home[-1] - environment.joints[:, -1]) / self.longest_steps(cell.arm)[-1]
         grip = np.where(closing, np.sign(jaws.positions[0] - jaws.positions[-1]), grip).clip(-1, 1)
-        return np.column_stack([self.steer(environment, shift, turn), grip])
+        return np.column_stack([self.steer(environment, shift, turn, foresees), grip])

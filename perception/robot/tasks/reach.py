@@ -50,5 +50,5 @@ class Reach(Task):
     def succeeded(self, environment: "Environment") -> np.ndarray:
         return environment.distance < self.tolerance
 
-    def script(self, environment: "Environment") -> np.ndarray:
-        return self.steer(environment, environment.to_goal)
+    def script(self, environment: "Environment", foresees: bool = False) -> np.ndarray:
+        return self.steer(environment, environment.to_goal, None, foresees)
