@@ -1,5 +1,6 @@
 """Tiny real artefacts, made once: the real renderer, trainer, physics and onnxruntime are behind all of them."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,14 +9,19 @@ import pytest
 import trimesh
 
 from perception.cli import main
+from perception.evaluate.stored_policy import StoredPolicy
+from perception.formats.calibrations import Calibration, write_calibration
 from perception.formats.dataset import Dataset
 from perception.geometry.part import Mesh, Part
+from perception.geometry.poses import rigid
 from perception.render.config import RenderConfig
 from perception.render.job import render_dataset
 from perception.robot.config import CellConfig
 from perception.robot.planning import plan_cell
+from perception.robot.stage import Stage
 from perception.robot.tasks.lift import Lift
 from perception.robot.tasks.reach import Reach
+from perception.runtime import load_locator
 from perception.scene.assets import built_in_mesh
 from perception.scene.config import MaterialRanges, SceneConfig, ViewRanges
 
@@ -92,6 +98,40 @@ def run(demo_arguments, tmp_path_factory):
     """A finished demo. Tests must leave it as it is."""
     folder = tmp_path_factory.mktemp("run")
     main([*demo_arguments, "--out", str(folder)])
+    return folder
+
+
+@pytest.fixture(scope="session")
+def clear_scene(run):
+    """The stage, a scene and the part's pose in it: of a few, the one that the demo's weak encoder sees best."""
+    cell, rng, locator = (
+        StoredPolicy(run / "policy.onnx").cell,
+        np.random.default_rng(1),
+        load_locator(run / "encoder.onnx"),
+    )
+    stage, options = Stage(cell, None, rng), []
+    for _ in range(8):
+        scene = stage.dress(pose := cell.place_part(rng, cell.region.mean(axis=0)), rng)
+        scene = replace(scene, shapes=scene.shapes[:1])
+        found = locator.locate(stage.film(scene, pose, cell.home, rng).rgb, cell.camera)
+        options.append((found.confidence if found else 0, scene, pose))
+    return stage, *max(options, key=lambda it: it[0])[1:]
+
+
+@pytest.fixture(scope="session")
+def filmed(run, clear_scene):
+    """Its frames with the part and without it, and the true `base_from_part`."""
+    (stage, scene, pose), away = clear_scene, rigid(translation=np.array([9.0, 0, 0]))
+    return *(stage.film(scene, it, stage.cell.home, np.random.default_rng(0)).rgb for it in (pose, away @ pose)), pose
+
+
+@pytest.fixture(scope="session")
+def true_rig(run, cell, tmp_path_factory):
+    """A rig's folder whose calibration is right for the demo's cell."""
+    folder = tmp_path_factory.mktemp("rig")
+    write_calibration(
+        folder / "calibration.json", Calibration(cell.camera, cell.mount_from_camera, tool=cell.arm.chain)
+    )
     return folder
 
 

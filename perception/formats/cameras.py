@@ -3,10 +3,12 @@
 import math
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import cv2
 import numpy as np
 
-from perception.errors import require
+from perception.errors import UserError, require
 from perception.formats.files import expecting, read_json, write_json
 from perception.geometry.camera import Camera
 
@@ -15,8 +17,10 @@ _CONTENT = "width, height, fx, fy, cx and cy in pixels, as BOP's camera.json doe
 
 def read_camera(path: str | Path) -> Camera:
     """BOP's camera.json, with an optional `distortion` of OpenCV's k1, k2, p1, p2 and k3."""
-    path = Path(path)
-    stored = read_json(path)
+    return camera_from_values(read_json(Path(path)), Path(path))
+
+
+def camera_from_values(stored: Any, path: Path) -> Camera:
     with expecting(path, _CONTENT):
         values = {key.strip().lower(): value for key, value in stored.items()}
         width, height, fx, fy, cx, cy = (float(values[key]) for key in ("width", "height", "fx", "fy", "cx", "cy"))
@@ -53,3 +57,19 @@ def check_frame_size(frame: np.ndarray, camera: Camera, name: object) -> None:
         f"{name} is {width}x{height}, but the camera is for {camera.width}x{camera.height}. "
         "Use the camera file for this size.",
     )
+
+
+def open_capture(source: str | int, size: tuple[int, int] | None) -> Any:
+    """A `cv2.VideoCapture`. A live camera is asked for the width and height `size`, and may give another."""
+    capture = cv2.VideoCapture(source)
+    for key, value in zip((cv2.CAP_PROP_FRAME_WIDTH, cv2.CAP_PROP_FRAME_HEIGHT), size or (), strict=False):
+        capture.set(key, value)
+    return capture
+
+
+def camera_beside(source: Path, given: Path | None) -> Path:
+    """The given camera file, or a camera.json among the images or one folder up."""
+    folder = source if source.is_dir() else source.parent
+    for path in [given] if given else filter(Path.is_file, [folder / "camera.json", folder.parent / "camera.json"]):
+        return path
+    raise UserError(f"There is no camera.json beside {source}, and poses need intrinsics. Give them with --camera.")

@@ -1,8 +1,10 @@
 """Safe writing, JSON, checksums, locks and format versions."""
 
 import hashlib
+import itertools
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -120,3 +122,11 @@ def locked(folder: Path) -> Iterator[None]:
 
 def visible_entries(folder: Path) -> list[Path]:
     return [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
+
+
+def set_aside(path: Path) -> None:
+    """Renames an earlier result, if there is one, before a new one takes its name."""
+    if path.exists():
+        names = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in itertools.count(1))
+        kept = path.rename(next(it for it in names if not it.exists()))
+        print(f"The earlier {path.name} is now {kept}.", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,8 +11,9 @@ from typing import Any
 import cv2
 import numpy as np
 
-from perception.console import say
+from perception.console import say, track
 from perception.errors import UserError, require
+from perception.formats.cameras import open_capture
 from perception.formats.files import atomic, require_file, write_bytes
 
 IMAGE_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -118,9 +120,34 @@ def write_figure(path: Path, figure: Any) -> None:
         figure.savefig(partial, format="png", dpi=110)
 
 
-def read_video(source: Path | int) -> Iterator[np.ndarray]:
+def is_live(source: Path) -> bool:
+    """A source that is a number, and no file, is that camera."""
+    live = str(source).isdecimal() and not source.exists()
+    require(live or source.exists(), f"{source} does not exist. Give an image, a folder, a video or a camera's number.")
+    return live
+
+
+def read_frames(
+    source: Path, title: str, most_hz: float = math.inf, size: tuple[int, int] | None = None
+) -> Iterator[tuple[str, np.ndarray]]:
+    """The named images of a folder, a video or a live camera, which is asked for the width and height `size`."""
+    if is_live(source):
+        yield from ((f"Camera {source}", rgb) for rgb in read_video(int(str(source)), size))
+    elif source.is_dir() or source.suffix.lower() in IMAGE_SUFFIXES:
+        paths = list_images(source) if source.is_dir() else [source]
+        yield from ((str(path), rgb) for path, rgb in track(read_images(paths), title, len(paths)))
+    else:
+        capture = cv2.VideoCapture(str(source))
+        hz, length = capture.get(cv2.CAP_PROP_FPS), int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
+        capture.release()
+        for number, rgb in enumerate(track(read_video(source), title, max(length, 1))):
+            if number % max(1, int(hz / most_hz)) == 0:
+                yield f"Frame {number} of {source}", rgb
+
+
+def read_video(source: Path | int, size: tuple[int, int] | None = None) -> Iterator[np.ndarray]:
     """The frames of a video file, or of the live camera with that number."""
-    capture = cv2.VideoCapture(source if isinstance(source, int) else str(source))
+    capture = open_capture(source if isinstance(source, int) else str(source), size)
     try:
         for count in itertools.count():
             delivered, frame = capture.read()

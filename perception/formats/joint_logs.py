@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -92,8 +92,11 @@ def _filled(time: np.ndarray, values: np.ndarray, held: bool) -> np.ndarray:
     return np.interp(time, time[known], values[known])
 
 
-def read_joint_log(path: Path) -> JointLog:
+def read_joint_log(path: Path, to_play: bool = False) -> JointLog:
+    """One that is `to_play` needs no positions."""
     columns, lines = _columns(path)
+    if to_play:
+        columns |= {(joint, "position"): it for (joint, quantity), it in columns.items() if quantity == "command"}
     require(("", "time") in columns, f"{path} has no time in seconds. Its columns must be {_LAYOUT}.")
     timed = ~np.isnan(columns["", "time"])
     time, joints = columns["", "time"][timed], sorted({joint for joint, quantity in columns if quantity == "command"})
@@ -124,21 +127,46 @@ def read_joint_log(path: Path) -> JointLog:
     return JointLog(path.stem, joints, time - time[0], arrays[0], arrays[1], arrays[2] != 0)
 
 
-def read_joint_logs(source: Path) -> list[JointLog]:
+def read_joint_logs(source: Path, to_play: bool = False) -> list[JointLog]:
     """A file, or those in a folder. They must have the same joints."""
     require(source.exists(), f"{source} does not exist. Check the path.")
     entries = sorted(visible_entries(source)) if source.is_dir() else []
     paths = [it for it in entries if it.suffix.lower() in (".csv", ".tsv")] if source.is_dir() else [source]
     require(paths, f"{source} has no .csv file. Give a folder of joint logs, or one log.")
-    logs = [read_joint_log(path) for path in paths]
+    logs = [read_joint_log(path, to_play) for path in paths]
     for path, log in zip(paths, logs, strict=True):
         require(log.joints == logs[0].joints, f"{path} has other joints than {paths[0]}. Identify them apart.")
     return logs
 
 
+def _header(joints: Sequence[str], quantities: Iterable[str]) -> str:
+    names = [name if joint == UNNAMED else f"{joint}.{name}" for name in quantities for joint in joints]
+    return ",".join(["time", *names]) + "\n"
+
+
+def _line(values: Iterable[float]) -> str:
+    return ",".join("" if np.isnan(value) else f"{value:.6f}" for value in values) + "\n"
+
+
 def write_joint_log(path: Path, joints: Sequence[str], time: np.ndarray, **quantities: np.ndarray) -> None:
     """Each quantity is (T, J)."""
-    names = [name if joint == UNNAMED else f"{joint}.{name}" for name in quantities for joint in joints]
     rows = np.hstack([time[:, None], *quantities.values()])
-    lines = [",".join(["time", *names]), *(",".join(f"{value:.6f}" for value in row) for row in rows)]
-    write_bytes(path, "\n".join([*lines, ""]).encode())
+    write_bytes(path, "".join([_header(joints, quantities), *map(_line, rows)]).encode())
+
+
+class JointLogWriter:
+    """Row by row, so that a crash loses nothing."""
+
+    def __init__(self, path: Path, joints: Sequence[str]) -> None:
+        require(not path.exists(), f"{path} exists, and may be a recording. Log to another file.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open("x", buffering=1, encoding="utf-8")
+        self._file.write(_header(joints, ("command", "position")))
+        self._start: float | None = None
+
+    def add(self, time: float, command: np.ndarray, position: np.ndarray) -> None:
+        self._start = time if self._start is None else self._start
+        self._file.write(_line([time - self._start, *command, *position]))
+
+    def close(self) -> None:
+        self._file.close()

@@ -3,6 +3,8 @@
 import base64
 import io
 import json
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +12,14 @@ import cv2
 import numpy as np
 
 from perception.errors import UserError, require
-from perception.formats.files import check_version, require_file
+from perception.formats.files import check_version, require_file, sha256
 from perception.geometry.part import Mesh, Part
 from perception.machine import cores
 
 FORMAT_VERSION = 1
 _LOOK = ("colours", "texture", "uv")
 _TEXTURE_SIDE = 1024
+_PROVIDERS = {"tensorrt": "TensorrtExecutionProvider", "cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
 
 
 def encode_metadata(kind: str, values: dict[str, Any]) -> dict[str, str]:
@@ -41,7 +44,17 @@ def decode_mesh(text: str) -> Mesh:
     return Mesh(Part(**values), **look)
 
 
-def open_model(path: Path, kind: str | None = None) -> tuple[Any, dict[str, Any]]:
+def best_providers(available: Sequence[str]) -> list[str]:
+    """onnxruntime's, the fastest first. SIM2REAL_PROVIDER names the fastest that may be used."""
+    wanted = os.environ.get("SIM2REAL_PROVIDER", "").strip().lower()
+    present = [name for name, provider in _PROVIDERS.items() if provider in available]
+    require(
+        wanted in ("", *present), f"SIM2REAL_PROVIDER is {wanted}, and this onnxruntime has only {', '.join(present)}."
+    )
+    return [_PROVIDERS[name] for name in present[present.index(wanted) if wanted else 0 :]]
+
+
+def open_model(path: Path, kind: str | None = None, accelerated: bool = False) -> tuple[Any, dict[str, Any]]:
     """An onnxruntime session and the file's metadata. `kind` is "encoder" or "policy", or None for either."""
     import onnxruntime
 
@@ -50,8 +63,9 @@ def open_model(path: Path, kind: str | None = None) -> tuple[Any, dict[str, Any]
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = min(cores(), 8)
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Spinning starves PnP between runs.
+    providers = best_providers(onnxruntime.get_available_providers()) if accelerated else [_PROVIDERS["cpu"]]
     try:
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(path, options, providers=providers)
         metadata = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
     except Exception as error:  # onnxruntime's errors share no base class.
         raise UserError(f"{path} is damaged, or not an ONNX file. Make one with `sim2real export`.") from error
@@ -59,3 +73,11 @@ def open_model(path: Path, kind: str | None = None) -> tuple[Any, dict[str, Any]
     check_version(path, metadata.get("format_version"), FORMAT_VERSION)
     require(kind in (None, metadata["kind"]), f"{path} holds the {metadata['kind']}. Give the {kind}'s ONNX file.")
     return session, metadata
+
+
+def own_encoder(policy: Path, metadata: dict[str, Any]) -> Path:
+    """Beside the policy, or where it was trained."""
+    own = Path(metadata["encoder"])
+    present = [it for it in (policy.with_name(own.name), policy.with_name("encoder.onnx"), own) if it.is_file()]
+    require(present, f"The policy's encoder, {own}, is missing. Give it with --encoder.")
+    return next((it for it in present if sha256(it) == metadata["encoder_sha256"]), present[0])

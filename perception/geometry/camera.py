@@ -55,6 +55,16 @@ class Camera:
             cy=(self.cy + 0.5) * factor - 0.5,
         )
 
+    def has_shape_of(self, width: int, height: int) -> bool:
+        """Whether one factor gives that size, but for rounding."""
+        return abs(width * self.height - height * self.width) <= max(self.width, self.height, width, height)
+
+    def resized(self, width: int, height: int) -> Self:
+        """The camera of the same image at another size. Distortion acts on directions, so it stays as it is."""
+        across, down = width / self.width, height / self.height
+        cx, cy = self.cx * across + (across - 1) / 2, self.cy * down + (down - 1) / 2
+        return replace(self, width=width, height=height, fx=self.fx * across, fy=self.fy * down, cx=cx, cy=cy)
+
     def project(self, points: np.ndarray) -> np.ndarray:
         """Points (..., 3) in the camera frame to pixels (..., 2)."""
         if any(self.distortion):

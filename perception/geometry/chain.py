@@ -6,6 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
+SLIDE_UNIT = 0.05
+"""Metres of a slide that count as a radian, wherever one setting serves every joint."""
+
 
 @dataclass(frozen=True, eq=False)
 class Chain:

@@ -1,5 +1,7 @@
 """The posed mesh's silhouette, and what an image shows across it."""
 
+from collections import deque
+
 import cv2
 import numpy as np
 
@@ -10,6 +12,7 @@ from perception.geometry.raster import draw_depth
 from perception.geometry.views import cut_view, look_view
 
 _MOST_POINTS = 300
+_REMEMBERED, _SAME_PLACE = 16, 0.05  # Outlines; and a share of the distance.
 
 
 def silhouette(part: Part, camera_from_part: np.ndarray, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
@@ -26,6 +29,22 @@ def silhouette(part: Part, camera_from_part: np.ndarray, camera: Camera) -> tupl
     # On average, the last pixel inside falls this far short of the true edge.
     pixels = np.argwhere(rim)[kept, ::-1] + normals * np.abs(normals).max(axis=1, keepdims=True) / 2
     return transform(invert(camera_from_part), camera.rays(pixels) * depth[rim][kept, None]), normals
+
+
+class RecentOutlines:
+    """Gives what `silhouette` would, but draws the part again only when it is seen from a new place."""
+
+    def __init__(self) -> None:
+        self._drawn: deque[tuple[np.ndarray, np.ndarray, np.ndarray]] = deque(maxlen=_REMEMBERED)
+
+    def __call__(self, part: Part, camera_from_part: np.ndarray, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
+        eye, across_image = invert(camera_from_part)[:3, 3] - part.centre, camera_from_part[:2, :3]
+        for place, points, normals in self._drawn:
+            if np.linalg.norm(place - eye) < _SAME_PLACE * np.linalg.norm(eye):
+                return points, normals @ across_image.T
+        points, normals = silhouette(part, camera_from_part, camera)
+        self._drawn.appendleft((eye, points, normals @ across_image))
+        return points, normals
 
 
 def across(image: np.ndarray, pixels: np.ndarray, normals: np.ndarray, offsets: np.ndarray) -> np.ndarray:

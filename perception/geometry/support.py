@@ -13,7 +13,7 @@ _MOST_SLIDE = 0.12  # Of the distance. A part that is further off than this is n
 _MOST_VERTICES = 5000
 
 
-def unit_plane(plane: Sequence[float]) -> np.ndarray:
+def unit_plane(plane: Sequence[float] | np.ndarray) -> np.ndarray:
     """(a, b, c, d) of ax + by + cz + d = 0, scaled so that the left side is the height on the camera's side."""
     values = np.asarray(plane, float)
     require(
@@ -36,14 +36,24 @@ def _settled_up(spokes: np.ndarray, up: np.ndarray) -> np.ndarray:
     return best if best @ up > np.cos(_MOST_TILT) else up
 
 
-def rest_on(plane: np.ndarray, part: Part, camera_from_part: np.ndarray) -> np.ndarray:
-    """The pose settled on a face and slid along the line of sight on to a `unit_plane`, if it was near it."""
-    normal, rotation = plane[:3], camera_from_part[:3, :3]
+def _settled(plane: np.ndarray, part: Part, rotation: np.ndarray) -> tuple[np.ndarray, float]:
+    """The rotation that puts a face on the plane, and how far along the plane's normal the centre then is."""
+    normal = plane[:3]
     spokes = (part.vertices - part.centre) / part.diameter
     up = _settled_up(spokes[:: 1 + len(spokes) // _MOST_VERTICES], rotation.T @ normal)
-    rotation = rotation_between(rotation @ up, normal) @ rotation
-    centre = transform(camera_from_part, part.centre)
-    drop = -(spokes @ up).min() * part.diameter - plane[3]
+    return rotation_between(rotation @ up, normal) @ rotation, -(spokes @ up).min() * part.diameter - plane[3]
+
+
+def lay_on(plane: np.ndarray, part: Part, pose: np.ndarray) -> np.ndarray:
+    """The pose settled on a face, and moved straight on to a plane whose normal is a unit vector."""
+    (rotation, drop), centre = _settled(plane, part, pose[:3, :3]), transform(pose, part.centre)
+    return rigid(rotation, centre + plane[:3] * (drop - plane[:3] @ centre) - rotation @ part.centre)
+
+
+def rest_on(plane: np.ndarray, part: Part, camera_from_part: np.ndarray) -> np.ndarray:
+    """The pose settled on a face and slid along the line of sight on to a `unit_plane`, if it was near it."""
+    normal, centre = plane[:3], transform(camera_from_part, part.centre)
+    rotation, drop = _settled(plane, part, camera_from_part[:3, :3])
     if abs(drop - normal @ centre) >= _MOST_SLIDE * abs(normal @ centre):
         return camera_from_part
     return rigid(rotation, centre * drop / (normal @ centre) - rotation @ part.centre)

@@ -52,7 +52,7 @@ def source_pixels(source: Camera, source_from_lens: np.ndarray, lens: Camera) ->
     return cv2.initUndistortRectifyMap(source.matrix, distortion, source_from_lens.T, lens.matrix, size, cv2.CV_32FC1)
 
 
-def cut_view(frame: np.ndarray, camera: Camera, view: View) -> np.ndarray:
-    """The view's image, as the encoder's graph cuts it: 2 x 2 bilinear samples a pixel, black outside."""
-    samples = cv2.remap(frame, *source_pixels(camera, view.camera_from_view, view.lens.scaled(2)), cv2.INTER_LINEAR)
+def cut_view(frame: np.ndarray, camera: Camera, view: View, fine: int = 2) -> np.ndarray:
+    """The view's image, black outside, from `fine` x `fine` bilinear samples a pixel. The encoder's graph takes 2."""
+    samples = cv2.remap(frame, *source_pixels(camera, view.camera_from_view, view.lens.scaled(fine)), cv2.INTER_LINEAR)
     return cv2.resize(samples, (view.lens.width, view.lens.height), interpolation=cv2.INTER_AREA)

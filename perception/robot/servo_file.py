@@ -6,12 +6,11 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from perception.geometry.chain import SLIDE_UNIT
 from perception.robot.config import LONGEST_DELAY, SERVO_KEYS
 
 Settings = dict[str, np.ndarray]
 """(J,) or (N, J) for each of SERVO_KEYS."""
-SLIDE_UNIT = 0.05
-"""Metres of a slide that count as a radian, wherever one setting serves every joint."""
 _NUMERICS = ("load_friction", "stiction")
 _SATURATION, _FREE_SPEED, _FINGER_FORCE = 0.1, 6.0, 20.0  # rad, rad/s and N, of a guessed servo.
 _GUESSED_PERIOD = 0.01  # Seconds a radian: a guessed servo rings no faster, so that 5 ms steps suit it.

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from perception.geometry.camera import Camera
-from perception.geometry.outline import across, silhouette
+from perception.geometry.outline import RecentOutlines, across, silhouette
 from perception.geometry.part import Part
 from perception.geometry.pnp import Pulls, best_motion, match_pulls
 from perception.geometry.poses import invert, rigid, transform
@@ -20,7 +20,6 @@ _COLOUR, _GRADIENT = 3.0, 2.0
 _SPREADS = (5.0, 3.0, 2.0, 1.5)  # Pixels, narrowing as the pose settles.
 _STRAY = 0.1  # Chance that an edge is not the part's.
 _OUTLINE_WEIGHT = 500.0  # Of the whole outline, against 1 for a certain match.
-_ROUNDS = 2
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ def colour_chances(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return (inside / (inside + outside)).clip(0.1, 0.9).astype(np.float32)[bins]
 
 
-def _edge_chances(image: np.ndarray, colours: np.ndarray, pixels: np.ndarray, normals: np.ndarray) -> np.ndarray:
+def edge_chances(image: np.ndarray, colours: np.ndarray, pixels: np.ndarray, normals: np.ndarray) -> np.ndarray:
     """(N, 2 * _REACH + 1) chances of where along each normal the part ends."""
     offsets = np.arange(-_REACH - _WINDOW, _REACH + _WINDOW) + 0.5
     inside = across(colours, pixels, normals, offsets)
@@ -63,35 +62,47 @@ def _edge_chances(image: np.ndarray, colours: np.ndarray, pixels: np.ndarray, no
     return chances / chances.sum(axis=1, keepdims=True)
 
 
+def edge_pulls(chances: np.ndarray, places: np.ndarray, spread: float) -> tuple[np.ndarray, np.ndarray]:
+    """(N,) each: pixels to the edge near each of `places` along its normal, and the chance that there is one."""
+    gaps = np.arange(-_REACH, _REACH + 1.0) - places[:, None]
+    near = chances * np.exp(-0.5 * np.square(gaps / spread))
+    found = near.sum(axis=1) + 1e-9
+    return (near * gaps).sum(axis=1) / found, found / (found + _STRAY)
+
+
 def fit_contour(
-    frame: np.ndarray, camera: Camera, part: Part, camera_from_part: np.ndarray, matches: Matches
+    frame: np.ndarray,
+    camera: Camera,
+    part: Part,
+    camera_from_part: np.ndarray,
+    matches: Matches,
+    recent: RecentOutlines | None,
 ) -> np.ndarray:
-    """The pose that best meets both the image's edges and the network's matches."""
+    """The pose that best meets both the image's edges and the network's matches.
+
+    With `recent`, the fit is a short one, for a frame among many.
+    """
     rough = matches.view.lens
     scale = _ZOOM * _SIDE / rough.width
     view = replace(matches.view, lens=Camera.centred(_SIDE, _SIDE, rough.fx * scale))
-    lens, image = view.lens, cut_view(frame, camera, view)
+    lens, image = view.lens, cut_view(frame, camera, view, 1 if recent and view.lens.fx > camera.fx else 2)
     mask = carry_cells(matches.mask, matches.view, view)
     colours, matched = colour_chances(image, mask), lens.project(rough.rays(matches.pixels))
     pose = invert(rigid(view.camera_from_view)) @ camera_from_part
-    offsets = np.arange(-_REACH, _REACH + 1.0)
-    for _ in range(_ROUNDS):
-        outline, normals = silhouette(part, pose, lens)
+    for spreads in [_SPREADS] if recent else [np.repeat(_SPREADS, 2).tolist()] * 2:
+        outline, normals = (recent or silhouette)(part, pose, lens)
         if not len(outline):
             return camera_from_part
         starts = lens.project(transform(pose, outline))
-        chances = _edge_chances(image.astype(np.float32), colours, starts, normals)
+        chances = edge_chances(image.astype(np.float32), colours, starts, normals)
         # Where the network sees no part just inside the outline, the edges there are an occluder's.
         seen = across(mask, starts, normals, np.array([-3.0, -6.0])).max(axis=1)
-        for spread in np.repeat(_SPREADS, 2):
+        for spread in spreads:
             moved, points = transform(pose, outline), transform(pose, matches.points)
             if min(moved[:, 2].min(), points[:, 2].min()) <= 0:
                 return camera_from_part
-            gaps = offsets - ((lens.project(moved) - starts) * normals).sum(axis=1)[:, None]
-            near = chances * np.exp(-0.5 * np.square(gaps / spread))
-            found = near.sum(axis=1) + 1e-9
-            weights = _OUTLINE_WEIGHT / len(outline) * seen * found / (found + _STRAY)
-            edges = Pulls(moved, normals, (near * gaps).sum(axis=1) / found, weights)
+            gaps, trust = edge_pulls(chances, ((lens.project(moved) - starts) * normals).sum(axis=1), spread)
+            edges = Pulls(moved, normals, gaps, _OUTLINE_WEIGHT / len(outline) * seen * trust)
             pose = (
                 best_motion(lens, edges, match_pulls(points, matched, matches.weights, lens, matches.tolerance * scale))
                 @ pose

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,11 +10,14 @@ from perception.errors import require
 from perception.formats.files import sha256
 from perception.formats.models import open_model
 from perception.geometry.camera import Camera
-from perception.geometry.chain import Chain
+from perception.geometry.chain import SLIDE_UNIT, Chain
+from perception.geometry.support import unit_plane
 from perception.runtime.belief import Belief
 from perception.runtime.estimate import Estimate
+from perception.runtime.frames import CameraFrame
 from perception.runtime.locator import Locator
-from perception.runtime.onnx_encoder import load_locator
+from perception.runtime.onnx_encoder import open_encoder
+from perception.runtime.safety import Joints
 
 
 class Sighting(NamedTuple):
@@ -22,6 +25,27 @@ class Sighting(NamedTuple):
     base_from_camera: np.ndarray
     """When the frame was taken."""
     features: np.ndarray | None = None
+
+
+def level_table(height: float | None) -> np.ndarray | None:
+    """As a unit plane (4,) in the base frame."""
+    return None if height is None else np.array([0, 0, 1, -height], float)
+
+
+def sighting_of(
+    locator: Locator,
+    frame: np.ndarray,
+    estimate: Estimate | None,
+    base_from_camera: np.ndarray,
+    table: np.ndarray | None,
+    with_features: bool,
+) -> Sighting:
+    """What a policy is told of an estimate. One that is near the `table`, a plane in the base frame, is set on it."""
+    if estimate is None:
+        return Sighting(None, base_from_camera)
+    estimate = locator.rested(estimate, None if table is None else unit_plane(table @ base_from_camera))
+    features = locator.see(frame, estimate.camera, [estimate.view])[0].features if with_features else None
+    return Sighting(estimate, base_from_camera, features)
 
 
 def take_sighting(
@@ -32,11 +56,15 @@ def take_sighting(
     table_height: float | None,
     with_features: bool,
 ) -> Sighting:
-    plane = None if table_height is None else (base_from_camera[2] - (0, 0, 0, table_height)).tolist()
-    estimate = locator.locate(frame, camera, plane=plane)
-    if estimate is None or not with_features:
-        return Sighting(estimate, base_from_camera)
-    return Sighting(estimate, base_from_camera, locator.see(frame, camera, [estimate.view])[0].features)
+    estimate = locator.locate(frame, camera)
+    return sighting_of(locator, frame, estimate, base_from_camera, level_table(table_height), with_features)
+
+
+def policy_joints(metadata: dict[str, Any]) -> Joints:
+    names = metadata["joint_names"]
+    units = np.where(np.isin(names, metadata.get("sliding_joints", [])), SLIDE_UNIT, 1.0)
+    grips = (np.arange(len(names)) == len(names) - 1) & bool(metadata.get("cell", {}).get("arm", {}).get("jaws"))
+    return Joints(names, np.array(metadata["joint_limits"]), units, grips)
 
 
 class Controller:
@@ -46,29 +74,45 @@ class Controller:
     """
 
     def __init__(self, encoder: str | Path, policy: str | Path, camera: Camera, base_from_camera: np.ndarray) -> None:
-        self.locator = load_locator(encoder)
+        self.locator, described = open_encoder(Path(encoder))
         self._policy, metadata = open_model(Path(policy), "policy")
         require(
-            metadata["encoder_sha256"] == sha256(Path(encoder)),
+            metadata["encoder_sha256"] in (sha256(Path(encoder)), described.get("quantized_from_sha256")),
             f"{policy} was trained with another encoder than {encoder}. Use the two files of one run.",
         )
+        self.joints = policy_joints(metadata)
         self.joint_names: list[str] = metadata["joint_names"]
         self.control_hz: float = metadata["control_hz"]
         self.table_height: float | None = metadata.get("table_height")
         """Along the base's z axis. A part that is seen near the table is set on it. None leaves poses as seen."""
         self.camera, self.calibration = camera, base_from_camera
         self._carrier = Chain.from_plain(metadata["camera_link"]) if metadata.get("camera_link") else None
+        self.camera_link: str | None = metadata["cell"]["config"]["mount"]["link"] if self._carrier else None
         self._widths = {given.name: given.shape[-1] for given in self._policy.get_inputs()}
         self._belief = Belief(1, self._widths.get("features", 0))
+        self.reads_features = "features" in self._widths
         self.reset()
+
+    @property
+    def base_from_part(self) -> np.ndarray | None:
+        """The pose that the policy acts on."""
+        return self._belief.base_from_part[0].copy() if self._belief.confidence[0] > 0 else None
 
     def reset(self) -> None:
         """Forgets the part and the policy's memory, before a new attempt."""
         self._belief.forget()
+        self._forget_motion()
+
+    def pause(self) -> None:
+        """Lets a control period pass without acting."""
+        self._belief.wait(1 / self.control_hz)
+        self._forget_motion()
+
+    def _forget_motion(self) -> None:
         self._state = {"state": np.zeros((1, self._widths["state"]), np.float32)} if "state" in self._widths else {}
 
-    def see(self, frame: np.ndarray, joints: Mapping[str, float] | None = None) -> Estimate | None:
-        """Takes in a frame, (H, W, 3) uint8 RGB, whenever one arrives.
+    def see(self, frame: np.ndarray | CameraFrame, joints: Mapping[str, float] | None = None) -> Estimate | None:
+        """Takes in a frame whenever one arrives. A bare array is (H, W, 3) uint8 RGB, at the camera's size.
 
         A camera on a link needs the `joints` at the moment of the frame.
         """
@@ -76,12 +120,16 @@ class Controller:
         self.believe(sighting)
         return sighting.estimate
 
-    def look(self, frame: np.ndarray, joints: Mapping[str, float] | None = None) -> Sighting:
-        pose = self.calibration
-        if self._carrier is not None:
-            require(joints, "The camera rides on the arm. Give the joints of each frame: see(frame, joints).")
-            pose = self._carrier.pose(self._ordered(joints or {}))[0] @ pose
-        return take_sighting(self.locator, frame, self.camera, pose, self.table_height, "features" in self._widths)
+    def base_from_camera(self, joints: Mapping[str, float] | None) -> np.ndarray:
+        if self._carrier is None:
+            return self.calibration
+        require(joints, "The camera rides on the arm. Give the joints of each frame: see(frame, joints).")
+        return self._carrier.pose(self._ordered(joints or {}))[0] @ self.calibration
+
+    def look(self, frame: np.ndarray | CameraFrame, joints: Mapping[str, float] | None = None) -> Sighting:
+        rgb, camera = (frame.rgb, frame.lens(self.camera)) if isinstance(frame, CameraFrame) else (frame, self.camera)
+        pose = self.base_from_camera(joints)
+        return take_sighting(self.locator, rgb, camera, pose, self.table_height, self.reads_features)
 
     def believe(self, sighting: Sighting) -> None:
         estimate, base_from_camera, features = sighting

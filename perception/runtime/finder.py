@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import ceil
 
 import numpy as np
 
 from perception.geometry.camera import Camera
-from perception.geometry.views import View, whole_view
+from perception.geometry.views import SIZE_MULTIPLE, View, whole_view
 from perception.runtime.maps import STRIDE, Maps, Optics
 
 SMALLEST_SHARE = 1 / 18
@@ -28,6 +29,13 @@ def search_views(camera: Camera, optics: Optics) -> list[View]:
         views.append(whole_view(camera, side / max(camera.width, camera.height)))
         side *= _LEVEL_RATIO
     return views
+
+
+def half_of(view: View, which: int, optics: Optics) -> View:
+    """The left (0) or the right (1). They overlap by a part that is too small for the next search view."""
+    lens = view.lens
+    width = min(lens.width, ceil((lens.width + optics.smallest / _LEVEL_RATIO) / 2 / SIZE_MULTIPLE) * SIZE_MULTIPLE)
+    return replace(view, lens=lens.window(which * (lens.width - width), 0, width, lens.height))
 
 
 def _votes(view: View, maps: Maps, diameter: float, crowded: bool) -> tuple[np.ndarray, np.ndarray]:

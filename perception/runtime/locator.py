@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 
@@ -12,6 +13,7 @@ from perception.errors import require
 from perception.formats.cameras import check_frame_size
 from perception.formats.depth import valid_depth
 from perception.geometry.camera import Camera, cell_centres
+from perception.geometry.outline import RecentOutlines
 from perception.geometry.part import Part
 from perception.geometry.pnp import refine_pose, solve_pose
 from perception.geometry.poses import rigid, transform
@@ -21,16 +23,17 @@ from perception.geometry.views import View, look_view
 from perception.runtime.contour import Matches, fit_contour
 from perception.runtime.depth_fit import fit_depth
 from perception.runtime.estimate import Estimate, cells_in_frame, distinct
-from perception.runtime.finder import best_scale, likely_centres, middle_part_only, search_views
+from perception.runtime.finder import best_scale, half_of, likely_centres, middle_part_only, search_views
 from perception.runtime.maps import STRIDE, Maps, Network, Optics, network_inputs
 
 MIN_CONFIDENCE = 0.2
 """Below this, an estimate is not reported by default."""
 _CANDIDATES, _CANDIDATES_IN_A_CROWD = 4, 64
+_HOPELESS = 0.01  # Share of a close view's cells that are sure of the part. It is far too few for a pose.
 _TOLERANCE = 1 / 28  # Of a view's side: how far off a match may be and still count.
 _SOLVER_STRICTNESS = 0.6  # The pose rests on the best matches; its confidence counts the fair ones too.
-# Zoom and roll of the last looks. Their cells fall on different points, and their errors partly cancel.
-_LAST_LOOKS = ((1.05, 0.0), (1.14, 0.17), (1.14, -0.17), (0.98, 0.08), (0.98, -0.08))
+LAST_LOOKS = ((1.05, 0.0), (1.14, 0.17), (1.14, -0.17), (0.98, 0.08), (0.98, -0.08))
+"""Zoom and roll of each. Their cells fall on different points, and their errors partly cancel."""
 
 
 class Locator:
@@ -64,7 +67,8 @@ class Locator:
         `depth` is (H, W) float metres along z, aligned to the frame. An encoder of depth alone needs no frame.
         """
         table, rgb, locator = None if plane is None else unit_plane(plane), self._rgb(frame, camera), self._given(depth)
-        return locator._rested(locator.settle(rgb, camera, locator.guesses(rgb, camera), min_confidence), table)
+        found = locator.settle(rgb, camera, locator.guesses(rgb, camera), min_confidence)
+        return found and locator.rested(found, table)
 
     def locate_all(
         self,
@@ -78,9 +82,11 @@ class Locator:
         table, rgb, found = None if plane is None else unit_plane(plane), self._rgb(frame, camera), []
         for locator in (one._given(depth) for one in self._each_part):
             for guess in distinct(locator.guesses(rgb, camera, _CANDIDATES_IN_A_CROWD)):
-                if guess.confidence >= min_confidence / 3:
-                    found.append(locator._rested(locator.settle(rgb, camera, [guess], min_confidence), table))
-        return distinct(filter(None, found))
+                if guess.confidence >= min_confidence / 3 and (
+                    it := locator.settle(rgb, camera, [guess], min_confidence)
+                ):
+                    found.append(locator.rested(it, table))
+        return distinct(found)
 
     def segment(self, frame: np.ndarray | None, camera: Camera, depth: np.ndarray | None = None) -> np.ndarray:
         """(H, W) bool: where any of the encoder's parts shows, even one that is too buried for a pose."""
@@ -106,8 +112,9 @@ class Locator:
         locator._depth = valid_depth(depth)
         return locator
 
-    def _rested(self, estimate: Estimate | None, table: np.ndarray | None) -> Estimate | None:
-        if estimate is None or table is None:
+    def rested(self, estimate: Estimate, table: np.ndarray | None) -> Estimate:
+        """Set on the `table`, a unit plane in the camera's frame, if it is near it."""
+        if table is None:
             return estimate
         return replace(estimate, camera_from_part=rest_on(table, self.part, estimate.camera_from_part))
 
@@ -123,18 +130,37 @@ class Locator:
     def guesses(self, frame: np.ndarray, camera: Camera, most: int = _CANDIDATES) -> list[Estimate]:
         """A rough pose for each place that looks like the part, the likeliest first."""
         self._check(frame, camera)
-        diameter, wide = self.part.diameter, search_views(camera, self.optics)
+        wide = search_views(camera, self.optics)
         seen = [self.see(frame, camera, [view])[0] for view in wide]
-        views = [self.close_view(centre) for centre in likely_centres(wide, seen, diameter, most, self.optics.crowded)]
-        # The wide views place the part roughly; a first look centres it.
-        views = [
-            self.close_view(centre)
-            for view, maps in zip(views, self._see_closely(frame, camera, views), strict=True)
-            for centre in likely_centres([view], [maps], diameter, 1)
-        ]
+        places = likely_centres(wide, seen, self.part.diameter, most, self.optics.crowded)
+        views = [view for view, _ in self._centred(frame, camera, places)]
         seen = self._see_closely(frame, camera, views)
         guesses = [self._solve(camera, [view], [maps]) for view, maps in zip(views, seen, strict=True)]
         return sorted(filter(None, guesses), key=lambda guess: -guess.confidence)
+
+    def quick_guess(self, frame: np.ndarray, camera: Camera, turn: int) -> Estimate | None:
+        """A search for one frame among many, which leaves some of the work to the next `turn`.
+
+        The finest view covers half of the frame. Of the likeliest place and one other, only the clearer gets a pose.
+        """
+        self._check(frame, camera)
+        finest, *coarser = search_views(camera, self.optics)
+        wide = [half_of(finest, turn % 2, self.optics) if coarser else finest, *coarser]
+        with ThreadPoolExecutor(2) as pool:  # Half of the graph's time is in operators that use only one core.
+            seen = list(pool.map(lambda view: self.see(frame, camera, [view])[0], wide))
+        places = likely_centres(wide, seen, self.part.diameter, _CANDIDATES, self.optics.crowded)
+        centred = self._centred(frame, camera, places[:1] + places[1 + turn % (_CANDIDATES - 1) :][:1])
+        view, sure = max(centred, key=lambda it: it[1], default=(finest, 0))
+        return self._solve(camera, [view], self._see_closely(frame, camera, [view])) if sure > _HOPELESS else None
+
+    def _centred(self, frame: np.ndarray, camera: Camera, places: Sequence[np.ndarray]) -> list[tuple[View, float]]:
+        """The wide views place the part roughly, and a first look centres it. With its share of sure cells."""
+        views = [self.close_view(centre) for centre in places]
+        return [
+            (self.close_view(centre), float((maps.mask * maps.certainty).mean()))
+            for view, maps in zip(views, self._see_closely(frame, camera, views), strict=True)
+            for centre in likely_centres([view], [maps], self.part.diameter, 1)
+        ]
 
     def settle(
         self, frame: np.ndarray, camera: Camera, guesses: Sequence[Estimate], min_confidence: float = MIN_CONFIDENCE
@@ -143,13 +169,18 @@ class Locator:
         if not guesses:
             return None
         best = guesses[0]
-        last = self.look(frame, camera, transform(best.camera_from_part, self.part.centre), _LAST_LOOKS)
+        last = self.look(frame, camera, transform(best.camera_from_part, self.part.centre), LAST_LOOKS)
         if last is not None and last.confidence > best.confidence / 2:
             best = last
-        if best.confidence < min_confidence:
-            return None
-        fit, image = (fit_contour, frame) if self._depth is None else (fit_depth, self._depth)
-        return replace(best, camera_from_part=fit(image, camera, self.part, best.camera_from_part, best.matches))
+        return self.polish(frame, camera, best) if best.confidence >= min_confidence else None
+
+    def polish(
+        self, frame: np.ndarray, camera: Camera, rough: Estimate, recent: RecentOutlines | None = None
+    ) -> Estimate:
+        """Fitted to the depth, or else to the image's edges."""
+        known = camera, self.part, rough.camera_from_part, rough.matches
+        pose = fit_contour(frame, *known, recent) if self._depth is None else fit_depth(self._depth, *known)
+        return replace(rough, camera_from_part=pose)
 
     def look(
         self, frame: np.ndarray, camera: Camera, centre: np.ndarray, looks: Sequence[tuple[float, float]]

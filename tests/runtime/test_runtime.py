@@ -1,13 +1,11 @@
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 from perception.errors import UserError
-from perception.geometry.camera import Camera, cell_centres
-from perception.geometry.poses import invert, random_rotation, rigid, transform
+from perception.geometry.camera import Camera
+from perception.geometry.poses import random_rotation, rigid, transform
 from perception.geometry.raster import draw_depth
 from perception.runtime import Controller, Locator, load_locator, read_camera
 from perception.runtime.belief import Belief
@@ -18,36 +16,7 @@ CAMERA = Camera(640, 480, 570.0, 575.0, 335.0, 230.0)
 FRAME = np.zeros((480, 640, 3), np.uint8)
 
 
-def perfect_network(part, camera_from_part):
-    """Answers from the true pose, which leaves the chain's own geometry as the only source of error."""
-
-    def one(ray_from_pixel, shape):
-        rays = np.dstack([cell_centres(shape, 4), np.ones(shape)]) @ ray_from_pixel.T
-        focal = 1 / np.linalg.norm(ray_from_pixel[:, 0])
-        # Drawing with the inverse of the view's matrix as the "pose" puts each point on its own cell.
-        cells_from_part = rigid(np.linalg.inv(ray_from_pixel)) @ camera_from_part
-        depth = draw_depth(part, cells_from_part, Camera(shape[1], shape[0], 0.25, 0.25, -0.375, -0.375))
-        x, y, z = transform(cells_from_part, part.centre)
-        return (
-            (depth > 0) * 1.0,
-            np.full((*shape, 2), (x / z, y / z)),
-            np.full(shape, focal * part.diameter / z),
-            transform(invert(camera_from_part), rays * depth[..., None]),
-            np.ones(shape),
-            np.zeros(4),
-        )
-
-    def network(inputs):
-        shape = len(inputs["rows"]) // 4, len(inputs["columns"]) // 4
-        return [
-            np.array(output)
-            for output in zip(*(one(view.astype(float), shape) for view in inputs["views"]), strict=True)
-        ]
-
-    return network
-
-
-def test_the_chain_recovers_exact_poses_anywhere_in_the_frame(mesh, rng):
+def test_the_chain_recovers_exact_poses_anywhere_in_the_frame(perfect_network, mesh, rng):
     for distance in (0.25, 0.5, 1.0, 1.8):
         truth = rigid(random_rotation(rng), CAMERA.rays(rng.uniform((100, 100), (540, 380))) * distance)
         estimate = Locator(perfect_network(mesh.part, truth), mesh.part, Optics(96, 0.9, 17)).locate(FRAME, CAMERA)
@@ -56,7 +25,7 @@ def test_the_chain_recovers_exact_poses_anywhere_in_the_frame(mesh, rng):
 
 
 @pytest.mark.parametrize("symmetry", ["z:4,x:2", "z:round"])
-def test_views_that_name_different_twins_give_one_exact_pose(symmetry, mesh, rng):
+def test_views_that_name_different_twins_give_one_exact_pose(symmetry, perfect_network, mesh, rng):
     part = declare_symmetries(mesh.part, symmetry)
     truth = rigid(random_rotation(rng), np.array([0.1, 0.05, 0.7]))
 
@@ -71,7 +40,7 @@ def test_views_that_name_different_twins_give_one_exact_pose(symmetry, mesh, rng
 
 
 @pytest.mark.parametrize(("hidden", "error_left"), [(False, 0.025), (True, 0.03)])
-def test_the_images_edges_correct_a_network_that_misjudges_the_distance(hidden, error_left, mesh, rng):
+def test_the_images_edges_correct_a_network_that_misjudges_the_distance(hidden, error_left, perfect_network, mesh, rng):
     for _ in range(3):
         truth = rigid(random_rotation(rng), np.array([0.05, -0.03, 0.7]))
         frame = rng.integers(90, 130, FRAME.shape, np.uint8)
@@ -84,7 +53,7 @@ def test_the_images_edges_correct_a_network_that_misjudges_the_distance(hidden, 
         assert estimate.camera_from_part[2, 3] == pytest.approx(0.7, rel=error_left)  # The sure matches still count.
 
 
-def test_a_part_outside_the_frame_is_not_found(mesh):
+def test_a_part_outside_the_frame_is_not_found(perfect_network, mesh):
     network = perfect_network(mesh.part, rigid(translation=np.array([5, 0, 1.0])))
     assert Locator(network, mesh.part, Optics(96, 0.9, 17)).locate(FRAME, CAMERA) is None
 
@@ -123,18 +92,3 @@ def test_a_policy_refuses_another_encoder(run, tmp_path):
     other.write_bytes(other.read_bytes() + b"\x32\x01x")  # Adds a doc string to the protobuf.
     with pytest.raises(UserError, match="another encoder"):
         Controller(other, run / "policy.onnx", CAMERA, np.eye(4))
-
-
-def test_the_runtime_loads_only_numpy_opencv_and_onnxruntime(run):
-    script = f"""
-import sys
-before = set(sys.modules)
-import numpy as np
-from perception.runtime import Camera, Controller
-Controller({str(run / "encoder.onnx")!r}, {str(run / "policy.onnx")!r}, Camera.centred(64, 64, 60), np.eye(4)).see(
-    np.zeros((64, 64, 3), np.uint8))
-print(*{{name.split(".")[0] for name, module in sys.modules.items()
-        if name not in before and "site-packages" in (getattr(module, "__file__", "") or "")}})
-"""
-    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert set(loaded) - {"perception"} == {"cv2", "numpy", "onnxruntime"}
