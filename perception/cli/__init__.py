@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 
 from perception import __version__
-from perception.cli import data, models, project, robots
+from perception.cli import data, hardware, models, project, robots
 from perception.errors import UserError
 
 _LIGHTNING_COMMANDS = {
@@ -38,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--help-all", action="store_true", help="describe every key")
     robots.add_commands(commands)
     models.add_commands(commands)
+    hardware.add_commands(commands)
     return parser
 
 

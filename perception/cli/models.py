@@ -11,7 +11,24 @@ from perception.errors import require
 def _export(options: Namespace) -> None:
     from perception.export.checkpoint import export_checkpoint
 
-    export_checkpoint(options.checkpoint, options.out)
+    source = options.checkpoint
+    if not options.int8:
+        require(not (options.real or options.camera or options.scene), "--real, --camera and --scene need --int8.")
+        export_checkpoint(source, options.out)
+        return
+    from perception.evaluate import summary
+    from perception.evaluate.scene import score_scene
+    from perception.export.quantize import quantize_encoder
+    from perception.runtime import load_locator
+
+    exact = source if source.suffix.lower() == ".onnx" else export_checkpoint(source)
+    out = options.out or exact.with_suffix(".int8.onnx")
+    cost = quantize_encoder(exact, out, options.real or Path("datasets/real"), options.camera)
+    lines = [f"Wrote {out}.", *summary.describe_quantization(cost)]
+    for name, path in {"float": exact, "int8": out}.items() if options.scene else []:
+        cost[name] = score_scene(load_locator(path), options.scene)
+        lines.append(f"{name}: {summary.describe_scene(cost[name])[0]}")
+    shared.report(options, lines, cost)
 
 
 def _threshold(options: Namespace) -> float:
@@ -82,8 +99,13 @@ def _evaluate(options: Namespace) -> None:
 
 def add_commands(commands: Any) -> None:
     export = shared.add_command(commands, "export", "Write a checkpoint as ONNX, checked in onnxruntime", _export)
-    export.add_argument("checkpoint", type=Path)
+    export.add_argument("checkpoint", type=Path, help="with --int8, an encoder.onnx will do")
     export.add_argument("--out", type=Path, help="(default: encoder.onnx or policy.onnx beside the checkpoint)")
+    export.add_argument("--int8", action="store_true", help="also write encoder.int8.onnx, and say what it costs")
+    export.add_argument("--real", type=Path, metavar="DIR", help="photos to calibrate it on (default: datasets/real)")
+    export.add_argument("--camera", type=Path, help="their intrinsics (default: a camera.json nearby)")
+    export.add_argument("--scene", type=Path, help="a labelled BOP scene, to score both encoders on")
+    shared.add_json(export)
 
     predict = shared.add_command(commands, "predict", "Estimate the part's pose in images", _predict)
     predict.add_argument("model", type=Path, help="encoder.onnx")

@@ -8,12 +8,20 @@ from pathlib import Path
 
 import numpy as np
 
-from perception.errors import UserError, require
+from perception.errors import require
 from perception.evaluate.overlay import check_overlay_folder, overlay, overlay_all
 from perception.formats.bop import is_scene, read_scene_images, result_line, results_file, scene_id
-from perception.formats.cameras import check_frame_size, read_camera
+from perception.formats.cameras import camera_beside, check_frame_size, read_camera
 from perception.formats.depth import depth_files
-from perception.formats.images import VIDEO_SUFFIXES, list_images, read_image, read_images, read_video, write_image
+from perception.formats.images import (
+    VIDEO_SUFFIXES,
+    is_live,
+    list_images,
+    read_image,
+    read_images,
+    read_video,
+    write_image,
+)
 from perception.geometry.camera import Camera
 from perception.runtime.estimate import Estimate, instance_map
 from perception.runtime.locator import Locator
@@ -30,14 +38,6 @@ class Shot:
     depth: np.ndarray | None = None
 
 
-def _camera_for(source: Path, given: Path | None) -> Path:
-    """The given camera file, or a camera.json among the images or one folder up."""
-    folder = source if source.is_dir() else source.parent
-    for path in [given] if given else filter(Path.is_file, [folder / "camera.json", folder.parent / "camera.json"]):
-        return path
-    raise UserError(f"There is no camera.json beside {source}, and poses need intrinsics. Give them with --camera.")
-
-
 def _image_ids(paths: list[Path]) -> dict[Path, int]:
     """A file's own number where its name is one. The others are numbered on from the highest, in order."""
     ids = {path: int(path.stem) for path in paths if path.stem.isdecimal()}
@@ -46,9 +46,7 @@ def _image_ids(paths: list[Path]) -> dict[Path, int]:
 
 
 def read_shots(source: Path, camera_file: Path | None, inputs: str = "rgb") -> Iterator[Shot]:
-    """A `source` that is a number, and no file, is that live camera."""
-    live = str(source).isdecimal() and not source.exists()
-    require(live or source.exists(), f"{source} does not exist. Give an image, a folder, a video or a camera's number.")
+    live = is_live(source)
     if is_scene(source):
         given = read_camera(camera_file) if camera_file else None
         for image in read_scene_images(source):
@@ -57,7 +55,7 @@ def read_shots(source: Path, camera_file: Path | None, inputs: str = "rgb") -> I
                 image.path.stem, scene_id(source), image.image_id, rgb, given or camera, image.read_depth(inputs, rgb)
             )
         return
-    camera_file = _camera_for(source, camera_file)
+    camera_file = camera_beside(source, camera_file)
     camera, depths = read_camera(camera_file), depth_files(inputs, camera_file)
 
     def shot(path: Path, rgb: np.ndarray, name: str, image_id: int) -> Shot:
@@ -66,7 +64,7 @@ def read_shots(source: Path, camera_file: Path | None, inputs: str = "rgb") -> I
 
     if live or source.suffix.lower() in VIDEO_SUFFIXES:
         require(not depths, f"{source} has no depth, and the encoder needs it. Give a folder, or use the Python API.")
-        for number, rgb in enumerate(read_video(int(str(source)) if live else source)):
+        for number, rgb in enumerate(read_video(int(str(source)) if live else source, (camera.width, camera.height))):
             yield Shot(f"{number:06d}", 0, number, rgb, camera)
     elif source.is_dir():
         paths = list_images(source)

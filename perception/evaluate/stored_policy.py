@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 from scipy.stats import binomtest
 
-from perception.errors import require
 from perception.formats.configs import build
-from perception.formats.files import sha256
-from perception.formats.models import open_model
+from perception.formats.models import open_model, own_encoder
 from perception.robot.adaptive import Randomizer
 from perception.robot.dynamics import NOMINAL, RandomizationConfig, Ranges
 from perception.robot.episodes import Outcome
@@ -31,13 +29,7 @@ class StoredPolicy:
         return Randomizer(RandomizationConfig("fixed", ranges or self.ranges), [])
 
     def controller(self, encoder: Path | None) -> Controller:
-        """By default with its own encoder: beside it, or where it was trained."""
-        own = Path(self.metadata["encoder"])
-        places = [self.path.with_name(own.name), self.path.with_name("encoder.onnx"), own]
-        present = [place for place in places if place.is_file()]
-        matching = (place for place in present if sha256(place) == self.metadata["encoder_sha256"])
-        encoder = encoder or next(matching, None) or [*present, own][0]
-        require(encoder.is_file(), f"The policy's encoder, {encoder}, is missing. Give it with --encoder.")
+        encoder = encoder or own_encoder(self.path, self.metadata)
         return Controller(encoder, self.path, self.cell.camera, self.cell.mount_from_camera)
 
 

@@ -126,3 +126,14 @@ def describe_run(metrics: dict[str, Any]) -> list[str]:
     else:
         lines.append("That is not accuracy: check the outlines in the report, or `sim2real evaluate` a labelled scene.")
     return lines + (describe_policy(metrics["policy"]) if "policy" in metrics else [])
+
+
+def describe_quantization(cost: dict[str, Any]) -> list[str]:
+    lines = [
+        f"Of {cost['held_out_photos']} held-out photos it finds the part in {cost['found_after']}, and the float "
+        f"encoder in {cost['found_before']}. It locates at {cost['speed_ratio']:.1f} times the speed on this machine."
+    ]
+    if cost["median_shift_m"] is not None:
+        shift, turn = cost["median_shift_m"] * 1000, cost["median_turn_deg"]
+        lines.append(f"Their poses differ by {shift:.1f} mm and {turn:.1f} degrees, as medians.")
+    return lines

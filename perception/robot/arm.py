@@ -67,6 +67,9 @@ class Arm:
         site = self.model.site("tool")
         return chain_to(self.model, site.bodyid[0], from_quaternion(site.pos, site.quat))
 
+    def chain_to(self, link: str | None) -> Chain | None:
+        return chain_to(self.model, self.model.body(link).id, np.eye(4)) if link else None
+
     @cached_property
     def reach(self) -> float:
         """About how far from the base's axis the tool can get, metres."""

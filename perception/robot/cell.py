@@ -13,7 +13,6 @@ from perception.geometry.part import Mesh, Part
 from perception.robot.arm import Arm
 from perception.robot.config import CellConfig
 from perception.robot.convex import corners, volume
-from perception.robot.skeleton import chain_to
 from perception.scene.assets import Body, make_body
 from perception.scene.config import PartRanges
 from perception.scene.layout import lying_pose
@@ -84,8 +83,7 @@ class Cell:
     @cached_property
     def carrier(self) -> Chain | None:
         """To the link that carries the camera."""
-        link = self.config.mount.link
-        return chain_to(self.arm.model, self.arm.model.body(link).id, np.eye(4)) if link else None
+        return self.arm.chain_to(self.config.mount.link)
 
     def base_from_mount(self, joints: np.ndarray) -> np.ndarray:
         """(N, 4, 4) for joints (N, J)."""

@@ -145,6 +145,13 @@ def _load_for(config: CellConfig, task: Task, mesh: Mesh) -> tuple[Arm, dict[str
     return arm, home, float(widths[fits].max())
 
 
+def check_mount(arm: Arm, config: CellConfig, grasps: bool) -> None:
+    if link := config.mount.link:
+        bodies = [arm.model.body(body) for body in range(1, arm.model.nbody)]
+        carriers = [it.name for it in bodies if len(joints_above(arm.model, it.id)) <= len(arm.chain.axes)]
+        require_known([link], carriers, "cell.mount.link", robot_path(config, grasps))
+
+
 def cell_camera(camera: Camera) -> Camera:
     """No larger than is quick to render, and without distortion."""
     return replace(camera.scaled(min(1.0, _LONGEST_SIDE / max(camera.width, camera.height))), distortion=(0.0,) * 5)
@@ -152,10 +159,7 @@ def cell_camera(camera: Camera) -> Camera:
 
 def plan_cell(config: CellConfig, task: Task, mesh: Mesh, camera: Camera = DEFAULT_CAMERA, checks: bool = True) -> Cell:
     (arm, keyframe, width), part, camera = _load_for(config, task, mesh), mesh.part, cell_camera(camera)
-    if link := config.mount.link:
-        bodies = [arm.model.body(body) for body in range(1, arm.model.nbody)]
-        carriers = [it.name for it in bodies if len(joints_above(arm.model, it.id)) <= len(arm.chain.axes)]
-        require_known([link], carriers, "cell.mount.link", robot_path(config, task.grasps))
+    check_mount(arm, config, task.grasps)
     region = _reachable_region(config, arm, task, part, camera) if checks else next(_regions(config, arm, part, camera))
     middle = region.mean(axis=0)
     pose, home = _camera_pose(config, part, camera, middle), _home(config, arm, keyframe, middle, width)

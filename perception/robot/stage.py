@@ -1,13 +1,16 @@
 """Films a cell."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from perception.formats.bop import Frame
-from perception.geometry.poses import rigid
+from perception.geometry.poses import invert, rigid
+from perception.render.boards import draw_board
 from perception.render.stand_in import photograph, stand_in_config, wood_textures
 from perception.render.warp_backend import WarpRenderer
+from perception.rig.board import Board
 from perception.robot.cell import Cell
 from perception.scene.assets import Assets
 from perception.scene.config import BinRanges, ClutterRanges, SceneConfig
@@ -42,13 +45,23 @@ class Stage:
         eye = self._world_from_base @ self.cell.base_from_camera(self.cell.home)
         return self._sampler.around(layout, self.cell.camera, eye, rng, wall=False)
 
-    def film(self, scene: Scene, base_from_part: np.ndarray, joints: np.ndarray, rng: np.random.Generator) -> Frame:
+    def film(
+        self,
+        scene: Scene,
+        base_from_part: np.ndarray,
+        joints: np.ndarray,
+        rng: np.random.Generator,
+        boards: Sequence[tuple[Board, np.ndarray]] = (),
+    ) -> Frame:
+        """Each of `boards` comes with its `base_from_board`."""
         arm, world = self.cell.arm, self._world_from_base
         links = world @ arm.link_poses(arm.qpos(joints[None])[0])
         placed = [replace(scene.placed[0], world_from_mesh=world @ base_from_part)]
         placed += [Placed(number, pose, _ARM, True) for number, pose in enumerate(links, 1)]
         eye = world @ self.cell.base_from_camera(joints)
         (frame,) = self._renderer.draw([replace(scene, placed=placed, world_from_camera=eye)])
+        for board, base_from_board in boards:
+            frame = replace(frame, rgb=draw_board(frame, board, invert(eye) @ world @ base_from_board))
         return replace(frame, rgb=photograph(frame.rgb, rng)) if self._stand_in else frame
 
     def near_home(self, rng: np.random.Generator) -> np.ndarray:

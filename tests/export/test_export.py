@@ -11,6 +11,7 @@ from perception.export.graph import write_graph
 from perception.formats.bop import read_scene_images
 from perception.formats.files import sha256
 from perception.formats.models import encode_metadata
+from perception.runtime import Controller
 
 
 def test_onnx_and_checkpoint_give_the_same_poses_from_raw_frames(run):
@@ -49,3 +50,15 @@ def test_the_export_command_writes_where_it_is_told(run, sim2real, mistake, tmp_
     assert "matches the checkpoint" in sim2real("export", run / "policy/policy.ckpt", "--out", tmp_path / "p.onnx")
     assert [path.name for path in tmp_path.iterdir()] == ["p.onnx"]
     assert "not a checkpoint" in mistake("export", tmp_path / "p.onnx")
+
+
+def test_an_8_bit_encoder_is_smaller_says_what_it_costs_and_suits_the_policy(run, cell, sim2real, mistake, tmp_path):
+    small, photos = tmp_path / "small.onnx", ["--int8", "--real", run / "stand_in/unlabelled"]
+    scored = "--scene", run / "stand_in/test", "--json", tmp_path / "j"
+    assert "poses differ by" in sim2real("export", run / "encoder.onnx", *photos, "--out", small, *scored)
+    cost = json.loads((tmp_path / "j").read_text())
+    assert small.stat().st_size < 0.4 * (run / "encoder.onnx").stat().st_size
+    assert 0 < cost["median_shift_m"] < 0.01
+    assert cost["int8"]["mspd_recall"] > cost["float"]["mspd_recall"] - 15
+    assert Controller(small, run / "policy.onnx", cell.camera, cell.mount_from_camera).joint_names
+    assert "already 8-bit" in mistake("export", small, *photos)

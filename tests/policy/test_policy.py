@@ -113,6 +113,13 @@ def test_a_policy_goes_on_under_new_dynamics_and_its_bounds_resume(run, train, m
     assert "other joints, inputs or layers" in mistake("policy", *other)
 
 
+def test_a_training_that_began_with_the_narrower_delays_keeps_them(train):
+    fixed = *SMALL, "--set=randomization.mode=fixed"
+    train(*fixed, "--set=randomization.ranges.action_delay=[0, 0.04]", "--set=iterations=1")
+    stored = read_checkpoint(train(*fixed, "--set=randomization.ranges.action_delay=[0, 0.08]", "--set=iterations=2"))
+    assert (len(stored["success"]), stored["config"]["randomization"]["ranges"]["action_delay"]) == (2, [0, 0.04])
+
+
 def test_a_recurrent_student_of_a_privileged_teacher_exports_its_state(train, sim2real, tmp_path):
     lessons = "--set=distil={teacher: privileged, iterations: 25, teacher_iterations: 2}"
     checkpoint = train(*SMALL, lessons, "--set=ppo.arms=64", "--set=memory=recurrent", "--set=cell.imu=true")
@@ -173,7 +180,7 @@ def test_two_processes_train_one_policy_on_loopback(run, listening, tmp_path):
     assert stored["ppo"]["actor_state_dict"]["obs_normalizer.count"] == 2 * 2 * 16 * 16
 
 
-def test_files_without_a_cell_resume_export_and_score(run, train, sim2real, tmp_path):
+def test_files_without_a_cell_resume_export_and_score(run, true_rig, train, sim2real, tmp_path):
     """As the first release wrote them."""
     stored = read_checkpoint(run / "policy/policy.ckpt")
     keys = ("encoder", "dataset", "camera", "out", "seed", "iterations", "sight_frames", "task", "ppo")
@@ -192,5 +199,7 @@ def test_files_without_a_cell_resume_export_and_score(run, train, sim2real, tmp_
     onnx.save(model, tmp_path / "old.onnx")
     sim2real("evaluate", tmp_path / "old.onnx", "reach", "--episodes", 4, "--no-sweep", "--json", tmp_path / "j")
     assert json.loads((tmp_path / "j").read_text())["median_distance_m"] < 0.05
+    files = tmp_path / "old.onnx", "--encoder", run / "encoder.onnx", "--rig", true_rig
+    assert "Attempt 1 " in sim2real("deploy", *files, "--driver", "sim", "--seconds", 0.3, "--move")
     sim2real("policy", "-c", tmp_path / "old.yaml", "--set=iterations=61")
     assert len(read_checkpoint(tmp_path / "policy/policy.ckpt")["success"]) == 61

@@ -1,0 +1,1 @@
+"""Moves an arm: the policy, excitation signals and calibration poses."""

@@ -1,0 +1,111 @@
+"""One run of the policy, from home."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from perception.console import say
+from perception.deploy.session import Session
+from perception.deploy.watcher import Watcher
+from perception.evaluate.overlay import overlay
+from perception.formats.images import write_image
+from perception.geometry.poses import transform
+from perception.runtime.pilot import Pilot
+
+_PATIENCE = 6.0  # Seconds of holding still, in a row, after which an attempt is given up.
+_LATE = 1.5  # Periods.
+
+
+class Attempt:
+    def __init__(self, session: Session, pilot: Pilot, out: Path, number: int) -> None:
+        self._session, self._pilot, self._out, self._name = session, pilot, out, f"{number:03d}"
+        self._watcher = Watcher(session, pilot, out / "photos", self._name)
+        self._times: list[float] = []
+        self._latencies: list[float] = []
+        self._holds: Counter[str] = Counter()
+        self._joints: list[np.ndarray] = []
+        self._verdict: dict[str, Any] = {"succeeded": None}
+        self.gave_up: str | None = None
+
+    def run(self, seconds: float) -> None:
+        """Only the time in which the policy acts counts. In a dry run, all of it does."""
+        session, pilot, driver, period = self._session, self._pilot, self._session.driver, 1 / self._pilot.control_hz
+        pilot.reset()
+        pilot.guard.log_to(self._out / f"logs/attempt_{self._name}.csv" if session.moves else None)
+        steps, held = round(seconds / period), 0
+        with self._watcher as watcher:
+            while steps > 0 and not self.gave_up:
+                watcher.catch_up()
+                readings, now = driver.read(), driver.now()
+                targets = pilot.act(readings, now)
+                session.send(targets)
+                self._note(now)
+                if not session.moves and len(self._times) % round(pilot.control_hz) == 0:
+                    say(self._status(targets))
+                steps, held = steps - (not pilot.holding or not session.moves), (held + 1) * bool(pilot.holding)
+                self.gave_up = pilot.holding if session.moves and held * period > _PATIENCE else None
+                session.pace(period)
+            session.positions()
+            session.send(pilot.hold())
+        pilot.guard.log_to(None)
+        if watcher.latest:
+            (frame, track), part = watcher.latest, pilot.controller.locator.part
+            drawn = overlay(frame.rgb, frame.lens(pilot.calibration.camera), part, track.estimate)
+            write_image(self._out / f"overlays/{self._name}.jpg", drawn)
+
+    def _note(self, now: float) -> None:
+        pilot = self._pilot
+        self._times.append(now)
+        if pilot.latency is not None:
+            self._latencies.append(pilot.latency + self._session.driver.now() - now)
+        if pilot.holding:
+            self._holds[pilot.holding] += 1
+        elif pilot.guard.positions is not None:
+            self._joints.append(pilot.guard.positions)
+
+    def _status(self, targets: dict[str, float]) -> str:
+        pilot, pose, positions = self._pilot, self._pilot.controller.base_from_part, self._pilot.guard.positions
+        if positions is None or pilot.guard.targets is None:
+            return f"Would hold still: {pilot.holding}."
+        each = zip(targets, positions, pilot.guard.targets - positions, strict=True)
+        joints = ", ".join(f"{name} {position:.2f} ({lead:+.2f})" for name, position, lead in each)
+        if pilot.holding or pose is None:
+            return f"{joints}. Would hold still: {pilot.holding}."
+        x, y, z = transform(pose, pilot.controller.locator.part.centre)
+        return f"{joints}. The part is at {x:.3f} {y:.3f} {z:.3f} m."
+
+    def judge(self) -> None:
+        """The robot's own belief is no evidence, so the simulation or a person says how it went."""
+        if verdict := self._session.driver.verdict():
+            self._verdict = verdict | {"judged_by": "simulation"}
+        elif (answer := self._session.answer("Did it work? y or n, then Enter.")) and answer[0] in "yn":
+            self._verdict = {"succeeded": answer[0] == "y", "judged_by": "operator"}
+
+    def put_back(self, home: np.ndarray) -> None:
+        """A part in the jaws is lowered to where it was taken, and not dropped."""
+        session, grips = self._session, self._pilot.guard.joints.grips
+        if grips.any() and session.tool and self._joints:
+            lowest = self._joints[int(session.tool.pose(np.array(self._joints))[:, 2, 3].argmin())]
+            session.glide(lowest, keeps_grip=True)
+            session.glide(np.where(grips, home, lowest))
+        session.glide(home)
+
+    def record(self) -> dict[str, Any]:
+        pilot, period, pose = self._pilot, 1 / self._pilot.control_hz, self._pilot.controller.base_from_part
+        tool, joints = self._session.tool, np.reshape(self._joints, (-1, len(pilot.joint_names)))
+        latency = np.quantile(self._latencies, [0.5, 0.95]).tolist() if self._latencies else (None, None)
+        return self._verdict | {
+            "gave_up": self.gave_up,
+            "seconds": len(self._times) * period,
+            "held_seconds": {reason: count * period for reason, count in self._holds.items()},
+            "late_steps": int(np.sum(np.diff(self._times) > _LATE * period)),
+            "frames": self._watcher.frames,
+            "tracked_frames": self._watcher.tracked,
+            "median_latency_s": latency[0],
+            "latency_95_s": latency[1],
+            "base_from_part": None if pose is None else pose.tolist(),
+            "joint_path": joints.round(5).tolist(),
+            "tool_path": tool and tool.pose(joints)[:, :3, 3].round(5).tolist(),
+        }

@@ -1,0 +1,107 @@
+"""`rig handeye`: takes views with a connected arm if there is one, and solves them."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from perception.deploy.drivers import open_driver
+from perception.deploy.job import Connection, policy_file
+from perception.deploy.posing import Poser
+from perception.deploy.session import Session
+from perception.errors import require
+from perception.evaluate.stored_policy import StoredPolicy
+from perception.formats.calibrations import Calibration, write_calibration
+from perception.formats.files import set_aside, write_bytes
+from perception.geometry.camera import Camera
+from perception.rig.board import Boards
+from perception.rig.board_views import TABLE, save_view, solve_folder
+from perception.rig.folder import Rig
+from perception.rig.handeye import Linkage
+from perception.robot.arm import Arm
+from perception.robot.config import CellConfig
+from perception.robot.loading import load_arm
+from perception.robot.planning import check_mount
+from perception.runtime.controller import policy_joints
+from perception.runtime.safety import Guard
+
+_SIMULATED = "simulated"  # A file among the views that marks them.
+
+
+def _linkage(arm: Arm, config: CellConfig, boards: Boards) -> Linkage:
+    carrier = arm.chain_to(config.mount.link)
+    board = boards.table if carrier else boards.hand
+    return Linkage(carrier or arm.chain, carrier is not None, arm.joint_names, arm.units, board)
+
+
+def _take_views(
+    policy: StoredPolicy, connection: Connection, camera: Camera, boards: Boards, folder: Path, count: int, more: bool
+) -> None:
+    cell, linkage = policy.cell, _linkage(policy.cell.arm, policy.cell.config, boards)
+    guard = Guard(policy_joints(policy.metadata), {}, connection.parsed_limits())
+    driver = open_driver(connection.driver, connection.options, policy.path)
+    with Session(driver, guard, connection.moves, cell.arm.chain, cell.table) as session:
+        rest, poser = session.positions(), Poser(session, linkage, camera, folder)
+        session.open_camera(connection.source, camera)
+        session.fresh_frame().lens(camera)
+        if not more:
+            set_aside(folder)
+        if driver.simulated:
+            write_bytes(folder / _SIMULATED, b"")
+        if session.moves:
+            session.glide(cell.home)
+        if not linkage.carries_camera and not (folder / TABLE).exists():
+            session.arrange("board on table", boards.table)
+            save_view(folder / TABLE, session.fresh_frame(0.25).rgb)
+        if not more or driver.simulated:
+            session.arrange("board on table" if linkage.carries_camera else "board in hand", linkage.board)
+        if session.moves:
+            poser.by_itself(count, cell.home, cell.table, np.random.default_rng(len(list(folder.glob("*.png")))))
+            session.glide(cell.home)
+            if not linkage.carries_camera and not driver.simulated:
+                session.answer("Take the board off the hand, unless you mean to add views. Then press Enter.")
+            session.glide(rest)
+        else:
+            with suppress(KeyboardInterrupt):
+                poser.by_hand(count)
+
+
+def calibrate_hand_eye(
+    run: Path | None,
+    cell: CellConfig | None,
+    connection: Connection | None,
+    rig: Rig,
+    camera: Camera,
+    boards: Boards,
+    count: int,
+    more: bool,
+    thickness: float,
+) -> Calibration:
+    """The arm is that of the `run`'s policy, or else of `cell`. `thickness` is the table board's, in metres."""
+    require((run is None) != (cell is None), "Say which arm it is: give RUN, or else --robot or --cell.")
+    require(run or not connection, "--driver needs RUN, for the arm's home pose. Without one, take the views yourself.")
+    require(0 <= thickness <= 0.05, f"--thickness-mm is {thickness * 1000:g}. It must be between 0 and 50.")
+    policy, folder = run and StoredPolicy(policy_file(run)), rig.board_views
+    config = policy.cell.config if policy else cell or CellConfig()
+    arm = policy.cell.arm if policy else load_arm(config)[0]
+    check_mount(arm, config, arm.jaws is not None)
+    if policy and connection:
+        _take_views(policy, connection, camera, boards, folder, count, more)
+    require(folder.is_dir(), f"{folder} does not exist. Put views of the board there, or take them with --driver.")
+    linkage = _linkage(arm, config, boards)
+    calibration = solve_folder(folder, camera, linkage, config.mount.link, arm.chain, boards.table, thickness)
+    calibration.quality["simulated"] = (folder / _SIMULATED).exists()
+    set_aside(rig.calibration_file)
+    write_calibration(rig.calibration_file, calibration)
+    return calibration
+
+
+def cell_keys(calibration: Calibration) -> dict[str, Any]:
+    """What a cell's config needs, for training on the camera and the table as they are."""
+    pose, table = calibration.mount_from_camera, calibration.table
+    points = {"position": pose[:3, 3], "looks_at": pose[:3, 3] + pose[:3, 2], "up": -pose[:3, 1]}
+    mount = {name: it.round(4).tolist() for name, it in points.items()} | (
+        {"link": it} if (it := calibration.link) else {}
+    )
+    return {"mount": mount} | ({} if table is None else {"table_height": round(float(-table[3] / table[2]), 4)})

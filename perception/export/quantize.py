@@ -1,0 +1,112 @@
+"""An 8-bit copy of encoder.onnx, calibrated on the views that the runtime takes of real photos."""
+
+import json
+import logging
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnxruntime import quantization
+
+from perception.adapt.photos import Photo, load_photos
+from perception.console import track
+from perception.errors import require
+from perception.formats.cameras import camera_beside, read_camera
+from perception.formats.depth import depth_files
+from perception.formats.files import atomic, sha256
+from perception.formats.models import open_model
+from perception.metrics.pose import pose_errors
+from perception.runtime.estimate import Estimate
+from perception.runtime.locator import Locator
+from perception.runtime.maps import output_names
+from perception.runtime.onnx_encoder import load_locator, open_encoder
+
+_MOST_PHOTOS, _FEWEST_PHOTOS = 64, 4
+_CALIBRATING = 12  # Photos at most. Each gives about six runs of the network.
+
+
+def _runs(source: Path, photos: Sequence[Photo]) -> Iterator[dict[str, np.ndarray]]:
+    """The inputs that the float encoder gets while it locates the part."""
+    session, own, given = open_model(source)[0], load_locator(source), []
+
+    def network(inputs: dict[str, np.ndarray]) -> Any:
+        given.append(inputs)
+        return session.run(output_names(len(own.parts)), inputs)
+
+    locator = Locator(network, own.part, own.optics, own.parts)
+    for photo in track(photos, "Calibrating on the photos", len(photos)):
+        locator.locate(photo.rgb, photo.camera, depth=photo.depth)
+        yield from given
+        given.clear()
+
+
+class _Reader(quantization.CalibrationDataReader):
+    def __init__(self, runs: Iterator[dict[str, np.ndarray]]) -> None:
+        self._runs = runs
+
+    def get_next(self) -> Any:
+        return next(self._runs, None)
+
+
+def _quantized(source: Path, photos: Sequence[Photo]) -> onnx.ModelProto:
+    """Only the convolutions, and what joins them. The views' geometry and the heads need their floats."""
+    model = onnx.load(source)
+    kinds = [node.op_type for node in model.graph.node]
+    first, last = kinds.index("Conv"), len(kinds) - kinds[::-1].index("Conv")
+    joining = ("Conv", "Relu", "Add", "MaxPool")
+    floats = {it.name for it in model.graph.value_info if it.type.tensor_type.elem_type == onnx.TensorProto.FLOAT}
+    nodes = [it.name for it in model.graph.node[first:last] if it.op_type in joining and it.output[0] in floats]
+    logging.disable(logging.WARNING)  # It advises a preprocessing that the exporter has already done.
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            # Seven bits for the weights: processors without VNNI overflow on eight.
+            settings = {"per_channel": True, "reduce_range": True, "activation_type": quantization.QuantType.QUInt8}
+            target = Path(scratch, "int8.onnx")
+            quantization.quantize_static(
+                model, target, _Reader(_runs(source, photos)), nodes_to_quantize=nodes, **settings
+            )
+            return onnx.load(target)
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _located(locator: Locator, photo: Photo) -> tuple[Estimate | None, float]:
+    started = time.perf_counter()
+    return locator.locate(photo.rgb, photo.camera, depth=photo.depth), time.perf_counter() - started
+
+
+def _cost(exact: Locator, small: Locator, photos: Sequence[Photo]) -> dict[str, Any]:
+    rows = [(*_located(exact, it), *_located(small, it)) for it in track(photos, "Comparing the two", len(photos))]
+    before, slow, after, fast = zip(*rows, strict=True)
+    pairs = [(it, other) for it, other in zip(before, after, strict=True) if it and other]
+    errors = [pose_errors(it.camera_from_part, other.camera_from_part, exact.part, it.camera) for it, other in pairs]
+    return {
+        "held_out_photos": len(photos),
+        "found_before": sum(map(bool, before)),
+        "found_after": sum(map(bool, after)),
+        "median_shift_m": float(np.median([it.translation for it in errors])) if pairs else None,
+        "median_turn_deg": float(np.degrees(np.median([it.rotation for it in errors]))) if pairs else None,
+        "speed_ratio": float(np.median(slow) / np.median(fast)),
+    }
+
+
+def quantize_encoder(source: Path, out: Path, real: Path, camera: Path | None) -> dict[str, Any]:
+    """Returns how far its poses are from the float encoder's, on photos that did not calibrate it."""
+    exact, metadata = open_encoder(source)
+    require("quantized_from_sha256" not in metadata, f"{source} is already 8-bit. Give the float encoder.")
+    require(out.suffix == ".onnx" and out.resolve() != source.resolve(), f"--out is {out}. Give a new .onnx file.")
+    require(real.is_dir(), f"{real} is not a folder. Give the camera's photos with --real.")
+    camera = camera_beside(real, camera)
+    photos = load_photos(real, read_camera(camera), _MOST_PHOTOS, depth_files(exact.optics.inputs, camera))
+    require(len(photos) >= _FEWEST_PHOTOS, f"{real} has {len(photos)} photos. Give at least {_FEWEST_PHOTOS}.")
+    every = max(2, -(-len(photos) // _CALIBRATING))
+    model = _quantized(source, photos[::every])
+    described = metadata | {"quantized_from_sha256": sha256(source)}
+    onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in described.items()})
+    with atomic(out) as partial:
+        partial.write_bytes(model.SerializeToString())
+        return _cost(exact, load_locator(partial), [it for at, it in enumerate(photos) if at % every])

@@ -1,0 +1,1 @@
+"""Calibrating a camera and an arm with a printed board, and gathering photos."""

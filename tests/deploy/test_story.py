@@ -1,0 +1,53 @@
+"""From an uncalibrated arm to a reach, through the commands alone."""
+
+import json
+import shutil
+
+import pytest
+
+from perception.deploy.simulated import SimulatedDriver
+from perception.evaluate.stored_policy import StoredPolicy
+from perception.formats.calibrations import Calibration, read_calibration, write_calibration
+from perception.formats.joint_logs import read_joint_logs
+
+
+def calibrate_and_deploy(policy, sim2real, mistake):
+    arm = policy, "--driver", "sim", "--option", "seed=1", "--move"
+    assert "does not move without it" in mistake("deploy", *arm)
+    sim2real("rig", "handeye", *arm, "--camera", "camera.json", "--square-mm", 45, "--views", 20)
+    sim2real("deploy", *arm, "--attempts", 3, "--out", "calibrated", "--json", "calibrated.json")
+    hidden, cell = SimulatedDriver(policy, seed=1), StoredPolicy(policy).cell
+    write_calibration(policy.parent / "planned/calibration.json", Calibration(cell.camera, cell.mount_from_camera))
+    sim2real("deploy", *arm, "--attempts", 3, "--rig", policy.parent / "planned", "--json", "planned.json")
+    calibrated, guessed = (json.loads((policy.parent / f"{it}.json").read_text()) for it in ("calibrated", "planned"))
+    assert sum(it["succeeded"] for it in calibrated["attempts"]) >= 2
+    assert not any(it["succeeded"] for it in guessed["attempts"])
+    found, offsets = read_calibration(policy.parent / "rig/calibration.json"), hidden.offsets
+    assert list(found.joint_offsets.values()) == pytest.approx(offsets[1:-1], abs=0.025)
+    assert len(read_joint_logs(policy.parent / "calibrated/logs")) == 3
+    return arm
+
+
+@pytest.fixture
+def desk(run, tmp_path, monkeypatch):
+    for name in ("encoder.onnx", "stand_in/camera.json"):
+        shutil.copy(run / name, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_the_built_in_arm(run, desk, sim2real, mistake):
+    arm = calibrate_and_deploy(shutil.copy(run / "policy.onnx", desk / "policy.onnx"), sim2real, mistake)
+    sim2real("deploy", *arm, "--camera-delay")
+    assert read_calibration(desk / "rig/calibration.json").camera_delay == pytest.approx(0.08, abs=0.02)
+    assert "of the simulated arm" in mistake("deploy", desk, "--driver", "lerobot", "--move")
+
+
+@pytest.mark.real
+def test_the_so101(run, shared, desk, sim2real, mistake):
+    robot = shared / "robots/so101/so101_new_calib.xml"
+    quick = ["iterations=1", "sight_frames=6", "distil={teacher: script, iterations: 60}", "ppo.arms=64"]
+    inputs = "--encoder", "encoder.onnx", "--dataset", run / "synthetic", "--robot", robot, "--out", "trained"
+    sim2real("policy", *inputs, *(f"--set={it}" for it in quick))
+    sim2real("export", "trained/policy.ckpt", "--out", "policy.onnx")
+    calibrate_and_deploy(desk / "policy.onnx", sim2real, mistake)

@@ -1,0 +1,107 @@
+import json
+
+import cv2
+import numpy as np
+import pytest
+
+from perception.errors import UserError
+from perception.formats.calibrations import read_calibration
+from perception.formats.cameras import write_camera
+from perception.geometry.poses import invert, orbit, rigid, rotation_from_vector, transform
+from perception.rig.board import Boards, Corners
+from perception.rig.board_views import save_view
+from perception.rig.handeye import BoardView, Linkage, Solution, fit_hand_eye
+
+BOARDS = Boards.of()
+OFFSETS = np.array([0, 0.05, -0.04, 0])
+TABLE = rigid(np.diag([1.0, -1, -1]), np.array([0.2, 0.08, 0.013]))
+
+
+def truth(cell, on_wrist):
+    """The built-in arm, with a camera that has the board before it at home."""
+    arm = cell.arm
+    link = arm.model.body(int(arm.model.site("tool").bodyid[0])).name
+    chain, board = (arm.chain_to(link), BOARDS.table) if on_wrist else (arm.chain, BOARDS.hand)
+    hand, linkage = chain.pose(cell.home[None])[0], Linkage(chain, on_wrist, arm.joint_names, arm.units, board)
+    if on_wrist:
+        lying = TABLE.copy()
+        lying[:2, 3] = hand[:2, 3] - (TABLE[:3, :3] @ board.middle)[:2]
+        return link, Solution(linkage, invert(hand) @ orbit(np.append(hand[:2, 3], 0), 0.35, 3, 1.4), lying, OFFSETS)
+    eye = orbit(hand[:3, 3] - (0, 0, 0.05), 0.5, 0.3, 0.7)
+    return None, Solution(
+        linkage, eye, invert(hand) @ rigid(eye[:3, :3], hand[:3, 3] - eye[:3, :3] @ board.middle), OFFSETS
+    )
+
+
+def poses_in_view(solution, cell, webcam, rng, count=24):
+    readings = cell.home + rng.uniform(-0.6, 0.6, (2000, 4))
+    poses = solution.camera_from_board(readings)
+    middles = poses[:, :3] @ np.append(solution.linkage.board.middle, 1)
+    seen = (np.abs(middles[:, :2] / middles[:, 2:]) < (0.35, 0.25)).all(axis=1) & (poses[:, 2, 2] > 0.65)
+    seen &= (middles[:, 2] > 0.25) & (middles[:, 2] < 0.6)
+    return readings[seen][:count], poses[seen][:count]
+
+
+@pytest.mark.parametrize("on_wrist", [False, True])
+def test_the_camera_the_offsets_and_the_table_come_back(on_wrist, cell, webcam, shoot, sim2real, rng, tmp_path):
+    link, true = truth(cell, on_wrist)
+    for readings, pose in zip(*poses_in_view(true, cell, webcam, rng), strict=True):
+        named = dict(sorted(zip(cell.arm.joint_names, readings + rng.normal(0, 0.0005, 4), strict=True)))
+        save_view(tmp_path / "handeye", shoot(true.linkage.board, pose), named)
+    mount = {"link": link, "position": [0, 0, 0], "looks_at": [1, 0, 0]} if on_wrist else {}
+    (tmp_path / "cell.yaml").write_text(json.dumps({"mount": mount}))
+    write_camera(tmp_path / "camera.json", webcam)
+    command = "rig", "handeye", "--cell", tmp_path / "cell.yaml", "--rig", tmp_path, "--thickness-mm", 3
+    if not on_wrist:
+        assert "the table board lying flat" in sim2real(*command)
+        lying = TABLE.copy()
+        eye = true.mount_from_camera
+        lying[:2, 3] = (eye[:3, 3] - eye[:3, 2] * eye[2, 3] / eye[2, 2] - TABLE[:3, :3] @ BOARDS.table.middle)[:2]
+        save_view(tmp_path / "handeye/table", shoot(BOARDS.table, invert(eye) @ lying))
+    assert "held-out error" in sim2real(*command)
+    found = read_calibration(tmp_path / "calibration.json")
+    error = invert(true.mount_from_camera) @ found.mount_from_camera
+    assert np.linalg.norm(error[:3, 3]) < 0.003
+    assert np.degrees(np.linalg.norm(cv2.Rodrigues(error[:3, :3])[0])) < 0.5
+    assert found.joint_offsets == pytest.approx({"shoulder": 0.05, "elbow": -0.04}, abs=0.005)
+    assert (found.link, found.table @ (0.25, 0, 0.01, 1)) == (link, pytest.approx(0, abs=0.003))
+    assert 0 < found.quality["held_out_m"] < 0.003
+
+
+@pytest.fixture
+def views(cell, webcam, rng):
+    """Exact corners but for a little noise, for the faults that no image is needed for."""
+    true = truth(cell, False)[1]
+    points = np.array([[x, y, 0] for x in range(1, 5) for y in range(1, 4)]) * BOARDS.hand.square
+
+    def make(readings, poses, scale=1.0):
+        pixels = [webcam.project(transform(it, points * scale)) + rng.normal(0, 0.1, (12, 2)) for it in poses]
+        return [BoardView(joints, Corners(points, it), webcam) for joints, it in zip(readings, pixels, strict=True)]
+
+    return true, make, *poses_in_view(true, cell, webcam, rng)
+
+
+def test_a_joint_that_reads_backwards_is_refused(views):
+    true, make, readings, poses = views
+    with pytest.raises(UserError, match="robot file's direction"):
+        fit_hand_eye(make(readings * (1, 1, -1, 1), poses), true.linkage)
+
+
+def test_turning_about_one_axis_is_refused_and_the_still_joint_named(views, cell):
+    true, make, readings, _ = views
+    readings[:, 0] = cell.home[0]
+    with pytest.raises(UserError, match=r"two different axes.*pan turned further"):
+        fit_hand_eye(make(readings, true.camera_from_board(readings)), true.linkage)
+
+
+def test_a_print_that_was_shrunk_to_fit_is_noticed(views):
+    true, make, readings, poses = views
+    assert "about 26.6 mm" in fit_hand_eye(make(readings, poses, 0.95), true.linkage)[1]["warnings"][0]
+    assert not fit_hand_eye(make(readings, poses), true.linkage)[1]["warnings"]
+
+
+def test_a_few_views_with_a_knocked_board_do_no_harm(views):
+    true, make, readings, poses = views
+    poses[:2] = poses[:2] @ rigid(rotation_from_vector(np.array([0.3, 0, 0.2])), np.array([0.02, 0, 0]))
+    found = fit_hand_eye(make(readings, poses), true.linkage)[0]
+    assert found.mount_from_camera == pytest.approx(true.mount_from_camera, abs=0.003)
