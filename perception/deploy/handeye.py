@@ -1,6 +1,7 @@
 """`rig handeye`: takes views with a connected arm if there is one, and solves them."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,12 @@ from perception.evaluate.stored_policy import StoredPolicy
 from perception.formats.calibrations import Calibration, write_calibration
 from perception.formats.files import set_aside, write_bytes
 from perception.geometry.camera import Camera
-from perception.rig.board import Boards
+from perception.rig.board import Board, Boards
 from perception.rig.board_views import TABLE, save_view, solve_folder
 from perception.rig.folder import Rig
 from perception.rig.handeye import Linkage
 from perception.robot.arm import Arm
+from perception.robot.cell import Cell
 from perception.robot.config import CellConfig
 from perception.robot.loading import load_arm
 from perception.robot.planning import check_mount
@@ -27,6 +29,8 @@ from perception.runtime.controller import policy_joints
 from perception.runtime.safety import Guard
 
 _SIMULATED = "simulated"  # A file among the views that marks them.
+_LIFT = 0.8  # Of the hand board's width: the tool's height as it shows it.
+_MARGIN = 0.15  # Radians. The offsets are not known yet, so a hard stop may be this much nearer than it seems.
 
 
 def _linkage(arm: Arm, config: CellConfig, boards: Boards) -> Linkage:
@@ -35,11 +39,21 @@ def _linkage(arm: Arm, config: CellConfig, boards: Boards) -> Linkage:
     return Linkage(carrier or arm.chain, carrier is not None, arm.joint_names, arm.units, board)
 
 
+def _showing_pose(cell: Cell, board: Board) -> np.ndarray:
+    """Joints (J,). A fixed camera may not see the hand at home, but it does see the region."""
+    if cell.carrier:
+        return cell.home
+    arm, place = cell.arm, np.append(cell.region.mean(axis=0), cell.table + _LIFT * board.size[0])
+    joints, miss, _ = arm.solve(place, downwards=True)
+    return np.where(np.arange(len(joints)) < len(arm.chain.axes), joints, cell.home) if miss < 0.02 else cell.home
+
+
 def _take_views(
     policy: StoredPolicy, connection: Connection, camera: Camera, boards: Boards, folder: Path, count: int, more: bool
 ) -> None:
     cell, linkage = policy.cell, _linkage(policy.cell.arm, policy.cell.config, boards)
-    guard = Guard(policy_joints(policy.metadata), {}, connection.parsed_limits())
+    limits = connection.parsed_limits()
+    guard = Guard(policy_joints(policy.metadata), {}, replace(limits, margin=max(limits.margin, _MARGIN)))
     driver = open_driver(connection.driver, connection.options, policy.path)
     with Session(driver, guard, connection.moves, cell.arm.chain, cell.table) as session:
         rest, poser = session.positions(), Poser(session, linkage, camera, folder)
@@ -54,10 +68,12 @@ def _take_views(
         if not linkage.carries_camera and not (folder / TABLE).exists():
             session.arrange("board on table", boards.table)
             save_view(folder / TABLE, session.fresh_frame(0.25).rgb)
+        if session.moves:
+            session.glide(showing := _showing_pose(cell, linkage.board))
         if not more or driver.simulated:
             session.arrange("board on table" if linkage.carries_camera else "board in hand", linkage.board)
         if session.moves:
-            poser.by_itself(count, cell.home, cell.table, np.random.default_rng(len(list(folder.glob("*.png")))))
+            poser.by_itself(count, showing, cell.table, np.random.default_rng(len(list(folder.glob("*.png")))))
             session.glide(cell.home)
             if not linkage.carries_camera and not driver.simulated:
                 session.answer("Take the board off the hand, unless you mean to add views. Then press Enter.")

@@ -1,12 +1,13 @@
 """Takes the views for hand-eye calibration: the arm poses itself, or is moved by hand."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from perception.console import Progress, say
 from perception.deploy.session import Session
-from perception.geometry.camera import Camera
+from perception.geometry.camera import NO_DISTORTION, Camera
 from perception.geometry.poses import transform
 from perception.rig.board import tilt
 from perception.rig.board_views import save_view
@@ -14,11 +15,11 @@ from perception.rig.handeye import FEWEST_VIEWS, BoardView, Linkage, Solution, s
 
 _CAMERA_DELAY = 0.25  # Seconds, of the slowest camera that is allowed for.
 _STILL, _NEW = 0.01, 0.15  # Radians.
-_TIMID, _BOLD = 0.22, 0.7  # Radians from home: until the camera's place is roughly known, and after that.
+_TIMID, _BOLD = 0.22, 0.7  # Radians from the first pose: until the camera's place is roughly known, and after that.
 _CANDIDATES = 400
-_MOST_TILT = np.radians(50)
+_MOST_TILT, _OFF_CENTRE = np.radians(50), 0.36  # The second is a share of the image.
 _HEADROOM = 0.03  # Metres.
-_ROAM = 0.8  # Of the tool's distance from the base at home: how far it strays from there.
+_ROAM = 0.8  # Of the tool's distance from the base at first: how far it strays from there.
 _IDLE_SECONDS = 60
 
 
@@ -54,33 +55,29 @@ class Poser:
 
     def _shows_board(self, rough: Solution, joints: np.ndarray, table: float) -> np.ndarray:
         """(N,) bool: whether the board would face the camera from within its image, and be clear of the table."""
-        board, camera, shows = self._linkage.board, self._camera, []
+        board, camera, shows = self._linkage.board, replace(self._camera, distortion=NO_DISTORTION), []
+        size = camera.width, camera.height
         for pose in rough.camera_from_board(joints):
-            # A camera on the arm is too near to see all of the board.
-            corners = transform(pose, board.middle[None] if self._linkage.carries_camera else board.outline)
-            places = (corners[:, :2] / corners[:, 2:] * (camera.fx, camera.fy) + (camera.cx, camera.cy)) / (
-                camera.width,
-                camera.height,
-            )
-            inside = corners[:, 2].min() > 0 and np.abs(places - 0.5).max() < (0.25 if len(corners) == 1 else 0.5)
+            middle, corners = transform(pose, board.middle), transform(pose, board.outline)
+            inside = middle[2] > 0 and np.abs(camera.project(middle) / size - 0.5).max() < _OFF_CENTRE
             clear = self._linkage.carries_camera or transform(rough.mount_from_camera, corners)[:, 2].min() > table
             shows.append(inside and clear and np.linalg.norm(tilt(pose, board)) < _MOST_TILT)
         return np.array(shows, bool)
 
-    def by_itself(self, count: int, home: np.ndarray, table: float, rng: np.random.Generator) -> None:
+    def by_itself(self, count: int, first: np.ndarray, table: float, rng: np.random.Generator) -> None:
         """Each pose is the farthest from those before it that is safe and should show the board."""
-        session, linkage, tool, tried = self._session, self._linkage, self._session.tool, [home]
+        session, linkage, tool, tried = self._session, self._linkage, self._session.tool, [first]
         assert tool
-        moving, place = np.arange(len(home)) < len(linkage.chain.axes), tool.pose(home[None])[0, :3, 3]
+        moving, place = np.arange(len(first)) < len(linkage.chain.axes), tool.pose(first[None])[0, :3, 3]
         rough: Solution | None = None
         self._take()
         with Progress("Taking views of the board", count) as progress:
             while len(self.views) < count and len(tried) < FEWEST_VIEWS + 2 * len(self.views):
                 if len(self.views) >= FEWEST_VIEWS and (rough is None or len(tried) % 4 == 0):
                     rough = solve(self.views, linkage)
-                swings = rng.uniform(-1, 1, (_CANDIDATES, len(home))) * rng.uniform(0.3, 1, (_CANDIDATES, 1))
+                swings = rng.uniform(-1, 1, (_CANDIDATES, len(first))) * rng.uniform(0.3, 1, (_CANDIDATES, 1))
                 joints = session.guard.within_range(
-                    home + swings * (_BOLD if rough else _TIMID) * linkage.units * moving
+                    first + swings * (_BOLD if rough else _TIMID) * linkage.units * moving
                 )
                 places = tool.pose(joints)[:, :3, 3]
                 lowest = (place[2] + table) / 2 if rough else place[2] - _HEADROOM
@@ -90,8 +87,8 @@ class Poser:
                     joints[self._shows_board(rough, joints, table + _HEADROOM)] if rough and len(joints) else joints
                 )
                 ranked = joints[np.argsort(-self._novelty(joints, tried))]
-                tried.append(next((it for it in ranked if session.path_is_clear(tried[-1], it)), home))
+                tried.append(next((it for it in ranked if session.path_is_clear(tried[-1], it)), first))
                 session.glide(tried[-1], keeps_grip=True)
-                if tried[-1] is not home:
+                if tried[-1] is not first:
                     self._take()
                 progress.update(len(self.views))

@@ -24,6 +24,7 @@ _ONLY = np.array([0])
 _SHIFT, _TURN, _OFFSET, _DELAY = 0.1, 0.06, 0.07, 0.08  # Of the camera's distance from the part; rad; rad; s.
 _ASIDE = rigid(translation=np.array([-20.0, 0, 0]))
 _COLD, _WARMING = 25.0, 45.0  # Degrees Celsius.
+_LOAD_SECONDS = 0.05  # Over which a load is averaged. A stiff servo saturates for an instant at every new target.
 _STAND_OFF = 0.6  # Of the hand board's width, from the tool towards the camera.
 
 
@@ -53,6 +54,7 @@ class SimulatedDriver(Driver):
         world.reset(_ONLY, (_ASIDE @ cell.place_part(built))[None], dynamics)
         self._sensors, self._stage = Sensors(world, self._noise), Stage(self.cell, None, built)
         self._targets, self._ticks, self._ticks_per_frame = world.joints[0].copy(), 0, round(_HZ / camera_hz)
+        self._loads = np.zeros(len(cell.home))
         self._past: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_HZ)
         self._frame: CameraFrame | None = None
         self._set_scene(None)
@@ -81,12 +83,13 @@ class SimulatedDriver(Driver):
         while self._ticks < round(until * _HZ):
             self._world.step(self._targets[None])
             self._ticks += 1
+            loads = self._world.physics.data["actuator_force"][0] / self._world.servos.settings["torque_limit"][0]
+            self._loads += (loads - self._loads) / (_LOAD_SECONDS * _HZ)
             self._observe()
 
     def read(self) -> Readings:
         world, names = self._world, self.cell.arm.joint_names
-        loads = world.physics.data["actuator_force"][0] / world.servos.settings["torque_limit"][0]
-        values = self._joints - self.offsets, loads, _COLD + _WARMING * world.servos.heat[0]
+        values = self._joints - self.offsets, self._loads, _COLD + _WARMING * world.servos.heat[0]
         positions, shares, temperatures = (dict(zip(names, it.tolist(), strict=True)) for it in values)
         imu = self._sensors.imu(np.array([self._ticks > 0]))[0].tolist() if self.cell.config.imu else None
         return Readings(positions, shares, temperatures, imu)

@@ -17,7 +17,7 @@ def _timing(record: dict[str, Any]) -> list[str]:
         sum(it[key] for it in attempts) for key in ("frames", "tracked_frames", "seconds", "late_steps")
     )
     lines = [f"The part was tracked in {tracked} of {frames} frames, at {frames / max(seconds, 1e-9):.0f} a second."]
-    if timed := [it for it in attempts if it["median_latency_s"] is not None]:
+    if timed := [it for it in attempts if it["median_latency_s"] is not None and record["driver"] != "sim"]:
         usual, worst = (
             statistics.median(it["median_latency_s"] for it in timed),
             max(it["latency_95_s"] for it in timed),

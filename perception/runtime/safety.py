@@ -28,8 +28,8 @@ class Limits:
     """A second, for the targets. A joint that is measured at twice this stops the run."""
     step: float = 0.3
     """By which a target may lead its joint."""
-    margin: float = 0.0
-    """By which targets stay inside the joints' ranges."""
+    margin: float = 0.03
+    """By which targets stay inside the joints' ranges. No calibration is exact, and a range ends at a hard stop."""
     overrun: float = 0.25
     """By which a reading may be outside its joint's range."""
     load: float = 0.9
