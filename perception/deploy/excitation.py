@@ -63,15 +63,16 @@ def delay_between(times: np.ndarray, angles: np.ndarray, frame_times: np.ndarray
     return round(float(_DELAYS[best]), 3)
 
 
-def measure_camera_delay(session: Session, home: np.ndarray) -> float:
-    """Sways the first joint about `home`, and compares the frames with its readings."""
-    sway, readings, frames = np.eye(len(home))[0] * _SWAY * session.guard.joints.units, [], {}
+def measure_camera_delay(session: Session, middle: np.ndarray) -> float:
+    """Sways the first joint about `middle` (J,), and compares the frames with its readings."""
+    session.glide(middle)
+    sway, readings, frames = np.eye(len(middle))[0] * _SWAY * session.guard.joints.units, [], {}
     for elapsed in np.arange(0, _SWAYS * _SWAY_PERIOD, PERIOD):
         readings.append((session.driver.now(), session.positions()[0]))
         if (frame := session.frame()) and frame.time not in frames and frame.time > readings[0][0] + _DELAYS[-1]:
             small = cv2.resize(frame.rgb, (64, 48), interpolation=cv2.INTER_AREA).astype(np.float32)
             frames[frame.time] = cv2.GaussianBlur(small, (0, 0), 1).ravel()
-        session.tick(home + sway * np.sin(2 * np.pi * elapsed / _SWAY_PERIOD))
-    session.glide(home)
+        session.tick(middle + sway * np.sin(2 * np.pi * elapsed / _SWAY_PERIOD))
+    session.glide(middle)
     times, angles = np.transpose(readings)
     return delay_between(times, angles, np.array(list(frames)), np.array(list(frames.values())))

@@ -67,7 +67,13 @@ def _take_views(
             session.glide(cell.home)
         if not linkage.carries_camera and not (folder / TABLE).exists():
             session.arrange("board on table", boards.table)
-            save_view(folder / TABLE, session.fresh_frame(0.25).rgb)
+            rgb = session.fresh_frame(0.25).rgb
+            while (
+                not boards.table.find(rgb)
+                and session.answer("It is not seen. Move it and press Enter, or s to skip.") == ""
+            ):
+                rgb = session.fresh_frame(0.25).rgb
+            save_view(folder / TABLE, rgb)
         if session.moves:
             session.glide(showing := _showing_pose(cell, linkage.board))
         if not more or driver.simulated:

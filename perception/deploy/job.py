@@ -153,7 +153,10 @@ def deploy(
             if moves:
                 session.glide(home)
             if delay:
-                record["camera_delay_s"] = measured = measure_camera_delay(session, home)
+                in_view = calibration.quality.get("first_view", [])  # At home, the camera may not see the arm.
+                measured = measure_camera_delay(session, np.concatenate([in_view, home[len(in_view) :]]))
+                session.glide(home)
+                record["camera_delay_s"] = measured
                 write_calibration(calibrated, replace(calibration, camera_delay=measured))
             if played:
                 play_signals(session, played, home, out / "logs")

@@ -17,6 +17,7 @@ SQUARE = 0.028
 """Metres. The larger board then fits on A4 and on US Letter."""
 _MARKER = 0.7  # Of a square.
 _FEWEST_CORNERS = 6
+_ASTRAY = 0.3  # Squares from where a flat board would have it. A wide lens bends it by less.
 _SEARCHED_SIDE = 1400  # Pixels. Markers in a small image are easier to read once it is enlarged.
 
 
@@ -84,6 +85,7 @@ class Board:
     def _detector(self) -> Any:
         """Set for markers that are small and soft."""
         corners, markers = cv2.aruco.CharucoParameters(), cv2.aruco.DetectorParameters()
+        corners.checkMarkers = False  # One misread marker would lose the whole board. `find` drops its corners.
         corners.tryRefineMarkers, markers.polygonalApproxAccuracyRate = True, 0.06
         markers.adaptiveThreshWinSizeMin, markers.adaptiveThreshWinSizeMax, markers.adaptiveThreshWinSizeStep = (
             9,
@@ -115,7 +117,10 @@ class Board:
         reach = int(np.clip(np.median(nearest) * (1 - _MARKER) / 2, 2, 12))
         until = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 50, 0.002)
         pixels = cv2.cornerSubPix(searched, pixels, (reach, reach), (-1, -1), until)
-        return Corners(points, (pixels.reshape(-1, 2).astype(float) + 0.5) / zoom - 0.5)
+        found = Corners(points, (pixels.reshape(-1, 2).astype(float) + 0.5) / zoom - 0.5)
+        flat = cv2.findHomography(points[:, :2], found.pixels, cv2.RANSAC, _ASTRAY * np.median(nearest) / zoom)[1]
+        found = found.only(flat.ravel() > 0)
+        return found if len(found.points) >= _FEWEST_CORNERS and _spans_a_plane(found.points) else None
 
 
 class Boards(NamedTuple):

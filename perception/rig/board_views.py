@@ -66,7 +66,9 @@ def solve_folder(
     folder: Path, camera: Camera, linkage: Linkage, link: str | None, tool: Chain, table_board: Board, thickness: float
 ) -> Calibration:
     """`thickness` is the table board's, in metres."""
-    solution, figures = fit_hand_eye(read_views(folder, camera, linkage), linkage)
+    views = read_views(folder, camera, linkage)
+    solution, figures = fit_hand_eye(views, linkage)
+    figures["first_view"] = (views[0].readings + solution.offsets)[: len(linkage.chain.axes)].tolist()
     lying: list[Any] = [solution.holder_from_board]
     if not linkage.carries_camera:
         lying = [solution.mount_from_camera @ it for it in _on_table(folder / TABLE, camera, table_board)]

@@ -3,11 +3,14 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
+from perception.deploy.simulated import SimulatedDriver
 from perception.evaluate.stored_policy import StoredPolicy
 from perception.formats.calibrations import Calibration, read_calibration, write_calibration
 from perception.formats.joint_logs import read_joint_logs
+from perception.geometry.poses import invert, transform
 
 
 def calibrate_and_deploy(policy, sim2real, mistake):
@@ -38,6 +41,24 @@ def test_the_built_in_arm(run, desk, sim2real, mistake):
     sim2real("deploy", *arm, "--camera-delay")
     assert read_calibration(desk / "rig/calibration.json").camera_delay == pytest.approx(0.08, abs=0.02)
     assert "of the simulated arm" in mistake("deploy", desk, "--driver", "lerobot", "--move")
+
+
+def test_a_camera_on_the_wrist_is_calibrated(run, desk, cell, sim2real):
+    link = cell.arm.model.body(int(cell.arm.model.site("tool").bodyid[0])).name
+    hand = cell.arm.chain_to(link).pose(cell.home[None])[0]
+    eye, target = transform(invert(hand), np.array([hand[:3, 3] + (0.08, 0, 0.12), [0.34, 0, 0]])).tolist()
+    mount = {"link": link, "position": eye, "looks_at": target, "up": hand[0, :3].tolist()}
+    (desk / "cell.yaml").write_text(json.dumps({"mount": mount, "region": [[0.32, 0.36], [-0.03, 0.03]]}))
+    inputs = "--encoder", "encoder.onnx", "--dataset", run / "synthetic", "--cell", "cell.yaml", "--out", "trained"
+    sim2real("policy", *inputs, "--set=iterations=1", "--set=sight_frames=2", "--set=ppo.arms=8")
+    sim2real("export", "trained/policy.ckpt", "--out", "policy.onnx")
+    sim2real("rig", "handeye", desk, "--driver", "sim", "--move", "--camera", "camera.json", "--views", 16)
+    found, hidden = read_calibration(desk / "rig/calibration.json"), SimulatedDriver(desk / "policy.onnx")
+    readings = cell.home - hidden.offsets
+    joints = readings + np.array([found.joint_offsets.get(name, 0) for name in cell.arm.joint_names])
+    believed = hidden.cell.base_from_mount(joints[None])[0] @ found.mount_from_camera
+    assert (found.link, believed[2]) == (link, pytest.approx(hidden.cell.base_from_camera(cell.home)[2], abs=0.01))
+    assert "tracked in" in sim2real("deploy", desk, "--driver", "sim", "--seconds", 0.5)
 
 
 @pytest.mark.real

@@ -52,11 +52,9 @@ def test_the_camera_the_offsets_and_the_table_come_back(on_wrist, cell, webcam, 
     (tmp_path / "cell.yaml").write_text(json.dumps({"mount": mount}))
     write_camera(tmp_path / "camera.json", webcam)
     command = "rig", "handeye", "--cell", tmp_path / "cell.yaml", "--rig", tmp_path, "--thickness-mm", 3
+    lying, eye = true.holder_from_board, true.mount_from_camera
     if not on_wrist:
-        assert "the table board lying flat" in sim2real(*command)
-        lying = TABLE.copy()
-        eye = true.mount_from_camera
-        lying[:2, 3] = (eye[:3, 3] - eye[:3, 2] * eye[2, 3] / eye[2, 2] - TABLE[:3, :3] @ BOARDS.table.middle)[:2]
+        lying = rigid(TABLE[:3, :3], eye[:3, 3] + 0.55 * eye[:3, 2] - TABLE[:3, :3] @ BOARDS.table.middle)
         save_view(tmp_path / "handeye/table", shoot(BOARDS.table, invert(eye) @ lying))
     assert "held-out error" in sim2real(*command)
     found = read_calibration(tmp_path / "calibration.json")
@@ -64,7 +62,9 @@ def test_the_camera_the_offsets_and_the_table_come_back(on_wrist, cell, webcam, 
     assert np.linalg.norm(error[:3, 3]) < 0.003
     assert np.degrees(np.linalg.norm(cv2.Rodrigues(error[:3, :3])[0])) < 0.5
     assert found.joint_offsets == pytest.approx({"shoulder": 0.05, "elbow": -0.04}, abs=0.005)
-    assert (found.link, found.table @ (0.25, 0, 0.01, 1)) == (link, pytest.approx(0, abs=0.003))
+    height = found.table @ lying @ np.append(BOARDS.table.middle, 1)
+    assert (found.link, height) == (link, pytest.approx(0.003, abs=0.002))
+    assert found.table[2] > np.cos(np.radians(0.5))
     assert 0 < found.quality["held_out_m"] < 0.003
 
 
