@@ -23,11 +23,13 @@ from perception.encoder.depth import DepthNoiseConfig
 from perception.encoder.frames import torch_locator
 from perception.errors import UserError, require
 from perception.formats.bop import Frame, find_scene, read_scene_images, read_targets
+from perception.formats.cameras import camera_among
 from perception.formats.configs import build
 from perception.formats.dataset import Dataset, is_dataset
 from perception.formats.depth import depth_files
 from perception.formats.files import fingerprint
 from perception.formats.images import IMAGE_SUFFIXES
+from perception.formats.recordings import photo_folder
 from perception.machine import cores
 from perception.runtime.maps import Optics
 from perception.scene.config import SceneConfig
@@ -93,7 +95,7 @@ class EncoderData(LightningDataModule):
                 f"{self.synthetic} holds no rendered dataset. "
                 f"Make one with `sim2real render --n 20000 --mesh YOUR_MESH --out {self.synthetic}`."
             )
-        if self.real and not any(path.suffix.lower() in IMAGE_SUFFIXES for path in self.real.rglob("*")):
+        if self.real and not any(it.suffix.lower() in IMAGE_SUFFIXES for it in photo_folder(self.real).rglob("*")):
             problems.append(
                 f"{self.real} holds no photos. Put about a hundred whole, unlabelled JPEG or PNG frames from the "
                 "robot's camera there, with its camera.json, or train without them: -c configs/source_only.yaml."
@@ -133,7 +135,7 @@ class EncoderData(LightningDataModule):
     def _split(self) -> tuple[list[Photo], list[Photo]]:
         if self.real is None:
             return [], []
-        depths = depth_files(self.inputs, self.camera or self.real / "camera.json")
+        depths = depth_files(self.inputs, self.camera or camera_among(self.real) or self.real / "camera.json")
         photos = load_photos(self.real, find_camera(self.real, self.camera), self.photo_config.most, depths)
         return split_photos(photos) if self.mixes_photos else (photos, [])
 

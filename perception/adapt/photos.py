@@ -9,9 +9,11 @@ import numpy as np
 
 from perception.console import say
 from perception.errors import require
-from perception.formats.cameras import check_frame_size, guess_camera, read_camera
+from perception.formats.cameras import camera_among, guess_camera
 from perception.formats.depth import DepthFiles
 from perception.formats.images import list_images, read_images
+from perception.formats.lenses import Lenses, photos_camera
+from perception.formats.recordings import photo_folder
 from perception.geometry.camera import Camera
 
 _LONGEST_SIDE = 960  # Larger photos are reduced, which bounds memory.
@@ -42,6 +44,7 @@ class Sighting:
 
 def list_photos(folder: Path) -> list[Path]:
     """The photos to adapt to. A BOP scene's masks and depth images are labels, and never among them."""
+    folder = photo_folder(folder)
     paths = [
         path
         for path in list_images(folder)
@@ -53,20 +56,19 @@ def list_photos(folder: Path) -> list[Path]:
 
 def find_camera(folder: Path, camera: Path | None) -> Camera | None:
     """The given camera file, or else the one among the photos."""
-    beside = folder / "camera.json"
-    if camera is None and not beside.is_file():
-        say(f"There is no {beside}, so the photos are taken to be from a 60 degree lens.")
+    if (camera := camera or camera_among(folder)) is None:
+        say(f"There is no camera.json with {folder}, so the photos are taken to be from a 60 degree lens.")
         return None
-    return read_camera(camera or beside)
+    return photos_camera(camera, list_photos(folder))
 
 
 def load_photos(folder: Path, camera: Camera | None, most: int, depths: DepthFiles | None = None) -> list[Photo]:
     """Up to `most` photos, evenly spread through the folder."""
     paths, photos = list_photos(folder), []
     chosen = np.unique(np.linspace(0, len(paths) - 1, min(most, len(paths))).round().astype(int))
+    lenses = camera and Lenses(camera, paths)
     for path, rgb in read_images([paths[index] for index in chosen]):
-        lens = camera or guess_camera(rgb)
-        check_frame_size(rgb, lens, path)
+        lens = lenses.of(rgb, path) if lenses else guess_camera(rgb)
         rgb, depth = depths.read(path, rgb) if depths else (rgb, None)
         factor = _LONGEST_SIDE / max(lens.width, lens.height)
         if factor < 1:

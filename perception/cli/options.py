@@ -40,16 +40,17 @@ def printed_config(options: argparse.Namespace, config: Any) -> bool:
 
 def add_part(parser: argparse.ArgumentParser, without: str) -> None:
     parser.add_argument(
-        "--mesh", type=Path, nargs="+", help=f"the part, or several: OBJ, PLY, STL, GLB or OFF ({without})"
+        "--mesh", type=Path, nargs="+", help=f"the part, or several: OBJ, PLY, STL, GLB, USD or STEP ({without})"
     )
     parser.add_argument("--units", choices=["m", "cm", "mm", "in"], help="the mesh's units (default: from its size)")
+    parser.add_argument("--up", metavar="AXIS", help="x, y or z, or as --up=-y (default: z, or the format's own)")
     parser.add_argument("--object-id", type=int, help="its id in labels (default: N in obj_N.ply, or 1)")
     parser.add_argument("--symmetry", help="none, or axes such as z:6 or z:round,x:2 (default: auto, from the mesh)")
     parser.add_argument("--seed", type=int, help="(default: 0)")
 
 
 def part_flags(options: argparse.Namespace) -> dict[str, Any]:
-    flags = {name: getattr(options, name, None) for name in ("units", "object_id", "symmetry", "seed")}
+    flags = {name: getattr(options, name, None) for name in ("units", "up", "object_id", "symmetry", "seed")}
     if getattr(options, "mesh", None):
         flags |= {"mesh": options.mesh[0], "more_meshes": options.mesh[1:] or None}
     return {name: value for name, value in flags.items() if value is not None}

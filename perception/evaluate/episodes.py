@@ -10,7 +10,8 @@ from perception.console import track
 from perception.errors import require
 from perception.evaluate.overlay import overlay
 from perception.evaluate.stored_policy import StoredPolicy, summarize
-from perception.formats.images import write_image, write_video
+from perception.formats.images import write_image
+from perception.formats.recordings import write_video
 from perception.geometry.drawing import contact_sheet, draw_caption
 from perception.robot.dynamics import NOMINAL
 from perception.robot.environment import Environment

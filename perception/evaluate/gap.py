@@ -13,6 +13,7 @@ from perception.evaluate.features import Extractor, load_extractor
 from perception.formats.bop import is_scene
 from perception.formats.dataset import Dataset, is_dataset
 from perception.formats.images import list_images, read_images
+from perception.formats.recordings import photo_folder
 from perception.metrics.distances import frechet, kid, mmd_test
 
 MIN_IMAGES = 4
@@ -22,6 +23,7 @@ _BATCH, _MOST_FOR_MMD = 16, 1000
 
 def open_images(source: Path, most: int, rng: np.random.Generator) -> tuple[Iterator[np.ndarray], int]:
     """A lazy random sample of a dataset, a BOP scene or a folder, and its size."""
+    source = photo_folder(source)
     items = Dataset(source) if is_dataset(source) else list_images(source / "rgb" if is_scene(source) else source)
     require(len(items) >= MIN_IMAGES, f"{source} holds {len(items)} image(s). The gap needs at least {MIN_IMAGES}.")
     chosen = np.sort(rng.permutation(len(items))[:most]).tolist()

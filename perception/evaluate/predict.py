@@ -11,17 +11,11 @@ import numpy as np
 from perception.errors import require
 from perception.evaluate.overlay import check_overlay_folder, overlay, overlay_all
 from perception.formats.bop import is_scene, read_scene_images, result_line, results_file, scene_id
-from perception.formats.cameras import camera_beside, check_frame_size, read_camera
+from perception.formats.cameras import camera_beside, check_frame_size, read_camera, states_size
 from perception.formats.depth import depth_files
-from perception.formats.images import (
-    VIDEO_SUFFIXES,
-    is_live,
-    list_images,
-    read_image,
-    read_images,
-    read_video,
-    write_image,
-)
+from perception.formats.images import list_images, read_image, read_images, write_image
+from perception.formats.lenses import Lenses, photos_camera
+from perception.formats.recordings import is_live, is_recording, read_video
 from perception.geometry.camera import Camera
 from perception.runtime.estimate import Estimate, instance_map
 from perception.runtime.locator import Locator
@@ -48,33 +42,39 @@ def _image_ids(paths: list[Path]) -> dict[Path, int]:
 def read_shots(source: Path, camera_file: Path | None, inputs: str = "rgb") -> Iterator[Shot]:
     live = is_live(source)
     if is_scene(source):
-        given = read_camera(camera_file) if camera_file else None
-        for image in read_scene_images(source):
+        images = read_scene_images(source)
+        given = photos_camera(camera_file, [it.path for it in images]) if camera_file else None
+        for image in images:
             rgb, camera = image.read()
             yield Shot(
                 image.path.stem, scene_id(source), image.image_id, rgb, given or camera, image.read_depth(inputs, rgb)
             )
         return
     camera_file = camera_beside(source, camera_file)
-    camera, depths = read_camera(camera_file), depth_files(inputs, camera_file)
+    depths = depth_files(inputs, camera_file)
 
     def shot(path: Path, rgb: np.ndarray, name: str, image_id: int) -> Shot:
+        lens = lenses.of(rgb, path)
         rgb, depth = depths.read(path, rgb) if depths else (rgb, None)
-        return Shot(name, 0, image_id, rgb, camera, depth)
+        return Shot(name, 0, image_id, rgb, lens, depth)
 
-    if live or source.suffix.lower() in VIDEO_SUFFIXES:
+    if live or is_recording(source):
         require(not depths, f"{source} has no depth, and the encoder needs it. Give a folder, or use the Python API.")
-        for number, rgb in enumerate(read_video(int(str(source)) if live else source, (camera.width, camera.height))):
+        own = read_camera(camera_file) if states_size(camera_file) else None
+        for number, rgb in enumerate(read_video(int(str(source)) if live else source, own and (own.width, own.height))):
+            camera = own = own or read_camera(camera_file, rgb.shape[1::-1])
             yield Shot(f"{number:06d}", 0, number, rgb, camera)
     elif source.is_dir():
         paths = list_images(source)
         if depths:
             paths = [path for path in paths if "depth" not in path.relative_to(source).parts[:-1]] or paths
-        ids = _image_ids(paths)
+        ids, lenses = _image_ids(paths), Lenses(photos_camera(camera_file, paths), paths)
         for path, rgb in read_images(paths):
             yield shot(path, rgb, path.relative_to(source).as_posix(), ids[path])
     else:
-        yield shot(source, read_image(source), source.name, _image_ids([source])[source])
+        rgb = read_image(source)
+        lenses = Lenses(photos_camera(camera_file, [source]), [source])
+        yield shot(source, rgb, source.name, _image_ids([source])[source])
 
 
 def _find(locator: Locator, shot: Shot, min_confidence: float, plane: Sequence[float] | None) -> list[Estimate]:

@@ -12,13 +12,14 @@ import numpy as np
 import onnx
 from onnxruntime import quantization
 
-from perception.adapt.photos import Photo, load_photos
+from perception.adapt.photos import Photo, find_camera, load_photos
 from perception.console import track
 from perception.errors import require
-from perception.formats.cameras import camera_beside, read_camera
+from perception.formats.cameras import camera_beside
 from perception.formats.depth import depth_files
 from perception.formats.files import atomic, sha256
 from perception.formats.models import open_model
+from perception.formats.recordings import is_recording
 from perception.metrics.pose import pose_errors
 from perception.runtime.estimate import Estimate
 from perception.runtime.locator import Locator
@@ -99,9 +100,9 @@ def quantize_encoder(source: Path, out: Path, real: Path, camera: Path | None) -
     exact, metadata = open_encoder(source)
     require("quantized_from_sha256" not in metadata, f"{source} is already 8-bit. Give the float encoder.")
     require(out.suffix == ".onnx" and out.resolve() != source.resolve(), f"--out is {out}. Give a new .onnx file.")
-    require(real.is_dir(), f"{real} is not a folder. Give the camera's photos with --real.")
+    require(real.is_dir() or is_recording(real), f"{real} is not a folder. Give the camera's photos with --real.")
     camera = camera_beside(real, camera)
-    photos = load_photos(real, read_camera(camera), _MOST_PHOTOS, depth_files(exact.optics.inputs, camera))
+    photos = load_photos(real, find_camera(real, camera), _MOST_PHOTOS, depth_files(exact.optics.inputs, camera))
     require(len(photos) >= _FEWEST_PHOTOS, f"{real} has {len(photos)} photos. Give at least {_FEWEST_PHOTOS}.")
     every = max(2, -(-len(photos) // _CALIBRATING))
     model = _quantized(source, photos[::every])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from perception.formats.files import check_version, read_text, write_bytes
 
 T = TypeVar("T")
 FORMAT_VERSION = 1
+_MOST_LEVELS, _MOST_VALUES = 32, 100_000
 
 
 def copy_shipped_configs(folder: Path) -> Iterator[tuple[Path, bool]]:
@@ -24,26 +26,38 @@ def copy_shipped_configs(folder: Path) -> Iterator[tuple[Path, bool]]:
         yield folder / source.name, missing
 
 
-def _parse(text: str, source: str) -> Any:
-    import yaml
-
-    def refuse_repeats(node: yaml.Node | None) -> None:
-        """YAML lets the last of two equal keys win, which would drop a setting silently."""
-        seen = []
-        for key, value in node.value if isinstance(node, yaml.MappingNode) else []:
-            require(key.value not in seen, f"{source}: the key {key.value} is given twice. Merge the two.")
-            seen.append(key.value)
-            refuse_repeats(value)
-
+def parse_yaml(text: str, source: str) -> Any:
     try:
-        refuse_repeats(yaml.compose(text, yaml.SafeLoader))
+        import yaml
+    except ImportError as error:
+        raise UserError(f"{source} is YAML, which needs PyYAML. Install it, or give JSON.") from error
+    too_deep, visited = f"{source} is nested over {_MOST_LEVELS} levels deep. Flatten it.", itertools.count()
+
+    def check(node: yaml.Node | None, level: int) -> None:
+        """An alias counts each time that it is used, since a few lines of them can stand for billions of values."""
+        require(level <= _MOST_LEVELS, too_deep)
+        require(next(visited) < _MOST_VALUES, f"{source} has over {_MOST_VALUES:,} values. Give a config or a camera.")
+        seen = set()
+        for item in node.value if isinstance(node, yaml.CollectionNode) else []:
+            if isinstance(node, yaml.MappingNode):  # YAML lets the last of two equal keys win, silently.
+                require(
+                    str(item[0].value) not in seen, f"{source}: the key {item[0].value} is given twice. Merge the two."
+                )
+                seen.add(str(item[0].value))
+            check(item[1] if isinstance(node, yaml.MappingNode) else item, level + 1)
+
+    require(len(text) < 20 * _MOST_VALUES, f"{source} is too long to be a config or a camera. Check the path.")
+    try:
+        check(yaml.compose(text, yaml.SafeLoader), 0)
         return yaml.safe_load(text)
-    except yaml.YAMLError as error:
+    except RecursionError as error:
+        raise UserError(too_deep) from error
+    except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{source} is not valid YAML: {' '.join(str(error).split())}. Fix that line.") from error
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    values = _parse(read_text(path), str(path)) or {}
+    values = parse_yaml(read_text(path), str(path)) or {}
     require(isinstance(values, dict), f"{path} must hold `key: value` lines.")
     check_version(path, values.pop("format_version", 1), FORMAT_VERSION)
     return values
@@ -105,7 +119,7 @@ def build(kind: type[T], values: object, source: str, prefix: str = "") -> T:
     arguments = {}
     for key, value in values.items():
         if key not in hints:
-            near = difflib.get_close_matches(str(key), hints, 1)
+            near = difflib.get_close_matches(str(key).lower(), hints, 1)
             fix = f"Did you mean {prefix}{near[0]}?" if near else f"The keys are {', '.join(hints)}."
             raise UserError(f"{source}: unknown key {prefix}{key}. {fix}")
         hint = hints[key]
@@ -143,7 +157,7 @@ def load_values(
     for override in overrides:
         key, equals, text = override.partition("=")
         require(equals, f"--set {override} has no value. Write it as KEY=VALUE.")
-        change = _parse(text, f"--set {override}")
+        change = parse_yaml(text, f"--set {override}")
         for name in reversed(key.split(".")):
             change = {name: change}
         values = merged(values, change)

@@ -7,7 +7,8 @@ import cv2
 import numpy as np
 
 from perception.errors import UserError, require
-from perception.formats.files import expecting, numbers, read_json
+from perception.formats.camera_files import stored_camera
+from perception.formats.files import expecting, numbers
 from perception.geometry.drawing import depth_picture
 
 _SUFFIXES = (".png", ".tif", ".tiff")
@@ -64,7 +65,8 @@ def depth_files(inputs: str, camera: Path) -> DepthFiles | None:
     if inputs == "rgb":
         return None
     with expecting(camera, "a depth_scale, if any, in millimetres"):
-        values = {key.strip().lower(): value for key, value in read_json(camera).items()}
+        stored = stored_camera(camera)
+        values = {} if isinstance(stored, list) else {str(key).strip().lower(): it for key, it in stored.items()}
         scale = float(numbers(values.get("depth_scale", 1)))
     require(scale > 0, f"{camera}: depth_scale is {scale}. Give the millimetres in one count.")
     return DepthFiles(scale, inputs == "depth")

@@ -1,6 +1,7 @@
 """Safe writing, JSON, checksums, locks and format versions."""
 
 import hashlib
+import io
 import itertools
 import json
 import os
@@ -51,7 +52,8 @@ def read_text(path: Path) -> str:
     require_file(path)
     content = path.read_bytes()
     try:
-        return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        return io.TextIOWrapper(io.BytesIO(content), encoding).read()
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Check the path, or save the file as UTF-8.") from error
 
@@ -61,6 +63,8 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise UserError(f"{path} is not valid JSON: {error.msg} at line {error.lineno}. Fix that line.") from error
+    except RecursionError as error:
+        raise UserError(f"{path} is nested too deeply. Check the path.") from error
 
 
 @contextmanager

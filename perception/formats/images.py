@@ -1,23 +1,31 @@
-"""Photos, videos and live cameras. Every image inside the package is (H, W, 3) uint8 RGB."""
+"""Photos. Every image inside the package is (H, W, 3) uint8 RGB."""
 
 import io
-import itertools
-import math
-import tempfile
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 
-from perception.console import say, track
+from perception.console import say
 from perception.errors import UserError, require
-from perception.formats.cameras import open_capture
+from perception.formats.cameras import MOST_PIXELS, Size
 from perception.formats.files import atomic, require_file, write_bytes
 
-IMAGE_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".webm"}
+_WRITTEN = {".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_HEIF = {".heic", ".heif"}
+IMAGE_SUFFIXES = _WRITTEN | _HEIF | {".avif", ".jfif", ".pgm"}
+# Pillow goes by content, and would hand PostScript under any name to an interpreter.
+_FORMATS = ["JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "AVIF", "GIF"]
+_EXIF_ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
+_CLUTTER = (".", "@eaDir", "__MACOSX")
+
+
+class Damaged(UserError):
+    """An image that may be passed over among others."""
 
 
 def list_images(folder: Path) -> list[Path]:
@@ -27,26 +35,70 @@ def list_images(folder: Path) -> list[Path]:
         path
         for path in folder.rglob("*")
         if path.suffix.lower() in IMAGE_SUFFIXES
-        and not any(name.startswith(".") for name in path.relative_to(folder).parts)
+        and not any(name.startswith(_CLUTTER) for name in path.relative_to(folder).parts)
         and path.is_file()
     )
     require(paths, f"{folder} holds no images. Put {', '.join(sorted(IMAGE_SUFFIXES))} files in it.")
     return paths
 
 
-def read_image(path: Path) -> np.ndarray:
-    """The image as a viewer shows it: turned by its EXIF tag, and 8-bit RGB whatever it was."""
-    from PIL import Image, ImageOps
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    """A Pillow image, of which only the header has been read."""
+    from PIL import Image
 
     require_file(path)
-    try:
-        with Image.open(io.BytesIO(path.read_bytes())) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey to white.
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return np.array(image.convert("RGB"))
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(f"{path} is damaged or not an image. Replace or remove it.") from error
+    with path.open("rb") as file:
+        heif = path.suffix.lower() in _HEIF or file.read(12)[4:] in (b"ftypheic", b"ftypheix")
+        if heif:
+            try:
+                import pillow_heif
+            except ImportError as error:
+                raise UserError(f"{path} is HEIC, which needs an extra: `pip install pillow-heif`.") from error
+            pillow_heif.register_heif_opener()
+        Image.init()
+        formats = [it for it in _FORMATS + ["HEIF"] * heif if it in Image.OPEN]
+        too_large = f"{path} has over {MOST_PIXELS // 10**6} million pixels. Reduce it."
+        try:
+            with warnings.catch_warnings(action="ignore"), Image.open(file, formats=formats) as image:
+                require(image.width * image.height <= MOST_PIXELS, too_large)
+                yield image
+        except Image.DecompressionBombError as error:
+            raise UserError(too_large) from error
+        except (EOFError, OSError, RuntimeError, SyntaxError, ValueError) as error:
+            raise Damaged(f"{path} is damaged or not an image. Replace or remove it.") from error
+
+
+def image_sizes(paths: Iterable[Path]) -> list[Size]:
+    """As `read_image` would give them, without the damaged ones."""
+    sizes = []
+    for path in paths:
+        with suppress(Damaged), _opened(path) as image:
+            sizes.append(image.size[:: -1 if image.getexif().get(_EXIF_ORIENTATION) in _SIDEWAYS else 1])
+    return sizes
+
+
+def _eight_bits(grey: np.ndarray) -> np.ndarray:
+    """Pillow's own conversion clips to white. Industrial cameras leave the top bits of 16 empty."""
+    if grey.dtype.kind == "f":
+        return np.rint(np.nan_to_num(grey) * (255 if grey.max() <= 1 else 1)).clip(0, 255).astype(np.uint8)
+    return (grey >> next((it - 8 for it in (8, 10, 12) if grey.max() < 2**it), 8)).astype(np.uint8)
+
+
+def read_image(path: Path) -> np.ndarray:
+    """The image as a viewer shows it: turned by its EXIF tag, and 8-bit RGB whatever it was."""
+    from PIL import Image, ImageCms, ImageOps
+
+    with _opened(path) as stored:
+        image: Any = ImageOps.exif_transpose(stored)
+        if image.mode.startswith(("I", "F")):
+            image = Image.fromarray(_eight_bits(np.asarray(image)))
+        elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+            with suppress(ImageCms.PyCMSError):
+                image = ImageCms.profileToProfile(
+                    image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
+                )
+        return np.array(image.convert("RGB"))
 
 
 def read_images(paths: list[Path]) -> Iterator[tuple[Path, np.ndarray]]:
@@ -55,7 +107,7 @@ def read_images(paths: list[Path]) -> Iterator[tuple[Path, np.ndarray]]:
     for path in paths:
         try:
             image = read_image(path)
-        except UserError:
+        except Damaged:
             skipped.append(path)
         else:
             yield path, image
@@ -83,7 +135,7 @@ def decode_image(content: bytes) -> np.ndarray:
 
 
 def write_image(path: Path, image: np.ndarray) -> None:
-    require(path.suffix.lower() in IMAGE_SUFFIXES, f"{path} does not name an image format. End it in .png or .jpg.")
+    require(path.suffix.lower() in _WRITTEN, f"{path} does not name an image format. End it in .png or .jpg.")
     write_bytes(path, encode_image(image, path.suffix.lower()))
 
 
@@ -102,59 +154,7 @@ def write_radiance(path: Path, image: np.ndarray) -> None:
     write_bytes(path, encode_image(image, ".hdr"))
 
 
-def write_video(path: Path, frames: Sequence[np.ndarray], hz: float) -> None:
-    """MP4, from RGB frames of one size."""
-    with tempfile.TemporaryDirectory() as scratch:  # OpenCV takes the format from the name.
-        name, size = Path(scratch, "video.mp4"), frames[0].shape[1::-1]
-        writer = cv2.VideoWriter(str(name), cv2.VideoWriter.fourcc(*"mp4v"), hz, size)
-        require(writer.isOpened(), f"This build of OpenCV cannot write {path}. Install opencv-python-headless.")
-        for frame in frames:
-            writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
-        writer.release()
-        write_bytes(path, name.read_bytes())
-
-
 def write_figure(path: Path, figure: Any) -> None:
     """A matplotlib figure, as PNG."""
     with atomic(path) as partial:
         figure.savefig(partial, format="png", dpi=110)
-
-
-def is_live(source: Path) -> bool:
-    """A source that is a number, and no file, is that camera."""
-    live = str(source).isdecimal() and not source.exists()
-    require(live or source.exists(), f"{source} does not exist. Give an image, a folder, a video or a camera's number.")
-    return live
-
-
-def read_frames(
-    source: Path, title: str, most_hz: float = math.inf, size: tuple[int, int] | None = None
-) -> Iterator[tuple[str, np.ndarray]]:
-    """The named images of a folder, a video or a live camera, which is asked for the width and height `size`."""
-    if is_live(source):
-        yield from ((f"Camera {source}", rgb) for rgb in read_video(int(str(source)), size))
-    elif source.is_dir() or source.suffix.lower() in IMAGE_SUFFIXES:
-        paths = list_images(source) if source.is_dir() else [source]
-        yield from ((str(path), rgb) for path, rgb in track(read_images(paths), title, len(paths)))
-    else:
-        capture = cv2.VideoCapture(str(source))
-        hz, length = capture.get(cv2.CAP_PROP_FPS), int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
-        capture.release()
-        for number, rgb in enumerate(track(read_video(source), title, max(length, 1))):
-            if number % max(1, int(hz / most_hz)) == 0:
-                yield f"Frame {number} of {source}", rgb
-
-
-def read_video(source: Path | int, size: tuple[int, int] | None = None) -> Iterator[np.ndarray]:
-    """The frames of a video file, or of the live camera with that number."""
-    capture = open_capture(source if isinstance(source, int) else str(source), size)
-    try:
-        for count in itertools.count():
-            delivered, frame = capture.read()
-            if not delivered:
-                name = f"Camera {source}" if isinstance(source, int) else str(source)
-                require(count, f"{name} gives no frames. Check that another program can show it.")
-                return
-            yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
-    finally:
-        capture.release()

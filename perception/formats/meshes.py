@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from perception.errors import UserError, require
-from perception.formats.files import expecting, numbers, read_json, require_file, write_bytes, write_json
+from perception.console import say
+from perception.errors import require
+from perception.formats.files import expecting, numbers, read_json, write_bytes, write_json
 from perception.formats.images import write_image
+from perception.formats.looks import joined_look
+from perception.formats.mesh_files import STEP_SUFFIXES, USD_SUFFIXES, read_mesh_file
 from perception.geometry.part import Mesh, Part
 
 METRES_PER_UNIT = {"m": 1.0, "cm": 0.01, "mm": 0.001, "in": 0.0254}
-MESH_SUFFIXES = (".glb", ".gltf", ".obj", ".off", ".ply", ".stl")
 _INFO_CONTENT = "an entry for each object id, as BOP's does"
 
 
@@ -26,7 +28,7 @@ def diameter_of(vertices: np.ndarray) -> float:
 
 
 def _guess_units(path: Path, diameter: float) -> str:
-    if path.suffix.lower() in (".glb", ".gltf") or diameter < 1:  # glTF is in metres by definition.
+    if diameter < 1:
         return "m"
     require(
         diameter >= 20,
@@ -34,62 +36,6 @@ def _guess_units(path: Path, diameter: float) -> str:
         "Say which with --units.",
     )
     return "mm"
-
-
-def _look(loaded: Any) -> dict[str, np.ndarray]:
-    visual = loaded.visual
-    if visual.kind in ("vertex", "face"):
-        return {"colours": np.array(visual.vertex_colors[:, :3])}
-    if visual.kind != "texture":
-        return {}
-    material = visual.material
-    image = getattr(material, "baseColorTexture", None) or getattr(material, "image", None)
-    if image is None or visual.uv is None:
-        return {"colours": np.tile(material.main_color[:3], (len(loaded.vertices), 1))}
-    if max(image.size) <= 2:  # trimesh's placeholder, for texture coordinates without a texture.
-        return {}
-    texture = np.array(image.convert("RGB"))
-    uv = np.array(visual.uv) * (1, -1) + (0, 1)
-    column, row = (np.mod(uv, 1 + 1e-9) * texture.shape[1::-1]).astype(int).clip(0, np.array(image.size) - 1).T
-    return {"texture": texture, "uv": uv, "colours": texture[row, column]}
-
-
-def _load(path: Path) -> Any:
-    import trimesh
-
-    require_file(path)
-    require(
-        path.suffix.lower() in MESH_SUFFIXES,
-        f"{path} is not a mesh format that can be read. Export it as one of {', '.join(MESH_SUFFIXES)}.",
-    )
-    lost: list[str] = []
-
-    class Resolver(trimesh.resolvers.FilePathResolver):
-        """trimesh goes on silently without a material or texture that it cannot find."""
-
-        def get(self, name: str) -> bytes:
-            try:
-                return super().get(name)
-            except (OSError, ValueError):
-                lost.append(name)
-                raise
-
-    try:
-        loaded = trimesh.load_scene(path, resolver=Resolver(str(path)), process=False).to_mesh()
-    except Exception as error:  # trimesh's parsers raise whatever they happen to meet.
-        raise UserError(f"{path} could not be read as a mesh ({error}). Export it again.") from error
-    require(
-        not lost,
-        f"{path} refers to {', '.join(lost)}, which is not in its folder. Put it there, or export the mesh without "
-        "materials to train on random colours.",
-    )
-    require(len(loaded.faces) >= 4, f"{path} has no triangles. Export a surface mesh, not points or curves.")
-    require(
-        np.isfinite(loaded.vertices).all() and loaded.faces.max() < len(loaded.vertices) and loaded.area > 0,
-        f"{path} has broken vertices or faces. Export it again.",
-    )
-    loaded.remove_unreferenced_vertices()
-    return loaded
 
 
 def _own_id(path: Path) -> int | None:
@@ -109,14 +55,23 @@ def read_mesh(path: Path, units: str | None = None, object_id: int | None = None
 
     A BOP model, `obj_NNNNNN.ply` beside a models_info.json, brings its id, units and symmetries.
     """
-    loaded, info = _load(path), model_info(path)
+    (surfaces, in_metres, up), info = read_mesh_file(path), model_info(path)
+    for surface in surfaces:
+        surface.remove_unreferenced_vertices()
     with expecting(path.with_name("models_info.json"), _INFO_CONTENT):
         discrete = numbers(info.get("symmetries_discrete", []), -1, 4, 4)
         turns = [[turn["axis"], turn["offset"]] for turn in info.get("symmetries_continuous", [])]
         axes = numbers(turns, -1, 2, 3)
-    vertices = np.array(loaded.vertices, float)
+    vertices, firsts = (
+        np.vstack([np.array(it.vertices, float) for it in surfaces]),
+        np.cumsum([0, *(len(it.vertices) for it in surfaces)]),
+    )
+    faces = np.vstack([np.array(it.faces) + first for it, first in zip(surfaces, firsts, strict=False)])
     diameter = diameter_of(vertices)
-    units = units or ("mm" if info else _guess_units(path, diameter))
+    if units and path.suffix.lower() in USD_SUFFIXES + STEP_SUFFIXES and in_metres and units != "m":
+        say(f"{path} states its own units, so --units {units} is not used.")
+        units = "m"
+    units = units or ("mm" if info else "m" if in_metres else _guess_units(path, diameter))
     scale = METRES_PER_UNIT[units]
     require(
         0.002 <= diameter * scale <= 5,
@@ -126,8 +81,8 @@ def read_mesh(path: Path, units: str | None = None, object_id: int | None = None
     discrete[:, :3, 3] *= scale
     axes[:, 1] *= scale
     number = next(choice for choice in (object_id, _own_id(path), 1) if choice is not None)
-    part = Part(vertices * scale, np.array(loaded.faces), diameter * scale, number, discrete, axes)
-    return Mesh(part, **_look(loaded))
+    part = Part(vertices * scale, faces, diameter * scale, number, discrete, axes)
+    return Mesh(part, **joined_look(surfaces), up=up)
 
 
 def model_path(folder: Path, object_id: int) -> Path:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from perception.geometry.poses import rigid, rotation_from_vector
+from perception.geometry.poses import rigid, rotation_between, rotation_from_vector
 
 _STEPS_PER_TURN = 315  # BOP's sampling: no vertex moves more than 1% of the diameter in a step.
 _FEW_TWINS = 36
@@ -92,3 +92,11 @@ class Mesh:
     """(H, W, 3) uint8 RGB. Drawn in place of `colours`."""
     uv: np.ndarray | None = None
     """(V, 2) texture coordinates, (0, 0) at the top left."""
+    up: str = "z"
+    """The axis that points up when the part stands upright: x, y or z, or one of those after a minus."""
+
+    @property
+    def upright(self) -> np.ndarray:
+        """(3, 3) `world_from_part` of the part standing upright."""
+        axis = np.eye(3)["xyz".index(self.up[-1])] * (-1 if self.up[0] == "-" else 1)
+        return rotation_between(axis, np.array([0, 0, 1.0]))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from perception.errors import require
+from perception.formats.bags import is_bag
 from perception.formats.configs import check_bounds
 from perception.render.config import RenderConfig
 from perception.robot.tasks import TASKS
@@ -63,4 +64,6 @@ class RunConfig:
             not isinstance(devices, int) or devices <= 1,
             f"fit.trainer.devices is {devices}, but a run is one process. For several devices, use `render` and `fit`.",
         )
+        if self.real and not self.camera and is_bag(self.real):
+            object.__setattr__(self, "camera", self.real)
         require(self.real is None or self.camera, "camera is not set. Give the photos' camera file with --camera.")

@@ -28,6 +28,11 @@ class RunFolder:
         return self.config.camera or self.root / "stand_in" / "camera.json"
 
     @property
+    def sized_camera(self) -> Path:
+        """For the stages that have no photo to take the size from."""
+        return self.root / "camera.json" if (self.root / "camera.json").is_file() else self.camera
+
+    @property
     def stand_in_scene(self) -> Path:
         return self.root / "stand_in" / "test" / "000000"
 

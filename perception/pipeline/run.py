@@ -16,7 +16,7 @@ from perception.evaluate.episodes import score_policy
 from perception.evaluate.report import write_report
 from perception.evaluate.scene import score_scene
 from perception.export.checkpoint import export_checkpoint
-from perception.formats.cameras import read_camera
+from perception.formats.cameras import states_size, write_camera
 from perception.formats.checkpoints import read_checkpoint
 from perception.formats.configs import differences, load_config, plain, write_yaml
 from perception.formats.files import check_version, locked, read_json, visible_entries, write_json
@@ -55,7 +55,7 @@ def _check_inputs(run: RunFolder, assets: Assets) -> Cell:
     """Fails now on whatever would fail an hour in."""
     camera = DEFAULT_CAMERA
     if not run.simulated:
-        camera = read_camera(run.camera)
+        camera = stages.own_camera(run)
         stages.own_photos(run, 50)
     policy = stages.policy_config(run)
     if run.config.task == "none":
@@ -177,6 +177,8 @@ def run_pipeline(config: RunConfig, out: Path, started: float | None = None) -> 
             stages.take_stand_in_photos(run, cell)
         run, pacer = _plan(run, assets, cell, started + 60 * config.minutes)
         write_yaml(run / "config.yaml", plain(run.config))
+        if not states_size(run.camera):
+            write_camera(run / "camera.json", stages.own_camera(run))
         ledger = _Ledger(run / "metrics.json", started)
         ledger.values |= {"version": __version__, "cores": cores(), "part": describe(*assets.part_meshes)}
         ledger.stage("preparation", lambda: None)

@@ -8,17 +8,19 @@ import numpy as np
 from lightning import Callback
 
 from perception.adapt.command import run_command
-from perception.adapt.photos import Photo, load_photos
+from perception.adapt.photos import Photo, list_photos, load_photos
 from perception.console import track
 from perception.evaluate.features import RESNET, load_extractor
 from perception.evaluate.gap import MIN_IMAGES, compare, embed_all
 from perception.evaluate.overlay import overlay
 from perception.formats.bop import write_scene
-from perception.formats.cameras import read_camera, write_camera
+from perception.formats.cameras import write_camera
 from perception.formats.configs import merged, write_yaml
 from perception.formats.dataset import Dataset
 from perception.formats.depth import depth_files
 from perception.formats.images import write_image
+from perception.formats.lenses import photos_camera
+from perception.geometry.camera import Camera
 from perception.geometry.drawing import contact_sheet
 from perception.geometry.poses import transform
 from perception.geometry.views import cut_view
@@ -42,8 +44,12 @@ def take_stand_in_photos(run: RunFolder, cell: Cell) -> None:
     write_camera(run.camera, stage.cell.camera)  # Last, so that it marks the stage as done.
 
 
+def own_camera(run: RunFolder) -> Camera:
+    return photos_camera(run.camera, list_photos(run.photos))
+
+
 def own_photos(run: RunFolder, most: int) -> list[Photo]:
-    return load_photos(run.photos, read_camera(run.camera), most, depth_files(run.config.inputs, run.camera))
+    return load_photos(run.photos, own_camera(run), most, depth_files(run.config.inputs, run.camera))
 
 
 def fit_encoder(
@@ -66,7 +72,7 @@ def fit_encoder(
 
 
 def policy_config(run: RunFolder) -> PolicyConfig:
-    paths = {"encoder": run / "encoder.onnx", "dataset": run.dataset, "camera": run.camera, "out": run / "policy"}
+    paths = {"encoder": run / "encoder.onnx", "dataset": run.dataset, "camera": run.sized_camera, "out": run / "policy"}
     iterations = run.config.counts.policy_iterations
     values = {"seed": run.config.render.seed, **run.config.policy, **paths}
     values = merged(values, {"task": {"name": run.config.task}} if run.config.task != "none" else {})

@@ -40,6 +40,8 @@ class RenderConfig:
     """A camera file. With it, frames are whole ones, at that camera's size and through its lens."""
     units: Literal["m", "cm", "mm", "in"] | None = None
     """The mesh's units. Without them they are inferred from its size, where that is safe."""
+    up: Literal["x", "y", "z", "-x", "-y", "-z"] | None = None
+    """The mesh's axis that points up when the part stands. Without it: y for glTF, a USD stage's own, or z."""
     object_id: int | None = None
     """The id in labels and results. Without it, the number in `obj_NNNNNN.ply`, or 1."""
     symmetry: str = "auto"

@@ -8,6 +8,7 @@ import numpy as np
 
 from perception.formats.bop import Frame
 from perception.formats.images import list_images, read_images, write_image
+from perception.formats.recordings import photo_folder
 from perception.geometry.drawing import GREEN, MAGENTA, contact_sheet, draw_axes, draw_outline
 from perception.geometry.part import Part
 from perception.render.backends import Backend
@@ -36,7 +37,7 @@ def preview_sheet(frames: Iterable[Frame], parts: Sequence[Part], real: Path | N
     sheet = contact_sheet(tiles, _COLUMNS, _CELL)
     if real is None:
         return sheet
-    paths, wanted = list_images(real), 2 * -(-len(tiles) // _COLUMNS)
+    paths, wanted = list_images(photo_folder(real)), 2 * -(-len(tiles) // _COLUMNS)
     photos = [rgb for _, rgb in read_images(paths[:: max(1, len(paths) // wanted)][:wanted])]
     blanks = [np.full((1, 1, 3), 24, np.uint8)] * (wanted - len(photos))
     return np.hstack([sheet, contact_sheet(photos + blanks, 2, _CELL * 4 // 3, _CELL)])

@@ -19,9 +19,8 @@ from perception.scene.textures import make_textures
 def load_assets(config: RenderConfig) -> Assets:
     symmetry = "none" if config.symmetry == "none" else "auto"
     first = load_mesh(config.mesh, config.units, config.object_id, config.symmetry)
-    first, *others = numbered_apart(
-        [first, *(load_mesh(it, config.units, None, symmetry) for it in config.more_meshes)]
-    )
+    meshes = [first, *(load_mesh(it, config.units, None, symmetry) for it in config.more_meshes)]
+    first, *others = numbered_apart([replace(it, up=config.up or it.up) for it in meshes])
     assets = make_assets(first, make_textures(config.scene.materials, np.random.default_rng([config.seed, 0])), others)
     robot, camera = load_robot(config.robot) if config.robot else None, config.camera
     return replace(assets, robot=robot, camera=read_camera(camera) if camera else None)

@@ -12,7 +12,8 @@ import numpy as np
 
 from perception.console import say
 from perception.errors import require
-from perception.formats.images import IMAGE_SUFFIXES, is_live, list_images, read_frames, read_images, write_image
+from perception.formats.images import IMAGE_SUFFIXES, list_images, read_images, write_image
+from perception.formats.recordings import is_live, read_frames
 from perception.geometry.camera import cell_centres
 from perception.rig.regions import region_names, regions_of
 

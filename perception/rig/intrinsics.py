@@ -12,7 +12,8 @@ from perception.console import say
 from perception.errors import UserError, require
 from perception.formats.cameras import write_camera
 from perception.formats.files import set_aside
-from perception.formats.images import is_live, read_frames, write_image
+from perception.formats.images import write_image
+from perception.formats.recordings import is_live, read_frames
 from perception.geometry.camera import Camera
 from perception.rig.board import Board, Corners, tilt
 from perception.rig.folder import Rig

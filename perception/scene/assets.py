@@ -13,6 +13,8 @@ from perception.geometry.poses import rigid, rotation_between
 from perception.scene.robot import Robot
 from perception.scene.symmetries import declare_symmetries, find_symmetries
 
+_STANDS, _FAR = np.cos(np.radians(8)), 3  # The cosine of a lean; diameters.
+
 
 @dataclass(frozen=True, eq=False)
 class Body:
@@ -127,4 +129,16 @@ def _describe(mesh: Mesh) -> str:
     twins = len(mesh.part.discrete_symmetries) + 1
     symmetry = ", round about one axis" * bool(len(mesh.part.symmetry_axes))
     symmetry += f", alike in {twins} positions" * (twins > 1)
-    return f"Part {mesh.part.object_id}: {size} mm, {len(mesh.part.faces):,} triangles, {look}{symmetry}."
+    return (
+        f"Part {mesh.part.object_id}: {size} mm, {len(mesh.part.faces):,} triangles, {look}{symmetry}.{_remarks(mesh)}"
+    )
+
+
+def _remarks(mesh: Mesh) -> str:
+    away, standing = np.linalg.norm(mesh.part.centre), make_body(mesh).resting_rotations[:, 2]
+    remarks = f" Its {mesh.up} axis is up." * (mesh.up != "z")
+    if (standing @ mesh.upright[2]).max() < _STANDS <= standing[:, 1].max():
+        remarks += f" It would topple with {mesh.up} up, and not with y up: if that is how it stands, give --up y."
+    if away > _FAR * mesh.part.diameter:
+        remarks += f" Its origin is {away:.2f} m away, and poses are of that origin."
+    return remarks

@@ -37,7 +37,7 @@ def lying_pose(body: Body, ranges: PartRanges, position: np.ndarray, rng: np.ran
     """`world_from_part` of a part touching the ground, its centre above `position` (2,)."""
     pick = rng.uniform(0, ranges.upright + ranges.resting + ranges.any)
     if pick < ranges.upright:
-        rotation = np.eye(3)
+        rotation = body.mesh.upright
     elif pick < ranges.upright + ranges.resting:
         rotation = rng.choice(body.resting_rotations, p=body.resting_chances)
     else:

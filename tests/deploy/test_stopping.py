@@ -12,8 +12,9 @@ import pytest
 from perception.deploy.excitation import delay_between
 from perception.deploy.session import Session
 from perception.errors import UserError
-from perception.formats.images import list_images, write_video
+from perception.formats.images import list_images
 from perception.formats.joint_logs import read_joint_log, write_joint_log
+from perception.formats.recordings import write_video
 from perception.runtime import CameraFrame, Driver, Limits, Readings
 from perception.runtime.safety import Guard, Joints
 

@@ -128,3 +128,25 @@ def test_a_label_that_is_not_finite_is_refused(key, value, tmp_path):
     (tmp_path / "scene_gt.json").write_text(json.dumps({"0": [record]}))
     with pytest.raises(UserError, match=r"scene_gt\.json has a wrong value.*not finite"):
         read_targets(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("scene: " + "{a: " * 40 + "1" + "}" * 40, "over 32 levels"),
+        ("scene: " + "[" * 5000 + "]" * 5000, "over 32 levels"),
+        ("scene: &loop [*loop]", "over 32 levels"),
+        (
+            "a0: &a0 [1]\n" + "".join(f"a{it + 1}: &a{it + 1} [{f'*a{it}, ' * 9}]\n" for it in range(12)),
+            "100,000 values",
+        ),
+        ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
+        ("Shard_Size: 5", "Did you mean shard_size"),
+        ("SEED: 5", "Did you mean seed"),
+    ],
+    ids=["deep", "deeper", "loop", "aliases", "code", "case", "capitals"],
+)
+def test_a_config_that_would_hang_run_code_or_be_misread_is_refused(text, message, tmp_path):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_config(RenderConfig, tmp_path / "c.yaml")

@@ -35,7 +35,10 @@ def test_unclear_or_absurd_units_are_refused(side, units, tmp_path):
         read_mesh(box_file(tmp_path / "box.stl", side), units)
 
 
-@pytest.mark.parametrize(("name", "content"), [("a.obj", "v 0 0 0\nv 1 0 0\n"), ("a.ply", "junk"), ("a.step", "ISO")])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.obj", "v 0 0 0\nv 1 0 0\n"), ("a.ply", "junk"), ("a.step", "ISO"), ("a.usda", "junk"), ("a.fbx", "Kaydara")],
+)
 def test_what_is_not_a_mesh_is_refused_by_name(name, content, tmp_path):
     (tmp_path / name).write_text(content)
     with pytest.raises(UserError, match=name):

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from perception.formats.cameras import read_camera
-from perception.formats.images import list_images, read_image, write_image, write_video
+from perception.formats.images import list_images, read_image, write_image
+from perception.formats.recordings import write_video
 from perception.geometry.poses import rigid, rotation_from_vector
 from perception.rig.board import Boards
 from perception.rig.capture import sharpness
