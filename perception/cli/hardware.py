@@ -49,7 +49,7 @@ def _capture(options: Namespace) -> None:
     from perception.rig.summary import describe_capture
 
     camera = _rig(options).camera(None) if _rig(options).camera_file.is_file() else None
-    figures = capture_photos(options.source, options.out, options.count, camera and (camera.width, camera.height))
+    figures = capture_photos(options.source, options.out, options.count, camera)
     shared.report(options, [*describe_capture(figures), f"Next: sim2real run --real {options.out}"], figures)
 
 

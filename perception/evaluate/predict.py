@@ -61,7 +61,8 @@ def read_shots(source: Path, camera_file: Path | None, inputs: str = "rgb") -> I
     if live or is_recording(source):
         require(not depths, f"{source} has no depth, and the encoder needs it. Give a folder, or use the Python API.")
         own = read_camera(camera_file) if states_size(camera_file) else None
-        for number, rgb in enumerate(read_video(int(str(source)) if live else source, own and (own.width, own.height))):
+        size = (own.width, own.height) if own else None
+        for number, rgb in enumerate(read_video(int(str(source)) if live else source, size)):
             camera = own = own or read_camera(camera_file, rgb.shape[1::-1])
             yield Shot(f"{number:06d}", 0, number, rgb, camera)
     elif source.is_dir():

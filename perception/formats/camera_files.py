@@ -39,7 +39,9 @@ def _bare_matrix(path: Path, text: str) -> list[float]:
     readings = [_NUMBER.findall(it) for it in (rows, re.sub(r"(?<=\d),(?=\d)", ".", rows))]
     found = next((it for it in readings if len(it) == 9), None)
     if found is None:
-        raise UserError(f"{path} has {len(readings[0])} numbers, and a camera matrix has 9. Give its three rows.")
+        raise UserError(
+            f"{path} has {len(readings[0])} numbers on lines without words, and a camera matrix has 9. Give its rows."
+        )
     return [float(it) for it in found]
 
 
@@ -56,6 +58,7 @@ def stored_camera(path: Path) -> Any:
         with expecting(path, "a 3 x 3 matrix of numbers"):
             return np.load(path, allow_pickle=False, mmap_mode="r").reshape(9).tolist()
     text = read_text(path).lstrip()
+    require(text, f"{path} is empty. Give a camera file.")
     if text.startswith(("%YAML:", "<")) or "!!opencv-matrix" in text:
         return _opencv(path, text if text.startswith(("%", "<")) else f"%YAML:1.0\n---\n{text}")
     if text.startswith("{") and path.suffix.lower() not in (".yaml", ".yml"):

@@ -73,7 +73,7 @@ def _surface_colour(prim: Any, path: Path) -> Any:
             files = (
                 UsdShade.Shader(source.GetPrim()).GetInput("file") if source.GetName().startswith("outputs:") else None
             )
-            value = next((it.Get() for it in files.GetValueProducingAttributes()), None) if files else source.Get()
+            value: Any = next((it.Get() for it in files.GetValueProducingAttributes()), None) if files else source.Get()
             if hasattr(value, "resolvedPath") and value.path:
                 asset = value.resolvedPath and Ar.GetResolver().OpenAsset(Ar.ResolvedPath(value.resolvedPath))
                 require(asset, f"{path} refers to {value.path}, which is not there. Put it there, or export a .usdz.")

@@ -12,9 +12,10 @@ import numpy as np
 
 from perception.console import say
 from perception.errors import require
+from perception.formats.cameras import write_camera
 from perception.formats.images import IMAGE_SUFFIXES, list_images, read_images, write_image
-from perception.formats.recordings import is_live, read_frames
-from perception.geometry.camera import cell_centres
+from perception.formats.recordings import is_live, is_recording, read_frames
+from perception.geometry.camera import Camera, cell_centres
 from perception.rig.regions import region_names, regions_of
 
 _BURST = 5  # Frames of a video, of which only the sharpest is a candidate.
@@ -60,7 +61,7 @@ def _sharp_frames(
     source: Path, size: tuple[int, int] | None, blurred: list[int]
 ) -> Iterator[tuple[_Candidate, np.ndarray]]:
     frames, recent = enumerate(read_frames(source, "Looking for sharp frames", size=size)), deque[float](maxlen=_RECENT)
-    while burst := list(itertools.islice(frames, 1 if source.is_dir() else _BURST)):
+    while burst := list(itertools.islice(frames, 1 if source.is_dir() and not is_recording(source) else _BURST)):
         sharp, number, rgb = max(((sharpness(rgb), at, rgb) for at, (_, rgb) in burst), key=lambda it: it[0])
         recent.append(sharp)
         if sharp < _BLURRED * np.median(recent):
@@ -91,8 +92,8 @@ def _missing(thumbnails: list[np.ndarray], wanted: int) -> list[str]:
     ]
 
 
-def capture_photos(source: Path, out: Path, count: int, size: tuple[int, int] | None = None) -> dict[str, Any]:
-    """Adds to the photos in `out` until there are `count`. A live camera is asked for `size`."""
+def capture_photos(source: Path, out: Path, count: int, camera: Camera | None = None) -> dict[str, Any]:
+    """Adds to the photos in `out` until there are `count`. The `camera`, if it is known, is stored with them."""
     require(not (source.is_dir() and out.resolve().is_relative_to(source.resolve())), f"Give --out outside {source}.")
     present = list_images(out) if any(it.suffix.lower() in IMAGE_SUFFIXES for it in out.rglob("[!.]*")) else []
     saved = [_thumbnail(rgb) for _, rgb in read_images(present)]
@@ -102,11 +103,13 @@ def capture_photos(source: Path, out: Path, count: int, size: tuple[int, int] | 
     candidates: list[_Candidate] = []
 
     def save(rgb: np.ndarray) -> None:
+        if camera and not (out / "camera.json").exists() and camera.has_shape_of(*rgb.shape[1::-1]):
+            write_camera(out / "camera.json", camera.resized(*rgb.shape[1::-1]))
         write_image(next(names), rgb)
         saved.append(_thumbnail(rgb))
 
     with suppress(*[KeyboardInterrupt] * live):
-        for candidate, rgb in _sharp_frames(source, size, blurred):
+        for candidate, rgb in _sharp_frames(source, (camera.width, camera.height) if camera else None, blurred):
             candidates.append(candidate)
             # A live scene is saved once it has come to rest, and so without the hand that changed it.
             settled = len(candidates) > 1 and _gap([candidates[-2].thumbnail], candidate.thumbnail) < _NEW

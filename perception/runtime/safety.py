@@ -95,6 +95,8 @@ class Guard:
         self._blind = not np.isfinite(positions).all()
         for name, degrees in readings.temperatures.items():
             if degrees > limits.temperature:
+                if name in names and self.joints.grips[list(names).index(name)]:  # Its grip is what heats it.
+                    self.targets, self._holding = None, False
                 self._halt(f"{name} is at {degrees:.0f} C, over the limit of {limits.temperature:g}. Let it cool.")
         for name, grips in zip(names, self.joints.grips, strict=True):
             strained = not grips and abs(readings.loads.get(name, 0)) > limits.load

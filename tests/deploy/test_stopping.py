@@ -82,6 +82,20 @@ def test_a_run_homes_acts_and_returns_to_where_it_began(arm, command, cell, sim2
     assert "is not empty" in mistake(*command)
 
 
+def test_at_a_terminal_it_waits_for_the_part_and_asks_how_it_went(arm, command, sim2real, monkeypatch, tmp_path):
+    keyboard, terminal = os.openpty()
+    keys = [(3, b"\n"), (8, b"Yes\n")]
+    arm.fault = lambda self: (
+        None if not keys or self.clock < keys[0][0] else os.write(keyboard, keys.pop(0)[1]) and None
+    )
+    with os.fdopen(terminal) as typed:
+        monkeypatch.setattr(sys, "stdin", typed)
+        assert "Put the part" in sim2real(*command, "--move", "--seconds", 0.3)
+    os.close(keyboard)
+    (attempt,) = outcomes(tmp_path)["attempts"]
+    assert (attempt["succeeded"], attempt["judged_by"]) == (True, "operator")
+
+
 def raising(error):
     raise error
 

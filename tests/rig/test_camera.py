@@ -1,11 +1,12 @@
 import json
 import re
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
 import pytest
 
-from perception.formats.cameras import read_camera
+from perception.formats.cameras import read_camera, write_camera
 from perception.formats.images import list_images, read_image, write_image
 from perception.formats.recordings import write_video
 from perception.geometry.poses import rigid, rotation_from_vector
@@ -83,3 +84,37 @@ def test_capture_keeps_one_sharp_photo_of_each_scene(sim2real, mistake, rng, tmp
     assert (tmp_path / "photos/000000.jpg").read_bytes() == first
     assert all(it in printed for it in ("4 more", "bottom left", "darker light"))
     assert "already has 5" in mistake(*command, "--count", 5)
+
+
+@pytest.fixture
+def live(monkeypatch):
+    """Makes camera 0 show these frames, and then Ctrl-C is pressed."""
+
+    def show(frames):
+        def read():
+            if not frames:
+                raise KeyboardInterrupt
+            return True, frames.pop(0)[..., ::-1]
+
+        capture = SimpleNamespace(read=read, get=lambda _: 0, release=lambda: None)
+        monkeypatch.setattr("perception.formats.recordings.open_capture", lambda *_: capture)
+
+    return show
+
+
+def test_a_live_calibration_says_what_to_do_next_and_ctrl_c_keeps_its_views(live, webcam, shoot, sim2real, tmp_path):
+    turns = [(0.5 * np.cos(it), 0.5 * np.sin(it), 0) for it in range(6)]
+    live([shoot(BOARD, held(webcam, (220 + 40 * at, 240), it)) for at, it in enumerate(turns) for _ in range(2)])
+    assert "View 6. Next: the board at the image's top left" in sim2real("rig", "camera", 0, "--rig", tmp_path)
+    assert len(list_images(tmp_path / "camera")) == 6
+    assert read_camera(tmp_path / "camera.json").fx == pytest.approx(webcam.fx, rel=0.02)
+
+
+def test_a_live_capture_waits_until_the_hand_has_gone(live, webcam, sim2real, rng, tmp_path):
+    desks = [cv2.resize(rng.integers(200, size=(6, 8, 3), dtype=np.uint8), (320, 240), None, 0, 0, 0) for _ in range(5)]
+    live([desks[number] for number in (0, 0, 1, 2, 3, 3, 3, 0, 0) for _ in range(5)])
+    write_camera(tmp_path / "camera.json", webcam)
+    sim2real("rig", "capture", 0, "--out", tmp_path / "photos", "--rig", tmp_path)
+    photos = [read_image(it).astype(int) for it in list_images(tmp_path / "photos")]
+    assert [np.abs(it - desks).mean(axis=(1, 2, 3)).argmin() for it in photos] == [0, 3]
+    assert read_camera(tmp_path / "photos/camera.json") == webcam.scaled(0.5)

@@ -4,13 +4,17 @@ import cv2
 import numpy as np
 import pytest
 
+from perception.deploy.posing import Poser
+from perception.deploy.session import Session
 from perception.errors import UserError
 from perception.formats.calibrations import read_calibration
 from perception.formats.cameras import write_camera
 from perception.geometry.poses import invert, orbit, rigid, rotation_from_vector, transform
 from perception.rig.board import Boards, Corners
-from perception.rig.board_views import save_view
+from perception.rig.board_views import read_views, save_view
 from perception.rig.handeye import BoardView, Linkage, Solution, fit_hand_eye
+from perception.runtime import CameraFrame, Driver, Limits, Readings
+from perception.runtime.safety import Guard, Joints
 
 BOARDS = Boards.of()
 OFFSETS = np.array([0, 0.05, -0.04, 0])
@@ -105,3 +109,34 @@ def test_a_few_views_with_a_knocked_board_do_no_harm(views):
     poses[:2] = poses[:2] @ rigid(rotation_from_vector(np.array([0.3, 0, 0.2])), np.array([0.02, 0, 0]))
     found = fit_hand_eye(make(readings, poses), true.linkage)[0]
     assert found.mount_from_camera == pytest.approx(true.mount_from_camera, abs=0.003)
+
+
+def test_an_arm_that_is_moved_by_hand_gives_one_view_of_each_pose_that_it_rests_in(
+    views, cell, webcam, shoot, tmp_path
+):
+    true, _, readings, poses = views
+    photos, names = [shoot(BOARDS.hand, it) for it in poses[:3]], cell.arm.joint_names
+
+    class Limp(Driver):
+        clock, write = 0.0, None
+
+        def read(self):
+            share = np.interp(self.clock, [2, 3, 5, 6], [0, 1, 1, 2])
+            return Readings(
+                {name: np.interp(share, range(3), it) for name, it in zip(names, readings[:3].T, strict=True)}
+            )
+
+        def frame(self):
+            return CameraFrame(photos[min(2, int(self.clock / 2.8))], "rgb", self.clock)
+
+        def now(self):
+            return self.clock
+
+        def wait(self, until):
+            self.clock = until
+
+    guard = Guard(Joints(names, cell.arm.limits + np.array([-1, 1]), cell.arm.units, np.zeros(4, bool)), {}, Limits())
+    Poser(Session(Limp(), guard, False, None, 0), true.linkage, webcam, tmp_path).by_hand(9)
+    assert np.array([it.readings for it in read_views(tmp_path, webcam, true.linkage)]) == pytest.approx(
+        readings[:3], abs=0.01
+    )

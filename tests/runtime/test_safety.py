@@ -70,6 +70,15 @@ def test_each_stop_comes_on_time_and_stays(readings, wanted, seconds, message):
         step(guard, 9, [0, 0.5])
 
 
+@pytest.mark.parametrize(("hot", "jaw"), [("lift", 0.4), ("jaw", 0.5)])
+def test_only_a_gripper_that_is_itself_hot_stops_squeezing(hot, jaw):
+    guard = Guard(JOINTS, {}, Limits())
+    step(guard, 0, [0, 0.4])
+    with pytest.raises(SafetyStop):
+        guard.sense(Readings(STILL, temperatures={hot: 70}), 0.1)
+    assert guard.hold()["jaw"] == pytest.approx(jaw)
+
+
 def test_a_stalled_gripper_and_a_brief_strain_stop_nothing():
     guard = Guard(JOINTS, {}, Limits())
     for number in range(60):
