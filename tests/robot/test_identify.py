@@ -50,10 +50,13 @@ def test_an_arms_known_parameters_come_back_and_reach_training(sim2real, mistake
     assert "may be a recording" in mistake("identify", "--signals", logs)
     assert "--robot" in mistake("identify", logs)
     assert "Choose among chirp" in mistake("identify", logs, "--robot", robot, "--holdout", "sweep")
+    out.mkdir()
+    (out / "robot.xml").write_text("an earlier fit")
     sim2real("identify", logs, "--robot", robot, "--holdout", "chirp", "--out", out, "--json", tmp_path / "j")
     found = json.loads((tmp_path / "j").read_text())
     assert found["holdout_rmse"] < 0.002 < 0.05 < found["ideal_servo_rmse"]
     assert not found["residual"]
+    assert (out / "robot.1.xml").read_text() == "an earlier fit"
     written = read_servos(read_robot(out / "robot.xml")[1], plant.joints)[0]
     for at, joint in enumerate(plant.joints):
         for key, fitted in found["joints"][joint].items():

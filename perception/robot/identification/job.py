@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from perception.console import say
 from perception.errors import require
 from perception.formats.configs import write_yaml
-from perception.formats.files import locked
+from perception.formats.files import locked, set_aside
 from perception.formats.images import write_figure
 from perception.formats.joint_logs import UNNAMED, JointLog, read_joint_logs
 from perception.formats.robots import read_robot, write_robot
@@ -127,6 +127,8 @@ def identify(
         if helped < _RESIDUAL_GAIN * plain:
             residual = weights
         replays = [it.replay(settings, None if residual is None else residual[None])[0] for it in (fitted, held)]
+        for name in ("robot.xml", "policy.yaml", "fit.png"):
+            set_aside(out / name)
         _write_model(out, spec, robot, plant, fit, residual)
         write_figure(out / "fit.png", _figure([(fitted, replays[0], ""), (held, replays[1], ", held out")]))
     return {
