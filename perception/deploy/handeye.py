@@ -45,7 +45,10 @@ def _showing_pose(cell: Cell, board: Board) -> np.ndarray:
         return cell.home
     arm, place = cell.arm, np.append(cell.region.mean(axis=0), cell.table + _LIFT * board.size[0])
     joints, miss, _ = arm.solve(place, downwards=True)
-    return np.where(np.arange(len(joints)) < len(arm.chain.axes), joints, cell.home) if miss < 0.02 else cell.home
+    # A joint that hardly moves the tool, such as a wrist's roll or the gripper, stays at home.
+    shifts = arm.chain.pose(np.where(np.eye(len(joints)), cell.home, joints)) - arm.chain.pose(joints[None])
+    idle = (np.linalg.norm(shifts[:, :3, 2:], axis=1) < (0.05, 0.03)).all(axis=1)
+    return np.where(idle, cell.home, joints) if miss < 0.02 else cell.home
 
 
 def _take_views(

@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from perception.deploy.simulated import SimulatedDriver
 from perception.evaluate.stored_policy import StoredPolicy
-from perception.formats.calibrations import Calibration, read_calibration, write_calibration
+from perception.formats.calibrations import read_calibration, write_calibration
 from perception.formats.joint_logs import read_joint_logs
 from perception.geometry.poses import invert, transform
 
@@ -18,12 +19,15 @@ def calibrate_and_deploy(policy, sim2real, mistake):
     assert "does not move without it" in mistake("deploy", *arm)
     sim2real("rig", "handeye", *arm, "--camera", "camera.json", "--square-mm", 45, "--views", 16)
     sim2real("deploy", *arm, "--attempts", 3, "--out", "calibrated", "--json", "calibrated.json")
-    cell = StoredPolicy(policy).cell
-    write_calibration(policy.parent / "planned/calibration.json", Calibration(cell.camera, cell.mount_from_camera))
+    cell, found = StoredPolicy(policy).cell, read_calibration(policy.parent / "rig/calibration.json")
+    assert np.abs(found.quality["first_view"] - cell.home).max() < 1.5
+    write_calibration(
+        policy.parent / "planned/calibration.json", replace(found, mount_from_camera=cell.mount_from_camera)
+    )
     sim2real("deploy", *arm, "--rig", policy.parent / "planned", "--json", "planned.json")
     calibrated, guessed = (json.loads((policy.parent / f"{it}.json").read_text()) for it in ("calibrated", "planned"))
     assert any(it["succeeded"] for it in calibrated["attempts"])  # The encoder is a weak one, and sometimes misses.
-    assert guessed["attempts"][0]["miss_m"] > 0.04
+    assert guessed["attempts"][0]["miss_m"] > min(it["miss_m"] for it in calibrated["attempts"]) + 0.01
     assert len(read_joint_logs(policy.parent / "calibrated/logs")) == 3
     return arm
 
