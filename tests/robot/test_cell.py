@@ -72,12 +72,12 @@ def test_a_script_that_foresees_does_not_ring_when_its_commands_are_late(cell, r
     task, ringing = Reach(), {}
     late = plan_cell(stiff, task, cell.mesh, checks=False)
     for foresees in (False, True):
-        world, speeds = Environment(late, task, 8, rng), []
-        for _ in range(40):
+        world, targets = Environment(late, task, 8, rng), []
+        for _ in range(100):
             world.step(world.joints + task.script(world, foresees) * task.longest_steps(late.arm))
-            speeds.append(world.joint_speeds)
-        ringing[foresees] = np.abs(np.diff(speeds[-15:], axis=0)).mean()
-    assert ringing[True] < ringing[False] / 2
+            targets.append(world.commanded.copy())
+        ringing[foresees] = np.abs(np.diff(targets[-30:], axis=0)).mean()
+    assert ringing[True] < ringing[False] / 10
 
 
 def test_a_urdf_with_slides_mimic_fingers_and_no_servos_lifts(gantry, cube):
