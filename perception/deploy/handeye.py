@@ -9,7 +9,7 @@ import numpy as np
 
 from perception.deploy.drivers import open_driver
 from perception.deploy.job import Connection, policy_file
-from perception.deploy.posing import Poser
+from perception.deploy.posing import CAMERA_DELAY, Poser
 from perception.deploy.session import Session
 from perception.errors import require
 from perception.evaluate.stored_policy import StoredPolicy
@@ -70,12 +70,12 @@ def _take_views(
             session.glide(cell.home)
         if not linkage.carries_camera and not (folder / TABLE).exists():
             session.arrange("board on table", boards.table)
-            rgb = session.fresh_frame(0.25).rgb
+            rgb = session.fresh_frame(CAMERA_DELAY).rgb
             while (
                 not boards.table.find(rgb)
                 and session.answer("It is not seen. Move it and press Enter, or s to skip.") == ""
             ):
-                rgb = session.fresh_frame(0.25).rgb
+                rgb = session.fresh_frame(CAMERA_DELAY).rgb
             save_view(folder / TABLE, rgb)
         if session.moves:
             session.glide(showing := _showing_pose(cell, linkage.board))

@@ -13,7 +13,8 @@ from perception.rig.board import tilt
 from perception.rig.board_views import save_view
 from perception.rig.handeye import FEWEST_VIEWS, BoardView, Linkage, Solution, solve
 
-_CAMERA_DELAY = 0.25  # Seconds, of the slowest camera that is allowed for.
+CAMERA_DELAY = 0.25
+"""Seconds, of the slowest camera that is allowed for."""
 _STILL, _NEW = 0.01, 0.15  # Radians.
 _TIMID, _BOLD = 0.22, 0.7  # Radians from the first pose: until the camera's place is roughly known, and after that.
 _CANDIDATES = 400
@@ -31,7 +32,7 @@ class Poser:
     def _take(self) -> bool:
         """Keeps a view if the board shows, and the arm was still."""
         session, linkage, before = self._session, self._linkage, self._session.positions()
-        frame, readings = session.fresh_frame(_CAMERA_DELAY), session.positions()
+        frame, readings = session.fresh_frame(CAMERA_DELAY), session.positions()
         corners = linkage.board.find(frame.rgb)
         if corners is None or np.abs((readings - before) / linkage.units).max() > _STILL:
             return False
