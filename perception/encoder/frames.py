@@ -18,8 +18,8 @@ def cut_views(frame: Tensor, camera: Tensor, views: Tensor, rows: Tensor, column
     Each pixel is the mean of 2 x 2 bilinear samples, which keeps reduced views from aliasing.
     """
     fx, fy, cx, cy, k1, k2, p1, p2, k3 = camera.unbind()
-    quarter = rows.new_tensor([-0.25, 0.25])
-    down, across = (rows[:, None] + quarter).reshape(-1, 1), (columns[:, None] + quarter).reshape(1, -1)
+    down, across = (torch.cat([it[:1] - 1, it, it[-1:] + 1]) for it in (rows, columns))
+    down = down[:, None]
     x, y, z = (row[:, 0] * across + row[:, 1] * down + row[:, 2] for row in views[..., None, None].unbind(1))
     z = z.clamp(min=1e-6)
     x, y = (x / z).clamp(-50, 50), (y / z).clamp(-50, 50)
@@ -28,10 +28,14 @@ def cut_views(frame: Tensor, camera: Tensor, views: Tensor, rows: Tensor, column
     u = fx * (x * radial + 2 * p1 * x * y + p2 * (square + 2 * x * x)) + cx
     v = fy * (y * radial + 2 * p2 * x * y + p1 * (square + 2 * y * y)) + cy
     grid = torch.stack([(2 * u + 1) / frame.shape[1] - 1, (2 * v + 1) / frame.shape[0] - 1], dim=-1).clamp(-2, 2)
+    # A lens is smooth, so the samples' places follow from the neighbouring pixels', for a quarter of the arithmetic.
+    middle = grid[:, 1:-1, 1:-1]
+    falling, rising = (grid[:, 2:, 2:] - grid[:, :-2, :-2]) / 8, (grid[:, :-2, 2:] - grid[:, 2:, :-2]) / 8
     # The views are stacked as one tall grid, so that the frame is not copied for each.
-    tall = grid.reshape(1, -1, grid.shape[2], 2)
+    tall = torch.cat([middle + falling, middle - falling, middle + rising, middle - rising])
+    tall = tall.reshape(1, -1, columns.shape[0], 2)
     samples = functional.grid_sample(frame.permute(2, 0, 1)[None].float(), tall, align_corners=False)
-    pixels = functional.avg_pool2d(samples, 2).reshape(frame.shape[2], views.shape[0], rows.shape[0], columns.shape[0])
+    pixels = samples.reshape(frame.shape[2], 4, views.shape[0], rows.shape[0], columns.shape[0]).sum(dim=1) / 4
     return pixels.transpose(0, 1)
 
 

@@ -168,8 +168,8 @@ class Encoder(nn.Module):
         lengths = self.points.square().sum(dim=-1)
         gaps = lengths[:, None] + lengths - 2 * self.points @ self.points.T
         near = chances * (gaps < (2.6 * self.spacing) ** 2).float()[chances.argmax(dim=-1)]
-        certainty = near.sum(dim=-1)
-        return near @ self.anchors / certainty[..., None], certainty
+        sums = near @ functional.pad(self.anchors, (0, 1), value=1.0)
+        return sums[..., :3] / sums[..., 3:], sums[..., 3]
 
     def maps(self, images: Tensor) -> tuple[Tensor, ...]:
         """The fields of `runtime.maps.Maps`, batched."""
