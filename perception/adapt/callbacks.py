@@ -8,7 +8,7 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 
 from perception.console import Progress
-from perception.formats.files import atomic
+from perception.formats.checkpoints import resumable
 
 SECONDS_BETWEEN_SAVES = 60
 
@@ -53,6 +53,6 @@ class SaveLast(Callback):
     def _save(self, trainer: Trainer) -> None:
         path = last_checkpoint(trainer.default_root_dir)
         # Lightning writes to the system's temporary folder and then copies, which a kill can cut short.
-        with atomic(path) if trainer.is_global_zero else nullcontext(path) as partial:
+        with resumable(path) if trainer.is_global_zero else nullcontext(path) as partial:
             trainer.save_checkpoint(partial, weights_only=False)
         self._saved_at = time.monotonic()

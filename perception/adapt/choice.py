@@ -1,6 +1,5 @@
 """Picks the weights to use, by the label-free score on photos that training did not see."""
 
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,15 @@ from perception.adapt.score import photo_scores
 from perception.console import say
 from perception.encoder.frames import torch_locator
 from perception.encoder.network import Encoder
-from perception.formats.checkpoints import FORMAT_VERSION, read_checkpoint, stamp, write_checkpoint
-from perception.formats.files import atomic, write_json
+from perception.formats.checkpoints import (
+    FORMAT_VERSION,
+    copy_checkpoint,
+    is_whole,
+    read_checkpoint,
+    stamp,
+    write_checkpoint,
+)
+from perception.formats.files import expecting, read_json, set_aside, write_json
 
 BEST, CHOICE = "best.ckpt", "choice.json"
 _STANDARD_ERRORS = 2.0
@@ -31,6 +37,23 @@ def clearly_worse(scores: np.ndarray, rival: np.ndarray) -> bool:
 def choose(scores: Sequence[np.ndarray]) -> int:
     """The latest that is not clearly worse than another. A few photos cannot tell close ones apart; training can."""
     return max(at for at, own in enumerate(scores) if not any(clearly_worse(own, rival) for rival in scores))
+
+
+def candidate_path(folder: Path, step: int) -> Path:
+    return folder / "candidates" / f"step-{step:09d}.ckpt"
+
+
+def restore_best(folder: Path, last: Path) -> None:
+    """Of a finished training whose best.ckpt is missing or damaged. `last` is the checkpoint that it ended with."""
+    if (best := folder / BEST).is_file() and is_whole(best):
+        return
+    with expecting(folder / CHOICE, "what `fit` wrote"):
+        rows = read_json(folder / CHOICE)["candidates"] if (folder / CHOICE).is_file() else []
+        chosen = [candidate_path(folder, row["step"]) for row in rows if row["chosen"]]
+    source = next((it for it in chosen if it.is_file() and is_whole(it)), last)
+    say(f"{best} is missing or damaged, so {source} takes its place.")
+    set_aside(best)
+    copy_checkpoint(source, best)
 
 
 class ChooseBest(Callback):
@@ -69,12 +92,16 @@ class ChooseBest(Callback):
             "photo_scores": photo_scores(torch_locator(encoder), data.scoring_photos).tolist(),
             "photos": data.photos_checksum,
         }
-        write_checkpoint(folder / "candidates" / f"step-{step:09d}.ckpt", stamp("encoder") | content)
-        stored = {path: read_checkpoint(path) for path in self._candidates(trainer)}
+        write_checkpoint(candidate_path(folder, step), stamp("encoder") | content)
+        stored = {}
+        for path in self._candidates(trainer):
+            if is_whole(path):
+                stored[path] = read_checkpoint(path)
+            else:
+                say(f"{path} is damaged, and is no longer a candidate.")
         rivals = {path: one for path, one in stored.items() if one["photos"] == data.photos_checksum}
         chosen = list(rivals)[choose([np.array(one["photo_scores"]) for one in rivals.values()])]
-        with atomic(folder / BEST) as partial:
-            shutil.copyfile(chosen, partial)
+        copy_checkpoint(chosen, folder / BEST)
         rows = [
             {
                 "step": one["global_step"],

@@ -14,7 +14,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from perception.adapt.callbacks import SaveLast, StepProgress, last_checkpoint
-from perception.adapt.choice import ChooseBest
+from perception.adapt.choice import ChooseBest, restore_best
 from perception.adapt.data import EncoderData
 from perception.adapt.guard import Guard
 from perception.adapt.module import EncoderModule
@@ -22,7 +22,7 @@ from perception.adapt.processes import on_loopback
 from perception.console import quiet, say
 from perception.errors import UserError, require
 from perception.formats import configs
-from perception.formats.checkpoints import read_checkpoint
+from perception.formats.checkpoints import mend, read_checkpoint
 from perception.formats.files import check_version, locked
 from perception.machine import cores, keep_freed_memory
 
@@ -124,6 +124,8 @@ class _Command(LightningCLI):
         }
         with locked(folder / f".rank{trainer.global_rank}" if trainer.global_rank else folder):
             checkpoint = self._checkpoint(ckpt_path)
+            if trainer.is_global_zero:
+                mend(last_checkpoint(folder))
             if ckpt_path or checkpoint.exists():
                 model.stored = read_checkpoint(checkpoint, "encoder")
                 require(
@@ -133,6 +135,8 @@ class _Command(LightningCLI):
                 self._check_resumable(checkpoint, model.stored["settings"], named=bool(ckpt_path))
                 step = model.stored["global_step"]
                 if step >= trainer.max_steps:
+                    if trainer.is_global_zero:
+                        restore_best(folder, checkpoint)
                     say(f"{checkpoint} is already at step {step}. Raise --trainer.max_steps to train on.")
                     return
                 say(f"Resuming {checkpoint} at step {step}.")

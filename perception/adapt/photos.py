@@ -27,6 +27,8 @@ class Photo:
     rgb: np.ndarray
     camera: Camera
     depth: np.ndarray | None = None
+    name: str = ""
+    """Its path within the folder."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ def find_camera(folder: Path, camera: Path | None) -> Camera | None:
 
 def load_photos(folder: Path, camera: Camera | None, most: int, depths: DepthFiles | None = None) -> list[Photo]:
     """Up to `most` photos, evenly spread through the folder."""
+    folder = photo_folder(folder)
     paths, photos = list_photos(folder), []
     chosen = np.unique(np.linspace(0, len(paths) - 1, min(most, len(paths))).round().astype(int))
     lenses = camera and Lenses(camera, paths)
@@ -76,7 +79,7 @@ def load_photos(folder: Path, camera: Camera | None, most: int, depths: DepthFil
             rgb = cv2.resize(rgb, (lens.width, lens.height), interpolation=cv2.INTER_AREA)
             if depth is not None:
                 depth = cv2.resize(depth, (lens.width, lens.height), interpolation=cv2.INTER_NEAREST_EXACT)
-        photos.append(Photo(rgb, lens, depth))
+        photos.append(Photo(rgb, lens, depth, path.relative_to(folder).as_posix()))
     return photos
 
 

@@ -14,7 +14,7 @@ from perception.console import Progress
 from perception.encoder.augment import to_float
 from perception.encoder.network import Encoder
 from perception.encoder.targets import supervised_losses
-from perception.formats.checkpoints import read_checkpoint, stamp, write_checkpoint
+from perception.formats.checkpoints import mend, read_checkpoint, stamp, write_checkpoint
 
 _THERE_AND_BACK, _BACK_AND_THERE = 5.0, 0.5  # A render has less in it than a photo, so only its cycle can close.
 _VARIETY = 10.0  # A briefly trained painter would otherwise ignore its noise, and paint one background.
@@ -124,6 +124,7 @@ def train_translator(
     sides = translator.painters, translator.critics
     optimizers = [torch.optim.Adam(side.parameters(), _RATE, betas=(0.5, 0.99)) for side in sides]
     done, saved_at = 0, time.monotonic()
+    mend(path)
     if path.exists():
         stored = read_checkpoint(path, "translator")
         done = stored["steps"]
@@ -142,6 +143,6 @@ def train_translator(
             progress.update(number + 1)
             if number + 1 == steps or time.monotonic() - saved_at > callbacks.SECONDS_BETWEEN_SAVES:
                 states = [translator.state_dict(), *(optimizer.state_dict() for optimizer in optimizers)]
-                write_checkpoint(path, stamp("translator") | {"steps": number + 1, "states": states})
+                write_checkpoint(path, stamp("translator") | {"steps": number + 1, "states": states}, spare=True)
                 saved_at = time.monotonic()
     return translator.requires_grad_(False)

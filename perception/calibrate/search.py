@@ -19,7 +19,7 @@ from perception.encoder.augment import AugmentConfig
 from perception.errors import require
 from perception.evaluate.features import open_locator
 from perception.formats.configs import changed, merged, plain, write_yaml
-from perception.formats.files import fingerprint, locked, visible_entries
+from perception.formats.files import fingerprint, locked, visible_entries, write_bytes
 from perception.formats.images import write_image
 from perception.geometry.drawing import contact_sheet, draw_caption
 from perception.geometry.views import cut_view
@@ -73,6 +73,9 @@ def _open_study(out: Path, name: str) -> optuna.Study:
         f"{out} holds other files. Give an empty or new folder with --out.",
     )
     optuna.logging.set_verbosity(optuna.logging.WARNING)
+    if (out / _JOURNAL).is_file():  # A kill or a full disk can leave half a line, which would spoil the next.
+        journal = (out / _JOURNAL).read_bytes()
+        write_bytes(out / _JOURNAL, journal[: journal.rfind(b"\n") + 1])
     storage = JournalStorage(JournalFileBackend(str(out / _JOURNAL)))
     require(
         set(optuna.get_all_study_names(storage)) <= {name},

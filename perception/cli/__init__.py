@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from perception import __version__
 from perception.cli import data, hardware, models, project, robots
-from perception.errors import UserError
+from perception.errors import DISK_FULL, UserError
 
 _LIGHTNING_COMMANDS = {
     "fit": "Train an encoder and adapt it to the photos",
@@ -66,7 +66,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except OSError as error:
         if error.errno is None:
             raise
-        print(f"error: {error}. Check the path, its permissions and the free space.", file=sys.stderr)
+        full = f"There is no room for {error.filename or 'a file'} ({error.strerror}). Finished work is kept: free "
+        full += "some space, and give the same command again."
+        other = f"{error}. Check the path and its permissions."
+        print(f"error: {full if error.errno in DISK_FULL else other}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         print("Stopped. Finished work is kept.", file=sys.stderr)

@@ -80,10 +80,11 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def report(options: argparse.Namespace, lines: list[str], figures: dict[str, Any]) -> None:
-    from perception.formats.files import write_json
+    from perception.formats.files import announce_replacing, write_json
 
     print("\n".join(lines))
     if options.json:
+        announce_replacing(options.json)
         write_json(options.json, {"format_version": 1, **figures})
 
 

@@ -1,4 +1,4 @@
-"""demo, run, init and doctor."""
+"""demo, run, report, init and doctor."""
 
 import sys
 from argparse import Namespace
@@ -30,12 +30,28 @@ def _run(options: Namespace) -> None:
     if not options.is_demo:
         for flag, value in (("--mesh", config.render.mesh), ("--real", config.real), ("--out", options.out)):
             require(value, f"{flag} is missing. A run needs --mesh, --real, --camera and --out; `demo` needs none.")
-    from perception.evaluate.summary import describe_run
     from perception.pipeline.run import run_pipeline
 
     metrics = run_pipeline(config, options.out, options.started)
     models = "encoder.onnx and policy.onnx are" if "policy" in metrics else "encoder.onnx is"
-    print("", *describe_run(metrics), f"{models} in {options.out}. Open {options.out / 'report.html'}.", sep="\n")
+    _conclude(options.out, metrics, f"{models} in {options.out}. ")
+
+
+def _conclude(run: Path, metrics: dict[str, Any], lead: str = "") -> None:
+    from perception.evaluate.summary import describe_run
+    from perception.report.page import verdict_on
+
+    verdict = verdict_on(run, metrics)
+    print("", *describe_run(metrics), "", verdict.headline, *(f"- {step}" for step in verdict.steps), sep="\n")
+    print(f"{lead}Open {run / 'report.html'}.")
+
+
+def _report(options: Namespace) -> None:
+    from perception.pipeline.review import review_run
+
+    _conclude(
+        options.run, review_run(options.run, options.scene, options.object_id, options.deployment, options.features)
+    )
 
 
 def _init(options: Namespace) -> None:
@@ -70,6 +86,15 @@ def add_commands(commands: Any) -> None:
         parser.add_argument("--task", help="the policy to train: reach, lift or none (default: reach)")
         shared.add_cell(parser)
         shared.add_config(parser)
+
+    report = shared.add_command(commands, "report", "Add real results to a finished run's report.html", _report)
+    report.add_argument("run", type=Path, metavar="RUN")
+    report.add_argument("--scene", type=Path, help="a labelled BOP scene, to score the encoder on")
+    report.add_argument("--object-id", type=int, help="the part's id in that scene (default: the encoder's)")
+    report.add_argument(
+        "--deployment", type=Path, nargs="+", default=[], metavar="DIR", help="from `deploy` (default: RUN/deploy/*)"
+    )
+    report.add_argument("--features", help="measure the photos' gap again with these, as `gap` does: inception for FID")
 
     init = shared.add_command(commands, "init", "Write editable configs; files that exist are kept", _init)
     init.add_argument("folder", type=Path, nargs="?", default=Path(), metavar="DIR")

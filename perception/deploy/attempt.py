@@ -26,6 +26,7 @@ class Attempt:
         self._latencies: list[float] = []
         self._holds: Counter[str] = Counter()
         self._joints: list[np.ndarray] = []
+        self._first_pose: np.ndarray | None = None
         self._verdict: dict[str, Any] = {"succeeded": None}
         self.gave_up: str | None = None
 
@@ -64,6 +65,7 @@ class Attempt:
             self._holds[pilot.holding] += 1
         elif pilot.guard.positions is not None:
             self._joints.append(pilot.guard.positions)
+            self._first_pose = pilot.controller.base_from_part if self._first_pose is None else self._first_pose
 
     def _status(self, targets: dict[str, float]) -> str:
         pilot, pose, positions = self._pilot, self._pilot.controller.base_from_part, self._pilot.guard.positions
@@ -105,6 +107,7 @@ class Attempt:
             "tracked_frames": self._watcher.tracked,
             "median_latency_s": latency[0],
             "latency_95_s": latency[1],
+            "first_base_from_part": None if self._first_pose is None else self._first_pose.tolist(),
             "base_from_part": None if pose is None else pose.tolist(),
             "joint_path": joints.round(5).tolist(),
             "tool_path": tool and tool.pose(joints)[:, :3, 3].round(5).tolist(),

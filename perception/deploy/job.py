@@ -16,13 +16,13 @@ from perception.deploy.session import Session
 from perception.errors import UserError, require
 from perception.formats.calibrations import Calibration, read_calibration, write_calibration
 from perception.formats.cameras import camera_from_values, read_camera
-from perception.formats.files import visible_entries, write_json
+from perception.formats.files import sha256, visible_entries, write_json
 from perception.formats.models import open_model, own_encoder
+from perception.formats.outcomes import FORMAT_VERSION, OUTCOMES
 from perception.rig.folder import Rig
 from perception.runtime.pilot import Pilot
 from perception.runtime.safety import Limits
 
-OUTCOMES = "outcomes.json"
 _DRY_SECONDS = 10.0
 
 
@@ -139,7 +139,8 @@ def deploy(
     pilot = Pilot(encoder or own_encoder(policy, metadata), policy, calibration, limits)
     played, home = signals and read_signals(signals, pilot.guard.joints), np.array(metadata["home"])
     table, driver = _table_height(calibration, metadata), open_driver(connection.driver, connection.options, policy)
-    record: dict[str, Any] = {"format_version": 1, "folder": str(out), "task": metadata["task"], "attempts": []}
+    record: dict[str, Any] = {"format_version": FORMAT_VERSION, "folder": str(out), "attempts": []}
+    record |= {"task": metadata["task"], "policy_sha256": sha256(policy)}
     record |= {"driver": connection.driver, "simulated": driver.simulated, "moved": moves, "stopped": None}
     record |= {"camera_delay_s": calibration.camera_delay, "signals": [it.name for it in played or []]}
     record["trained_latency_s"] = metadata.get("ranges", {}).get("camera_delay", [0, 0])[1]

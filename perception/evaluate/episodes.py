@@ -1,6 +1,6 @@
 """Scores policy.onnx in simulation, with rendered frames and encoder.onnx in the loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from perception.evaluate.stored_policy import StoredPolicy, summarize
 from perception.formats.images import write_image
 from perception.formats.recordings import write_video
 from perception.geometry.drawing import contact_sheet, draw_caption
+from perception.geometry.support import lay_on
 from perception.robot.dynamics import NOMINAL
 from perception.robot.environment import Environment
 from perception.robot.episodes import Outcome
@@ -90,6 +91,23 @@ class _Take:
         seen = zip(self.frames[:3], self.sightings, strict=False)
         pictures = [*(overlay(rgb, cell.camera, cell.part, sighting.estimate) for rgb, sighting in seen), last]
         return contact_sheet(pictures, len(pictures), cell.camera.width, cell.camera.height)
+
+
+def tool_paths(policy: StoredPolicy, poses: Sequence[np.ndarray], seed: int) -> list[np.ndarray]:
+    """For each `base_from_part`, the tool's places (T, 3) in the base frame, from when the part is first seen."""
+    controller, rng = policy.controller(None), np.random.default_rng([seed, 12])
+    stage, player = Stage(policy.cell, None, rng), Player(policy, controller, rng)
+    paths: list[list[np.ndarray]] = []
+
+    def note(_: int) -> None:
+        if controller.base_from_part is not None:
+            paths[-1].append(player.world.base_from_tool[0, :3, 3].copy())
+
+    for index, seen in track(enumerate(poses), "Running twins", len(poses)):
+        pose = lay_on(np.array([0, 0, 1, -policy.cell.table]), policy.cell.part, seen)
+        paths.append([])
+        player.play(pose, _Take(stage, player.world, controller, pose, [seed, 13, index]).look, note)
+    return [np.reshape(path, (-1, 3)) for path in paths]
 
 
 def score_policy(

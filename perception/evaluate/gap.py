@@ -15,6 +15,7 @@ from perception.formats.dataset import Dataset, is_dataset
 from perception.formats.images import list_images, read_images
 from perception.formats.recordings import photo_folder
 from perception.metrics.distances import frechet, kid, mmd_test
+from perception.metrics.transfer import reality_gap_index
 
 MIN_IMAGES = 4
 """The floor splits a set in two, and each half needs a covariance."""
@@ -57,6 +58,7 @@ def compare(a: np.ndarray, b: np.ndarray, features: str, rng: np.random.Generato
     result = {"features": features, "n_a": len(a), "n_b": len(b), **_distances(a, b, rng)}
     return result | {
         "fid": result["frechet"] if features == "inception" else None,
+        "reality_gap_index": reality_gap_index(a, b),
         "matched": {"n": half, **_distances(a[:half], b[:half], rng)},
         "floor": {"n": half, **_distances(b[half : 2 * half], b[:half], rng)},
     }

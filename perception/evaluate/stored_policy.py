@@ -33,10 +33,14 @@ class StoredPolicy:
         return Controller(encoder, self.path, self.cell.camera, self.cell.mount_from_camera)
 
 
-def summarize(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    test = binomtest(sum(outcome.succeeded for outcome in outcomes), len(outcomes))
+def success_rate(succeeded: Sequence[bool]) -> dict[str, Any]:
+    test = binomtest(sum(succeeded), len(succeeded))
     return {
         "success_percent": float(100 * test.statistic),
         "interval_95": [float(100 * bound) for bound in test.proportion_ci(method="wilson")],
-        "median_distance_m": float(np.median([outcome.miss for outcome in outcomes])),
     }
+
+
+def summarize(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    median = float(np.median([outcome.miss for outcome in outcomes]))
+    return success_rate([outcome.succeeded for outcome in outcomes]) | {"median_distance_m": median}

@@ -27,7 +27,7 @@ def _share(scores: dict[str, Any], count: int, of: str) -> str:
     )
 
 
-def _breaking_points(sweep: dict[str, Any]) -> list[str]:
+def breaking_points(sweep: dict[str, Any]) -> list[str]:
     points = [
         f"{name} {words} to {curve[key]:.3g}"
         for name, curve in sweep["parameters"].items()
@@ -49,7 +49,7 @@ def describe_policy(scores: dict[str, Any]) -> list[str]:
         f"In simulation, through the stand-in camera{dynamics}, "
         f"{scores['task']} {aim} in {_share(scores, scores['episodes'], 'episodes')}.",
         f"With frames from other episodes: {scores['with_other_episodes_frames']['success_percent']:.0f}%.",
-        *(_breaking_points(scores["sweep"]) if "sweep" in scores else []),
+        *(breaking_points(scores["sweep"]) if "sweep" in scores else []),
     ]
 
 
@@ -93,6 +93,20 @@ def gap_table(gap: dict[str, Any]) -> list[list[str]]:
     return rows
 
 
+def adaptation_table(stages: dict[str, Any]) -> list[list[str]]:
+    """From the gaps `before` adaptation, if there is one, and `after` it."""
+    rows = [["", "Fréchet", "Its floor", "KID", "MMD", "p", "Reality-gap index"]]
+    for stage, gap in stages.items():
+        matched, title = gap["matched"], f"{stage.capitalize()} adaptation" if len(stages) > 1 else "The encoder"
+        figures = [
+            matched["frechet"],
+            gap["floor"]["frechet"],
+            *(matched[key] for key in ("kid", "mmd", "mmd_p_value")),
+        ]
+        rows.append([title, *("none" if it is None else f"{it:.3g}" for it in [*figures, gap["reality_gap_index"]])])
+    return rows
+
+
 def describe_training(training: dict[str, Any]) -> list[str]:
     first, last = training["candidates"][0], training["candidates"][-1]
     chosen = next(candidate for candidate in training["candidates"] if candidate["chosen"])
@@ -113,19 +127,27 @@ def describe_training(training: dict[str, Any]) -> list[str]:
 
 def describe_run(metrics: dict[str, Any]) -> list[str]:
     photos = metrics["photos"]
-    simulated = "stand_in_scene" in metrics
-    lines = ["The camera in this run is a simulated stand-in. No figure here is from real photos."] * simulated
+    simulated = photos["source"] != "camera"
+    lines = ["This run's photos are from a simulated stand-in, and not from a real camera."] * simulated
     lines += describe_training(metrics["training"])
     lines.append(
         f"The encoder reports the part in {photos['found']} of {photos['count']} unlabelled photos "
         f"(median confidence {photos['median_confidence']:.2f})."
     )
-    if simulated:
-        first, *rest = describe_scene(metrics["stand_in_scene"])
-        lines += [f"On other, labelled stand-in frames: {first[0].lower()}{first[1:]}", *rest]
-    else:
-        lines.append("That is not accuracy: check the outlines in the report, or `sim2real evaluate` a labelled scene.")
-    return lines + (describe_policy(metrics["policy"]) if "policy" in metrics else [])
+    if not simulated and "labelled_scene" not in metrics:
+        lines[-1] += " That is not accuracy."
+    for key, which in (("labelled_scene", "the labelled scene"), ("stand_in_scene", "labelled, simulated frames")):
+        if key in metrics:
+            first, *rest = describe_scene(metrics[key])
+            lines.append(" ".join([f"On {which}: {first[0].lower()}{first[1:]}", *rest]))
+    lines += describe_policy(metrics["policy"]) if "policy" in metrics else []
+    if (arm := metrics.get("deployment")) and arm["judged"]:
+        low, high = arm["interval_95"]
+        lines.append(
+            f"Deployed on {'the simulated' if arm['simulated'] else 'your'} arm: {arm['success_percent']:.0f}% of "
+            f"{arm['judged']} attempts (95% interval {low:.0f} to {high:.0f})."
+        )
+    return lines
 
 
 def describe_quantization(cost: dict[str, Any]) -> list[str]:

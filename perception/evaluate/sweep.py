@@ -82,7 +82,7 @@ def sweep_policy(path: Path, episodes: int, seed: int, picture: Path | None = No
 def _figure(sweep: dict[str, Any]) -> Figure:
     figure, each = panels(len(sweep["parameters"]))
     for axes, (name, curve) in zip(each, sweep["parameters"].items(), strict=True):
-        axes.axvspan(*curve["range"], alpha=0.15)
+        axes.axvspan(*curve["range"], color="tab:blue", alpha=0.15, linewidth=5)  # The edge shows a single value.
         broken = curve["breaks_below"] is not None or curve["breaks_above"] is not None
         axes.plot(curve["values"], curve["success_percent"], marker=".", color="tab:red" if broken else "tab:blue")
         axes.set(title=name, ylim=(-2, 102))

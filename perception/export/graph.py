@@ -72,6 +72,6 @@ def write_graph(
     for node in model.graph.node:
         del node.metadata_props[:]  # Stack traces, with the paths of the machine that exported.
     onnx.helper.set_model_props(model, metadata)
-    with atomic(path) as partial:
+    with atomic(path, keep_earlier=True) as partial:
         partial.write_bytes(model.SerializeToString())
         return check_file(partial, module, cases, outputs, mismatch)

@@ -108,6 +108,6 @@ def quantize_encoder(source: Path, out: Path, real: Path, camera: Path | None) -
     model = _quantized(source, photos[::every])
     described = metadata | {"quantized_from_sha256": sha256(source)}
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in described.items()})
-    with atomic(out) as partial:
+    with atomic(out, keep_earlier=True) as partial:
         partial.write_bytes(model.SerializeToString())
         return _cost(exact, load_locator(partial), [it for at, it in enumerate(photos) if at % every])

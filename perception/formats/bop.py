@@ -10,7 +10,7 @@ import numpy as np
 
 from perception.errors import require
 from perception.formats.depth import DepthFiles
-from perception.formats.files import expecting, numbers, read_json, write_json
+from perception.formats.files import announce_replacing, expecting, numbers, read_json, write_json
 from perception.formats.images import list_images, read_image, write_image
 from perception.geometry.camera import NO_DISTORTION, Camera
 from perception.geometry.poses import nearest_rotation, rigid
@@ -210,6 +210,7 @@ def write_scene(scene: Path, frames: Iterable[Frame], with_depth: bool = False) 
 def results_file(path: Path) -> Iterator[TextIO]:
     """Written line by line, so that stopping a live camera loses nothing."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    announce_replacing(path)
     with path.open("w", buffering=1) as file:
         file.write("scene_id,im_id,obj_id,score,R,t,time\n")
         yield file

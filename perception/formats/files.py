@@ -7,27 +7,53 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from perception.errors import UserError, require
+from perception.errors import DISK_FULL, UserError, require
+
+
+def _claim(partial: BinaryIO, path: Path) -> None:
+    """Until `partial` is closed. Two jobs that wrote it at once would leave a mixture."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(partial, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise UserError(f"Another job is writing {path}. Wait for it, or choose another name.") from error
+        except OSError:  # Some network file systems have no locks.
+            return
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which replaces `path` only if the block ends well."""
+def atomic(path: Path, keep_earlier: bool = False) -> Iterator[Path]:
+    """Yields a path to write to, which replaces `path` only if the block ends well.
+
+    With `keep_earlier`, a file of other content is set aside first.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
-    try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with partial.open("ab") as claimed:
+        _claim(claimed, path)
+        try:
+            yield partial
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            if keep_earlier and path.is_file() and sha256(path) != sha256(partial):
+                set_aside(path)
+            if sys.platform == "win32":  # It renames no open file.
+                claimed.close()
+            partial.replace(path)
+        except BaseException as error:
+            with suppress(OSError):
+                partial.unlink()
+            if isinstance(error, OSError) and error.errno in DISK_FULL:
+                error.filename = str(path)
+            raise
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -126,6 +152,12 @@ def locked(folder: Path) -> Iterator[None]:
 
 def visible_entries(folder: Path) -> list[Path]:
     return [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
+
+
+def announce_replacing(path: Path) -> None:
+    """For a result that is cheap to make again, and whose name the user gave."""
+    if path.is_file():
+        print(f"Replacing {path}.", file=sys.stderr)
 
 
 def set_aside(path: Path) -> None:

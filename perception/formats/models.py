@@ -22,6 +22,10 @@ _TEXTURE_SIDE = 1024
 _PROVIDERS = {"tensorrt": "TensorrtExecutionProvider", "cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
 
 
+class DamagedModel(UserError):
+    pass
+
+
 def encode_metadata(kind: str, values: dict[str, Any]) -> dict[str, str]:
     """Every value is JSON, so that any language can read it."""
     return {key: json.dumps(value) for key, value in {"kind": kind, "format_version": FORMAT_VERSION, **values}.items()}
@@ -68,7 +72,7 @@ def open_model(path: Path, kind: str | None = None, accelerated: bool = False) -
         session = onnxruntime.InferenceSession(path, options, providers=providers)
         metadata = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
     except Exception as error:  # onnxruntime's errors share no base class.
-        raise UserError(f"{path} is damaged, or not an ONNX file. Make one with `sim2real export`.") from error
+        raise DamagedModel(f"{path} is damaged, or not an ONNX file. Make one with `sim2real export`.") from error
     require("kind" in metadata, f"{path} was not made by this package. Make one with `sim2real export`.")
     check_version(path, metadata.get("format_version"), FORMAT_VERSION)
     require(kind in (None, metadata["kind"]), f"{path} holds the {metadata['kind']}. Give the {kind}'s ONNX file.")

@@ -117,4 +117,6 @@ def write_video(path: Path, frames: Sequence[np.ndarray], hz: float) -> None:
         for frame in frames:
             writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
         writer.release()
+        # OpenCV ignores a write that fails.
+        require(_length(name)[1] > 0, f"{path} could not be written. Free some space in {Path(scratch).parent}.")
         write_bytes(path, name.read_bytes())

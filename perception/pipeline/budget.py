@@ -18,8 +18,9 @@ from perception.console import quiet
 from perception.formats.configs import merged
 from perception.machine import cores, cpu_has_bfloat16
 from perception.pipeline.config import Counts
+from perception.pipeline.examination import GAP_IMAGES
 from perception.pipeline.folder import RunFolder
-from perception.pipeline.stages import fit_encoder, policy_config
+from perception.pipeline.stages import fit_encoder, policy_config, sweep_episodes
 from perception.render.job import render_dataset
 from perception.render.studio import Studio
 from perception.render.warp_backend import cuda_devices
@@ -31,7 +32,7 @@ from perception.scene.assets import Assets
 _PROBE_FRAMES, _PROBE_ARMS, _SETTLING_STEPS = 64, 128, 5
 _PROBE_SHARE, _LONGEST_PROBE = 0.012, 40.0
 # Costs of what the probe does not run, in units of what it does: the time to train on one image on a CPU.
-_TORCH_LOCATE, _ONNX_LOCATE, _PPO_ITERATION, _EXPORT, _GAP_IMAGE = 26, 17, 30, 1400, 4
+_TORCH_LOCATE, _ONNX_LOCATE, _PPO_ITERATION, _EXPORT, _GAP_IMAGE = 26, 17, 30, 1400, 5
 _BFLOAT16_TIME = 0.65  # Of a step in float32.
 _WITH_SCORING = 1.4
 _LATER_SURVEYS = 1.3  # Against the first: they find more, and each find is refined and redrawn.
@@ -41,7 +42,7 @@ _RENDER_SHARE = 0.12  # Of the time that rendering and training have between the
 _MARGIN = 0.03
 _REVISE_AT = 0.2
 _EARLIEST_CUT = 0.85  # Before the learning rate has mostly fallen, stopping would waste the whole training.
-GAP_IMAGES = 200
+_SWEEP_POINTS, _ARMS_OF_OVERHEAD = 110, 20  # A step of a few arms costs as much as if there were this many more.
 
 
 @dataclass(frozen=True)
@@ -104,9 +105,9 @@ class Budget:
         self._surveys = [] if run.config.source_only else settings.get("surveys", PhotoConfig().surveys)
         self._survey_photo = _WITH_SCORING * _TORCH_LOCATE * speeds.image
         self._policy, self._iteration = policy_config(run), _PPO_ITERATION * speeds.image
-        if run.config.task != "none" and (self._policy.task.grasps or self._policy.cell.robot):
-            ppo = self._policy.ppo
-            self._iteration += ppo.arms * ppo.steps_per_iteration * _arm_step(cell, self._policy.task)
+        self._arm_step = 0.0 if run.config.task == "none" else _arm_step(cell, self._policy.task)
+        if self._policy.task.grasps or self._policy.cell.robot:
+            self._iteration += self._policy.ppo.arms * self._policy.ppo.steps_per_iteration * self._arm_step
 
     def _episode(self) -> float:
         task = self._policy.task
@@ -131,6 +132,8 @@ class Budget:
         if self._run.config.task != "none":
             seconds += self._besides_ppo() + _EXPORT * image
             seconds += counts.policy_iterations * self._iteration + counts.episodes * self._episode()
+            arms = sweep_episodes(counts.episodes) + _ARMS_OF_OVERHEAD
+            seconds += _SWEEP_POINTS * self._policy.task.steps * arms * self._arm_step
         return seconds
 
     def plan(self, seconds: float) -> Counts:

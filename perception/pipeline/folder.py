@@ -39,3 +39,7 @@ class RunFolder:
     @property
     def dataset(self) -> Path:
         return self.root / "synthetic"
+
+    @property
+    def pictures(self) -> Path:
+        return self.root / "pictures"

@@ -1,7 +1,6 @@
 """Runs the stages in order. Each leaves its result in the run's folder, and is skipped if that is there."""
 
 import time
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -13,28 +12,29 @@ from perception.adapt.photos import list_photos
 from perception.console import clock, say
 from perception.errors import require
 from perception.evaluate.episodes import score_policy
-from perception.evaluate.report import write_report
 from perception.evaluate.scene import score_scene
 from perception.export.checkpoint import export_checkpoint
 from perception.formats.cameras import states_size, write_camera
-from perception.formats.checkpoints import read_checkpoint
+from perception.formats.checkpoints import is_whole
 from perception.formats.configs import differences, load_config, plain, write_yaml
-from perception.formats.files import check_version, locked, read_json, visible_entries, write_json
+from perception.formats.files import locked, read_json, set_aside, visible_entries
+from perception.formats.models import DamagedModel, open_model
 from perception.machine import cores
 from perception.pipeline import stages
-from perception.pipeline.budget import GAP_IMAGES, Budget, Pacer, probe
+from perception.pipeline.budget import Budget, Pacer, probe
 from perception.pipeline.config import RunConfig
+from perception.pipeline.examination import examine_photos
 from perception.pipeline.folder import RunFolder
-from perception.policy.train import prepare_cell, train_policy
+from perception.pipeline.ledger import Ledger
+from perception.policy.train import prepare_cell
 from perception.render.job import render_dataset
 from perception.render.studio import load_assets
+from perception.report.page import write_report
 from perception.robot.cell import DEFAULT_CAMERA, Cell
 from perception.robot.planning import plan_cell
 from perception.robot.viewing import for_cell
 from perception.runtime.onnx_encoder import load_locator
 from perception.scene.assets import Assets, describe
-
-METRICS_VERSION = 1
 
 
 def _absolute(config: RunConfig) -> RunConfig:
@@ -81,27 +81,6 @@ def _with_stored_counts(run: RunFolder) -> RunFolder:
     return RunFolder(run.root, config)
 
 
-class _Ledger:
-    """metrics.json, written after every stage."""
-
-    def __init__(self, path: Path, started: float) -> None:
-        self._path, self._last = path, started
-        self.values: dict[str, Any] = {"format_version": METRICS_VERSION, "seconds": {}}
-        if path.is_file():
-            self.values = read_json(path)
-            check_version(path, self.values.get("format_version"), METRICS_VERSION)
-
-    def stage(self, name: str, work: Callable[[], Any], *files: Path) -> None:
-        """Does `work` unless its result, and its files, are there from before."""
-        if name not in self.values["seconds"] or not all(path.is_file() for path in files):
-            result = work()
-            if isinstance(result, dict):
-                self.values[name] = result
-            self.values["seconds"][name] = round(time.monotonic() - self._last, 1)
-            write_json(self._path, self.values)
-        self._last = time.monotonic()
-
-
 def _plan(run: RunFolder, assets: Assets, cell: Cell, end: float) -> tuple[RunFolder, Pacer | None]:
     if None not in asdict(run.config.counts).values():
         return run, None
@@ -136,29 +115,50 @@ def _train_encoder(run: RunFolder, pacer: Pacer | None) -> dict[str, Any]:
     return counted | {"diverged": diverged, "candidates": candidates}
 
 
-def _execute(run: RunFolder, assets: Assets, ledger: _Ledger, pacer: Pacer | None) -> None:
-    counts, encoder, policy = run.config.counts, run / "encoder.onnx", run / "policy.onnx"
-    frames, photos, episodes = counts.frames, counts.photos, counts.episodes
-    assert frames and photos and episodes
-    checkpoint, policy_checkpoint = run / "encoder" / BEST, run / "policy/policy.ckpt"
+def _set_aside_damaged(*models: Path) -> None:
+    for path in filter(Path.is_file, models):
+        try:
+            open_model(path)
+        except DamagedModel:
+            say(f"{path} is damaged, and will be exported again.")
+            set_aside(path)
 
-    def learn() -> dict[str, Any]:
-        return {"success_percent": read_checkpoint(train_policy(stages.policy_config(run)))["success"]}
+
+def _lost(model: Path, checkpoint: Path) -> bool:
+    return not (model.is_file() or (checkpoint.is_file() and is_whole(checkpoint)))
+
+
+def _notice_new_inputs(run: RunFolder, ledger: Ledger) -> None:
+    """The config names the photos and the camera, and says nothing of what is in them."""
+    paths = list_photos(run.photos)
+    now = {"camera": plain(stages.own_camera(run)), "photos": len(paths)}
+    now["photo_bytes"] = sum(path.stat().st_size for path in paths)
+    if changes := differences(ledger.values.setdefault("inputs", now), now):
+        say(f"Since the run began: {'; '.join(changes)}. Finished stages are not redone for that: use another --out.")
+
+
+def _execute(run: RunFolder, assets: Assets, ledger: Ledger, pacer: Pacer | None) -> None:
+    counts, encoder, policy = run.config.counts, run / "encoder.onnx", run / "policy.onnx"
+    frames, episodes = counts.frames, counts.episodes
+    assert frames and episodes
+    checkpoint, learnt = run / "encoder" / BEST, run / "policy/policy.ckpt"
 
     # Always run: it checks the shards, and that the mesh is still the one that they show.
     render_dataset(run.config.render, frames, run.dataset, assets=assets)
     ledger.stage("render", lambda: None)
-    ledger.stage("training", lambda: _train_encoder(run, pacer), encoder if encoder.is_file() else checkpoint)
-    ledger.stage("encoder_export", lambda: export_checkpoint(checkpoint, encoder), encoder)
+    _set_aside_damaged(encoder, policy)
+    ledger.stage("training", lambda: _train_encoder(run, pacer), again=_lost(encoder, checkpoint))
+    ledger.stage("encoder_export", lambda: export_checkpoint(checkpoint, encoder), again=not encoder.is_file())
     locator = load_locator(encoder)
-    ledger.stage("photos", lambda: stages.examine_photos(run, locator, photos, GAP_IMAGES))
+    ledger.stage("photos", lambda: examine_photos(run, locator))
     if run.simulated:
         ledger.stage("stand_in_scene", lambda: score_scene(locator, run.stand_in_scene))
     if run.config.task != "none":
-        ledger.stage("policy_training", learn, policy if policy.is_file() else policy_checkpoint)
-        ledger.stage("policy_export", lambda: export_checkpoint(policy_checkpoint, policy), policy)
-        pictures = run / "pictures/episodes"
+        ledger.stage("policy_training", lambda: stages.train_own_policy(run), again=_lost(policy, learnt))
+        ledger.stage("policy_export", lambda: export_checkpoint(learnt, policy), again=not policy.is_file())
+        pictures = run.pictures / "episodes"
         ledger.stage("policy", lambda: score_policy(policy, None, episodes, run.config.render.seed, pictures, 3))
+        ledger.stage("sweep", lambda: stages.sweep(run))
 
 
 def run_pipeline(config: RunConfig, out: Path, started: float | None = None) -> dict[str, Any]:
@@ -179,8 +179,9 @@ def run_pipeline(config: RunConfig, out: Path, started: float | None = None) -> 
         write_yaml(run / "config.yaml", plain(run.config))
         if not states_size(run.camera):
             write_camera(run / "camera.json", stages.own_camera(run))
-        ledger = _Ledger(run / "metrics.json", started)
+        ledger = Ledger(run / "metrics.json", started)
         ledger.values |= {"version": __version__, "cores": cores(), "part": describe(*assets.part_meshes)}
+        _notice_new_inputs(run, ledger)
         ledger.stage("preparation", lambda: None)
         _execute(run, assets, ledger, pacer)
         write_report(out, ledger.values)

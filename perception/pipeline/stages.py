@@ -10,38 +10,50 @@ from lightning import Callback
 from perception.adapt.command import run_command
 from perception.adapt.photos import Photo, list_photos, load_photos
 from perception.console import track
-from perception.evaluate.features import RESNET, load_extractor
-from perception.evaluate.gap import MIN_IMAGES, compare, embed_all
-from perception.evaluate.overlay import overlay
+from perception.evaluate.stored_policy import StoredPolicy
+from perception.evaluate.sweep import sweep_policy
 from perception.formats.bop import write_scene
-from perception.formats.cameras import write_camera
+from perception.formats.cameras import read_camera, write_camera
+from perception.formats.checkpoints import read_checkpoint
 from perception.formats.configs import merged, write_yaml
 from perception.formats.dataset import Dataset
 from perception.formats.depth import depth_files
 from perception.formats.images import write_image
 from perception.formats.lenses import photos_camera
 from perception.geometry.camera import Camera
-from perception.geometry.drawing import contact_sheet
-from perception.geometry.poses import transform
-from perception.geometry.views import cut_view
 from perception.pipeline.folder import RunFolder
 from perception.policy.config import PolicyConfig, make_policy_config
+from perception.policy.train import train_policy
 from perception.robot.cell import Cell
+from perception.robot.planning import plan_cell
 from perception.robot.stage import Stage
-from perception.runtime.locator import Locator
 
-_SHOWN = 6
+
+def _stand_in_count(run: RunFolder) -> int:
+    return (run.simulated and run.config.counts.photos) or int(np.clip(3 * run.config.minutes, 8, 40))
+
+
+def take_stand_in_scene(run: RunFolder, stage: Stage, rng: np.random.Generator) -> None:
+    count = _stand_in_count(run)
+    write_scene(run.stand_in_scene, (stage.snapshot(rng) for _ in track(range(count), "Simulating a scene", count)))
 
 
 def take_stand_in_photos(run: RunFolder, cell: Cell) -> None:
     """Unlabelled photos to adapt to, and a labelled scene of others for scoring."""
-    rng = np.random.default_rng([run.config.render.seed, 6])
+    rng, count = np.random.default_rng([run.config.render.seed, 6]), _stand_in_count(run)
     stage = Stage(cell, None, rng)
-    count = run.config.counts.photos or int(np.clip(3 * run.config.minutes, 8, 40))
     for number in track(range(count), "Taking stand-in photos", count):
         write_image(run.photos / f"{number:06d}.jpg", stage.snapshot(rng).rgb)
-    write_scene(run.stand_in_scene, (stage.snapshot(rng) for _ in track(range(count), "Labelling others", count)))
+    take_stand_in_scene(run, stage, rng)
     write_camera(run.camera, stage.cell.camera)  # Last, so that it marks the stage as done.
+
+
+def own_stage(run: RunFolder, rng: np.random.Generator) -> Stage:
+    """A finished run's cell, in simulation."""
+    if run.config.task != "none":
+        return Stage(StoredPolicy(run / "policy.onnx").cell, None, rng)
+    policy, mesh = policy_config(run), Dataset(run.dataset).mesh
+    return Stage(plan_cell(policy.cell, policy.task, mesh, read_camera(run.sized_camera), checks=False), None, rng)
 
 
 def own_camera(run: RunFolder) -> Camera:
@@ -79,47 +91,16 @@ def policy_config(run: RunFolder) -> PolicyConfig:
     return make_policy_config(values | ({"iterations": iterations} if iterations else {}), "the config", "policy.")
 
 
-def _close_renders(dataset: Dataset, locator: Locator, most: int) -> list[np.ndarray]:
-    """The dataset's last close views: framed as the photos' crops are, and the least trained on."""
-    part, optics, found = locator.part, locator.optics, []
-    for index in reversed(range(len(dataset))):
-        frame = dataset[index]
-        for instance in (it for it in frame.instances[:1] if it.object_id == part.object_id):
-            size = frame.camera.fx * part.diameter / transform(instance.camera_from_part, part.centre)[2]
-            found += [frame.rgb] * bool(size > 0.8 * optics.span * optics.size)
-        if len(found) >= most:
-            break
-    return found
+def train_own_policy(run: RunFolder) -> dict[str, Any]:
+    stored = read_checkpoint(train_policy(policy_config(run)))
+    return {"success_percent": stored["success"], "earlier_success": stored.get("earlier_success", {})}
 
 
-def examine_photos(run: RunFolder, locator: Locator, most: int, gap_images: int) -> dict[str, Any]:
-    """What can be said without labels: how often the part is found, and how far its crops are from the renders."""
-    photos = own_photos(run, most)
-    estimates = [
-        locator.locate(it.rgb, it.camera, depth=it.depth) for it in track(photos, "Examining photos", len(photos))
-    ]
-    confidences = np.array([estimate.confidence if estimate else 0.0 for estimate in estimates])
-    order = np.argsort(confidences, kind="stable")
-    for name, chosen in (("least_confident", order[:_SHOWN]), ("most_confident", order[::-1][:_SHOWN])):
-        drawn = [overlay(photos[at].rgb, photos[at].camera, locator.part, estimates[at]) for at in chosen]
-        height = 420 * photos[0].camera.height // photos[0].camera.width
-        write_image(run / f"pictures/{name}.jpg", contact_sheet(drawn, 3, 420, height))
-    crops = [cut_view(photo.rgb, photo.camera, it.view) for photo, it in zip(photos, estimates, strict=True) if it]
-    renders = _close_renders(Dataset(run.dataset), locator, gap_images)
-    for name, images in (("renders", renders), ("crops", crops)):
-        if images:
-            write_image(run / f"pictures/{name}.jpg", contact_sheet(images[:: -(-len(images) // 15)], 5, 124))
-    gaps = {}
-    if min(len(crops), len(renders)) >= MIN_IMAGES and locator.optics.inputs == "rgb":
-        generic = [RESNET] if run.config.fit.get("model", {}).get("network", {}).get("pretrained", True) else []
-        for features in [*generic, str(run / "encoder.onnx")]:
-            extractor, name = load_extractor(features), Path(features).name
-            sides = embed_all(renders, extractor), embed_all(crops, extractor)
-            gaps[name] = compare(*sides, name, np.random.default_rng(run.config.render.seed))
-    return {
-        "source": "simulated stand-in" if run.simulated else "camera",
-        "count": len(photos),
-        "found": len(crops),
-        "median_confidence": float(np.median(confidences)),
-        "gap": gaps,
-    }
+def sweep_episodes(episodes: int) -> int:
+    """For each point of the sweep, in a run that scores its policy on `episodes`."""
+    return int(np.clip(episodes, 8, 20))
+
+
+def sweep(run: RunFolder) -> dict[str, Any]:
+    episodes = sweep_episodes(run.config.counts.episodes or 0)
+    return sweep_policy(run / "policy.onnx", episodes, run.config.render.seed, run.pictures / "sweep.png")

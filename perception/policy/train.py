@@ -13,7 +13,7 @@ from torch.utils.tensorboard import SummaryWriter
 from perception.console import quiet, say
 from perception.errors import require
 from perception.formats.cameras import read_camera
-from perception.formats.checkpoints import read_checkpoint, stamp, write_checkpoint
+from perception.formats.checkpoints import mend, read_checkpoint, stamp, write_checkpoint
 from perception.formats.configs import build, differences, plain, write_yaml
 from perception.formats.dataset import Dataset
 from perception.formats.files import locked, require_file, sha256
@@ -132,7 +132,7 @@ def _learn_on_state(config: PolicyConfig, cell: Cell, kept: dict[str, Any], team
     def save() -> None:
         kept.update(schooling.state())
         if team.leads:
-            write_checkpoint(config.out / CHECKPOINT, kept)
+            write_checkpoint(config.out / CHECKPOINT, kept, spare=True)
 
     with ExitStack() as stack:
         board = stack.enter_context(SummaryWriter(config.out / "tensorboard")) if team.leads else None
@@ -155,7 +155,7 @@ def _learn_on_state(config: PolicyConfig, cell: Cell, kept: dict[str, Any], team
 def _learn_in_loop(config: PolicyConfig, stage: Stage, locator: Locator, kept: dict[str, Any]) -> None:
     loop = InLoop(config, stage, locator, kept["ppo"]["actor_state_dict"], kept.get("in_loop"))
     for _ in loop.run(np.random.default_rng([config.seed, 8, loop.done])):
-        write_checkpoint(config.out / CHECKPOINT, kept | {"in_loop": loop.state()})
+        write_checkpoint(config.out / CHECKPOINT, kept | {"in_loop": loop.state()}, spare=True)
 
 
 def train_policy(config: PolicyConfig) -> Path:
@@ -173,6 +173,9 @@ def train_policy(config: PolicyConfig) -> Path:
         encoder_checkpoint(config)
     with joined() as team, torch.random.fork_rng(devices=[]), ExitStack() as stack:
         stack.enter_context(locked(config.out) if team.leads else quiet())
+        if team.leads:
+            mend(config.out / CHECKPOINT)
+        team.total(np.zeros(1))  # The others wait for that.
         (config, kept), rng = _stored_training(config), np.random.default_rng([config.seed, 7])
         cell = stored_cell(kept, config.task, str(config.out)) if kept else prepare_cell(config, mesh, _camera(config))
         stage = Stage(cell, build(SceneConfig, dataset.manifest.config["scene"], str(config.dataset)), rng)

@@ -50,6 +50,8 @@ def test_calibration_moves_towards_dim_grey_photos_and_resumes(tiny_config, sim2
     write_yaml(tmp_path / "tiny.yaml", plain(tiny_config))
     command = ["calibrate", "-c", "tiny.yaml", "--frames", 24, "--json", "found.json"]
     sim2real(*command, "--trials", 2)
+    with (tmp_path / "runs/calibration/trials.log").open("a") as journal:
+        journal.write('{"op_code":4,"work')  # As a kill leaves it.
     assert "There is no --encoder" in sim2real(*command, "--trials", 10)
     found = json.loads((tmp_path / "found.json").read_text())
     assert found["after"] < 0.8 * found["before"]

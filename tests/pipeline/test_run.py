@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -18,14 +17,6 @@ def test_the_demos_policy_reaches_by_sight(run):
     policy = json.loads((run / "metrics.json").read_text())["policy"]
     assert policy["success_percent"] >= 50
     assert policy["with_other_episodes_frames"]["median_distance_m"] > 2 * policy["median_distance_m"]
-
-
-def test_the_report_is_one_file_that_calls_the_stand_in_simulated(run):
-    page = (run / "report.html").read_text()
-    sources = re.findall(r'(?:src|href)="([^"]*)"', page)
-    assert len(sources) >= 8
-    assert all(source.startswith("data:") for source in sources)
-    assert "simulated stand-in" in page
 
 
 def test_a_stopped_run_redoes_only_what_is_missing(run, demo_arguments, sim2real, mistake, tmp_path):
