@@ -10,6 +10,7 @@ from perception.policy.config import make_policy_config
 from perception.robot.identification.fitting import fit_servos
 from perception.robot.identification.plant import Plant, Recording, bench
 from perception.robot.identification.signals import shapes
+from perception.robot.identification.valleys import descend
 from perception.robot.servo_file import read_servos
 
 ARM = """<mujoco><default><joint axis="0 1 0" range="-120 120"/><position kp="5" forcerange="-1 1"/></default>
@@ -75,6 +76,18 @@ def test_gentle_logs_do_not_show_the_torque_limit(rng):
     fit = fit_servos(Recording(plant, [recorded(plant, settings, time, 0.3 * np.sin(time)[:, None], rng)]), rng)
     assert "torque_limit" in " ".join(fit.warnings)
     assert fit.settings["speed_gain"] == 0
+
+
+def test_the_intervals_span_every_valley_that_fits():
+    def errors(points):
+        """Minima at (1, 1) and (-1, -1). The second is a little worse for one joint, and far worse for the other."""
+        x, y = np.moveaxis(points, -1, 0)
+        return np.stack([50 * (x * x - 1), 50 * (y - x), np.array([0.5, 5]) * (x - 1)], axis=-1)
+
+    starts = np.array([[[-1.3, 0.0]] * 2, [[0.8, 0.0]] * 2])
+    valleys = descend(errors, starts, np.array([-9, 9]), held=0, held_steps=3, free_steps=9)
+    assert valleys.best()[0] == pytest.approx(np.ones((2, 2)), abs=1e-3)
+    assert valleys.extent(3)[..., 0] == pytest.approx(np.array([[-1.028, 0.97], [1.03, 1.03]]), abs=2e-3)
 
 
 def test_signals_start_and_end_at_rest(rng):

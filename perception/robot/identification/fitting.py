@@ -1,6 +1,6 @@
 """A coarse search, and then least squares, on the open-loop error."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,12 +9,14 @@ from scipy.stats import norm
 
 from perception.console import track
 from perception.robot.identification.plant import TIMESTEP, Recording
+from perception.robot.identification.valleys import descend
 from perception.robot.servo_file import Settings
 from perception.robot.servos import HIDDEN
 
 _POPULATION, _LEADERS, _GENERATIONS, _STRIDE, _CROSSOVER = 36, 6, 32, 0.7, 0.9
 _NUDGE = 0.01  # Of the finite differences: wide enough to step over friction's corners.
-_WIDEST_NUDGE = 0.5
+# In timesteps. Less delay and more inertia look alike, and along that trade the errors have many shallow minima.
+_OTHER_DELAYS, _NEAR_DELAYS = (0, -1, -0.5, 0.5, 1), (-0.3, -0.15, 0.15, 0.3)
 _PRIOR = 3.0  # Standard deviation, in e-folds. It keeps the intervals finite where the logs say nothing.
 _TOO_ALIKE, _TOO_WIDE = 0.97, 3.0
 _RESIDUAL_COST = 0.2  # A weight of one torque limit costs as much as this share of the error that was there.
@@ -55,6 +57,12 @@ class _Space:
         most = [{"load_friction": 2.4, "stiction": 4, "delay": 4}.get(key, 10) for key in self.keys]
         self.bounds = np.arcsinh([least * np.ones_like(top), most * top / self._floor])
 
+    def delayed(self, point: np.ndarray, timesteps: Sequence[float]) -> np.ndarray:
+        """(C, J, K) copies of a point (J, K), each with that much more delay."""
+        points, at = np.tile(point, (len(timesteps), 1, 1)), self.keys.index("delay")
+        points[..., at] = np.arcsinh(np.add.outer(timesteps, np.sinh(point[:, at])))
+        return points
+
     def settings(self, points: np.ndarray) -> Settings:
         """(..., J) each, for points (..., J, K)."""
         values = np.sinh(points) * self._floor
@@ -80,26 +88,18 @@ def _search(recording: Recording, space: _Space, rng: np.random.Generator) -> np
     return ranked[0]
 
 
-def _slopes(errors: Errors, point: np.ndarray, bounds: np.ndarray, nudges: np.ndarray) -> np.ndarray:
-    """(M, P) by central differences along each row of `nudges` (P, P), all in one batch."""
-    above, below = ((point + side * nudges).clip(*bounds) for side in (1, -1))
+def _slopes(errors: Errors, point: np.ndarray, bounds: np.ndarray, nudge: float) -> np.ndarray:
+    """(M, P) by central differences, all in one batch."""
+    above, below = ((point + side * nudge * np.eye(len(point))).clip(*bounds) for side in (1, -1))
     results = errors(np.vstack([above, below]))
-    return np.linalg.lstsq(above - below, results[: len(point)] - results[len(point) :])[0].T
-
-
-def _covariance(errors: Errors, point: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """Sticking makes the errors rough, which passes for certainty. So the second slopes span the first's spread."""
-    slopes = _slopes(errors, point, bounds, _NUDGE * np.eye(len(point)))
-    _, steepness, axes = np.linalg.svd(slopes, full_matrices=False)
-    slopes = _slopes(errors, point, bounds, axes * np.minimum(3 / steepness, _WIDEST_NUDGE)[:, None])
-    return np.linalg.inv(slopes.T @ slopes)
+    return (results[: len(point)] - results[len(point) :]).T / np.diag(above - below)
 
 
 def _polish(errors: Errors, start: np.ndarray, bounds: np.ndarray, nudge: float, evaluations: int) -> np.ndarray:
     return least_squares(
         lambda point: errors(point[None])[0],
         start.clip(bounds[0] + 1e-9, bounds[1] - 1e-9),
-        lambda point: _slopes(errors, point, bounds, nudge * np.eye(len(point))),
+        lambda point: _slopes(errors, point, bounds, nudge),
         bounds,
         ftol=1e-4,
         xtol=1e-6,
@@ -116,13 +116,12 @@ def _noise(errors: np.ndarray) -> np.ndarray:
     return np.sqrt(2 * alike.sum(axis=0) - alike[0] + 1e-12)
 
 
-def _warnings(joints: list[str], keys: list[str], covariance: np.ndarray, reach: np.ndarray) -> list[str]:
-    deviations = np.sqrt(np.diag(covariance))
-    alike = np.abs(covariance / deviations / deviations[:, None]).reshape(2 * (len(joints), len(keys))) > _TOO_ALIKE
+def _warnings(joints: list[str], keys: list[str], covariances: np.ndarray, widths: np.ndarray) -> list[str]:
     found = []
-    for at, joint in enumerate(joints):
-        together = alike[at, :, at].sum(axis=1) > 1
-        loose = (2 * reach[at] > np.log(_TOO_WIDE)) & ~together
+    for joint, covariance, width in zip(joints, covariances, widths, strict=True):
+        deviations = np.sqrt(np.diag(covariance))
+        together = (np.abs(covariance / deviations / deviations[:, None]) > _TOO_ALIKE).sum(axis=1) > 1
+        loose = (width > np.log(_TOO_WIDE)) & ~together
         for chosen, verdict in ((together, "cannot tell apart"), (loose, "do not pin down")):
             if chosen.any():
                 found.append(f"{joint}: the logs {verdict} {', '.join(np.array(keys)[chosen])}.")
@@ -131,24 +130,28 @@ def _warnings(joints: list[str], keys: list[str], covariance: np.ndarray, reach:
 
 def fit_servos(recording: Recording, rng: np.random.Generator) -> Fit:
     space = _Space(recording)
-    point, shape, bounds = _search(recording, space, rng).ravel(), space.box.shape[1:], space.bounds.reshape(2, -1)
-    middle = space.box.mean(axis=0).ravel()
+    point, middle, delay = _search(recording, space, rng), space.box.mean(axis=0), space.keys.index("delay")
 
     def raw(points: np.ndarray) -> np.ndarray:
-        return recording.errors(recording.replay(space.settings(points.reshape(-1, *shape))))
+        return recording.errors(recording.replay(space.settings(points.reshape(-1, *middle.shape))))
 
-    def weighted(points: np.ndarray) -> np.ndarray:
-        return np.hstack([(raw(points) / noise).reshape(len(points), -1), (points - middle) / _PRIOR])
+    def by_joint(points: np.ndarray) -> np.ndarray:
+        errors = (raw(points) / noise).mT.reshape(*points.shape[:-1], -1)
+        return np.concatenate([errors, (points - middle) / _PRIOR], axis=-1)
+
+    def together(points: np.ndarray) -> np.ndarray:
+        return by_joint(points.reshape(-1, *middle.shape)).reshape(len(points), -1)
 
     # The joints' weights follow their errors, which fall as the fit improves.
-    for nudge in track((5 * _NUDGE, _NUDGE, _NUDGE / 3), "Refining", 3):
+    for nudge in track((5 * _NUDGE, _NUDGE), "Refining", 2):
         noise = _noise(raw(point)[0])
-        point = _polish(weighted, point, bounds, nudge, 15)
+        point = _polish(together, point.ravel(), space.bounds.reshape(2, -1), nudge, 15).reshape(middle.shape)
     noise = _noise(raw(point)[0])
-    covariance = _covariance(weighted, point, bounds)
-    reach, best = norm.isf(0.025 / point.size) * np.sqrt(np.diag(covariance)).reshape(shape), point.reshape(shape)
-    ends = space.settings(np.array([(best - reach).clip(0), np.minimum(best + reach, space.bounds[1])]))
-    warnings = _warnings(recording.plant.joints, space.keys, covariance, reach)
+    valleys = descend(by_joint, space.delayed(point, _OTHER_DELAYS), space.bounds, delay, 3, 9)
+    valleys += descend(by_joint, space.delayed(valleys.best()[0], _NEAR_DELAYS), space.bounds, delay, 7, 0)
+    (best, covariances), extent = valleys.best(), valleys.extent(norm.isf(0.025 / point.size))
+    ends = space.settings(extent.clip(0, space.bounds[1]))
+    warnings = _warnings(recording.plant.joints, space.keys, covariances, extent[1] - extent[0])
     return Fit(space.settings(best), {key: ends[key].T for key in space.keys}, warnings)
 
 
