@@ -2,10 +2,13 @@
 
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from perception.cli import options as shared
 from perception.errors import require
+
+if TYPE_CHECKING:
+    from perception.runtime import Locator
 
 
 def _export(options: Namespace) -> None:
@@ -39,12 +42,21 @@ def _threshold(options: Namespace) -> float:
     return value
 
 
-def _predict(options: Namespace) -> None:
-    from perception.evaluate.predict import predict
+def _locator(options: Namespace) -> "Locator":
     from perception.runtime import load_locator
 
+    error = options.plane_error
+    require(0 <= error < 1, f"--plane-error is {error}. It must be from 0 up to 1, in metres.")
+    require(options.plane is not None or not error, "--plane-error needs --plane.")
     locator = load_locator(options.model)
-    outputs = options.csv, options.overlay
+    locator.plane_error = error
+    return locator
+
+
+def _predict(options: Namespace) -> None:
+    from perception.evaluate.predict import predict
+
+    locator, outputs = _locator(options), (options.csv, options.overlay)
     for shot, found in predict(
         locator, options.source, options.camera, *outputs, _threshold(options), options.plane, options.masks
     ):
@@ -88,9 +100,8 @@ def _evaluate(options: Namespace) -> None:
         _evaluate_policy(options, metadata["task"])
     else:
         from perception.evaluate.scene import score_scene
-        from perception.runtime import load_locator
 
-        locator = load_locator(options.model)
+        locator = _locator(options)
         scores = score_scene(
             locator, Path(options.target), options.overlay, _threshold(options), options.object_id, options.plane
         )
@@ -132,4 +143,7 @@ def add_commands(commands: Any) -> None:
             nargs=4,
             metavar=("A", "B", "C", "D"),
             help="the table, Ax + By + Cz + D = 0 in the camera's frame and in metres; poses near it are set on it",
+        )
+        parser.add_argument(
+            "--plane-error", type=float, default=0.0, metavar="M", help="how far off its height may be (default: 0)"
         )

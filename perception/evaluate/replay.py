@@ -4,13 +4,13 @@ For each labelled photo the part and the camera are put where they really were, 
 reach. The policy gets the photo, its joints, and what a calibrated cell knows: the camera's pose and the table.
 """
 
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.spatial import ConvexHull
+from scipy.stats import norm
 
 from perception.console import track
 from perception.errors import UserError, require
@@ -19,7 +19,6 @@ from perception.evaluate.stored_policy import StoredPolicy, summarize
 from perception.formats.bop import find_scene, read_scene_images, read_targets
 from perception.formats.meshes import model_path, read_mesh
 from perception.geometry.poses import rigid, rotation_about_z, rotation_between, transform
-from perception.geometry.support import rest_on
 from perception.robot.cell import Cell
 from perception.runtime.controller import Sighting
 
@@ -43,6 +42,18 @@ def table_under(objects: list[np.ndarray]) -> np.ndarray:
     planes, centres = planes[planes[:, 3] > 0], np.array([points.mean(axis=0) for points in objects])
     normal = planes[(planes[:, :3] @ centres.mean(axis=0) + planes[:, 3]).argmin(), :3]
     return np.append(normal, -np.median([(points @ normal).min() for points in objects]))
+
+
+def table_error(photos: list[list[np.ndarray]]) -> float:
+    """The standard deviation of `table_under`'s height, from each photo's objects, each left out in turn."""
+    misses = [
+        (points @ plane[:3]).min() + plane[3]
+        for objects in photos
+        if len(objects) > _FEWEST_OTHERS
+        for at, points in enumerate(objects)
+        for plane in [table_under(objects[:at] + objects[at + 1 :])]
+    ]
+    return float(np.median(np.abs(misses)) / norm.ppf(0.75)) if misses else 0.0
 
 
 def _stand_arm(cell: Cell, table: np.ndarray, centre: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -72,12 +83,13 @@ def replay_policy(path: Path, encoder: Path | None, folder: Path, object_id: int
         points = read_mesh(model_path(models, number), "mm").part.vertices
         return points[ConvexHull(points, qhull_options="QJ").vertices]
 
-    photos, images = [], read_scene_images(scene)
+    photos, neighbours, images = [], [], read_scene_images(scene)
     for image in track(images, "Looking at the photos", len(images)):
         targets = [it for it in labels.get(image.image_id, []) if it.object_id == wanted]
         others = [it for it in labels.get(image.image_id, []) if it.object_id != wanted]
         if len(targets) == 1 and targets[0].visible_share >= _LEAST_VISIBLE and len(others) >= _FEWEST_OTHERS:
-            table = table_under([transform(it.camera_from_part, outline(it.object_id)) for it in others])
+            neighbours.append([transform(it.camera_from_part, outline(it.object_id)) for it in others])
+            table = table_under(neighbours[-1])
             pose, (rgb, controller.camera) = targets[0].camera_from_part, image.read()
             eye = _stand_arm(cell, table, transform(pose, cell.part.centre), rng)
             photos.append(_Photo(eye, eye @ pose, table, controller.look(rgb)))
@@ -86,16 +98,14 @@ def replay_policy(path: Path, encoder: Path | None, folder: Path, object_id: int
         f"{scene} has {len(photos)} photo(s) that show at least half of object {wanted}, with {_FEWEST_OTHERS} other "
         "labelled objects to give the table. Replay needs 2. Check --object-id.",
     )
-    player = Player(policy, controller, rng)
+    player, controller.locator.plane_error = Player(policy, controller, rng), table_error(neighbours)
 
     def scored(shift: int, with_table: bool) -> dict[str, Any]:
         outcomes = []
         for index, photo in enumerate(photos):
             estimate, _, features = photos[(index + shift) % len(photos)].sighting
             if estimate and with_table:
-                estimate = replace(
-                    estimate, camera_from_part=rest_on(photo.table, cell.part, estimate.camera_from_part)
-                )
+                estimate = controller.locator.rested(estimate, photo.table)
             sighting = Sighting(estimate, photo.base_from_camera, features)
             outcomes.append(player.play(photo.base_from_part, lambda *_, seen=sighting: seen))
         return summarize(outcomes)
@@ -104,6 +114,7 @@ def replay_policy(path: Path, encoder: Path | None, folder: Path, object_id: int
         "task": policy.task.name,
         "aim": policy.task.aim,
         "photos": len(photos),
+        "table_error_m": controller.locator.plane_error,
         **scored(0, True),
         "without_table": scored(0, False),
         "with_photos_shuffled": scored(len(photos) // 2, True),  # Neighbouring frames are nearly alike.

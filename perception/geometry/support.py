@@ -10,6 +10,7 @@ from perception.geometry.poses import rigid, rotation_between, transform
 
 _MOST_TILT = np.radians(10)
 _MOST_SLIDE = 0.12  # Of the distance. A part that is further off than this is not on the plane.
+_DISTANCE_ERROR = 0.02  # Of the distance: the standard deviation of an encoder's, on real photos.
 _MOST_VERTICES = 5000
 
 
@@ -50,10 +51,15 @@ def lay_on(plane: np.ndarray, part: Part, pose: np.ndarray) -> np.ndarray:
     return rigid(rotation, centre + plane[:3] * (drop - plane[:3] @ centre) - rotation @ part.centre)
 
 
-def rest_on(plane: np.ndarray, part: Part, camera_from_part: np.ndarray) -> np.ndarray:
-    """The pose settled on a face and slid along the line of sight on to a `unit_plane`, if it was near it."""
+def rest_on(plane: np.ndarray, part: Part, camera_from_part: np.ndarray, plane_error: float = 0.0) -> np.ndarray:
+    """The pose settled on a face and slid along the line of sight on to a `unit_plane`, if it was near it.
+
+    `plane_error` is the standard deviation of the plane's height, in metres. A low camera magnifies it, so the pose
+    slides only by the share that the plane's distance deserves against its own.
+    """
     normal, centre = plane[:3], transform(camera_from_part, part.centre)
     rotation, drop = _settled(plane, part, camera_from_part[:3, :3])
     if abs(drop - normal @ centre) >= _MOST_SLIDE * abs(normal @ centre):
         return camera_from_part
-    return rigid(rotation, centre * drop / (normal @ centre) - rotation @ part.centre)
+    share = 1 / (1 + (plane_error / (_DISTANCE_ERROR * normal @ centre)) ** 2)
+    return rigid(rotation, centre * (1 + share * (drop / (normal @ centre) - 1)) - rotation @ part.centre)

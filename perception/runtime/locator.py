@@ -43,6 +43,8 @@ class Locator:
         self._network, self.part, self.optics, self.parts = network, part, optics, list(parts) or [part]
         self.probes = part.surface_points(256, np.random.default_rng(0))  # Fixed, so that poses repeat.
         self._depth: np.ndarray | None = None
+        self.plane_error = 0.0
+        """The standard deviation of a given table's height, in metres."""
 
     @property
     def reports_all(self) -> bool:
@@ -81,6 +83,7 @@ class Locator:
         """Every instance of each of the encoder's parts, the surest first. The arguments are those of `locate`."""
         table, rgb, found = None if plane is None else unit_plane(plane), self._rgb(frame, camera), []
         for locator in (one._given(depth) for one in self._each_part):
+            locator.plane_error = self.plane_error
             for guess in distinct(locator.guesses(rgb, camera, _CANDIDATES_IN_A_CROWD)):
                 if guess.confidence >= min_confidence / 3 and (
                     it := locator.settle(rgb, camera, [guess], min_confidence)
@@ -116,7 +119,8 @@ class Locator:
         """Set on the `table`, a unit plane in the camera's frame, if it is near it."""
         if table is None:
             return estimate
-        return replace(estimate, camera_from_part=rest_on(table, self.part, estimate.camera_from_part))
+        pose = rest_on(table, self.part, estimate.camera_from_part, self.plane_error)
+        return replace(estimate, camera_from_part=pose)
 
     def _check(self, frame: np.ndarray, camera: Camera) -> None:
         require(

@@ -45,6 +45,23 @@ def test_predict_takes_folders_images_and_videos(run, sim2real, tmp_path):
     assert np.ptp(positions, axis=0).max() < 40
 
 
+def test_a_doubtful_plane_moves_the_pose_less(run, sim2real, mistake, tmp_path):
+    command = ["predict", run / "encoder.onnx", run / SCENE / "rgb/000000.jpg", "--csv", tmp_path / "r.csv"]
+    command += ["--camera", run / "stand_in/camera.json", "--min-confidence", 0]
+
+    def depth(*options):
+        sim2real(*command, *options)
+        return float(rows(tmp_path / "r.csv")[0]["t"].split()[2]) / 1000
+
+    free = depth()
+    wall = ["--plane", 0, 0, -1, 1.12 * free]
+    exact, doubted = depth(*wall), depth(*wall, "--plane-error", 0.5)
+    assert abs(exact - free) > 0.005
+    assert abs(doubted - free) < abs(exact - free) / 3
+    assert "needs --plane" in mistake(*command, "--plane-error", 0.01)
+    assert "in metres" in mistake(*command, *wall, "--plane-error", 10)
+
+
 def test_predicts_mistakes_lose_nothing(run, mistake, tmp_path):
     model, photos = run / "encoder.onnx", tmp_path / "photos"
     write_image(photos / "a.jpg", np.zeros((10, 20, 3), np.uint8))

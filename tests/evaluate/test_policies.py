@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import trimesh
 
-from perception.evaluate.replay import table_under
+from perception.evaluate.replay import table_error, table_under
 from perception.evaluate.sweep import sweep_policy
 from perception.formats.bop import read_targets
 from perception.formats.cameras import read_camera
@@ -20,6 +20,20 @@ def test_the_table_is_found_under_objects_of_any_height():
     ]
     plane = table_under([transform(camera_from_table, box) for box in boxes])
     assert plane == pytest.approx(invert(camera_from_table)[2])
+
+
+def test_the_tables_error_follows_the_labels(rng):
+    camera_from_table, box = (
+        invert(orbit(np.zeros(3), 1.0, 0.3, 0.7)),
+        trimesh.creation.box((0.06, 0.06, 0.06)).vertices,
+    )
+
+    def photos(error):
+        places = rng.normal(0, (0.15, 0.15, error), (40, 6, 3))
+        return [[transform(camera_from_table, box + place) for place in one] for one in places]
+
+    assert table_error(photos(0)) == pytest.approx(0, abs=1e-6)
+    assert 0.004 < table_error(photos(0.005)) < 0.012
 
 
 def test_a_sweep_finds_that_a_nominal_policy_breaks_on_a_wrong_calibration(run):

@@ -43,6 +43,15 @@ def test_a_table_corrects_distance_and_tilt_but_not_a_lifted_part(mesh, rng):
         assert rest_on(plane, mesh.part, lifted) is lifted
 
 
+@pytest.mark.parametrize(("height", "share"), [(0.1, 0.038), (0.5, 0.5), (0.95, 0.783)])
+def test_a_doubtful_table_counts_for_less_from_a_low_camera(height, share, cube):
+    """The camera is 1 m from the part and `height` above it, and the table is known to 1 cm."""
+    truth = invert(orbit(np.zeros(3), 1.0, 0.3, np.arcsin(height)))
+    plane, seen = unit_plane(invert(truth)[2] + (0, 0, 0, 0.015)), rigid(truth[:3, :3], 1.01 * truth[:3, 3])
+    distance = np.linalg.norm(rest_on(plane, cube.part, seen, 0.01)[:3, 3])
+    assert (1.01 - distance) / 0.01 == pytest.approx(share, abs=0.02)
+
+
 @pytest.mark.parametrize("plane", [(0, 0, 0, 1), (0, 0, 1, 0), (0, 1, 1), (0, np.nan, 1, 1)])
 def test_impossible_planes_are_refused(plane):
     with pytest.raises(UserError, match="The plane is"):
