@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from perception.formats.files import check_version, expecting, read_json, write_json
+from perception.formats.files import check_version, expecting, read_json, sha256, write_json
 
 FORMAT_VERSION = 1
 
@@ -27,6 +27,17 @@ class Ledger:
             self.values["seconds"][name] = round(self.values["seconds"].get(name, 0) + time.monotonic() - self._last, 1)
             self.note(name, result if isinstance(result, dict) else None)
         self._last = time.monotonic()
+
+    def forget(self, *names: str) -> None:
+        for name in names:
+            self.values.pop(name, None)
+            self.values["seconds"].pop(name, None)
+
+    def has_changed(self, model: Path) -> bool:
+        """Since the last call. Like `forget`, it reaches the file with the next `note`."""
+        checksums, now = self.values.setdefault("sha256", {}), sha256(model)
+        before, checksums[model.name] = checksums.get(model.name, now), now
+        return before != now
 
     def note(self, name: str, result: dict[str, Any] | None) -> None:
         """None takes an earlier result away."""

@@ -36,6 +36,9 @@ from perception.robot.viewing import for_cell
 from perception.runtime.onnx_encoder import load_locator
 from perception.scene.assets import Assets, describe
 
+_OF_THE_ENCODER = "photos", "stand_in_scene", "labelled_scene"
+_OF_THE_POLICY = "policy", "sweep", "deployment", "transfer"
+
 
 def _absolute(config: RunConfig) -> RunConfig:
     """So that config.yaml works from any directory."""
@@ -150,12 +153,19 @@ def _execute(run: RunFolder, assets: Assets, ledger: Ledger, pacer: Pacer | None
     ledger.stage("training", lambda: _train_encoder(run, pacer), again=_lost(encoder, checkpoint))
     ledger.stage("encoder_export", lambda: export_checkpoint(checkpoint, encoder), again=not encoder.is_file())
     locator = load_locator(encoder)
+    if ledger.has_changed(encoder):
+        say(f"{encoder} is another than before, so the later stages are done again.")
+        ledger.forget(*_OF_THE_ENCODER, *_OF_THE_POLICY)
+        set_aside(policy)
+        set_aside(learnt.parent)
     ledger.stage("photos", lambda: examine_photos(run, locator))
     if run.simulated:
         ledger.stage("stand_in_scene", lambda: score_scene(locator, run.stand_in_scene))
     if run.config.task != "none":
         ledger.stage("policy_training", lambda: stages.train_own_policy(run), again=_lost(policy, learnt))
         ledger.stage("policy_export", lambda: export_checkpoint(learnt, policy), again=not policy.is_file())
+        if ledger.has_changed(policy):
+            ledger.forget(*_OF_THE_POLICY)
         pictures = run.pictures / "episodes"
         ledger.stage("policy", lambda: score_policy(policy, None, episodes, run.config.render.seed, pictures, 3))
         ledger.stage("sweep", lambda: stages.sweep(run))

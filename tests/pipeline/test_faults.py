@@ -70,6 +70,13 @@ def test_a_run_that_is_killed_in_each_stage_ends_and_redoes_nothing(tmp_path, si
     assert "Do not use this yet" in sim2real(*TINY, "--out", out)
     assert kept.items() <= finished(out).items()
     assert json.loads((out / "metrics.json").read_text())["training"]["steps"] == 12
+    # Another encoder leaves no figure or policy of the first in use.
+    sim2real("export", min(out.glob("encoder/candidates/*.ckpt")), "--out", out / "encoder.onnx")
+    metrics = json.loads((out / "metrics.json").read_text())
+    (out / "metrics.json").write_text(json.dumps(metrics | {"photos": metrics["photos"] | {"found": 99}}))
+    assert "99 of" not in sim2real(*TINY, "--out", out)
+    assert (out / "policy.1/policy.ckpt").is_file()
+    assert (out / "policy.1.onnx").read_bytes() != (out / "policy.onnx").read_bytes()
 
 
 def test_a_damaged_run_mends_itself_to_the_same_models(run, demo_arguments, sim2real, tmp_path):
