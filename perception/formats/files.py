@@ -126,8 +126,10 @@ def fingerprint(*arrays: np.ndarray | None) -> str:
 
 
 def check_version(path: Path | str, found: object, newest: int) -> None:
+    if not isinstance(found, int | float) or found % 1 or found < 1:
+        raise UserError(f"{path}: format_version is {found!r}. It must be a whole number, such as {newest}.")
     require(
-        isinstance(found, int) and 1 <= found <= newest,
+        found <= newest,
         f"{path} has format version {found}, and this release reads up to {newest}. Upgrade sim2real-perception.",
     )
 

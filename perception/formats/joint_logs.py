@@ -95,6 +95,7 @@ def _filled(time: np.ndarray, values: np.ndarray, held: bool) -> np.ndarray:
 def read_joint_log(path: Path, to_play: bool = False) -> JointLog:
     """One that is `to_play` needs no positions."""
     columns, lines = _columns(path)
+    columns = {key: it for key, it in columns.items() if key[1] != "enabled" or not np.isnan(it).all()}
     if to_play:
         columns |= {(joint, "position"): it for (joint, quantity), it in columns.items() if quantity == "command"}
     require(("", "time") in columns, f"{path} has no time in seconds. Its columns must be {_LAYOUT}.")

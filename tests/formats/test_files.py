@@ -93,6 +93,7 @@ def test_flags_beat_overrides_which_beat_the_file(tmp_path):
         ("scene: {part: {absent_share: .nan}}", "between 0 and 1"),
         ("scene: 3", "scene must hold"),
         ("format_version: 99", "Upgrade"),
+        ("format_version: '1'", "format_version is '1'. It must be a whole number"),
         ("seed: [", "not valid YAML"),
         ("seed: 1\nseed: 2", "seed.*twice"),
     ],

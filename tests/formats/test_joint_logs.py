@@ -30,8 +30,9 @@ def read(text, folder):
         table("time,command,position,position_error", (TIME, COMMAND, POSITION, TIME)),
         table() + "0.6,0.5",
         table().replace(f",{POSITION[7]:.6f}", ","),
+        table("time,command,position,enabled", (TIME, COMMAND, POSITION, TIME * np.nan)).replace("nan", ""),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_log_reads_alike_however_it_was_saved(text, tmp_path):
     log = read(text, tmp_path)
@@ -71,3 +72,26 @@ def test_an_arms_columns_are_bound_by_name(tmp_path, rng):
     read(table(), tmp_path)
     with pytest.raises(UserError, match="other joints"):
         read_joint_logs(tmp_path)
+
+
+def test_any_mixture_of_dialects_reads_alike(tmp_path, rng):
+    for _ in range(60):
+        delimiter, point = [",.", ";.", ";,", "\t.", "\t,"][rng.integers(5)]
+        seconds, angle = [("", 1), (" (ms)", 1e3)][rng.integers(2)], [("", 1), ("_deg", 180 / np.pi)][rng.integers(2)]
+        values = np.array([np.cumsum(rng.uniform(0.005, 0.02, 25)), *rng.uniform(-3, 3, (2, 25))])
+        columns = [
+            [
+                str(rng.choice([name, name.upper(), name.title()])) + unit,
+                *(f"{it:.9g}".replace(".", point) for it in row),
+            ]
+            for name, (unit, scale), own in zip(
+                ("time", "command", "position"), (seconds, angle, angle), values, strict=True
+            )
+            for row in [own * scale]
+        ]
+        lines = [delimiter.join(row) for row in rng.permutation(columns).T]
+        lines.insert(rng.integers(len(lines)), delimiter * 2)
+        text = str(rng.choice(["", "\ufeff", "A title\n"])) + str(rng.choice(["\n", "\r\n"])).join(lines)
+        log = read(text, tmp_path)
+        found = np.column_stack([log.time + values[0, 0], log.command, log.position]).T
+        assert found == pytest.approx(values, abs=1e-7)
