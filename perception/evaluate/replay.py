@@ -19,6 +19,7 @@ from perception.evaluate.stored_policy import StoredPolicy, summarize
 from perception.formats.bop import find_scene, read_scene_images, read_targets
 from perception.formats.meshes import model_path, read_mesh
 from perception.geometry.poses import rigid, rotation_about_z, rotation_between, transform
+from perception.metrics.pose import other_object
 from perception.robot.cell import Cell
 from perception.runtime.controller import Sighting
 
@@ -83,7 +84,7 @@ def replay_policy(path: Path, encoder: Path | None, folder: Path, object_id: int
         points = read_mesh(model_path(models, number), "mm").part.vertices
         return points[ConvexHull(points, qhull_options="QJ").vertices]
 
-    photos, neighbours, images = [], [], read_scene_images(scene)
+    photos, neighbours, sightings, images = [], [], [], read_scene_images(scene)
     for image in track(images, "Looking at the photos", len(images)):
         targets = [it for it in labels.get(image.image_id, []) if it.object_id == wanted]
         others = [it for it in labels.get(image.image_id, []) if it.object_id != wanted]
@@ -93,6 +94,8 @@ def replay_policy(path: Path, encoder: Path | None, folder: Path, object_id: int
             pose, (rgb, controller.camera) = targets[0].camera_from_part, image.read()
             eye = _stand_arm(cell, table, transform(pose, cell.part.centre), rng)
             photos.append(_Photo(eye, eye @ pose, table, controller.look(rgb)))
+            if estimate := photos[-1].sighting.estimate:
+                sightings.append((estimate.camera_from_part, targets + others))
     require(
         len(photos) >= 2,
         f"{scene} has {len(photos)} photo(s) that show at least half of object {wanted}, with {_FEWEST_OTHERS} other "
@@ -114,6 +117,7 @@ def replay_policy(path: Path, encoder: Path | None, folder: Path, object_id: int
         "task": policy.task.name,
         "aim": policy.task.aim,
         "photos": len(photos),
+        "lies_on_object": other_object(sightings, cell.part, wanted),
         "table_error_m": controller.locator.plane_error,
         **scored(0, True),
         "without_table": scored(0, False),

@@ -13,7 +13,7 @@ from perception.evaluate.crowd import score_crowd
 from perception.evaluate.overlay import check_overlay_folder, overlay
 from perception.formats.bop import find_scene, read_scene_images, read_targets
 from perception.formats.images import read_image, write_image
-from perception.metrics.pose import PoseErrors, countable, iou, match_targets, summarise
+from perception.metrics.pose import PoseErrors, countable, iou, match_targets, other_object, summarise
 from perception.runtime.locator import MIN_CONFIDENCE, Locator
 
 
@@ -41,13 +41,14 @@ def score_scene(
         f"{scene} shows objects {present}, and the model is for object {part.object_id}. Choose with --object-id.",
     )
     errors: list[PoseErrors | None] = []
-    overlaps = []
+    overlaps, sightings = [], []
     for image in track(images, "Scoring", len(images)):
         rgb, camera = image.read()
         estimate = locator.locate(rgb, camera, min_confidence, plane, image.read_depth(locator.optics.inputs, rgb))
         truths = [target.camera_from_part for target in targets[image.image_id]]
         matched = match_targets(estimate.camera_from_part if estimate else None, truths, part, camera)
         errors += matched
+        sightings += [(estimate.camera_from_part, labels.get(image.image_id, []))] if estimate else []
         for target, error in zip(targets[image.image_id], matched, strict=True):
             if target.visible_mask:
                 truth = read_image(target.visible_mask)[..., 0] > 0
@@ -59,6 +60,7 @@ def score_scene(
     masks = {"mask_iou": float(np.mean(overlaps)), "mask_kind": "visible"} if overlaps else {}
     return {
         "object_id": part.object_id,
+        "lies_on_object": other_object(sightings, part, part.object_id),
         **scores,
         "mask_iou": scores["silhouette_iou"],
         "mask_kind": "silhouette",

@@ -3,11 +3,17 @@
 from typing import Any
 
 
+def _wrong_id(scores: dict[str, Any]) -> str:
+    if (other := scores.get("lies_on_object")) is None:
+        return ""
+    return f" Warning: most estimates lie on the scene's object {other}. If that is the part, use --object-id {other}."
+
+
 def describe_scene(scores: dict[str, Any]) -> list[str]:
     lines = [
         f"Found {scores['found']} of {scores['targets']} targets. Recall: ADD(-S) {scores['add_recall']:.1f}, "
         f"MSSD {scores['mssd_recall']:.1f}, MSPD {scores['mspd_recall']:.1f}. "
-        f"Mask IoU ({scores['mask_kind']}) {scores['mask_iou']:.2f}."
+        f"Mask IoU ({scores['mask_kind']}) {scores['mask_iou']:.2f}.{_wrong_id(scores)}"
     ]
     if scores.get("foreground_iou") is not None:
         lines.append(f"It reported {scores['reported']} instances. Foreground IoU {scores['foreground_iou']:.2f}.")
@@ -57,7 +63,7 @@ def describe_replay(scores: dict[str, Any]) -> list[str]:
     return [
         f"With a simulated arm, {scores['task']} {scores['aim']} in {_share(scores, scores['photos'], 'photos')}.",
         f"Without the table plane: {scores['without_table']['success_percent']:.0f}%. "
-        f"With the photos shuffled: {scores['with_photos_shuffled']['success_percent']:.0f}%.",
+        f"With the photos shuffled: {scores['with_photos_shuffled']['success_percent']:.0f}%.{_wrong_id(scores)}",
     ]
 
 

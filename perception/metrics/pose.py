@@ -1,5 +1,6 @@
 """Pose errors and recalls, as the BOP benchmark defines them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -65,6 +66,16 @@ def countable(labels: Sequence[Target], part: Part) -> list[Target]:
     return [
         label for label in labels if label.object_id == part.object_id and label.visible_share >= LEAST_VISIBLE_SHARE
     ]
+
+
+def other_object(sightings: Sequence[tuple[np.ndarray, Sequence[Target]]], part: Part, wanted: int) -> int | None:
+    """The id that most estimates (4, 4) lie on, by their images' labels, unless it is `wanted`."""
+    hits: Counter[int] = Counter()
+    for estimate, labels in sightings:
+        apart = [np.linalg.norm(label.camera_from_part[:3, 3] - estimate[:3, 3]) for label in labels]
+        if labels and min(apart) < part.diameter / 2:
+            hits[labels[int(np.argmin(apart))].object_id] += 1
+    return next((number for number, count in hits.items() if number != wanted and count > len(sightings) / 2), None)
 
 
 def match_targets(

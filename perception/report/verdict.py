@@ -50,7 +50,13 @@ def _encoder_faults(metrics: Metrics) -> Iterator[_Fault]:
     if share < _FOUND[0] or photos["median_confidence"] < _CONFIDENCE:
         finding = f"The encoder is unsure: its median confidence is {photos['median_confidence']:.2f}."
         yield _Fault(False, finding, _more_training(metrics))
-    if scene and scene["mspd_recall"] < _MSPD[0]:
+    if scene and (other := scene.get("lies_on_object")) is not None:
+        yield _Fault(
+            True,
+            f"On the labelled scene the poses lie on object {other}, and were scored against another.",
+            f"If object {other} is your part, give `sim2real report` the scene again with `--object-id {other}`.",
+        )
+    elif scene and scene["mspd_recall"] < _MSPD[0]:
         yield _Fault(
             scene["mspd_recall"] < _MSPD[1],
             f"On the labelled scene the poses are poor: MSPD recall is {scene['mspd_recall']:.0f}.",

@@ -92,6 +92,17 @@ def test_evaluate_scores_fall_when_the_labels_are_moved(run, sim2real, mistake, 
     assert "shows objects [1]" in mistake("evaluate", run / "encoder.onnx", moved, "--object-id", 5)
 
 
+def test_a_scene_that_numbers_the_part_otherwise_is_noticed(run, sim2real, tmp_path):
+    scene = shutil.copytree(run / SCENE, tmp_path / "scene", ignore=shutil.ignore_patterns("mask*", "*_info.json"))
+    labels = json.loads((scene / "scene_gt.json").read_text())
+    for listed in labels.values():
+        listed.append(listed[0] | {"cam_t_m2c": np.add(listed[0]["cam_t_m2c"], (200, 0, 0)).tolist()})
+        listed[0]["obj_id"] = 8
+    (scene / "scene_gt.json").write_text(json.dumps(labels))
+    assert "use --object-id 8" in sim2real("evaluate", run / "encoder.onnx", scene)
+    assert "Warning" not in sim2real("evaluate", run / "encoder.onnx", scene, "--object-id", 8)
+
+
 def test_a_policy_is_scored_on_its_task(run, sim2real, mistake, tmp_path):
     sim2real("evaluate", run / "policy.onnx", "reach", "--episodes", 2, "--overlay", tmp_path, "--json", tmp_path / "s")
     assert json.loads((tmp_path / "s").read_text())["episodes"] == len(list(tmp_path.glob("*.jpg"))) == 2

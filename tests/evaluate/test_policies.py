@@ -60,5 +60,5 @@ def test_replay_reaches_for_the_part_in_each_photo(run, cell, sim2real, mistake,
     (scene / "scene_gt_info.json").unlink()
     sim2real("evaluate", run / "policy.onnx", scene, "--json", tmp_path / "j")
     scores = json.loads((tmp_path / "j").read_text())
-    assert scores["photos"] == len(read_targets(scene))
+    assert (scores["photos"], scores["lies_on_object"]) == (len(read_targets(scene)), None)
     assert scores["median_distance_m"] < 0.03 < 0.06 < scores["with_photos_shuffled"]["median_distance_m"]

@@ -101,6 +101,7 @@ def test_chromium_shows_it_with_no_error_and_no_request(run, tmp_path):
         flags += " --disable-component-update --disable-sync --enable-logging=stderr --dump-dom"
         flags += " --no-sandbox" * (os.geteuid() == 0)
         command = ["chromium", *flags.split(), f"--user-data-dir={tmp_path / page.stem}", page.as_uri()]
+        command.append("--host-resolver-rules=MAP * ~NOTFOUND")  # The browser itself calls home otherwise.
         shown = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
         assert "What to do next" in shown.stdout
         return [line for line in shown.stderr.splitlines() if ":CONSOLE" in line]

@@ -27,6 +27,7 @@ def arm(percent, interval=(0, 100), **others):
         ({"photos": {"found": 9}, "training": {"steps": 200, "diverged": True}}, "bad", "9 of 100", "only 200 steps"),
         ({"photos": {"count": 12, "found": 12, "median_confidence": 0.3}}, "weak", "unsure", "only 12 photos"),
         ({"labelled_scene": {"mspd_recall": 12}}, "bad", "poses are poor", "camera file"),
+        ({"labelled_scene": {"mspd_recall": 1, "lies_on_object": 8}}, "bad", "on object 8", "--object-id 8"),
         (SCENE | POLICY, "unproven", "not proven on a real arm", "20 attempts"),
         (SCENE | POLICY | arm(95, simulated=True), "unproven", "not proven on a real arm", "20 attempts"),
         (SCENE | POLICY | arm(100, judged=3), "unproven", "not proven on a real arm", "20 attempts"),
