@@ -48,6 +48,8 @@ def main() -> None:
         searching, _, tracking, carried = (rate(lambda it=it: show(it), count) for it, count in phases)  # type: ignore[misc]
         back = next((number for number in range(1, 10) if show(rgb)), np.inf)
         rows.append([rate(lambda it=rgb: locator.locate(it, camera), 2), tracking, searching, carried, back])  # type: ignore[misc]
+    if not rows:
+        parser.error(f"{options.encoder} finds the part in none of the photos tried, so there is nothing to track")
     whole, *rates = np.median(rows, axis=0)[:4]
     print(f"{camera.width}x{camera.height}, medians over {len(rows)} photos. locate: {whole:.1f} Hz")
     for name, hz in zip(("tracking", "searching", "hidden"), rates, strict=True):
