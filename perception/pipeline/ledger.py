@@ -20,13 +20,15 @@ class Ledger:
                 check_version(path, self.values.get("format_version"), FORMAT_VERSION)
                 self.values["seconds"] = dict(self.values["seconds"])
 
-    def stage(self, name: str, work: Callable[[], Any], again: bool = False) -> None:
-        """Does `work` unless it was done before."""
-        if again or name not in self.values["seconds"]:
+    def stage(self, name: str, work: Callable[[], Any], again: bool = False) -> bool:
+        """Does `work` unless it was done before, and returns whether it did."""
+        due = again or name not in self.values["seconds"]
+        if due:
             result = work()
             self.values["seconds"][name] = round(self.values["seconds"].get(name, 0) + time.monotonic() - self._last, 1)
             self.note(name, result if isinstance(result, dict) else None)
         self._last = time.monotonic()
+        return due
 
     def forget(self, *names: str) -> None:
         for name in names:

@@ -131,6 +131,12 @@ def _lost(model: Path, checkpoint: Path) -> bool:
     return not (model.is_file() or (checkpoint.is_file() and is_whole(checkpoint)))
 
 
+def _export(ledger: Ledger, name: str, checkpoint: Path, model: Path, just_trained: bool) -> None:
+    """The file marks the stage as done, since a kill can come between writing it and noting it in the ledger."""
+    due = just_trained or not model.is_file()
+    ledger.stage(name, lambda: due and export_checkpoint(checkpoint, model), again=due)
+
+
 def _notice_new_inputs(run: RunFolder, ledger: Ledger) -> None:
     """The config names the photos and the camera, and says nothing of what is in them."""
     paths = list_photos(run.photos)
@@ -150,8 +156,8 @@ def _execute(run: RunFolder, assets: Assets, ledger: Ledger, pacer: Pacer | None
     render_dataset(run.config.render, frames, run.dataset, assets=assets)
     ledger.stage("render", lambda: None)
     _set_aside_damaged(encoder, policy)
-    ledger.stage("training", lambda: _train_encoder(run, pacer), again=_lost(encoder, checkpoint))
-    ledger.stage("encoder_export", lambda: export_checkpoint(checkpoint, encoder), again=not encoder.is_file())
+    trained = ledger.stage("training", lambda: _train_encoder(run, pacer), again=_lost(encoder, checkpoint))
+    _export(ledger, "encoder_export", checkpoint, encoder, trained)
     locator = load_locator(encoder)
     if ledger.has_changed(encoder):
         say(f"{encoder} is another than before, so the later stages are done again.")
@@ -162,8 +168,8 @@ def _execute(run: RunFolder, assets: Assets, ledger: Ledger, pacer: Pacer | None
     if run.simulated:
         ledger.stage("stand_in_scene", lambda: score_scene(locator, run.stand_in_scene))
     if run.config.task != "none":
-        ledger.stage("policy_training", lambda: stages.train_own_policy(run), again=_lost(policy, learnt))
-        ledger.stage("policy_export", lambda: export_checkpoint(learnt, policy), again=not policy.is_file())
+        trained = ledger.stage("policy_training", lambda: stages.train_own_policy(run), again=_lost(policy, learnt))
+        _export(ledger, "policy_export", learnt, policy, trained)
         if ledger.has_changed(policy):
             ledger.forget(*_OF_THE_POLICY)
         pictures = run.pictures / "episodes"

@@ -79,6 +79,19 @@ def test_a_run_that_is_killed_in_each_stage_ends_and_redoes_nothing(tmp_path, si
     assert (out / "policy.1.onnx").read_bytes() != (out / "policy.onnx").read_bytes()
 
 
+@pytest.mark.parametrize("unnoted", [("encoder_export", "policy_export"), ("policy_training", "policy_export")])
+def test_an_unnoted_export_is_kept_unless_training_went_on(run, demo_arguments, sim2real, tmp_path, unnoted):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    metrics, before = json.loads((copy / "metrics.json").read_text()), finished(copy)
+    for name in unnoted:
+        del metrics["seconds"][name]
+    (copy / "metrics.json").write_text(json.dumps(metrics))
+    sim2real(*demo_arguments, "--out", copy)
+    rewritten = [path.name for path, at in before.items() if path.stat().st_mtime_ns != at]
+    assert rewritten == (["policy.onnx"] if "policy_training" in unnoted else [])
+    assert set(unnoted) <= set(json.loads((copy / "metrics.json").read_text())["seconds"])
+
+
 def test_a_damaged_run_mends_itself_to_the_same_models(run, demo_arguments, sim2real, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
     for name in ("encoder/last.ckpt", "encoder/best.ckpt", "policy/policy.ckpt"):
