@@ -2,9 +2,9 @@
 # lightning fit -c configs/bare.yaml -c configs/dann.yaml
 data:
   photos:
-    background_share: 0
-    occluder_share: 0
-    decoy_share: 0
-    self_labelled_share: 0
-    unseen_views: 1
-    learnt_look_share: 0
+    background_prob: 0
+    occluder_prob: 0
+    hard_negative_prob: 0
+    pseudo_label_prob: 0
+    unseen_view_prob: 1
+    learned_texture_prob: 0

@@ -1,4 +1,4 @@
-# InfoNCE between two looks, on top of the defaults. Best on a dataset rendered with --set looks=2.
+# InfoNCE between two looks, on top of the defaults. Best on a dataset rendered with --set appearances=2.
 trainer:
   default_root_dir: runs/contrastive
 model:

@@ -1,4 +1,4 @@
-# sim2real policy -c configs/lift.yaml [--robot arm.xml | --cell cell.yaml]. Add --print-config to see every key.
+# sim2real policy -c configs/lift.yaml [--robot arm.xml | --workcell cell.yaml]. Add --print-config to see every key.
 encoder: runs/dann/encoder.onnx
 out: runs/lift
 task:

@@ -2,4 +2,4 @@
 trainer:
   default_root_dir: runs/patches
 data:
-  photos: {background_share: 0.6, occluder_share: 0.5, decoy_share: 0.08}
+  photos: {background_prob: 0.6, occluder_prob: 0.5, hard_negative_prob: 0.08}

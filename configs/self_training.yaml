@@ -2,4 +2,4 @@
 trainer:
   default_root_dir: runs/self_training
 data:
-  photos: {self_labelled_share: 0.25}
+  photos: {pseudo_label_prob: 0.25}

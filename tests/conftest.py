@@ -1,5 +1,6 @@
-"""Tiny real artefacts, made once: the real renderer, trainer, physics and onnxruntime are behind all of them."""
+"""Shared fixtures. The real renderer, trainer, physics and onnxruntime are behind all of them."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,22 +17,17 @@ from perception.geometry.part import Mesh, Part
 from perception.geometry.poses import rigid
 from perception.render.config import RenderConfig
 from perception.render.job import render_dataset
-from perception.robot.config import CellConfig
-from perception.robot.planning import plan_cell
-from perception.robot.stage import Stage
+from perception.robot.config import WorkcellConfig
+from perception.robot.envs.layout import lay_out_workcell
+from perception.robot.envs.workcell_renderer import WorkcellRenderer
 from perception.robot.tasks.lift import Lift
 from perception.robot.tasks.reach import Reach
-from perception.runtime import load_locator
+from perception.runtime import load_pose_estimator
 from perception.scene.assets import built_in_mesh
 from perception.scene.config import MaterialRanges, SceneConfig, ViewRanges
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """One worker takes every test of the finished demo, so that it is made only once."""
-    for item in items:
-        if "run" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group("run"))
+RELEASED = Path(__file__).parent / "artifacts/v1"
 
 
 @pytest.fixture
@@ -51,13 +47,13 @@ def cube():
 
 
 @pytest.fixture(scope="session")
-def cell(mesh):
-    return plan_cell(CellConfig(), Reach(), mesh)
+def workcell(mesh):
+    return lay_out_workcell(WorkcellConfig(), Reach(), mesh)
 
 
 @pytest.fixture(scope="session")
-def lift_cell(cube):
-    return plan_cell(CellConfig(), Lift(), cube)
+def lift_workcell(cube):
+    return lay_out_workcell(WorkcellConfig(), Lift(), cube)
 
 
 @pytest.fixture(scope="session")
@@ -82,55 +78,63 @@ def dataset(tiny_config, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def demo_arguments():
-    """Just enough training to find the part."""
-    return [
-        "demo",
-        "--set=counts={frames: 1000, steps: 300, photos: 8, policy_iterations: 60, episodes: 6}",
-        "--set=render.scene={view: {size: 64, elevation_deg: [30, 65]}, materials: {texture_count: 24}}",
-        "--set=fit.data={batch_size: 16, photos: {surveys: [0.7], trusted_confidence: 0.2}}",
-        "--set=policy.sight_frames=10",
-    ]
+def tiny_network():
+    """A `fit` argument for a network that trains in milliseconds, and downloads nothing."""
+    return "--model.network={backbone: test_resnet, pretrained: false, width: 16, points: 64}"
 
 
 @pytest.fixture(scope="session")
-def run(demo_arguments, tmp_path_factory):
-    """A finished demo. Tests must leave it as it is."""
-    folder = tmp_path_factory.mktemp("run")
-    main([*demo_arguments, "--out", str(folder)])
+def released():
+    """The files that the release of format version 1 wrote. Tests only read them."""
+    return RELEASED
+
+
+@pytest.fixture(scope="session")
+def demo_arguments():
+    """The command that made `run`, which resumes a copy of it when given that as --out."""
+    return ["demo", "--config", str(RELEASED / "run/config.yaml")]
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory):
+    """A finished demo, without its pictures, logs and report. Tests must leave it as it is."""
+    folder = shutil.copytree(RELEASED / "run", tmp_path_factory.mktemp("demo") / "run")
+    # A run keeps these three files twice, and the repository once.
+    shutil.copy(folder / "encoder/last.ckpt", folder / "encoder/.last.ckpt.spare")
+    shutil.copy(folder / "policy/policy.ckpt", folder / "policy/.policy.ckpt.spare")
+    (folder / "encoder/candidates").mkdir()
+    shutil.copy(folder / "encoder/best.ckpt", folder / "encoder/candidates/step-000003500.ckpt")
     return folder
 
 
 @pytest.fixture(scope="session")
 def clear_scene(run):
-    """The stage, a scene and the part's pose in it: of a few, the one that the demo's weak encoder sees best."""
-    cell, rng, locator = (
-        StoredPolicy(run / "policy.onnx").cell,
-        np.random.default_rng(1),
-        load_locator(run / "encoder.onnx"),
-    )
-    stage, options = Stage(cell, None, rng), []
-    for _ in range(8):
-        scene = stage.dress(pose := cell.place_part(rng, cell.region.mean(axis=0)), rng)
-        scene = replace(scene, shapes=scene.shapes[:1])
-        found = locator.locate(stage.film(scene, pose, cell.home, rng).rgb, cell.camera)
-        options.append((found.confidence if found else 0, scene, pose))
-    return stage, *max(options, key=lambda it: it[0])[1:]
+    """A renderer of the demo's workcell, a scene without clutter, and the `base_from_part` in it."""
+    workcell = StoredPolicy(run / "policy.onnx").workcell
+    rng = np.random.default_rng(1)
+    renderer = WorkcellRenderer(workcell, None, rng)
+    base_from_part = workcell.place_part(rng, workcell.region.mean(axis=0))
+    scene = renderer.sample_scene(base_from_part, rng)
+    return renderer, replace(scene, shapes=scene.shapes[:1]), base_from_part
 
 
 @pytest.fixture(scope="session")
-def filmed(run, clear_scene):
-    """Its frames with the part and without it, and the true `base_from_part`."""
-    (stage, scene, pose), away = clear_scene, rigid(translation=np.array([9.0, 0, 0]))
-    return *(stage.film(scene, it, stage.cell.home, np.random.default_rng(0)).rgb for it in (pose, away @ pose)), pose
+def clear_frames(clear_scene):
+    """That scene's frame with the part, its frame without it, and the true `base_from_part`."""
+    renderer, scene, base_from_part = clear_scene
+    out_of_view = rigid(translation=np.array([9.0, 0, 0])) @ base_from_part
+    home = renderer.workcell.home
+    with_part = renderer.render(scene, base_from_part, home, np.random.default_rng(0))
+    without_part = renderer.render(scene, out_of_view, home, np.random.default_rng(0))
+    return with_part.rgb, without_part.rgb, base_from_part
 
 
 @pytest.fixture(scope="session")
-def true_rig(run, cell, tmp_path_factory):
+def true_rig(workcell, tmp_path_factory):
     """A rig's folder whose calibration is right for the demo's cell."""
     folder = tmp_path_factory.mktemp("rig")
     write_calibration(
-        folder / "calibration.json", Calibration(cell.camera, cell.mount_from_camera, tool=cell.arm.chain)
+        folder / "calibration.json", Calibration(workcell.camera, workcell.mount_from_camera, tool=workcell.arm.chain)
     )
     return folder
 
@@ -165,6 +169,7 @@ def listening():
 
     def addresses(pid):
         family = {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
-        return {it.laddr.ip for it in psutil.net_connections() if it.pid in family and it.status == "LISTEN"}
+        sockets = [socket for socket in psutil.net_connections() if socket.pid in family]
+        return {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"}
 
     return addresses

@@ -14,7 +14,7 @@ from perception.adapt.translator import Translator, train_translator
 from perception.errors import require
 
 _BATCH = 4
-_LEAST_LIKENESS = 0.5  # Correlation of the edges, under which the part has been painted over.
+_MIN_LIKENESS = 0.5  # Correlation of the edges, under which the part has been painted over.
 
 
 def _edges(image: np.ndarray) -> np.ndarray:
@@ -38,7 +38,7 @@ def movement(before: np.ndarray, after: np.ndarray, mask: np.ndarray) -> float:
         return np.inf
     pixels = np.argwhere(mask)[:, ::-1]
     moved = np.linalg.norm(pixels @ warp[:, :2].T + warp[:, 2] - pixels, axis=1).mean()
-    return float(moved) if likeness >= _LEAST_LIKENESS else np.inf
+    return float(moved) if likeness >= _MIN_LIKENESS else np.inf
 
 
 class CycleGAN(Method):

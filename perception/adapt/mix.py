@@ -6,51 +6,53 @@ from math import inf
 
 import numpy as np
 
-from perception.adapt.aim import Aim
-from perception.adapt.learnt_look import LearntLook
-from perception.adapt.patches import Patches, random_patch
-from perception.adapt.photos import ENOUGH_PHOTOS, Photo, Sighting
-from perception.adapt.samples import Framed, SampleMaker
-from perception.adapt.self_training import redraw
+from perception.adapt.cut_paste import Patches, random_patch
+from perception.adapt.learned_texture import LearntLook
+from perception.adapt.pseudo_labelling import redraw
+from perception.adapt.viewpoint_sampling import Aim
+from perception.data.photos import ENOUGH_PHOTOS, Photo, PseudoLabel
+from perception.data.samples import Framed, SampleMaker
 from perception.errors import require
 from perception.formats.bop import Frame
 from perception.formats.configs import check_bounds
 from perception.geometry.part import Mesh
-from perception.runtime.maps import Optics
+from perception.runtime.pose.maps import InputSpec
 
 _PHOTOS_FOR_A_LOOK = 4
 
 
 @dataclass
 class PhotoConfig:
-    most: int = 300
+    max_photos: int = 300
     """Photos held in memory. From a larger folder, this many are taken, evenly spread."""
-    background_share: float = 0.6
+    background_prob: float = 0.6
     """Share of the images in which a patch of a photo replaces all but the part."""
-    occluder_share: float = 0.5
+    occluder_prob: float = 0.5
     """Share of the images with a patch of a photo in front of the part."""
-    decoy_share: float = 0.08
+    hard_negative_prob: float = 0.08
     """Share of the images that show, in place of the part, something that a survey mistook for it."""
-    self_labelled_share: float = 0.25
+    pseudo_label_prob: float = 0.25
     """Share of the images that are photos, labelled by the last survey."""
-    labelled_share: tuple[float, float] = (0.05, 0.4)
+    labelled_prob: tuple[float, float] = (0.05, 0.4)
     """Share of the images that come from `data.labelled`, at the start and at the end of the run."""
-    unseen_views: float = 0.2
+    unseen_view_prob: float = 0.2
     """Chance of keeping a render whose viewpoint is unlike any found in the photos. 1 keeps all."""
-    learnt_look_share: float = 0.7
+    learned_texture_prob: float = 0.7
     """For a mesh with no colours: share of the renders that are painted in the colours found in the photos."""
-    surveys: list[float] = field(default_factory=lambda: [0.12, 0.3, 0.55, 0.8])
+    pseudo_label_rounds: list[float] = field(default_factory=lambda: [0.12, 0.3, 0.55, 0.8])
     """When, as shares of the run, the teacher looks for the part in the photos and is scored on them."""
-    control: bool = True
+    source_only_warm_up: bool = True
     """Train on renders alone until the first survey, and keep those weights to fall back on."""
     trusted_confidence: float = 0.4
     """The confidence from which a survey's pose is believed."""
 
     def __post_init__(self) -> None:
-        check_bounds(self, 1, inf, "most")
-        check_bounds(self, 0, 1, "background_share", "occluder_share", "self_labelled_share", "trusted_confidence")
-        check_bounds(self, 0, 1, "decoy_share", "labelled_share", "unseen_views", "learnt_look_share")
-        require(all(0 <= share < 1 for share in self.surveys), "surveys must lie between 0 and 1.")
+        check_bounds(self, 1, inf, "max_photos")
+        check_bounds(self, 0, 1, "background_prob", "occluder_prob", "pseudo_label_prob", "trusted_confidence")
+        check_bounds(self, 0, 1, "hard_negative_prob", "labelled_prob", "unseen_view_prob", "learned_texture_prob")
+        require(
+            all(0 <= share < 1 for share in self.pseudo_label_rounds), "pseudo_label_rounds must lie between 0 and 1."
+        )
 
 
 class Mix:
@@ -60,33 +62,35 @@ class Mix:
         self,
         config: PhotoConfig,
         mesh: Mesh,
-        optics: Optics,
+        input_spec: InputSpec,
         photos: Sequence[Photo],
-        sightings: Sequence[Sighting],
+        sightings: Sequence[PseudoLabel],
         labelled: list[tuple[Frame, Frame]],
     ) -> None:
-        self.config, self._photos, self._labelled, self._optics = config, photos, labelled, optics
+        self.config, self._photos, self._labelled, self._input_spec = config, photos, labelled, input_spec
         part = mesh.part
         trusted = [sighting for sighting in sightings if sighting.confidence >= config.trusted_confidence]
-        self._sighted = [redraw(photos[sighting.photo], sighting, part, optics) for sighting in trusted]
+        self._sighted = [redraw(photos[sighting.photo], sighting, part, input_spec) for sighting in trusted]
         self.patches = Patches(photos, trusted, part) if photos else None
         self._look = None
         shown = [close for close, _ in self._sighted if close.instances[0].visible.any()]
-        if mesh.colours is None and config.learnt_look_share and len(shown) >= _PHOTOS_FOR_A_LOOK:
+        if mesh.colours is None and config.learned_texture_prob and len(shown) >= _PHOTOS_FOR_A_LOOK:
             self._look = LearntLook(part, shown)
         self.aim = None
-        if len(trusted) >= ENOUGH_PHOTOS and config.unseen_views < 1:
+        if len(trusted) >= ENOUGH_PHOTOS and config.unseen_view_prob < 1:
             # Doubtful sightings count too: they are the viewpoints that most need training.
-            self.aim = Aim(part, [sighting.camera_from_part for sighting in sightings], config.unseen_views)
+            self.aim = Aim(part, [sighting.camera_from_part for sighting in sightings], config.unseen_view_prob)
 
     def painted(self, render: Frame, rng: np.random.Generator) -> Frame:
-        return self._look.paint(render, rng) if self._look and rng.random() < self.config.learnt_look_share else render
+        return (
+            self._look.paint(render, rng) if self._look and rng.random() < self.config.learned_texture_prob else render
+        )
 
     def labelled_photo(self, maker: SampleMaker, progress: float, rng: np.random.Generator) -> Framed | None:
         """A photo with the user's labels or the teacher's, or None where the next image should be a render."""
-        if self._labelled and rng.random() < np.interp(progress, [0, 1], self.config.labelled_share):
+        if self._labelled and rng.random() < np.interp(progress, [0, 1], self.config.labelled_prob):
             return maker.frame_photo(self._labelled, rng)
-        if rng.random() < self.config.self_labelled_share * min(1, len(self._sighted) / ENOUGH_PHOTOS):
+        if rng.random() < self.config.pseudo_label_prob * min(1, len(self._sighted) / ENOUGH_PHOTOS):
             return maker.frame_photo(self._sighted, rng)
         return None
 
@@ -95,9 +99,9 @@ class Mix:
 
         Without these, nearly every close view has the part in its middle, and the network sees it in whatever is there.
         """
-        share = self.config.decoy_share * self.patches.decoy_supply if self.patches else 0
+        share = self.config.hard_negative_prob * self.patches.decoy_supply if self.patches else 0
         if self.patches and share and rng.random() < share:
-            return maker.decoy_view(*self.patches.decoy(rng), self._optics.span, rng)
+            return maker.decoy_view(*self.patches.decoy(rng), self._input_spec.span, rng)
         return None
 
     def any_photo(self, rng: np.random.Generator) -> Photo:

@@ -8,7 +8,7 @@ from perception.metrics.distances import BANDWIDTHS, mmd
 
 
 class MMD(Method):
-    """Pulls the distributions of rendered and real features together.
+    """Residuals the distributions of rendered and real features together.
 
     Args:
         weight: Scale of the loss.

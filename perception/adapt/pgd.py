@@ -35,7 +35,7 @@ class PGD(Method):
         module.encoder.eval()  # The attack's few images must not reach the batch statistics.
         for _ in range(self.steps):
             attacked.requires_grad_()
-            losses = supervised_losses(module.encoder, module(attacked).cells, targets)
+            losses = supervised_losses(module.encoder, module(attacked).decoder, targets)
             (slope,) = torch.autograd.grad(list(losses.values()), attacked)
             moved = attacked.detach() + 1.5 * radius / self.steps * slope.sign()
             attacked = moved.clamp(clean - radius, clean + radius).clamp(0, 1)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from perception.adapt import callbacks
 from perception.console import Progress
-from perception.encoder.augment import to_float
-from perception.encoder.network import Encoder
+from perception.data.augment import to_float
+from perception.encoder.pose import PoseEncoder
 from perception.encoder.targets import supervised_losses
-from perception.formats.checkpoints import mend, read_checkpoint, stamp, write_checkpoint
+from perception.formats.checkpoints import read_checkpoint, restore_from_spare, stamp, write_checkpoint
+from perception.training import callbacks
 
 _THERE_AND_BACK, _BACK_AND_THERE = 5.0, 0.5  # A render has less in it than a photo, so only its cycle can close.
 _VARIETY = 10.0  # A briefly trained painter would otherwise ignore its noise, and paint one background.
@@ -84,7 +84,7 @@ class Translator(nn.Module):
     def _verdict(self, domain: str, images: Tensor, wanted: float) -> Tensor:
         return (self.critics[domain](2 * images - 1).float() - wanted).square().mean()
 
-    def losses(self, batch: dict[str, Tensor], teacher: Encoder, consistency: float) -> tuple[Tensor, Tensor]:
+    def losses(self, batch: dict[str, Tensor], teacher: PoseEncoder, consistency: float) -> tuple[Tensor, Tensor]:
         """The painters' loss and the critics'."""
         rendered, real = to_float(batch["image"]).tensor_split([len(batch["mask"])])
         generator = torch.Generator(real.device).manual_seed(int(batch["seed"]))
@@ -99,7 +99,7 @@ class Translator(nn.Module):
         # The mask, the centre and the surface must still be where the labels say. The teacher is shown the new
         # part on the old background, or it would forbid whatever clutter it has not learnt yet.
         near = functional.interpolate(batch["mask"][:, None], rendered.shape[2:], mode="bilinear")
-        cells = teacher(torch.lerp(rendered, as_real.clamp(0, 1), near)).cells.float()
+        cells = teacher(torch.lerp(rendered, as_real.clamp(0, 1), near)).decoder.float()
         with torch.autocast(cells.device.type, enabled=False):
             truth = torch.stack(list(supervised_losses(teacher, cells, batch).values())).sum()
         judging = self._verdict("real", real, 1) + self._verdict("real", as_real.detach(), 0)
@@ -111,7 +111,7 @@ def train_translator(
     path: Path,
     steps: int,
     batches: Callable[[int], dict[str, Tensor]],
-    teacher: Encoder,
+    teacher: PoseEncoder,
     consistency: float,
     dtype: torch.dtype,
     seed: int,
@@ -124,7 +124,7 @@ def train_translator(
     sides = translator.painters, translator.critics
     optimizers = [torch.optim.Adam(side.parameters(), _RATE, betas=(0.5, 0.99)) for side in sides]
     done, saved_at = 0, time.monotonic()
-    mend(path)
+    restore_from_spare(path)
     if path.exists():
         stored = read_checkpoint(path, "translator")
         done = stored["steps"]

@@ -9,48 +9,48 @@ import numpy as np
 import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
-from perception.adapt.patches import random_patch
-from perception.adapt.photos import Photo, find_camera, load_photos
-from perception.calibrate.likeness import Likeness
+from perception.adapt.cut_paste import random_patch
+from perception.calibrate.appearance_distance import AppearanceDistance
 from perception.calibrate.space import PARAMETERS, to_parameters, to_settings
 from perception.calibrate.viewpoints import aim_viewpoints
 from perception.console import Progress, say, track
-from perception.encoder.augment import AugmentConfig
+from perception.data.augment import AugmentConfig
+from perception.data.photos import Photo, find_camera, load_photos
 from perception.errors import require
-from perception.evaluate.features import open_locator
-from perception.formats.configs import changed, merged, plain, write_yaml
+from perception.evaluate.features import open_pose_estimator
+from perception.formats.configs import changed, merged, to_stored, write_yaml
 from perception.formats.files import fingerprint, locked, visible_entries, write_bytes
 from perception.formats.images import write_image
 from perception.geometry.drawing import contact_sheet, draw_caption
 from perception.geometry.views import cut_view
 from perception.render.config import RenderConfig
-from perception.render.studio import load_assets
+from perception.render.frame_generator import load_assets
 from perception.scene.assets import Assets, describe
 from perception.scene.config import SceneConfig
 
-_MOST_PHOTOS, _LEAST_PHOTOS = 300, 4
-_TRUSTED_CONFIDENCE, _LEAST_POSES = 0.3, 10
+_MAX_PHOTOS, _MIN_PHOTOS = 300, 4
+_TRUSTED_CONFIDENCE, _MIN_POSES = 0.3, 10
 _LATER_KEYS = ("scene.bin", "scene.robot", "scene.part.instances", "scene.part.spacing", "augment.vignetting")
 _JOURNAL = "trials.log"
 
 
 def _sight(encoder: Path, assets: Assets, photos: list[Photo]) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """The poses that the encoder is sure of, and a close view of each."""
-    locator = open_locator(encoder)
+    estimator = open_pose_estimator(encoder)
     require(
-        np.allclose(np.ptp(locator.part.vertices, axis=0), np.ptp(assets.mesh.part.vertices, axis=0), rtol=0.01),
+        np.allclose(np.ptp(estimator.part.vertices, axis=0), np.ptp(assets.mesh.part.vertices, axis=0), rtol=0.01),
         f"{encoder} is for another part. Give the same --mesh as it was trained on.",
     )
     poses, views = [], []
     for photo in track(photos, "Finding the part", len(photos)):
-        if estimate := locator.locate(photo.rgb, photo.camera, _TRUSTED_CONFIDENCE):
+        if estimate := estimator.estimate_pose(photo.rgb, photo.camera, _TRUSTED_CONFIDENCE):
             poses.append(estimate.camera_from_part)
             views.append(cut_view(photo.rgb, photo.camera, estimate.view))
     return poses, views
 
 
 def default_settings(scene: SceneConfig) -> dict[str, Any]:
-    return {"scene": plain(scene), "augment": plain(AugmentConfig())}
+    return {"scene": to_stored(scene), "augment": to_stored(AugmentConfig())}
 
 
 def study_name(start: dict[str, Any], *inputs: Any) -> str:
@@ -85,10 +85,10 @@ def _open_study(out: Path, name: str) -> optuna.Study:
 
 
 def _write(out: Path, config: RenderConfig, settings: dict[str, Any], rows: dict[str, np.ndarray]) -> None:
-    render = changed(plain(RenderConfig()), plain(config) | {"scene": settings["scene"]})
+    render = changed(to_stored(RenderConfig()), to_stored(config) | {"scene": settings["scene"]})
     if config.mesh:
         render["mesh"] = str(config.mesh.resolve())
-    fit = {"data": {"augment": changed(plain(AugmentConfig()), settings["augment"])}}
+    fit = {"data": {"augment": changed(to_stored(AugmentConfig()), settings["augment"])}}
     for name, values in (("render", render), ("fit", fit), ("run", {"render": render, "fit": fit})):
         write_yaml(out / f"{name}.yaml", values)
     strips = [contact_sheet(list(images[:: -(-len(images) // 10)]), 10, 128) for images in rows.values()]
@@ -103,11 +103,11 @@ def calibrate(
     """Writes configs and a picture to `out`, and returns the distances. The same call resumes the search."""
     assets, rng = load_assets(config), np.random.default_rng([config.seed, 8])
     say(describe(assets.mesh))
-    photos = load_photos(real, find_camera(real, camera), _MOST_PHOTOS)
-    require(len(photos) >= _LEAST_PHOTOS, f"{real} has {len(photos)} photo(s). Give at least {_LEAST_PHOTOS}.")
+    photos = load_photos(real, find_camera(real, camera), _MAX_PHOTOS)
+    require(len(photos) >= _MIN_PHOTOS, f"{real} has {len(photos)} photo(s). Give at least {_MIN_PHOTOS}.")
     before = start = default_settings(config.scene)
     poses, views = _sight(encoder, assets, photos) if encoder else ([], [])
-    close = len(poses) >= _LEAST_POSES
+    close = len(poses) >= _MIN_POSES
     if close:
         start = merged(before, {"scene": aim_viewpoints(assets, poses)})
     else:
@@ -115,7 +115,7 @@ def calibrate(
         say(f"{reason}, so viewpoints are left as they are, and looks are fitted to random patches.")
         each = -(-2 * frames // len(photos))
         views = [random_patch(photo.rgb, config.scene.view.size, rng) for photo in photos for _ in range(each)]
-    likeness = Likeness(config, assets, close)
+    likeness = AppearanceDistance(config, assets, close)
     # Alternate stretches, since neighbouring photos are often alike.
     for_check = np.arange(len(views)) * 4 // len(views) % 2 == 1
     to_fit, to_check = (likeness.features(np.array(views)[side]) for side in (~for_check, for_check))

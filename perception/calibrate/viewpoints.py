@@ -9,7 +9,7 @@ from perception.geometry.poses import facing_rotation, transform
 from perception.scene.assets import Assets
 
 _MARGIN_DEG, _DISTANCE_MARGIN = 10.0, 1.25
-_LEAST_WEIGHT = 0.05  # The photos may not show every way that the part will lie.
+_MIN_WEIGHT = 0.05  # The photos may not show every way that the part will lie.
 _ROLL_SPREAD_DEG = 20.0
 _CHANCE_FIT = 0.07  # How well a random rotation fits one way of lying, on average.
 
@@ -28,7 +28,7 @@ def aim_viewpoints(assets: Assets, poses: Sequence[np.ndarray]) -> dict[str, Any
     body, part = assets.bodies[0], assets.mesh.part
     ways = np.vstack([[0, 0, 1.0], body.resting_rotations[:, 2]])  # Up, in the mesh's frame.
     facing = np.array([facing_rotation(pose, part.centre) for pose in poses])
-    x, y, z = np.einsum("nij,sjk,wk->inws", facing, part.few_twins, ways)
+    x, y, z = np.einsum("nij,sjk,wk->inws", facing, part.few_symmetry_rotations, ways)
     elevations, rolls = np.degrees(np.arcsin(np.clip(-z, -1, 1))), np.degrees(np.arctan2(-x, -y))
     fits = np.exp(-0.5 * (rolls / _ROLL_SPREAD_DEG) ** 2) * (elevations > -5)
     best_twin = fits.argmax(axis=2)[..., None]
@@ -47,4 +47,4 @@ def aim_viewpoints(assets: Assets, poses: Sequence[np.ndarray]) -> dict[str, Any
         view["elevation_deg"] = _range(elevations[lying, way[lying]], 0, 90)
         view["roll_deg"] = _range(rolls[lying, way[lying]], -180, 180)
     kinds = {"upright": weights[0], "resting": weights[1:-1].sum(), "any": weights[-1]}
-    return {"view": view, "part": {name: round(max(float(weight), _LEAST_WEIGHT), 2) for name, weight in kinds.items()}}
+    return {"view": view, "part": {name: round(max(float(weight), _MIN_WEIGHT), 2) for name, weight in kinds.items()}}

@@ -45,8 +45,8 @@ def _parser() -> argparse.ArgumentParser:
 def _dispatch(arguments: Sequence[str]) -> None:
     started = time.monotonic()
     if arguments and arguments[0] in _LIGHTNING_COMMANDS and not {"-h", "--help"} & set(arguments):
-        from perception.adapt.choice import BEST
-        from perception.adapt.command import run_command
+        from perception.training.cli import run_command
+        from perception.training.selection import BEST
 
         checkpoint = run_command(["--help" if argument == "--help-all" else argument for argument in arguments])
         if arguments[0] == "fit" and os.environ.get("LOCAL_RANK", "0") == "0":

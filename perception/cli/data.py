@@ -15,20 +15,20 @@ def _render_config(options: Namespace) -> Any:
 
     scenery = {"robot": getattr(options, "robot", None), "camera": getattr(options, "frame_camera", None)}
     config = load_config(RenderConfig, options.config, options.set, shared.part_flags(options) | scenery)
-    if not getattr(options, "cell", None):
+    if not getattr(options, "workcell", None):
         return config
-    from perception.robot.viewing import for_cell_file
+    from perception.robot.envs.view_ranges import for_workcell_file
 
-    return for_cell_file(config, options.cell)
+    return for_workcell_file(config, options.workcell)
 
 
 def _source(options: Namespace, config: Any, out: str | None = None) -> tuple[Any, Any]:
     """The back end, and the assets."""
     from perception.console import say
     from perception.render.backends import choose_backend
+    from perception.render.frame_generator import load_assets
     from perception.render.from_bop import BopScenes
     from perception.render.replicator.discovery import find_isaac
-    from perception.render.studio import load_assets
     from perception.scene.assets import describe
 
     require(config.mesh or not options.from_bop, "--from-bop needs the part's --mesh, such as models/obj_000001.ply.")
@@ -111,7 +111,7 @@ def _gap(options: Namespace) -> None:
     import numpy as np
 
     from perception.evaluate.gap import measure_gap
-    from perception.evaluate.summary import gap_table
+    from perception.report.text import gap_table
 
     gap = measure_gap(options.a, options.b, options.features, options.max_images, np.random.default_rng(options.seed))
     shared.report(options, [f"Features: {gap['features']}", *shared.aligned(gap_table(gap))], gap)
@@ -181,7 +181,11 @@ def add_commands(commands: Any) -> None:
     shared.add_json(fitting)
     for parser in (render, preview):
         parser.add_argument(
-            "--cell", type=Path, metavar="FILE", help="draw this cell's robot, and cover its camera's views"
+            "--workcell",
+            "--cell",
+            type=Path,
+            metavar="FILE",
+            help="draw this cell's robot, and cover its camera's views",
         )
     for parser in (render, preview, check, fitting):
         shared.add_part(parser, "default: a built-in part")

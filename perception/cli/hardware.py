@@ -54,31 +54,31 @@ def _capture(options: Namespace) -> None:
 
 
 def _handeye(options: Namespace) -> None:
-    from perception.deploy.handeye import calibrate_hand_eye, cell_keys
+    from perception.deploy.handeye import calibrate_hand_eye, workcell_keys
     from perception.formats.configs import build
     from perception.rig.summary import describe_hand_eye
-    from perception.robot.config import CellConfig
+    from perception.robot.config import WorkcellConfig
 
-    values = shared.cell_values(options).get("cell", {}) | ({"robot": options.robot} if options.robot else {})
-    rig, cell = _rig(options), build(CellConfig, values, "the cell") if values or options.cell else None
+    values = shared.workcell_values(options).get("workcell", {}) | ({"robot": options.robot} if options.robot else {})
+    rig, workcell = _rig(options), build(WorkcellConfig, values, "the cell") if values or options.workcell else None
     known = rig, rig.camera(options.camera), rig.boards(options.square_mm)
     found = calibrate_hand_eye(
-        options.run, cell, _connection(options), *known, options.views, options.more, options.thickness_mm / 1000
+        options.run, workcell, _connection(options), *known, options.views, options.more, options.thickness_mm / 1000
     )
     lines = [*describe_hand_eye(found), "To train for this cell, its file needs:"]
-    lines += [f"  {key}: {json.dumps(value)}" for key, value in cell_keys(found).items()]
-    figures = found.quality | {"joint_offsets": found.joint_offsets, "cell": cell_keys(found)}
+    lines += [f"  {key}: {json.dumps(value)}" for key, value in workcell_keys(found).items()]
+    figures = found.quality | {"joint_offsets": found.joint_offsets, "cell": workcell_keys(found)}
     shared.report(options, [*lines, f"Wrote {rig.calibration_file}. Next: sim2real deploy"], figures)
 
 
 def _label(options: Namespace) -> None:
     from perception.rig.label import SCENE, label_photos
     from perception.rig.summary import describe_labels
-    from perception.runtime import load_locator
+    from perception.runtime import load_pose_estimator
 
     rig, out = _rig(options), options.out
     camera, board = rig.camera(options.camera), rig.boards(options.square_mm).table
-    figures = label_photos(options.photos, out, load_locator(options.encoder), camera, board)
+    figures = label_photos(options.photos, out, load_pose_estimator(options.encoder), camera, board)
     after = f"Check {out / 'overlays'}. Next: sim2real evaluate {options.encoder} {out / SCENE}"
     shared.report(options, [*describe_labels(figures), after], figures)
 
@@ -115,7 +115,7 @@ def _add_rig_steps(steps: Any) -> list[ArgumentParser]:
 
     handeye = shared.add_command(steps, "handeye", "Solve the camera's pose, joint offsets and the table", _handeye)
     handeye.add_argument("run", type=Path, nargs="?", metavar="RUN", help="a run or a policy.onnx, for its arm")
-    shared.add_cell(handeye)
+    shared.add_workcell(handeye)
     _add_arm(handeye, required=False)
     handeye.add_argument("--views", type=shared.at_least(1), default=30, help="to take (default: %(default)s)")
     handeye.add_argument("--more", action="store_true", help="add to the views, if board and camera have not moved")

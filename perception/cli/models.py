@@ -8,7 +8,7 @@ from perception.cli import options as shared
 from perception.errors import require
 
 if TYPE_CHECKING:
-    from perception.runtime import Locator
+    from perception.runtime import PoseEstimator
 
 
 def _export(options: Namespace) -> None:
@@ -19,57 +19,57 @@ def _export(options: Namespace) -> None:
         require(not (options.real or options.camera or options.scene), "--real, --camera and --scene need --int8.")
         export_checkpoint(source, options.out)
         return
-    from perception.evaluate import summary
     from perception.evaluate.scene import score_scene
     from perception.export.quantize import quantize_encoder
-    from perception.runtime import load_locator
+    from perception.report import text as summary
+    from perception.runtime import load_pose_estimator
 
     exact = source if source.suffix.lower() == ".onnx" else export_checkpoint(source)
     out = options.out or exact.with_suffix(".int8.onnx")
     cost = quantize_encoder(exact, out, options.real or Path("datasets/real"), options.camera)
     lines = [f"Wrote {out}.", *summary.describe_quantization(cost)]
     for name, path in {"float": exact, "int8": out}.items() if options.scene else []:
-        cost[name] = score_scene(load_locator(path), options.scene)
+        cost[name] = score_scene(load_pose_estimator(path), options.scene)
         lines.append(f"{name}: {summary.describe_scene(cost[name])[0]}")
     shared.report(options, lines, cost)
 
 
 def _threshold(options: Namespace) -> float:
-    from perception.runtime.locator import MIN_CONFIDENCE
+    from perception.runtime.pose.estimator import MIN_CONFIDENCE
 
     value = MIN_CONFIDENCE if options.min_confidence is None else options.min_confidence
     require(0 <= value <= 1, f"--min-confidence is {value}. It must be between 0 and 1.")
     return value
 
 
-def _locator(options: Namespace) -> "Locator":
-    from perception.runtime import load_locator
+def _estimator(options: Namespace) -> "PoseEstimator":
+    from perception.runtime import load_pose_estimator
 
     error = options.plane_error
     require(0 <= error < 1, f"--plane-error is {error}. It must be from 0 up to 1, in metres.")
     require(options.plane is not None or not error, "--plane-error needs --plane.")
-    locator = load_locator(options.model)
-    locator.plane_error = error
-    return locator
+    estimator = load_pose_estimator(options.model)
+    estimator.plane_error = error
+    return estimator
 
 
 def _predict(options: Namespace) -> None:
     from perception.evaluate.predict import predict
 
-    locator, outputs = _locator(options), (options.csv, options.overlay)
+    estimator, outputs = _estimator(options), (options.csv, options.overlay)
     for shot, found in predict(
-        locator, options.source, options.camera, *outputs, _threshold(options), options.plane, options.masks
+        estimator, options.source, options.camera, *outputs, _threshold(options), options.plane, options.masks
     ):
         if not found:
             print(f"{shot.name}: not found", flush=True)
         for estimate in found:
-            (x, y, z), which = estimate.camera_from_part[:3, 3], f"part {estimate.object_id}, " * locator.reports_all
+            (x, y, z), which = estimate.camera_from_part[:3, 3], f"part {estimate.object_id}, " * estimator.reports_all
             place = f"origin at {x:.3f} {y:.3f} {z:.3f} m"
             print(f"{shot.name}: {which}{place}, confidence {estimate.confidence:.2f}", flush=True)
 
 
 def _evaluate_policy(options: Namespace, task: str) -> None:
-    from perception.evaluate import summary
+    from perception.report import text as summary
 
     model, target, pictures = options.model, options.target, options.overlay
     if target != task:
@@ -92,8 +92,8 @@ def _evaluate_policy(options: Namespace, task: str) -> None:
 
 
 def _evaluate(options: Namespace) -> None:
-    from perception.evaluate import summary
     from perception.formats.models import open_model
+    from perception.report import text as summary
 
     metadata = open_model(options.model)[1]
     if metadata["kind"] == "policy":
@@ -101,9 +101,9 @@ def _evaluate(options: Namespace) -> None:
     else:
         from perception.evaluate.scene import score_scene
 
-        locator = _locator(options)
+        estimator = _estimator(options)
         scores = score_scene(
-            locator, Path(options.target), options.overlay, _threshold(options), options.object_id, options.plane
+            estimator, Path(options.target), options.overlay, _threshold(options), options.object_id, options.plane
         )
         shared.report(options, summary.describe_scene(scores), scores)
 

@@ -31,10 +31,10 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 def printed_config(options: argparse.Namespace, config: Any) -> bool:
     """Prints the config if that is all that was asked for."""
-    from perception.formats.configs import plain, to_yaml
+    from perception.formats.configs import to_dict, to_yaml
 
     if options.print_config:
-        print(to_yaml(plain(config)), end="")
+        print(to_yaml(to_dict(config)), end="")
     return options.print_config
 
 
@@ -56,23 +56,23 @@ def part_flags(options: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
-def add_cell(parser: argparse.ArgumentParser) -> None:
+def add_workcell(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--robot", type=Path, metavar="FILE", help="the arm's MJCF or URDF (default: a built-in arm)")
     parser.add_argument(
-        "--cell", type=Path, metavar="FILE", help="a YAML file of the arm, camera mount, table and region"
+        "--workcell", "--cell", type=Path, metavar="FILE", help="a YAML file of the arm, camera mount, table and region"
     )
 
 
-def cell_values(options: argparse.Namespace) -> dict[str, Any]:
+def workcell_values(options: argparse.Namespace) -> dict[str, Any]:
     """What --cell adds to a policy's config."""
     from perception.formats.configs import build, read_yaml
-    from perception.robot.config import CellConfig
+    from perception.robot.config import WorkcellConfig
 
-    if not getattr(options, "cell", None):
+    if not getattr(options, "workcell", None):
         return {}
-    values = read_yaml(options.cell)
-    build(CellConfig, values, str(options.cell))
-    return {"cell": values}
+    values = read_yaml(options.workcell)
+    build(WorkcellConfig, values, str(options.workcell))
+    return {"workcell": values}
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -90,4 +90,6 @@ def report(options: argparse.Namespace, lines: list[str], figures: dict[str, Any
 
 def aligned(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+    return [
+        "  ".join(workcell.ljust(width) for workcell, width in zip(row, widths, strict=True)).rstrip() for row in rows
+    ]

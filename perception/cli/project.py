@@ -18,12 +18,12 @@ def _run(options: Namespace) -> None:
     flags = {name: getattr(options, name, None) for name in ("real", "camera", "minutes", "task")}
     defaults: dict[str, Any] = {}
     if options.is_demo:
-        defaults = {"minutes": _DEMO_MINUTES, "fit": {"data": {"photos": {"surveys": [0.3, 0.65]}}}}
+        defaults = {"minutes": _DEMO_MINUTES, "fit": {"data": {"photos": {"pseudo_label_rounds": [0.3, 0.65]}}}}
         if options.minutes is None and options.task != "lift":
             defaults["counts"] = {"episodes": 100}
     flags["render"] = shared.part_flags(options)
-    flags["policy"] = options.robot and {"cell": {"robot": str(options.robot)}}
-    defaults["policy"] = shared.cell_values(options)
+    flags["policy"] = options.robot and {"workcell": {"robot": str(options.robot)}}
+    defaults["policy"] = shared.workcell_values(options)
     config = load_config(RunConfig, options.config, options.set, flags, defaults)
     if shared.printed_config(options, config):
         return
@@ -38,8 +38,8 @@ def _run(options: Namespace) -> None:
 
 
 def _conclude(run: Path, metrics: dict[str, Any], lead: str = "") -> None:
-    from perception.evaluate.summary import describe_run
     from perception.report.page import verdict_on
+    from perception.report.text import describe_run
 
     verdict = verdict_on(run, metrics)
     print("", *describe_run(metrics), "", verdict.headline, *(f"- {step}" for step in verdict.steps), sep="\n")
@@ -84,7 +84,7 @@ def add_commands(commands: Any) -> None:
     for parser in (demo, run):
         parser.set_defaults(is_demo=parser is demo)
         parser.add_argument("--task", help="the policy to train: reach, lift or none (default: reach)")
-        shared.add_cell(parser)
+        shared.add_workcell(parser)
         shared.add_config(parser)
 
     report = shared.add_command(commands, "report", "Add real results to a finished run's report.html", _report)

@@ -16,7 +16,7 @@ def _identify(options: Namespace) -> None:
     if options.signals:
         import numpy as np
 
-        from perception.robot.identification.signals import write_signals
+        from perception.robot.sysid.signals import write_signals
 
         paths = write_signals(options.signals, options.robot, np.random.default_rng(options.seed))
         print(f"Wrote {', '.join(map(str, paths))}. Play them on the robot, and log its positions beside them.")
@@ -25,8 +25,8 @@ def _identify(options: Namespace) -> None:
     require(load.count(None) != 1, "Give both --load-kg and --load-m, or neither.")
     for flag, value in zip(("--load-kg", "--load-m"), load, strict=True):
         require(value is None or 0 <= value < math.inf, f"{flag} is {value}. It must be 0 or more.")
-    from perception.evaluate.summary import describe_identification, servo_table
-    from perception.robot.identification.job import identify
+    from perception.report.text import describe_identification, servo_table
+    from perception.robot.sysid.job import identify
 
     found = identify(
         options.logs, options.out, options.holdout, options.robot, load if all(load) else None, options.seed
@@ -40,9 +40,9 @@ def _policy(options: Namespace) -> None:
     from perception.policy.config import make_policy_config
 
     flags = {name: getattr(options, name) for name in ("encoder", "dataset", "camera", "out")}
-    flags |= {"task": options.task and {"name": options.task}, "cell": options.robot and {"robot": options.robot}}
-    values = load_values(options.config, options.set, flags, shared.cell_values(options))
-    config = make_policy_config(values, str(options.config or options.cell or "the command line"))
+    flags |= {"task": options.task and {"name": options.task}, "workcell": options.robot and {"robot": options.robot}}
+    values = load_values(options.config, options.set, flags, shared.workcell_values(options), "policy")
+    config = make_policy_config(values, str(options.config or options.workcell or "the command line"))
     if shared.printed_config(options, config):
         return
     from perception.policy.train import train_policy
@@ -71,5 +71,5 @@ def add_commands(commands: Any) -> None:
     policy.add_argument("--dataset", type=Path, help="the encoder's dataset (default: datasets/synthetic)")
     policy.add_argument("--camera", type=Path, help="a camera file for the simulated cell")
     policy.add_argument("--out", type=Path, help="(default: runs/TASK)")
-    shared.add_cell(policy)
+    shared.add_workcell(policy)
     shared.add_config(policy)

@@ -12,16 +12,16 @@ from perception.deploy.watcher import Watcher
 from perception.evaluate.overlay import overlay
 from perception.formats.images import write_image
 from perception.geometry.poses import transform
-from perception.runtime.pilot import Pilot
+from perception.runtime.control.policy_runner import PolicyRunner
 
 _PATIENCE = 6.0  # Seconds of holding still, in a row, after which an attempt is given up.
 _LATE = 1.5  # Periods.
 
 
 class Attempt:
-    def __init__(self, session: Session, pilot: Pilot, out: Path, number: int) -> None:
-        self._session, self._pilot, self._out, self._name = session, pilot, out, f"{number:03d}"
-        self._watcher = Watcher(session, pilot, out / "photos", self._name)
+    def __init__(self, session: Session, runner: PolicyRunner, out: Path, number: int) -> None:
+        self._session, self._runner, self._out, self._name = session, runner, out, f"{number:03d}"
+        self._watcher = Watcher(session, runner, out / "photos", self._name)
         self._times: list[float] = []
         self._latencies: list[float] = []
         self._holds: Counter[str] = Counter()
@@ -32,50 +32,50 @@ class Attempt:
 
     def run(self, seconds: float) -> None:
         """Only the time in which the policy acts counts. In a dry run, all of it does."""
-        session, pilot, driver, period = self._session, self._pilot, self._session.driver, 1 / self._pilot.control_hz
-        pilot.reset()
-        pilot.guard.log_to(self._out / f"logs/attempt_{self._name}.csv" if session.moves else None)
+        session, runner, driver, period = self._session, self._runner, self._session.driver, 1 / self._runner.control_hz
+        runner.reset()
+        runner.guard.log_to(self._out / f"logs/attempt_{self._name}.csv" if session.moves else None)
         steps, held = round(seconds / period), 0
         with self._watcher as watcher:
             while steps > 0 and not self.gave_up:
                 watcher.catch_up()
                 readings, now = driver.read(), driver.now()
-                targets = pilot.act(readings, now)
+                targets = runner.act(readings, now)
                 session.send(targets)
                 self._note(now)
-                if not session.moves and len(self._times) % round(pilot.control_hz) == 0:
+                if not session.moves and len(self._times) % round(runner.control_hz) == 0:
                     say(self._status(targets))
-                steps, held = steps - (not pilot.holding or not session.moves), (held + 1) * bool(pilot.holding)
-                self.gave_up = pilot.holding if session.moves and held * period > _PATIENCE else None
+                steps, held = steps - (not runner.holding or not session.moves), (held + 1) * bool(runner.holding)
+                self.gave_up = runner.holding if session.moves and held * period > _PATIENCE else None
                 session.pace(period)
             session.positions()
-            session.send(pilot.hold())
-        pilot.guard.log_to(None)
+            session.send(runner.hold())
+        runner.guard.log_to(None)
         if watcher.latest:
-            (frame, track), part = watcher.latest, pilot.controller.locator.part
-            drawn = overlay(frame.rgb, frame.lens(pilot.calibration.camera), part, track.estimate)
+            (frame, track), part = watcher.latest, runner.controller.estimator.part
+            drawn = overlay(frame.rgb, frame.lens(runner.calibration.camera), part, track.estimate)
             write_image(self._out / f"overlays/{self._name}.jpg", drawn)
 
     def _note(self, now: float) -> None:
-        pilot = self._pilot
+        runner = self._runner
         self._times.append(now)
-        if pilot.latency is not None:
-            self._latencies.append(pilot.latency + self._session.driver.now() - now)
-        if pilot.holding:
-            self._holds[pilot.holding] += 1
-        elif pilot.guard.positions is not None:
-            self._joints.append(pilot.guard.positions)
-            self._first_pose = pilot.controller.base_from_part if self._first_pose is None else self._first_pose
+        if runner.latency is not None:
+            self._latencies.append(runner.latency + self._session.driver.now() - now)
+        if runner.holding:
+            self._holds[runner.holding] += 1
+        elif runner.guard.positions is not None:
+            self._joints.append(runner.guard.positions)
+            self._first_pose = runner.controller.base_from_part if self._first_pose is None else self._first_pose
 
     def _status(self, targets: dict[str, float]) -> str:
-        pilot, pose, positions = self._pilot, self._pilot.controller.base_from_part, self._pilot.guard.positions
-        if positions is None or pilot.guard.targets is None:
-            return f"Would hold still: {pilot.holding}."
-        each = zip(targets, positions, pilot.guard.targets - positions, strict=True)
+        runner, pose, positions = self._runner, self._runner.controller.base_from_part, self._runner.guard.positions
+        if positions is None or runner.guard.targets is None:
+            return f"Would hold still: {runner.holding}."
+        each = zip(targets, positions, runner.guard.targets - positions, strict=True)
         joints = ", ".join(f"{name} {position:.2f} ({lead:+.2f})" for name, position, lead in each)
-        if pilot.holding or pose is None:
-            return f"{joints}. Would hold still: {pilot.holding}."
-        x, y, z = transform(pose, pilot.controller.locator.part.centre)
+        if runner.holding or pose is None:
+            return f"{joints}. Would hold still: {runner.holding}."
+        x, y, z = transform(pose, runner.controller.estimator.part.centre)
         return f"{joints}. The part is at {x:.3f} {y:.3f} {z:.3f} m."
 
     def judge(self) -> None:
@@ -87,7 +87,7 @@ class Attempt:
 
     def put_back(self, home: np.ndarray) -> None:
         """A part in the jaws is lowered to where it was taken, and not dropped."""
-        session, grips = self._session, self._pilot.guard.joints.grips
+        session, grips = self._session, self._runner.guard.joints.grips
         if grips.any() and session.tool and self._joints:
             lowest = self._joints[int(session.tool.pose(np.array(self._joints))[:, 2, 3].argmin())]
             session.glide(lowest, keeps_grip=True)
@@ -95,8 +95,8 @@ class Attempt:
         session.glide(home)
 
     def record(self) -> dict[str, Any]:
-        pilot, period, pose = self._pilot, 1 / self._pilot.control_hz, self._pilot.controller.base_from_part
-        tool, joints = self._session.tool, np.reshape(self._joints, (-1, len(pilot.joint_names)))
+        runner, period, pose = self._runner, 1 / self._runner.control_hz, self._runner.controller.base_from_part
+        tool, joints = self._session.tool, np.reshape(self._joints, (-1, len(runner.joint_names)))
         latency = np.quantile(self._latencies, [0.5, 0.95]).tolist() if self._latencies else (None, None)
         return self._verdict | {
             "gave_up": self.gave_up,

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from perception.errors import UserError, require
-from perception.runtime.driver import Driver
+from perception.runtime.drivers.base import Driver
 
 _BUILT_IN = {
     "sim": "perception.deploy.simulated:SimulatedDriver",
-    "lerobot": "perception.runtime.lerobot:LeRobotDriver",
+    "lerobot": "perception.runtime.drivers.lerobot:LeRobotDriver",
 }
 
 

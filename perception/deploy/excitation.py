@@ -10,11 +10,11 @@ from perception.console import say, track
 from perception.deploy.session import PERIOD, Session
 from perception.errors import require
 from perception.formats.joint_logs import JointLog, read_joint_logs
-from perception.runtime.safety import Joints
+from perception.runtime.control.safety import Joints
 
 _SWAY, _SWAY_PERIOD, _SWAYS = 0.2, 1.7, 3  # Radians each way; seconds, which no frame rate divides; times.
 _DELAYS = np.arange(-0.1, 0.5, 0.002)
-_FEWEST_FRAMES, _CLEAR = 15, 0.6
+_MIN_FRAMES, _CLEAR = 15, 0.6
 
 
 def read_signals(source: Path, joints: Joints) -> list[JointLog]:
@@ -50,7 +50,7 @@ def delay_between(times: np.ndarray, angles: np.ndarray, frame_times: np.ndarray
 
     At the right delay, the way out and the way back show the same image at the same angle.
     """
-    require(len(images) >= _FEWEST_FRAMES, f"The camera gave {len(images)} frames as the arm swayed. Check it.")
+    require(len(images) >= _MIN_FRAMES, f"The camera gave {len(images)} frames as the arm swayed. Check it.")
     unexplained, scaled = [], np.interp(angles, (angles.min(), angles.max()), (-1, 1))
     for delay in _DELAYS:
         basis = np.polynomial.chebyshev.chebvander(np.interp(frame_times - delay, times, scaled), 5)

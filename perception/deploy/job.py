@@ -17,11 +17,12 @@ from perception.errors import UserError, require
 from perception.formats.calibrations import Calibration, read_calibration, write_calibration
 from perception.formats.cameras import camera_from_values, read_camera
 from perception.formats.files import sha256, visible_entries, write_json
+from perception.formats.model_metadata import PolicyMetadata
 from perception.formats.models import open_model, own_encoder
 from perception.formats.outcomes import FORMAT_VERSION, OUTCOMES
 from perception.rig.folder import Rig
-from perception.runtime.pilot import Pilot
-from perception.runtime.safety import Limits
+from perception.runtime.control.policy_runner import PolicyRunner
+from perception.runtime.control.safety import Limits
 
 _DRY_SECONDS = 10.0
 
@@ -49,28 +50,30 @@ def policy_file(run: Path) -> Path:
     return path
 
 
-def _metadata(policy: Path) -> dict[str, Any]:
+def _metadata(policy: Path) -> PolicyMetadata:
     metadata = open_model(policy, "policy")[1]
     if "home" not in metadata:  # The first files are all for the built-in arm's cell, which takes MuJoCo to lay out.
         from perception.evaluate.stored_policy import StoredPolicy
 
-        cell = StoredPolicy(policy).cell
-        metadata |= {"home": cell.home.tolist(), "cell": cell.plain()}
+        workcell = StoredPolicy(policy).workcell
+        metadata |= {"home": workcell.home.tolist(), "cell": workcell.to_stored()}
     return metadata
 
 
-def _planned(metadata: dict[str, Any], policy: Path, rig: Rig) -> Calibration:
+def _planned(metadata: PolicyMetadata, policy: Path, rig: Rig) -> Calibration:
     """The camera where training had it, for a dry run."""
     camera = (
         read_camera(rig.camera_file) if rig.camera_file.is_file() else camera_from_values(metadata["camera"], policy)
     )
-    cell = metadata["cell"]
+    workcell = metadata["cell"]
+    assert workcell
     say(f"There is no {rig.calibration_file}, so the part's place on the table will be wrong.")
-    return Calibration(camera, np.array(cell["mount_from_camera"]), cell["config"]["mount"]["link"])
+    return Calibration(camera, np.array(workcell["mount_from_camera"]), workcell["config"]["mount"]["link"])
 
 
-def _table_height(calibration: Calibration, metadata: dict[str, Any]) -> float:
+def _table_height(calibration: Calibration, metadata: PolicyMetadata) -> float:
     """Below the tool's home. It must be near the one that the policy was trained on."""
+    assert metadata["cell"]
     trained = metadata["cell"]["config"]["table_height"]
     if calibration.table is None or calibration.tool is None:
         return trained
@@ -90,11 +93,17 @@ def _new_folder(out: Path | None, parent: Path) -> Path:
 
 
 def _attempts(
-    session: Session, pilot: Pilot, home: np.ndarray, count: int, seconds: float, out: Path, record: dict[str, Any]
+    session: Session,
+    runner: PolicyRunner,
+    home: np.ndarray,
+    count: int,
+    seconds: float,
+    out: Path,
+    record: dict[str, Any],
 ) -> None:
     for number in range(1, count + 1):
         session.arrange("part")
-        attempt = Attempt(session, pilot, out, number)
+        attempt = Attempt(session, runner, out, number)
         try:
             attempt.run(seconds)
             if session.moves:
@@ -136,19 +145,19 @@ def deploy(
         not (moves and calibration.quality.get("simulated") and connection.driver != "sim"),
         f"{calibrated} is of the simulated arm. Run `sim2real rig handeye` on this one.",
     )
-    pilot = Pilot(encoder or own_encoder(policy, metadata), policy, calibration, limits)
-    played, home = signals and read_signals(signals, pilot.guard.joints), np.array(metadata["home"])
+    runner = PolicyRunner(encoder or own_encoder(policy, metadata), policy, calibration, limits)
+    played, home = signals and read_signals(signals, runner.guard.joints), np.array(metadata["home"])
     table, driver = _table_height(calibration, metadata), open_driver(connection.driver, connection.options, policy)
     record: dict[str, Any] = {"format_version": FORMAT_VERSION, "folder": str(out), "attempts": []}
     record |= {"task": metadata["task"], "policy_sha256": sha256(policy)}
     record |= {"driver": connection.driver, "simulated": driver.simulated, "moved": moves, "stopped": None}
     record |= {"camera_delay_s": calibration.camera_delay, "signals": [it.name for it in played or []]}
-    record["trained_latency_s"] = metadata.get("ranges", {}).get("camera_delay", [0, 0])[1]
-    with Session(driver, pilot.guard, moves, calibration.tool, table) as session:
+    record["trained_latency_s"] = (metadata["ranges"] or {}).get("camera_delay", [0, 0])[1]
+    with Session(driver, runner.guard, moves, calibration.tool, table) as session:
         rest = session.positions()
         if delay or not signals:
             session.open_camera(connection.source, calibration.camera)
-            pilot.see(session.fresh_frame())  # A wrong frame is refused now, and a GPU builds its kernels.
+            runner.see(session.fresh_frame())  # A wrong frame is refused now, and a GPU builds its kernels.
         write_json(out / OUTCOMES, record)
         try:
             if moves:
@@ -163,7 +172,7 @@ def deploy(
                 play_signals(session, played, home, out / "logs")
             if not (signals or delay):
                 usual = metadata["task_config"]["seconds"] if moves else _DRY_SECONDS
-                _attempts(session, pilot, home, attempts if moves else 1, seconds or usual, out, record)
+                _attempts(session, runner, home, attempts if moves else 1, seconds or usual, out, record)
             if moves:
                 session.glide(rest)
         except BaseException as error:

@@ -11,14 +11,14 @@ from perception.geometry.camera import NO_DISTORTION, Camera
 from perception.geometry.poses import transform
 from perception.rig.board import tilt
 from perception.rig.board_views import save_view
-from perception.rig.handeye import FEWEST_VIEWS, BoardView, Linkage, Solution, solve
+from perception.rig.handeye import MIN_VIEWS, BoardView, Linkage, Solution, solve
 
 CAMERA_DELAY = 0.25
 """Seconds, of the slowest camera that is allowed for."""
 _STILL, _NEW = 0.01, 0.15  # Radians.
 _TIMID, _BOLD = 0.22, 0.7  # Radians from the first pose: until the camera's place is roughly known, and after that.
 _CANDIDATES = 400
-_MOST_TILT, _OFF_CENTRE = np.radians(50), 0.36  # The second is a share of the image.
+_MAX_TILT, _OFF_CENTRE = np.radians(50), 0.36  # The second is a share of the image.
 _HEADROOM = 0.03  # Metres.
 _ROAM = 0.8  # Of the tool's distance from the base at first: how far it strays from there.
 _IDLE_SECONDS = 60
@@ -62,7 +62,7 @@ class Poser:
             middle, corners = transform(pose, board.middle), transform(pose, board.outline)
             inside = middle[2] > 0 and np.abs(camera.project(middle) / size - 0.5).max() < _OFF_CENTRE
             clear = self._linkage.carries_camera or transform(rough.mount_from_camera, corners)[:, 2].min() > table
-            shows.append(inside and clear and np.linalg.norm(tilt(pose, board)) < _MOST_TILT)
+            shows.append(inside and clear and np.linalg.norm(tilt(pose, board)) < _MAX_TILT)
         return np.array(shows, bool)
 
     def by_itself(self, count: int, first: np.ndarray, table: float, rng: np.random.Generator) -> None:
@@ -73,8 +73,8 @@ class Poser:
         rough: Solution | None = None
         self._take()
         with Progress("Taking views of the board", count) as progress:
-            while len(self.views) < count and len(tried) < FEWEST_VIEWS + 2 * len(self.views):
-                if len(self.views) >= FEWEST_VIEWS and (rough is None or len(tried) % 4 == 0):
+            while len(self.views) < count and len(tried) < MIN_VIEWS + 2 * len(self.views):
+                if len(self.views) >= MIN_VIEWS and (rough is None or len(tried) % 4 == 0):
                     rough = solve(self.views, linkage)
                 swings = rng.uniform(-1, 1, (_CANDIDATES, len(first))) * rng.uniform(0.3, 1, (_CANDIDATES, 1))
                 joints = session.guard.within_range(

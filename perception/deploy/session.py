@@ -14,10 +14,10 @@ from perception.console import say
 from perception.errors import UserError, require
 from perception.geometry.camera import Camera
 from perception.geometry.chain import Chain
-from perception.runtime.driver import Driver, Setting
+from perception.runtime.control.safety import SafetyFilter, SafetyStop
+from perception.runtime.drivers.base import Driver, Setting
+from perception.runtime.drivers.webcam import Webcam
 from perception.runtime.frames import CameraFrame
-from perception.runtime.safety import Guard, SafetyStop
-from perception.runtime.webcam import Webcam
 
 PERIOD = 0.02
 """Seconds, of every motion but the policy's and the signals'."""
@@ -33,7 +33,7 @@ _INSTRUCTIONS = {
 
 
 class Session:
-    def __init__(self, driver: Driver, guard: Guard, moves: bool, tool: Chain | None, table: float) -> None:
+    def __init__(self, driver: Driver, guard: SafetyFilter, moves: bool, tool: Chain | None, table: float) -> None:
         """Without `moves` nothing is sent. `tool` and the `table`'s height keep a glide above the table."""
         self.driver, self.guard, self.moves, self.tool, self._table = driver, guard, moves, tool, table
         self.frame: Callable[[], CameraFrame | None] = driver.frame

@@ -12,11 +12,11 @@ from perception.errors import require
 from perception.evaluate.stored_policy import StoredPolicy
 from perception.geometry.poses import invert, rigid, rotation_about_z, rotation_from_vector, transform
 from perception.rig.board import Board
-from perception.robot.environment import Environment
-from perception.robot.sensors import Sensors
-from perception.robot.stage import Stage
-from perception.robot.world import random_directions
-from perception.runtime.driver import Driver, Readings, Setting
+from perception.robot.envs.environment import Environment
+from perception.robot.envs.sensors import Sensors
+from perception.robot.envs.workcell_renderer import WorkcellRenderer
+from perception.robot.sim.world import random_directions
+from perception.runtime.drivers.base import Driver, JointState, Setting
 from perception.runtime.frames import CameraFrame
 
 _HZ = 100
@@ -42,30 +42,36 @@ class SimulatedDriver(Driver):
             usable = isinstance(value, int | float) and low <= value <= high
             require(usable, f"The option {name} is {value}. It must be between {low} and {high}.")
         stored, (built, self._rng, self._noise) = StoredPolicy(policy), np.random.default_rng([seed, 11]).spawn(3)
-        cell, arm = stored.cell, stored.cell.arm
-        away = np.linalg.norm(cell.base_from_camera(cell.home)[:3, 3] - np.append(cell.region.mean(axis=0), cell.table))
-        shift, turn = random_directions((2,), built) * error * [[_SHIFT * away / (4 if cell.carrier else 1)], [_TURN]]
-        self.cell = replace(cell, mount_from_camera=cell.mount_from_camera @ rigid(rotation_from_vector(turn), shift))
-        self.offsets = built.uniform(-1, 1, len(cell.home)) * error * _OFFSET * arm.units
+        workcell, arm = stored.workcell, stored.workcell.arm
+        away = np.linalg.norm(
+            workcell.base_from_camera(workcell.home)[:3, 3] - np.append(workcell.region.mean(axis=0), workcell.table)
+        )
+        shift, turn = (
+            random_directions((2,), built) * error * [[_SHIFT * away / (4 if workcell.carrier else 1)], [_TURN]]
+        )
+        self.workcell = replace(
+            workcell, mount_from_camera=workcell.mount_from_camera @ rigid(rotation_from_vector(turn), shift)
+        )
+        self.offsets = built.uniform(-1, 1, len(workcell.home)) * error * _OFFSET * arm.units
         self.offsets[len(arm.chain.axes) :] = 0  # A gripper's zero is where it shuts.
         self.delay = error * _DELAY
-        self._world = world = Environment(self.cell, replace(stored.task, control_hz=_HZ), 1, self._noise)
-        dynamics = stored.randomizer().draw(1, len(cell.home), built)[0]
-        world.reset(_ONLY, (_ASIDE @ cell.place_part(built))[None], dynamics)
-        self._sensors, self._stage = Sensors(world, self._noise), Stage(self.cell, None, built)
+        self._world = world = Environment(self.workcell, replace(stored.task, control_hz=_HZ), 1, self._noise)
+        dynamics = stored.randomizer().draw(1, len(workcell.home), built)[0]
+        world.reset(_ONLY, (_ASIDE @ workcell.place_part(built))[None], dynamics)
+        self._sensors, self._stage = Sensors(world, self._noise), WorkcellRenderer(self.workcell, None, built)
         self._targets, self._ticks, self._ticks_per_frame = world.joints[0].copy(), 0, round(_HZ / camera_hz)
-        self._loads = np.zeros(len(cell.home))
+        self._loads = np.zeros(len(workcell.home))
         self._past: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_HZ)
         self._frame: CameraFrame | None = None
         self._set_scene(None)
 
     def _set_scene(self, base_from_part: np.ndarray | None) -> None:
         """The arm stays as it is."""
-        world, placed = self._world, self.cell.place_part(self._rng) if base_from_part is None else base_from_part
+        world, placed = self._world, self.workcell.place_part(self._rng) if base_from_part is None else base_from_part
         world.reset(_ONLY, (_ASIDE @ placed if base_from_part is None else placed)[None], starts=world.joints.copy())
         world.servos.heat[:] = 0
         self._sensors.reset(_ONLY)
-        self._scene = self._stage.dress(placed, self._rng)
+        self._scene = self._stage.sample_scene(placed, self._rng)
         self._board: tuple[Board, np.ndarray, bool] | None = None
         """With its pose, and whether that is in the tool's frame."""
         self._past.clear()
@@ -87,15 +93,15 @@ class SimulatedDriver(Driver):
             self._loads += (loads - self._loads) / (_LOAD_SECONDS * _HZ)
             self._observe()
 
-    def read(self) -> Readings:
-        world, names = self._world, self.cell.arm.joint_names
+    def read(self) -> JointState:
+        world, names = self._world, self.workcell.arm.joint_names
         values = self._joints - self.offsets, self._loads, _COLD + _WARMING * world.servos.heat[0]
         positions, shares, temperatures = (dict(zip(names, it.tolist(), strict=True)) for it in values)
-        imu = self._sensors.imu(np.array([self._ticks > 0]))[0].tolist() if self.cell.config.imu else None
-        return Readings(positions, shares, temperatures, imu)
+        imu = self._sensors.imu(np.array([self._ticks > 0]))[0].tolist() if self.workcell.config.imu else None
+        return JointState(positions, shares, temperatures, imu)
 
     def write(self, targets: Mapping[str, float]) -> None:
-        for at, name in enumerate(self.cell.arm.joint_names):
+        for at, name in enumerate(self.workcell.arm.joint_names):
             if name in targets:
                 self._targets[at] = targets[name] + self.offsets[at]
 
@@ -105,24 +111,24 @@ class SimulatedDriver(Driver):
             boards = []
             if self._board:
                 board, pose, in_hand = self._board
-                boards.append((board, self.cell.arm.chain.pose(joints[None])[0] @ pose if in_hand else pose))
-            rgb = self._stage.film(self._scene, base_from_part, joints, self._noise, boards).rgb
+                boards.append((board, self.workcell.arm.chain.pose(joints[None])[0] @ pose if in_hand else pose))
+            rgb = self._stage.render(self._scene, base_from_part, joints, self._noise, boards).rgb
             self._frame = CameraFrame(rgb[..., ::-1].copy(), "bgr", self.now())
         return self._frame
 
     def arrange(self, setting: Setting, board: Any = None) -> bool:
-        cell, rng = self.cell, self._rng
-        self._set_scene(cell.place_part(rng) if setting == "part" else None)
+        workcell, rng = self.workcell, self._rng
+        self._set_scene(workcell.place_part(rng) if setting == "part" else None)
         if setting == "part":
             return True
         self._scene = replace(self._scene, shapes=[it for it in self._scene.shapes if it.kind == "plane"])
-        eye, tool = cell.base_from_camera(self._world.joints[0]), self._world.base_from_tool[0]
+        eye, tool = workcell.base_from_camera(self._world.joints[0]), self._world.base_from_tool[0]
         if setting == "board in hand":
             towards = (eye - tool)[:3, 3] / np.linalg.norm((eye - tool)[:3, 3])
             middle = tool[:3, 3] + towards * _STAND_OFF * board.size[0]
             rotation = eye[:3, :3] @ rotation_from_vector(rng.normal(0, 0.1, 3))
         else:
-            middle = np.append(cell.region.mean(axis=0), cell.table)
+            middle = np.append(workcell.region.mean(axis=0), workcell.table)
             rotation = rotation_about_z(np.arctan2(eye[1, 0], eye[0, 0]) + rng.normal(0, 0.1)) * (1, -1, -1)
         pose = rigid(rotation, middle - transform(rigid(rotation), board.middle))
         self._board = (board, invert(tool) @ pose, True) if setting == "board in hand" else (board, pose, False)

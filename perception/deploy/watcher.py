@@ -7,9 +7,9 @@ from typing import Self
 from perception.deploy.session import Session
 from perception.formats.cameras import write_camera
 from perception.formats.images import write_image
+from perception.runtime.control.policy_runner import PolicyRunner
 from perception.runtime.frames import CameraFrame
-from perception.runtime.pilot import Pilot
-from perception.runtime.tracker import Track
+from perception.runtime.pose.tracker import Track
 
 _SECONDS_BETWEEN_PHOTOS = 0.5
 
@@ -17,8 +17,8 @@ _SECONDS_BETWEEN_PHOTOS = 0.5
 class Watcher:
     """A real camera is watched by a thread. In a simulation time stands still, so `catch_up` does the looking."""
 
-    def __init__(self, session: Session, pilot: Pilot, photos: Path, prefix: str) -> None:
-        self._session, self._pilot, self._photos, self._prefix = session, pilot, photos, prefix
+    def __init__(self, session: Session, runner: PolicyRunner, photos: Path, prefix: str) -> None:
+        self._session, self._runner, self._photos, self._prefix = session, runner, photos, prefix
         self.latest: tuple[CameraFrame, Track] | None = None
         self.frames = self.tracked = self._saved = 0
         self._saved_at, self._done = -float("inf"), threading.Event()
@@ -55,10 +55,10 @@ class Watcher:
         frame = self._session.frame()
         if frame is None or (self.latest and frame.time <= self.latest[0].time):
             return
-        track = self._pilot.see(frame)
+        track = self._runner.see(frame)
         self.latest, self.frames, self.tracked = (frame, track), self.frames + 1, self.tracked + bool(track.estimate)
         if frame.time - self._saved_at >= _SECONDS_BETWEEN_PHOTOS:
             if not self._saved:
-                write_camera(self._photos / "camera.json", frame.lens(self._pilot.calibration.camera))
+                write_camera(self._photos / "camera.json", frame.lens(self._runner.calibration.camera))
             write_image(self._photos / f"{self._prefix}_{self._saved:05d}.jpg", frame.rgb)
             self._saved, self._saved_at = self._saved + 1, frame.time

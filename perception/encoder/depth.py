@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from perception.formats.configs import check_bounds
-from perception.geometry.camera import cell_centres
+from perception.geometry.camera import pixel_centres
 
 # The side of a window, and the height above its mean that nearly fills a channel; both in pixels.
 _RELIEF_SCALES = ((7, 4.0), (33, 20.0))
@@ -50,7 +50,7 @@ def sense_depth(depth: np.ndarray, focal: float, config: DepthNoiseConfig, rng: 
     noise, grain, jitter, bias, holes, dropout = (rng.uniform(0, most) for most in vars(config).values())
     shape = depth.shape
     wobble = np.dstack([_blotches(shape, grain + 1, rng) for _ in "xy"]) * jitter
-    places = (cell_centres(shape) + wobble).astype(np.float32)
+    places = (pixel_centres(shape) + wobble).astype(np.float32)
     depth = cv2.remap(depth.astype(np.float32), places, None, cv2.INTER_NEAREST, None, cv2.BORDER_REPLICATE)
     jumps = cv2.morphologyEx(depth, cv2.MORPH_GRADIENT, np.ones((2, 2), np.uint8))
     edges = jumps * focal > _EDGE_SLOPE * (1 + jitter) * depth

@@ -7,20 +7,20 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
-from perception.encoder.network import REFERENCE_SIZE, Encoder, to_atlas
+from perception.encoder.pose import REFERENCE_SIZE, PoseEncoder, to_atlas
 from perception.formats.bop import Frame
-from perception.geometry.camera import cell_centres
+from perception.geometry.camera import pixel_centres
 from perception.geometry.part import Part
 from perception.geometry.poses import invert, rotation_about_z, transform
-from perception.geometry.symmetry import canonical_twin
-from perception.runtime.maps import STRIDE
+from perception.geometry.symmetry import canonical_pose
+from perception.runtime.pose.maps import STRIDE
 
 TARGETS = ("mask", "mask_weight", "on_part", "surface", "offset", "log_size")
 """What `supervised_losses` reads from a batch."""
 _MASK_WEIGHT, _VOTE_WEIGHT = 6.0, 3.0
 
 
-def to_cells(pixels: np.ndarray) -> np.ndarray:
+def to_feature_map(pixels: np.ndarray) -> np.ndarray:
     """(H, W) float32 to the mean of each cell."""
     return cv2.resize(pixels, None, fx=1 / STRIDE, fy=1 / STRIDE, interpolation=cv2.INTER_AREA)
 
@@ -50,13 +50,13 @@ def dense_targets(
     its pixels that still shows a part. The targets are on (h, w) cells:
     `mask`; `on_part`, where the others apply; `surface` (3), in the atlas; `offset` (2); `log_size`.
     """
-    mask = to_cells(visible)
+    mask = to_feature_map(visible)
     targets = blank_targets(mask)
     if not frame.instances:
         return targets
     camera, ids = frame.camera, [part.object_id for part in parts]
     linear, shift = image_from_frame[:, :2], image_from_frame[:, 2]
-    cells = cell_centres(mask.shape, STRIDE)
+    cells = pixel_centres(mask.shape, STRIDE)
     sources = (cells - shift) @ np.linalg.inv(linear).T
     column, row = np.rint(sources).astype(int).clip(0, (camera.width - 1, camera.height - 1)).transpose(2, 0, 1)
     for instance in frame.instances:
@@ -65,7 +65,7 @@ def dense_targets(
             continue
         # The exact ray through the cell, with the nearest depth: any error lies along the line of sight.
         seen, part = camera.rays(sources[own]) * frame.depth[row[own], column[own], None], parts[index]
-        pose = canonical_twin(part, instance.camera_from_part, image_turn(image_from_frame))
+        pose = canonical_pose(part, instance.camera_from_part, image_turn(image_from_frame))
         centre = transform(pose, part.centre)
         size = camera.fx * part.diameter / centre[2] * np.hypot(*linear[0])
         targets["on_part"] |= own
@@ -75,7 +75,7 @@ def dense_targets(
     return targets
 
 
-def supervised_losses(encoder: Encoder, cells: Tensor, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+def supervised_losses(encoder: PoseEncoder, cells: Tensor, batch: dict[str, Tensor]) -> dict[str, Tensor]:
     """Named losses, already weighted, from the decoder's features (B, h, w, C)."""
     votes, on_part = encoder.votes(cells), batch["on_part"]
     mask = functional.binary_cross_entropy_with_logits(votes.mask_logit, batch["mask"], batch["mask_weight"])

@@ -17,8 +17,8 @@ from perception.formats.checkpoints import read_checkpoint
 from perception.formats.files import require_file
 from perception.geometry.camera import Camera
 from perception.geometry.views import whole_view
-from perception.runtime.locator import Locator
-from perception.runtime.onnx_encoder import load_locator
+from perception.runtime.pose.estimator import PoseEstimator
+from perception.runtime.pose.onnx_encoder import load_pose_estimator
 
 RESNET = "resnet18.a1_in1k"
 _DINOV2 = "facebook/dinov2-small"
@@ -90,24 +90,24 @@ def _dinov2() -> Extractor:
     return _torch_extractor("dinov2", 224, model, lambda images: model(_normalise(images, *_IMAGENET)).pooler_output)
 
 
-def open_locator(path: Path) -> Locator:
+def open_pose_estimator(path: Path) -> PoseEstimator:
     """From encoder.onnx, or from a checkpoint."""
     if path.suffix != ".ckpt":
-        return load_locator(path)
-    from perception.encoder.frames import torch_locator
-    from perception.encoder.network import Encoder
+        return load_pose_estimator(path)
+    from perception.encoder.inference import torch_pose_estimator
+    from perception.encoder.pose import PoseEncoder
 
-    return torch_locator(Encoder.rebuild(read_checkpoint(path, "encoder")))
+    return torch_pose_estimator(PoseEncoder.rebuild(read_checkpoint(path, "encoder")))
 
 
 def _encoder(path: Path) -> Extractor:
-    locator = open_locator(path)
-    camera = Camera.centred(locator.optics.size, locator.optics.size, locator.optics.size)
+    estimator = open_pose_estimator(path)
+    camera = Camera.centred(estimator.input_spec.size, estimator.input_spec.size, estimator.input_spec.size)
 
     def embed(images: np.ndarray) -> np.ndarray:
-        return np.stack([locator.see(image, camera, [whole_view(camera, 1)])[0].features for image in images])
+        return np.stack([estimator.run_network(image, camera, [whole_view(camera, 1)])[0].features for image in images])
 
-    return Extractor(str(path), locator.optics.size, embed)
+    return Extractor(str(path), estimator.input_spec.size, embed)
 
 
 def load_extractor(features: str) -> Extractor:

@@ -19,7 +19,7 @@ from perception.metrics.transfer import reality_gap_index
 
 MIN_IMAGES = 4
 """The floor splits a set in two, and each half needs a covariance."""
-_BATCH, _MOST_FOR_MMD = 16, 1000
+_BATCH, _MAX_FOR_MMD = 16, 1000
 
 
 def open_images(source: Path, most: int, rng: np.random.Generator) -> tuple[Iterator[np.ndarray], int]:
@@ -42,7 +42,7 @@ def embed_all(images: Iterable[np.ndarray], extractor: Extractor) -> np.ndarray:
 
 
 def _distances(a: np.ndarray, b: np.ndarray, rng: np.random.Generator) -> dict[str, float]:
-    mmd, p_value = mmd_test(a[:_MOST_FOR_MMD], b[:_MOST_FOR_MMD], rng)
+    mmd, p_value = mmd_test(a[:_MAX_FOR_MMD], b[:_MAX_FOR_MMD], rng)
     return {"frechet": frechet(a, b), "kid": kid(a, b, rng), "mmd": mmd, "mmd_p_value": p_value}
 
 

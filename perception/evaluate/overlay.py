@@ -10,7 +10,7 @@ from perception.errors import require
 from perception.geometry.camera import Camera
 from perception.geometry.drawing import GREEN, MAGENTA, WHITE, draw_axes, draw_caption, draw_outline, draw_pose
 from perception.geometry.part import Part
-from perception.runtime.estimate import UNCLAIMED, Estimate
+from perception.runtime.pose.estimate import UNCLAIMED, Estimate
 
 
 def check_overlay_folder(overlays: Path | None, source: Path) -> None:

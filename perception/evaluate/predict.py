@@ -17,8 +17,8 @@ from perception.formats.images import list_images, read_image, read_images, writ
 from perception.formats.lenses import Lenses, photos_camera
 from perception.formats.recordings import is_live, is_recording, read_video
 from perception.geometry.camera import Camera
-from perception.runtime.estimate import Estimate, instance_map
-from perception.runtime.locator import Locator
+from perception.runtime.pose.estimate import Estimate, instance_map
+from perception.runtime.pose.estimator import PoseEstimator
 
 
 @dataclass(frozen=True)
@@ -78,23 +78,29 @@ def read_shots(source: Path, camera_file: Path | None, inputs: str = "rgb") -> I
         yield shot(source, rgb, source.name, _image_ids([source])[source])
 
 
-def _find(locator: Locator, shot: Shot, min_confidence: float, plane: Sequence[float] | None) -> list[Estimate]:
+def _find(estimator: PoseEstimator, shot: Shot, min_confidence: float, plane: Sequence[float] | None) -> list[Estimate]:
     arguments = shot.rgb, shot.camera, min_confidence, plane, shot.depth
-    return locator.locate_all(*arguments) if locator.reports_all else list(filter(None, [locator.locate(*arguments)]))
+    return (
+        estimator.estimate_poses(*arguments)
+        if estimator.reports_all
+        else list(filter(None, [estimator.estimate_pose(*arguments)]))
+    )
 
 
 def _write_pictures(
-    locator: Locator, shot: Shot, found: list[Estimate], overlays: Path | None, masks: Path | None
+    estimator: PoseEstimator, shot: Shot, found: list[Estimate], overlays: Path | None, masks: Path | None
 ) -> None:
-    foreground = locator.segment(shot.rgb, shot.camera, shot.depth) if locator.reports_all else None
+    foreground = estimator.segment(shot.rgb, shot.camera, shot.depth) if estimator.reports_all else None
     segments = instance_map(found, shot.camera, foreground)
     if masks:
         write_image(masks / _named(shot, ".png"), segments)
-    if overlays and locator.reports_all:
-        write_image(overlays / _named(shot, ".jpg"), overlay_all(shot.rgb, shot.camera, locator.parts, found, segments))
+    if overlays and estimator.reports_all:
+        write_image(
+            overlays / _named(shot, ".jpg"), overlay_all(shot.rgb, shot.camera, estimator.parts, found, segments)
+        )
     elif overlays:
         write_image(
-            overlays / _named(shot, ".jpg"), overlay(shot.rgb, shot.camera, locator.part, next(iter(found), None))
+            overlays / _named(shot, ".jpg"), overlay(shot.rgb, shot.camera, estimator.part, next(iter(found), None))
         )
 
 
@@ -103,7 +109,7 @@ def _named(shot: Shot, suffix: str) -> str:
 
 
 def predict(
-    locator: Locator,
+    estimator: PoseEstimator,
     source: Path,
     camera: Path | None,
     csv: Path | None,
@@ -117,10 +123,10 @@ def predict(
     check_overlay_folder(masks, source)
     with ExitStack() as stack:
         results = None
-        for shot in read_shots(source, camera, locator.optics.inputs):
+        for shot in read_shots(source, camera, estimator.input_spec.inputs):
             check_frame_size(shot.rgb, shot.camera, f"{source}: {shot.name}")
             started = time.perf_counter()
-            found = _find(locator, shot, min_confidence, plane)
+            found = _find(estimator, shot, min_confidence, plane)
             seconds = time.perf_counter() - started
             if csv and results is None:  # Opened late, so that a wrong source leaves earlier results alone.
                 results = stack.enter_context(results_file(csv))
@@ -130,5 +136,5 @@ def predict(
                     for it in found
                 )
             if overlays or masks:
-                _write_pictures(locator, shot, found, overlays, masks)
+                _write_pictures(estimator, shot, found, overlays, masks)
             yield shot, found

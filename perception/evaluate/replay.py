@@ -20,10 +20,10 @@ from perception.formats.bop import find_scene, read_scene_images, read_targets
 from perception.formats.meshes import model_path, read_mesh
 from perception.geometry.poses import rigid, rotation_about_z, rotation_between, transform
 from perception.metrics.pose import other_object
-from perception.robot.cell import Cell
-from perception.runtime.controller import Sighting
+from perception.robot.model.workcell import Workcell
+from perception.runtime.control.controller import PoseObservation
 
-_LEAST_VISIBLE, _FEWEST_OTHERS = 0.5, 2
+_MIN_VISIBLE, _MIN_OTHERS = 0.5, 2
 
 
 class _Photo(NamedTuple):
@@ -31,7 +31,7 @@ class _Photo(NamedTuple):
     base_from_part: np.ndarray
     table: np.ndarray
     """A unit plane in the camera's frame."""
-    sighting: Sighting
+    sighting: PoseObservation
 
 
 def table_under(objects: list[np.ndarray]) -> np.ndarray:
@@ -50,17 +50,19 @@ def table_error(photos: list[list[np.ndarray]]) -> float:
     misses = [
         (points @ plane[:3]).min() + plane[3]
         for objects in photos
-        if len(objects) > _FEWEST_OTHERS
+        if len(objects) > _MIN_OTHERS
         for at, points in enumerate(objects)
         for plane in [table_under(objects[:at] + objects[at + 1 :])]
     ]
     return float(np.median(np.abs(misses)) / norm.ppf(0.75)) if misses else 0.0
 
 
-def _stand_arm(cell: Cell, table: np.ndarray, centre: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _stand_arm(workcell: Workcell, table: np.ndarray, centre: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """`base_from_camera` of an arm on the table, in whose region the point `centre` (3,) of the camera's frame is."""
     rotation = rotation_about_z(rng.uniform(0, 2 * np.pi)) @ rotation_between(table[:3], np.array([0, 0, 1.0]))
-    return rigid(rotation, np.append(rng.uniform(*cell.region) - (rotation @ centre)[:2], table[3] + cell.table))
+    return rigid(
+        rotation, np.append(rng.uniform(*workcell.region) - (rotation @ centre)[:2], table[3] + workcell.table)
+    )
 
 
 def _models(scene: Path) -> Path:
@@ -72,12 +74,17 @@ def _models(scene: Path) -> Path:
 
 def replay_policy(path: Path, encoder: Path | None, folder: Path, object_id: int | None, seed: int) -> dict[str, Any]:
     policy, scene, rng = StoredPolicy(path), find_scene(folder), np.random.default_rng([seed, 10])
-    cell, controller, models, labels = policy.cell, policy.controller(encoder), _models(scene), read_targets(scene)
+    workcell, controller, models, labels = (
+        policy.workcell,
+        policy.controller(encoder),
+        _models(scene),
+        read_targets(scene),
+    )
     require(
-        not policy.task.grasps and cell.carrier is None,
+        not policy.task.grasps and workcell.carrier is None,
         "A photo cannot show what the arm does, so replay needs a fixed camera and a task that leaves the part alone.",
     )
-    wanted, controller.table_height = cell.part.object_id if object_id is None else object_id, None
+    wanted, controller.table_height = workcell.part.object_id if object_id is None else object_id, None
 
     @cache
     def outline(number: int) -> np.ndarray:
@@ -88,28 +95,28 @@ def replay_policy(path: Path, encoder: Path | None, folder: Path, object_id: int
     for image in track(images, "Looking at the photos", len(images)):
         targets = [it for it in labels.get(image.image_id, []) if it.object_id == wanted]
         others = [it for it in labels.get(image.image_id, []) if it.object_id != wanted]
-        if len(targets) == 1 and targets[0].visible_share >= _LEAST_VISIBLE and len(others) >= _FEWEST_OTHERS:
+        if len(targets) == 1 and targets[0].visible_fraction >= _MIN_VISIBLE and len(others) >= _MIN_OTHERS:
             neighbours.append([transform(it.camera_from_part, outline(it.object_id)) for it in others])
             table = table_under(neighbours[-1])
             pose, (rgb, controller.camera) = targets[0].camera_from_part, image.read()
-            eye = _stand_arm(cell, table, transform(pose, cell.part.centre), rng)
-            photos.append(_Photo(eye, eye @ pose, table, controller.look(rgb)))
+            eye = _stand_arm(workcell, table, transform(pose, workcell.part.centre), rng)
+            photos.append(_Photo(eye, eye @ pose, table, controller.observe(rgb)))
             if estimate := photos[-1].sighting.estimate:
                 sightings.append((estimate.camera_from_part, targets + others))
     require(
         len(photos) >= 2,
-        f"{scene} has {len(photos)} photo(s) that show at least half of object {wanted}, with {_FEWEST_OTHERS} other "
+        f"{scene} has {len(photos)} photo(s) that show at least half of object {wanted}, with {_MIN_OTHERS} other "
         "labelled objects to give the table. Replay needs 2. Check --object-id.",
     )
-    player, controller.locator.plane_error = Player(policy, controller, rng), table_error(neighbours)
+    player, controller.estimator.plane_error = Player(policy, controller, rng), table_error(neighbours)
 
     def scored(shift: int, with_table: bool) -> dict[str, Any]:
         outcomes = []
         for index, photo in enumerate(photos):
             estimate, _, features = photos[(index + shift) % len(photos)].sighting
             if estimate and with_table:
-                estimate = controller.locator.rested(estimate, photo.table)
-            sighting = Sighting(estimate, photo.base_from_camera, features)
+                estimate = controller.estimator.rest_on_plane(estimate, photo.table)
+            sighting = PoseObservation(estimate, photo.base_from_camera, features)
             outcomes.append(player.play(photo.base_from_part, lambda *_, seen=sighting: seen))
         return summarize(outcomes)
 
@@ -117,8 +124,8 @@ def replay_policy(path: Path, encoder: Path | None, folder: Path, object_id: int
         "task": policy.task.name,
         "aim": policy.task.aim,
         "photos": len(photos),
-        "lies_on_object": other_object(sightings, cell.part, wanted),
-        "table_error_m": controller.locator.plane_error,
+        "lies_on_object": other_object(sightings, workcell.part, wanted),
+        "table_error_m": controller.estimator.plane_error,
         **scored(0, True),
         "without_table": scored(0, False),
         "with_photos_shuffled": scored(len(photos) // 2, True),  # Neighbouring frames are nearly alike.

@@ -9,16 +9,16 @@ import numpy as np
 
 from perception.console import track
 from perception.errors import require
-from perception.evaluate.crowd import score_crowd
+from perception.evaluate.multi_instance import score_instances
 from perception.evaluate.overlay import check_overlay_folder, overlay
 from perception.formats.bop import find_scene, read_scene_images, read_targets
 from perception.formats.images import read_image, write_image
 from perception.metrics.pose import PoseErrors, countable, iou, match_targets, other_object, summarise
-from perception.runtime.locator import MIN_CONFIDENCE, Locator
+from perception.runtime.pose.estimator import MIN_CONFIDENCE, PoseEstimator
 
 
 def score_scene(
-    locator: Locator,
+    estimator: PoseEstimator,
     folder: Path,
     overlays: Path | None = None,
     min_confidence: float = MIN_CONFIDENCE,
@@ -27,12 +27,12 @@ def score_scene(
 ) -> dict[str, Any]:
     scene = find_scene(folder)
     check_overlay_folder(overlays, scene / "rgb")
-    if locator.reports_all:
+    if estimator.reports_all:
         require(
             object_id is None, "--object-id is for a model of one part. This one's ids are those it was rendered with."
         )
-        return score_crowd(locator, scene, overlays, min_confidence, plane)
-    part = locator.part if object_id is None else replace(locator.part, object_id=object_id)
+        return score_instances(estimator, scene, overlays, min_confidence, plane)
+    part = estimator.part if object_id is None else replace(estimator.part, object_id=object_id)
     labels, images = read_targets(scene), read_scene_images(scene)
     targets = {image.image_id: countable(labels.get(image.image_id, []), part) for image in images}
     present = sorted({target.object_id for listed in labels.values() for target in listed})
@@ -44,7 +44,9 @@ def score_scene(
     overlaps, sightings = [], []
     for image in track(images, "Scoring", len(images)):
         rgb, camera = image.read()
-        estimate = locator.locate(rgb, camera, min_confidence, plane, image.read_depth(locator.optics.inputs, rgb))
+        estimate = estimator.estimate_pose(
+            rgb, camera, min_confidence, plane, image.read_depth(estimator.input_spec.inputs, rgb)
+        )
         truths = [target.camera_from_part for target in targets[image.image_id]]
         matched = match_targets(estimate.camera_from_part if estimate else None, truths, part, camera)
         errors += matched

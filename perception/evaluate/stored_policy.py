@@ -9,12 +9,12 @@ from scipy.stats import binomtest
 
 from perception.formats.configs import build
 from perception.formats.models import open_model, own_encoder
-from perception.robot.adaptive import Randomizer
-from perception.robot.dynamics import NOMINAL, RandomizationConfig, Ranges
-from perception.robot.episodes import Outcome
-from perception.robot.planning import stored_cell
+from perception.robot.envs.episodes import Outcome
+from perception.robot.envs.layout import stored_workcell
+from perception.robot.sim.dynamics import NOMINAL, RandomizationConfig, Ranges
+from perception.robot.sim.randomizer import Randomizer
 from perception.robot.tasks import Task
-from perception.runtime.controller import Controller
+from perception.runtime.control.controller import Controller
 
 
 class StoredPolicy:
@@ -22,15 +22,15 @@ class StoredPolicy:
         self.path, source = path, str(path)
         self.session, self.metadata = open_model(path, "policy")
         self.task = build(Task, self.metadata["task_config"], source)
-        self.cell = stored_cell(self.metadata, self.task, source)
-        self.ranges = build(Ranges, self.metadata["ranges"], source) if "ranges" in self.metadata else NOMINAL
+        self.workcell = stored_workcell(self.metadata, self.task, source)
+        self.ranges = build(Ranges, self.metadata["ranges"], source) if self.metadata["ranges"] else NOMINAL
 
     def randomizer(self, ranges: Ranges | None = None) -> Randomizer:
         return Randomizer(RandomizationConfig("fixed", ranges or self.ranges), [])
 
     def controller(self, encoder: Path | None) -> Controller:
         encoder = encoder or own_encoder(self.path, self.metadata)
-        return Controller(encoder, self.path, self.cell.camera, self.cell.mount_from_camera)
+        return Controller(encoder, self.path, self.workcell.camera, self.workcell.mount_from_camera)
 
 
 def success_rate(succeeded: Sequence[bool]) -> dict[str, Any]:

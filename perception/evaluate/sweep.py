@@ -14,10 +14,10 @@ from perception.console import track
 from perception.evaluate.stored_policy import StoredPolicy, summarize
 from perception.formats.images import write_figure
 from perception.policy.plots import panels
-from perception.robot.dynamics import PARAMETERS, Ranges, in_play
-from perception.robot.environment import Environment
-from perception.robot.episodes import Episodes
-from perception.robot.sight import SightNoise
+from perception.robot.envs.environment import Environment
+from perception.robot.envs.episodes import Episodes
+from perception.robot.envs.perception_noise import PerceptionNoiseModel
+from perception.robot.sim.dynamics import PARAMETERS, Ranges, active_parameters
 
 _POINTS_BEYOND = 3
 _BROKEN = 0.5  # Share of the usual success.
@@ -25,8 +25,10 @@ _BROKEN = 0.5  # Share of the usual success.
 
 class Trials:
     def __init__(self, policy: StoredPolicy, count: int, rng: np.random.Generator) -> None:
-        self._policy, eyes = policy, SightNoise.from_plain(policy.metadata.get("sight", {}))
-        self._episodes = Episodes(Environment(policy.cell, policy.task, count, rng), eyes, policy.randomizer(), rng)
+        self._policy, pose_source = policy, PerceptionNoiseModel.from_stored(policy.metadata.get("sight", {}))
+        self._episodes = Episodes(
+            Environment(policy.workcell, policy.task, count, rng), pose_source, policy.randomizer(), rng
+        )
 
     def score(self, ranges: Ranges) -> dict[str, Any]:
         policy, episodes, count = self._policy, self._episodes, self._episodes.environment.count
@@ -56,7 +58,7 @@ def sweep_policy(path: Path, episodes: int, seed: int, picture: Path | None = No
     policy = StoredPolicy(path)
     trials, names = (
         Trials(policy, episodes, np.random.default_rng([seed, 9])),
-        in_play(policy.task.grasps, policy.cell.config.imu),
+        active_parameters(policy.task.grasps, policy.workcell.config.imu),
     )
     usual, parameters = trials.score(policy.ranges)["success_percent"], {}
     for name in track(names, "Sweeping the dynamics", len(names)):

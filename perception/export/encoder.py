@@ -2,20 +2,21 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import cv2
 import numpy as np
 
-from perception.encoder.frames import FrameEncoder
-from perception.encoder.network import Encoder
+from perception.encoder.inference import FrameEncoder
+from perception.encoder.pose import PoseEncoder
 from perception.export.graph import Inputs, largest_error, write_graph
-from perception.formats.configs import plain
-from perception.formats.models import encode_mesh, encode_metadata
+from perception.formats.configs import to_stored
+from perception.formats.model_metadata import EncoderMetadata, StoredInputSpec
+from perception.formats.models import FORMAT_VERSION, encode_mesh, encode_metadata
 from perception.geometry.camera import Camera
 from perception.geometry.part import Mesh
-from perception.geometry.views import look_view, whole_view
-from perception.runtime.maps import STRIDE, network_inputs, output_names
+from perception.geometry.views import crop_view, whole_view
+from perception.runtime.pose.maps import STRIDE, network_inputs, output_names
 
 _INPUTS = {
     "frame": "(H, W, 3) uint8 RGB, as the camera gave it",
@@ -36,17 +37,17 @@ _OUTPUTS = {
 }
 
 
-def check_cases(encoder: Encoder) -> list[Inputs]:
+def check_cases(encoder: PoseEncoder) -> list[Inputs]:
     """Close views through a distorting lens, and a reduced frame of another size."""
     rng = np.random.default_rng(0)
     cases: list[Inputs] = []
     for width, height in ((200, 152), (136, 240)):
         frame = cv2.resize(rng.integers(256, size=(12, 12, 3), dtype=np.uint8), (width, height))
         camera = replace(Camera.centred(width, height, 190.0), distortion=(-0.1, 0.02, 0.001, -0.002, 0.0))
-        close = [look_view(np.array([x, 0.1, 1]), 0.3, encoder.optics.size, 0.9) for x in (-0.2, 0, 0.2)]
+        close = [crop_view(np.array([x, 0.1, 1]), 0.3, encoder.input_spec.size, 0.9) for x in (-0.2, 0, 0.2)]
         depth = (1 + frame[..., 0] / 2000) * (frame[..., 1] > 40)
         views = [whole_view(camera, 0.5)] if cases else close
-        cases.append(network_inputs(frame, camera, views, depth, encoder.optics.inputs))
+        cases.append(network_inputs(frame, camera, views, depth, encoder.input_spec.inputs))
     return cases
 
 
@@ -58,13 +59,15 @@ def _mismatch(name: str, expected: np.ndarray, got: np.ndarray) -> float:
 
 
 def export_encoder(checkpoint: dict[str, Any], path: Path) -> float:
-    encoder = Encoder.rebuild(checkpoint)
+    encoder = PoseEncoder.rebuild(checkpoint)
     cases, outputs = check_cases(encoder), output_names(len(encoder.parts))
-    metadata = {
+    metadata: EncoderMetadata = {
+        "kind": "encoder",
+        "format_version": FORMAT_VERSION,
         "inputs": {name: _INPUTS[name] for name in cases[0]},
         "outputs": {name: _OUTPUTS[name] for name in outputs},
         "stride": STRIDE,
-        "optics": plain(encoder.optics),
+        "optics": cast(StoredInputSpec, to_stored(encoder.input_spec)),
         "object_id": encoder.part.object_id,
         "diameter_m": encoder.part.diameter,
         "mesh": encode_mesh(Mesh(encoder.part)),
@@ -73,5 +76,5 @@ def export_encoder(checkpoint: dict[str, Any], path: Path) -> float:
     }
     free_axes = {"frame": {0: "H", 1: "W"}, "views": {0: "B"}, "rows": {0: "h"}, "columns": {0: "w"}}
     free_axes["depth"] = free_axes["frame"]
-    described = encode_metadata("encoder", metadata)
+    described = encode_metadata(metadata)
     return write_graph(path, FrameEncoder(encoder), cases, free_axes, outputs, described, _mismatch)

@@ -12,8 +12,8 @@ import numpy as np
 import onnx
 from onnxruntime import quantization
 
-from perception.adapt.photos import Photo, find_camera, load_photos
 from perception.console import track
+from perception.data.photos import Photo, find_camera, load_photos
 from perception.errors import require
 from perception.formats.cameras import camera_beside
 from perception.formats.depth import depth_files
@@ -21,26 +21,26 @@ from perception.formats.files import atomic, sha256
 from perception.formats.models import open_model
 from perception.formats.recordings import is_recording
 from perception.metrics.pose import pose_errors
-from perception.runtime.estimate import Estimate
-from perception.runtime.locator import Locator
-from perception.runtime.maps import output_names
-from perception.runtime.onnx_encoder import load_locator, open_encoder
+from perception.runtime.pose.estimate import Estimate
+from perception.runtime.pose.estimator import PoseEstimator
+from perception.runtime.pose.maps import output_names
+from perception.runtime.pose.onnx_encoder import load_pose_estimator, open_encoder
 
-_MOST_PHOTOS, _FEWEST_PHOTOS = 64, 4
+_MAX_PHOTOS, _MIN_PHOTOS = 64, 4
 _CALIBRATING = 12  # Photos at most. Each gives about six runs of the network.
 
 
 def _runs(source: Path, photos: Sequence[Photo]) -> Iterator[dict[str, np.ndarray]]:
     """The inputs that the float encoder gets while it locates the part."""
-    session, own, given = open_model(source)[0], load_locator(source), []
+    session, own, given = open_model(source)[0], load_pose_estimator(source), []
 
     def network(inputs: dict[str, np.ndarray]) -> Any:
         given.append(inputs)
         return session.run(output_names(len(own.parts)), inputs)
 
-    locator = Locator(network, own.part, own.optics, own.parts)
+    estimator = PoseEstimator(network, own.part, own.input_spec, own.parts)
     for photo in track(photos, "Calibrating on the photos", len(photos)):
-        locator.locate(photo.rgb, photo.camera, depth=photo.depth)
+        estimator.estimate_pose(photo.rgb, photo.camera, depth=photo.depth)
         yield from given
         given.clear()
 
@@ -75,12 +75,12 @@ def _quantized(source: Path, photos: Sequence[Photo]) -> onnx.ModelProto:
         logging.disable(logging.NOTSET)
 
 
-def _located(locator: Locator, photo: Photo) -> tuple[Estimate | None, float]:
+def _located(estimator: PoseEstimator, photo: Photo) -> tuple[Estimate | None, float]:
     started = time.perf_counter()
-    return locator.locate(photo.rgb, photo.camera, depth=photo.depth), time.perf_counter() - started
+    return estimator.estimate_pose(photo.rgb, photo.camera, depth=photo.depth), time.perf_counter() - started
 
 
-def _cost(exact: Locator, small: Locator, photos: Sequence[Photo]) -> dict[str, Any]:
+def _cost(exact: PoseEstimator, small: PoseEstimator, photos: Sequence[Photo]) -> dict[str, Any]:
     rows = [(*_located(exact, it), *_located(small, it)) for it in track(photos, "Comparing the two", len(photos))]
     before, slow, after, fast = zip(*rows, strict=True)
     pairs = [(it, other) for it, other in zip(before, after, strict=True) if it and other]
@@ -102,12 +102,12 @@ def quantize_encoder(source: Path, out: Path, real: Path, camera: Path | None) -
     require(out.suffix == ".onnx" and out.resolve() != source.resolve(), f"--out is {out}. Give a new .onnx file.")
     require(real.is_dir() or is_recording(real), f"{real} is not a folder. Give the camera's photos with --real.")
     camera = camera_beside(real, camera)
-    photos = load_photos(real, find_camera(real, camera), _MOST_PHOTOS, depth_files(exact.optics.inputs, camera))
-    require(len(photos) >= _FEWEST_PHOTOS, f"{real} has {len(photos)} photos. Give at least {_FEWEST_PHOTOS}.")
+    photos = load_photos(real, find_camera(real, camera), _MAX_PHOTOS, depth_files(exact.input_spec.inputs, camera))
+    require(len(photos) >= _MIN_PHOTOS, f"{real} has {len(photos)} photos. Give at least {_MIN_PHOTOS}.")
     every = max(2, -(-len(photos) // _CALIBRATING))
     model = _quantized(source, photos[::every])
-    described = metadata | {"quantized_from_sha256": sha256(source)}
+    described = dict(metadata) | {"quantized_from_sha256": sha256(source)}
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in described.items()})
     with atomic(out, keep_earlier=True) as partial:
         partial.write_bytes(model.SerializeToString())
-        return _cost(exact, load_locator(partial), [it for at, it in enumerate(photos) if at % every])
+        return _cost(exact, load_pose_estimator(partial), [it for at, it in enumerate(photos) if at % every])

@@ -15,7 +15,7 @@ from perception.formats.images import list_images, read_image, write_image
 from perception.geometry.camera import NO_DISTORTION, Camera
 from perception.geometry.poses import nearest_rotation, rigid
 
-LEAST_VISIBLE_SHARE = 0.1
+MIN_VISIBLE_FRACTION = 0.1
 """BOP leaves out a part of which less is in sight."""
 
 
@@ -48,7 +48,7 @@ class Target:
 
     object_id: int
     camera_from_part: np.ndarray
-    visible_share: float
+    visible_fraction: float
     visible_mask: Path | None
 
 

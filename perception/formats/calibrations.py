@@ -15,7 +15,7 @@ from perception.geometry.poses import nearest_rotation
 
 FORMAT_VERSION = 1
 _CONTENT = "a camera and its mount_from_camera, as `sim2real rig handeye` writes them"
-_FARTHEST, _MOST_OFFSET = 10.0, 2 * np.pi
+_FARTHEST, _MAX_OFFSET = 10.0, 2 * np.pi
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ def read_calibration(path: Path) -> Calibration:
         offsets = {name: float(numbers(value)) for name, value in stored.get("joint_offsets", {}).items()}
         table, delay, tool = (stored.get(key) for key in ("table", "camera_delay", "tool"))
         table, delay = None if table is None else numbers(table, 4), None if delay is None else float(numbers(delay))
-        camera, chain = camera_from_values(stored["camera"], path), tool and Chain.from_plain(tool)
+        camera, chain = camera_from_values(stored["camera"], path), tool and Chain.from_stored(tool)
     require(not unknown, f"{path} has the unknown key {min(unknown, default='')}. Fix or remove it.")
     require(
         np.allclose(pose[:3, :3], nearest_rotation(pose[:3, :3]), atol=2e-3)
@@ -53,7 +53,7 @@ def read_calibration(path: Path) -> Calibration:
         f"{path}: mount_from_camera is not a pose. Give four rows: a rotation, with the position in metres beside it.",
     )
     require(
-        all(abs(it) < _MOST_OFFSET for it in offsets.values()), f"{path}: a joint offset is too large. Give radians."
+        all(abs(it) < _MAX_OFFSET for it in offsets.values()), f"{path}: a joint offset is too large. Give radians."
     )
     require(delay is None or -1 < delay < 1, f"{path}: camera_delay is {delay}. Give seconds.")
     require(
@@ -65,5 +65,5 @@ def read_calibration(path: Path) -> Calibration:
 
 def write_calibration(path: Path, calibration: Calibration) -> None:
     values = {key: it.tolist() if isinstance(it, np.ndarray) else it for key, it in vars(calibration).items()}
-    described = {"camera": vars(calibration.camera), "tool": calibration.tool and calibration.tool.plain()}
+    described = {"camera": vars(calibration.camera), "tool": calibration.tool and calibration.tool.to_stored()}
     write_json(path, {"format_version": FORMAT_VERSION} | values | described)

@@ -17,7 +17,7 @@ from perception.geometry.camera import Camera
 
 Size = tuple[int, int]
 """A width and a height."""
-MOST_PIXELS = 120_000_000
+MAX_PIXELS = 120_000_000
 _CONTENT = "width, height, fx, fy, cx and cy in pixels, as BOP's camera.json does; or a camera matrix, or an hfov"
 # Names are compared in lower case, and without their underscores.
 _MATRIX = ("cameramatrix", "camk", "k", "intrinsicmatrix", "intrinsics", "mtx", "matrix")
@@ -61,7 +61,7 @@ def _stated_size(values: Mapping[str, Any], path: Path) -> Size | None:
         return None
     width, height = numbers(sides, 2).tolist()
     require(
-        min(width, height) > 1 and width.is_integer() and height.is_integer() and width * height <= MOST_PIXELS,
+        min(width, height) > 1 and width.is_integer() and height.is_integer() and width * height <= MAX_PIXELS,
         f"{path} has an impossible size. It must hold {_CONTENT}.",
     )
     return int(width), int(height)

@@ -11,6 +11,7 @@ from typing import Any
 from perception.console import say
 from perception.errors import UserError, require
 from perception.formats.files import atomic, check_version, require_file, set_aside
+from perception.formats.migrations import upgrade_checkpoint
 
 FORMAT_VERSION = 1
 
@@ -19,7 +20,7 @@ def stamp(kind: str) -> dict[str, Any]:
     return {"kind": kind, "format_version": FORMAT_VERSION}
 
 
-def is_whole(path: Path) -> bool:
+def is_intact(path: Path) -> bool:
     """torch stores a checksum of each tensor, and reads none of them."""
     with path.open("rb") as file:
         try:
@@ -34,7 +35,7 @@ def read_checkpoint(path: Path, kind: str | None = None) -> dict[str, Any]:
 
     require_file(path)
     damaged = f"{path} is damaged, or not a checkpoint. Give one that `fit` or `policy` wrote."
-    require(is_whole(path), damaged)
+    require(is_intact(path), damaged)
     try:
         stored = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # The unpickler raises many types.
@@ -45,7 +46,7 @@ def read_checkpoint(path: Path, kind: str | None = None) -> dict[str, Any]:
     )
     check_version(path, stored.get("format_version"), FORMAT_VERSION)
     require(kind in (None, stored["kind"]), f"{path} holds the {stored['kind']}. Give the {kind}'s checkpoint.")
-    return stored
+    return upgrade_checkpoint(stored)
 
 
 def copy_checkpoint(source: Path, path: Path) -> None:
@@ -65,14 +66,14 @@ def resumable(path: Path) -> Iterator[Path]:
     copy_checkpoint(path, _spare(path))
 
 
-def mend(path: Path) -> None:
+def restore_from_spare(path: Path) -> None:
     """Replaces a damaged checkpoint by its spare. One that was deleted stays so: that is how to start afresh."""
     if not path.is_file():
         with suppress(FileNotFoundError):
             _spare(path).unlink()
-    elif not is_whole(path):
+    elif not is_intact(path):
         require(
-            _spare(path).is_file() and is_whole(_spare(path)),
+            _spare(path).is_file() and is_intact(_spare(path)),
             f"{path} is damaged, and there is no spare. Restore it, or move it away to train from the start.",
         )
         say(f"{path} is damaged, so its spare takes its place.")

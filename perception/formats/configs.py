@@ -10,10 +10,11 @@ from typing import Any, TypeVar, get_type_hints
 
 from perception.errors import UserError, require
 from perception.formats.files import check_version, read_text, write_bytes
+from perception.formats.migrations import current_keys, section_of, stored_key, stored_keys
 
 T = TypeVar("T")
 FORMAT_VERSION = 1
-_MOST_LEVELS, _MOST_VALUES = 32, 100_000
+_MAX_LEVELS, _MAX_VALUES = 32, 100_000
 
 
 def copy_shipped_configs(folder: Path) -> Iterator[tuple[Path, bool]]:
@@ -31,12 +32,12 @@ def parse_yaml(text: str, source: str) -> Any:
         import yaml
     except ImportError as error:
         raise UserError(f"{source} is YAML, which needs PyYAML. Install it, or give JSON.") from error
-    too_deep, visited = f"{source} is nested over {_MOST_LEVELS} levels deep. Flatten it.", itertools.count()
+    too_deep, visited = f"{source} is nested over {_MAX_LEVELS} levels deep. Flatten it.", itertools.count()
 
     def check(node: yaml.Node | None, level: int) -> None:
         """An alias counts each time that it is used, since a few lines of them can stand for billions of values."""
-        require(level <= _MOST_LEVELS, too_deep)
-        require(next(visited) < _MOST_VALUES, f"{source} has over {_MOST_VALUES:,} values. Give a config or a camera.")
+        require(level <= _MAX_LEVELS, too_deep)
+        require(next(visited) < _MAX_VALUES, f"{source} has over {_MAX_VALUES:,} values. Give a config or a camera.")
         seen = set()
         for item in node.value if isinstance(node, yaml.CollectionNode) else []:
             if isinstance(node, yaml.MappingNode):  # YAML lets the last of two equal keys win, silently.
@@ -46,7 +47,7 @@ def parse_yaml(text: str, source: str) -> Any:
                 seen.add(str(item[0].value))
             check(item[1] if isinstance(node, yaml.MappingNode) else item, level + 1)
 
-    require(len(text) < 20 * _MOST_VALUES, f"{source} is too long to be a config or a camera. Check the path.")
+    require(len(text) < 20 * _MAX_VALUES, f"{source} is too long to be a config or a camera. Check the path.")
     try:
         check(yaml.compose(text, yaml.SafeLoader), 0)
         return yaml.safe_load(text)
@@ -73,9 +74,14 @@ def write_yaml(path: Path, values: Mapping[str, Any]) -> None:
     write_bytes(path, to_yaml(values).encode())
 
 
-def plain(config: Any) -> dict[str, Any]:
-    """A config dataclass as dicts, lists, numbers and strings."""
+def to_dict(config: Any) -> dict[str, Any]:
+    """A config dataclass as dicts, lists, numbers and strings, with the keys that users are shown."""
     return json.loads(json.dumps(dataclasses.asdict(config), default=str))
+
+
+def to_stored(config: Any) -> dict[str, Any]:
+    """As `to_dict`, with the keys that files store."""
+    return stored_keys(to_dict(config), section_of(type(config)))
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -95,18 +101,6 @@ def changed(base: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any
     }
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> list[str]:
-    """One phrase for each stored value that has changed. Keys that a later release added do not count."""
-    found = []
-    for key, before in old.items():
-        after = new.get(key)
-        if isinstance(before, Mapping) and isinstance(after, Mapping):
-            found += differences(before, after, f"{prefix}{key}.")
-        elif before != after:
-            found.append(f"{prefix}{key} was {before}, now {after}")
-    return found
-
-
 def build(kind: type[T], values: object, source: str, prefix: str = "") -> T:
     """The dataclass `kind` with `values` in place of its defaults. `source` names them in messages."""
     from pydantic import TypeAdapter, ValidationError
@@ -117,7 +111,8 @@ def build(kind: type[T], values: object, source: str, prefix: str = "") -> T:
         kind = kind.variant(values)  # type: ignore[attr-defined]
     hints = get_type_hints(kind)
     arguments = {}
-    for key, value in values.items():
+    section = section_of(kind)
+    for key, value in _with_current_keys(values, section, source).items():
         if key not in hints:
             near = difflib.get_close_matches(str(key).lower(), hints, 1)
             fix = f"Did you mean {prefix}{near[0]}?" if near else f"The keys are {', '.join(hints)}."
@@ -129,11 +124,26 @@ def build(kind: type[T], values: object, source: str, prefix: str = "") -> T:
         try:
             arguments[key] = TypeAdapter(hint).validate_python(value)
         except ValidationError as error:
-            raise UserError(f"{source}: {prefix}{key} is {value!r}. {error.errors()[0]['msg']}.") from error
+            problem = f"{key} is {value!r}. {error.errors()[0]['msg']}."
+            raise UserError(f"{source}: {prefix}{_with_older_name(problem, section)}") from error
     try:
         return kind(**arguments)
     except UserError as error:
-        raise UserError(f"{source}: {prefix}{error}") from error
+        raise UserError(f"{source}: {prefix}{_with_older_name(str(error), section)}") from error
+
+
+def _with_current_keys(values: Mapping[str, Any], section: str, source: str) -> dict[str, Any]:
+    try:
+        return current_keys(values, section)
+    except UserError as error:
+        raise UserError(f"{source}: {error}") from error
+
+
+def _with_older_name(problem: str, section: str) -> str:
+    """A message that starts with a renamed key also gives the other name, which may be the one in the user's file."""
+    key = problem.split()[0]
+    older_name = stored_key(key, section)
+    return problem if older_name == key else f"{problem} The key is also called {older_name}."
 
 
 def load_config(
@@ -144,7 +154,8 @@ def load_config(
     defaults: Mapping[str, Any] | None = None,
 ) -> T:
     """Defaults, then the file, then each `a.b=value` override, then the flags that are not None."""
-    return build(kind, load_values(path, overrides, flags, defaults), str(path) if path else "the command line")
+    values = load_values(path, overrides, flags, defaults, section_of(kind))
+    return build(kind, values, str(path) if path else "the command line")
 
 
 def load_values(
@@ -152,16 +163,21 @@ def load_values(
     overrides: Sequence[str] = (),
     flags: Mapping[str, Any] | None = None,
     defaults: Mapping[str, Any] | None = None,
+    section: str = "",
 ) -> dict[str, Any]:
-    values = merged(defaults or {}, read_yaml(path) if path else {})
+    """What `load_config` builds from, with the current keys. `section` is as in `migrations.current_keys`."""
+    values = current_keys(defaults or {}, section)
+    if path:
+        values = merged(values, _with_current_keys(read_yaml(path), section, str(path)))
     for override in overrides:
         key, equals, text = override.partition("=")
         require(equals, f"--set {override} has no value. Write it as KEY=VALUE.")
         change = parse_yaml(text, f"--set {override}")
         for name in reversed(key.split(".")):
             change = {name: change}
-        values = merged(values, change)
-    return merged(values, {key: value for key, value in (flags or {}).items() if value is not None})
+        values = merged(values, _with_current_keys(change, section, f"--set {override}"))
+    given_flags = {key: value for key, value in (flags or {}).items() if value is not None}
+    return merged(values, current_keys(given_flags, section))
 
 
 def check_bounds(config: object, low: float, high: float, *names: str) -> None:

@@ -12,6 +12,7 @@ from perception.errors import UserError, require
 from perception.formats.bop import Frame, Target
 from perception.formats.files import check_version, encode_json, expecting, sha256
 from perception.formats.meshes import model_path, read_mesh
+from perception.formats.migrations import upgrade_dataset_config
 from perception.formats.shards import frame_offsets, read_frame, read_poses
 from perception.formats.store import Store, open_store
 from perception.geometry.part import Mesh, Part
@@ -96,9 +97,9 @@ class Dataset:
         return "camera" in self.manifest.inputs
 
     @property
-    def looks(self) -> int:
+    def appearances(self) -> int:
         """How many frames in a row show one scene."""
-        return self.manifest.config.get("looks", 1)
+        return upgrade_dataset_config(self.manifest.config)["appearances"]
 
     def __getitem__(self, index: int) -> Frame:
         return read_frame(*self._span(index))

@@ -12,7 +12,7 @@ import numpy as np
 
 from perception.console import say
 from perception.errors import UserError, require
-from perception.formats.cameras import MOST_PIXELS, Size
+from perception.formats.cameras import MAX_PIXELS, Size
 from perception.formats.files import atomic, require_file, write_bytes
 
 _WRITTEN = {".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -58,10 +58,10 @@ def _opened(path: Path) -> Iterator[Any]:
             pillow_heif.register_heif_opener()
         Image.init()
         formats = [it for it in _FORMATS + ["HEIF"] * heif if it in Image.OPEN]
-        too_large = f"{path} has over {MOST_PIXELS // 10**6} million pixels. Reduce it."
+        too_large = f"{path} has over {MAX_PIXELS // 10**6} million pixels. Reduce it."
         try:
             with warnings.catch_warnings(action="ignore"), Image.open(file, formats=formats) as image:
-                require(image.width * image.height <= MOST_PIXELS, too_large)
+                require(image.width * image.height <= MAX_PIXELS, too_large)
                 yield image
         except Image.DecompressionBombError as error:
             raise UserError(too_large) from error

@@ -17,7 +17,7 @@ _COLUMN = re.compile(r"(?:(.+)[./_: ])?(time|command|position|enabled)(?:[ _]*[(
 _SECONDS = {"": 1, "s": 1, "sec": 1, "seconds": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _RADIANS = {"": 1, "rad": 1, "radians": 1, "m": 1, "mm": 1e-3} | dict.fromkeys(("deg", "degrees", "°"), np.pi / 180)
 _WORDS = {"": "nan", "true": "1", "false": "0"}
-_FEWEST_ROWS, _LONGEST_INTERVAL, _LONGEST_LOG, _MOST_RADIANS = 20, 0.25, 3600, 7.0
+_MIN_ROWS, _LONGEST_INTERVAL, _LONGEST_LOG, _MAX_RADIANS = 20, 0.25, 3600, 7.0
 _LAYOUT = "time, command and position; or for an arm time, JOINT.command and JOINT.position"
 
 
@@ -79,7 +79,7 @@ def _columns(path: Path) -> tuple[dict[tuple[str, str], np.ndarray], np.ndarray]
             require(key not in columns, f"{path} has two columns like {title}. Remove one.")
             columns[key] = np.array([_number(row[at], path, line) for line, row in rows]) * scales[unit]
             require(
-                unit or quantity == "time" or not (np.abs(columns[key]) > _MOST_RADIANS).any(),
+                unit or quantity == "time" or not (np.abs(columns[key]) > _MAX_RADIANS).any(),
                 f"{path}: {title} is too large for radians. Give its unit, as in `{title} (deg)`.",
             )
     return columns, np.array([line for line, _ in rows])
@@ -102,7 +102,7 @@ def read_joint_log(path: Path, to_play: bool = False) -> JointLog:
     timed = ~np.isnan(columns["", "time"])
     time, joints = columns["", "time"][timed], sorted({joint for joint, quantity in columns if quantity == "command"})
     require(joints, f"{path} has no command. Its columns must be {_LAYOUT}.")
-    require(len(time) >= _FEWEST_ROWS, f"{path} has {len(time)} rows. Record at least {_FEWEST_ROWS}.")
+    require(len(time) >= _MIN_ROWS, f"{path} has {len(time)} rows. Record at least {_MIN_ROWS}.")
     back = np.diff(time) < 0
     require(
         not back.any(), f"{path}: time goes back at line {lines[timed][back.argmax() + 1]}. Give one recording a file."

@@ -12,8 +12,8 @@ from perception.formats.files import require_file
 
 USD_SUFFIXES, STEP_SUFFIXES = (".usd", ".usda", ".usdc", ".usdz"), (".step", ".stp")
 MESH_SUFFIXES = (".glb", ".gltf", ".obj", ".off", ".ply", ".stl", *USD_SUFFIXES, *STEP_SUFFIXES)
-MOST_TRIANGLES = 5_000_000
-_MOST_BYTES = 400 * MOST_TRIANGLES  # ASCII STL is the longest form.
+MAX_TRIANGLES = 5_000_000
+_MAX_BYTES = 400 * MAX_TRIANGLES  # ASCII STL is the longest form.
 
 
 class MeshFile(NamedTuple):
@@ -24,9 +24,7 @@ class MeshFile(NamedTuple):
 
 
 def check_triangles(path: Path, count: int) -> None:
-    require(
-        count <= MOST_TRIANGLES, f"{path} has {count:,} triangles, and the limit is {MOST_TRIANGLES:,}. Decimate it."
-    )
+    require(count <= MAX_TRIANGLES, f"{path} has {count:,} triangles, and the limit is {MAX_TRIANGLES:,}. Decimate it.")
 
 
 def find_beside(mesh: Path, name: str) -> Path | None:
@@ -145,7 +143,7 @@ def read_mesh_file(path: Path) -> MeshFile:
         suffix in MESH_SUFFIXES,
         f"{path} is not a mesh format that can be read. Export it as one of {', '.join(MESH_SUFFIXES)}.",
     )
-    require(path.stat().st_size <= _MOST_BYTES, f"{path} is over {_MOST_BYTES / 1e9:g} GB. Decimate it.")
+    require(path.stat().st_size <= _MAX_BYTES, f"{path} is over {_MAX_BYTES / 1e9:g} GB. Decimate it.")
     if suffix in USD_SUFFIXES:
         from perception.formats.usd_meshes import read_usd
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from perception.console import say
 from perception.errors import require
+from perception.formats.appearance import merged_appearance
 from perception.formats.files import expecting, numbers, read_json, write_bytes, write_json
 from perception.formats.images import write_image
-from perception.formats.looks import joined_look
 from perception.formats.mesh_files import STEP_SUFFIXES, USD_SUFFIXES, read_mesh_file
 from perception.geometry.part import Mesh, Part
 
@@ -82,7 +82,7 @@ def read_mesh(path: Path, units: str | None = None, object_id: int | None = None
     axes[:, 1] *= scale
     number = next(choice for choice in (object_id, _own_id(path), 1) if choice is not None)
     part = Part(vertices * scale, faces, diameter * scale, number, discrete, axes)
-    return Mesh(part, **joined_look(surfaces), up=up)
+    return Mesh(part, **merged_appearance(surfaces), up=up)
 
 
 def model_path(folder: Path, object_id: int) -> Path:

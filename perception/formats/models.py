@@ -6,13 +6,15 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, cast, overload
 
 import cv2
 import numpy as np
 
 from perception.errors import UserError, require
 from perception.formats.files import check_version, require_file, sha256
+from perception.formats.migrations import upgrade_model_metadata
+from perception.formats.model_metadata import EncoderMetadata, ModelMetadata, PolicyMetadata
 from perception.geometry.part import Mesh, Part
 from perception.machine import cores
 
@@ -26,9 +28,9 @@ class DamagedModel(UserError):
     pass
 
 
-def encode_metadata(kind: str, values: dict[str, Any]) -> dict[str, str]:
+def encode_metadata(metadata: ModelMetadata) -> dict[str, str]:
     """Every value is JSON, so that any language can read it."""
-    return {key: json.dumps(value) for key, value in {"kind": kind, "format_version": FORMAT_VERSION, **values}.items()}
+    return {key: json.dumps(value) for key, value in metadata.items()}
 
 
 def encode_mesh(mesh: Mesh) -> str:
@@ -58,7 +60,19 @@ def best_providers(available: Sequence[str]) -> list[str]:
     return [_PROVIDERS[name] for name in present[present.index(wanted) if wanted else 0 :]]
 
 
-def open_model(path: Path, kind: str | None = None, accelerated: bool = False) -> tuple[Any, dict[str, Any]]:
+@overload
+def open_model(path: Path, kind: Literal["encoder"], accelerated: bool = False) -> tuple[Any, EncoderMetadata]: ...
+
+
+@overload
+def open_model(path: Path, kind: Literal["policy"], accelerated: bool = False) -> tuple[Any, PolicyMetadata]: ...
+
+
+@overload
+def open_model(path: Path, kind: None = None, accelerated: bool = False) -> tuple[Any, ModelMetadata]: ...
+
+
+def open_model(path: Path, kind: str | None = None, accelerated: bool = False) -> tuple[Any, ModelMetadata]:
     """An onnxruntime session and the file's metadata. `kind` is "encoder" or "policy", or None for either."""
     import onnxruntime
 
@@ -76,10 +90,10 @@ def open_model(path: Path, kind: str | None = None, accelerated: bool = False) -
     require("kind" in metadata, f"{path} was not made by this package. Make one with `sim2real export`.")
     check_version(path, metadata.get("format_version"), FORMAT_VERSION)
     require(kind in (None, metadata["kind"]), f"{path} holds the {metadata['kind']}. Give the {kind}'s ONNX file.")
-    return session, metadata
+    return session, cast(ModelMetadata, upgrade_model_metadata(metadata))
 
 
-def own_encoder(policy: Path, metadata: dict[str, Any]) -> Path:
+def own_encoder(policy: Path, metadata: PolicyMetadata) -> Path:
     """Beside the policy, or where it was trained."""
     own = Path(metadata["encoder"])
     present = [it for it in (policy.with_name(own.name), policy.with_name("encoder.onnx"), own) if it.is_file()]

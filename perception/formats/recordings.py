@@ -20,7 +20,7 @@ from perception.formats.files import write_bytes
 from perception.formats.images import list_images, read_images, write_image
 
 VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpg", ".mts", ".webm", ".wmv"}
-_MOST_EXTRACTED = 400
+_MAX_EXTRACTED = 400
 
 
 def is_recording(source: Path) -> bool:
@@ -99,7 +99,7 @@ def photo_folder(source: Path) -> Path:
         length = _length(source)[0]
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             for number, rgb in enumerate(track(read_video(source), f"Taking frames from {path.name}", length)):
-                if number % -(-length // _MOST_EXTRACTED) == 0:
+                if number % -(-length // _MAX_EXTRACTED) == 0:
                     write_image(Path(scratch, f"frames/{number:06d}.png"), rgb)
             require(Path(scratch, "frames").is_dir(), f"{source} has no frames. Give another recording.")
             with suppress(*[OSError] * folder.is_dir()):  # Another job got there first.

@@ -39,7 +39,7 @@ def _is_readable(shape: ElementTree.Element) -> bool:
 
 def _loadable_urdf(root: ElementTree.Element, path: Path, whole: bool) -> str:
     """With each link's visual shapes, or else its collision shapes, and with absolute paths."""
-    plain = []
+    to_stored = []
     for link in root.findall("link"):
         visual, collision = link.findall("visual"), link.findall("collision")
         usable = bool(visual) and all(map(_is_readable, visual))
@@ -50,11 +50,11 @@ def _loadable_urdf(root: ElementTree.Element, path: Path, whole: bool) -> str:
             require(
                 collision, f"{path}: {link.get('name')} has no STL or OBJ mesh. Convert its meshes to one of those."
             )
-            plain.append(link)
+            to_stored.append(link)
         for mesh in link.iter("mesh"):
             mesh.set("filename", str(_find_mesh(mesh.get("filename", ""), path)))
-    if plain:
-        say(f"{len(plain)} link(s) of {path} are drawn in their collision shapes, for lack of STL or OBJ meshes.")
+    if to_stored:
+        say(f"{len(to_stored)} link(s) of {path} are drawn in their collision shapes, for lack of STL or OBJ meshes.")
     for settings in root.findall("mujoco"):
         root.remove(settings)
     chosen = _URDF_SETTINGS | {"fusestatic": "false" if whole else "true"}

@@ -94,7 +94,7 @@ class Camera:
 
 
 @lru_cache(maxsize=8)
-def cell_centres(shape: tuple[int, ...], stride: int = 1) -> np.ndarray:
+def pixel_centres(shape: tuple[int, ...], stride: int = 1) -> np.ndarray:
     """Pixel coordinates (*shape, 2), x first, of the centres of square cells `stride` pixels wide."""
     rows, columns = shape
     centres = np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), axis=-1) * stride + (stride - 1) / 2

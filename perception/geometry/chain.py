@@ -23,11 +23,11 @@ class Chain:
     base_from_end: np.ndarray
 
     @classmethod
-    def from_plain(cls, values: dict[str, Any]) -> Self:
+    def from_stored(cls, values: dict[str, Any]) -> Self:
         anchors, axes = (np.array(values[name], float).reshape(-1, 3) for name in ("anchors", "axes"))
         return cls(anchors, axes, np.array(values["slides"], bool), np.array(values["base_from_end"], float))
 
-    def plain(self) -> dict[str, Any]:
+    def to_stored(self) -> dict[str, Any]:
         return {name: getattr(self, name).tolist() for name in self.__dataclass_fields__}
 
     @cached_property

@@ -9,9 +9,9 @@ from perception.geometry.camera import Camera
 from perception.geometry.part import Part
 from perception.geometry.poses import invert, rigid, transform
 from perception.geometry.raster import draw_depth
-from perception.geometry.views import cut_view, look_view
+from perception.geometry.views import crop_view, cut_view
 
-_MOST_POINTS = 300
+_MAX_POINTS = 300
 _REMEMBERED, _SAME_PLACE = 16, 0.05  # Outlines; and a share of the distance.
 
 
@@ -24,7 +24,7 @@ def silhouette(part: Part, camera_from_part: np.ndarray, camera: Camera) -> tupl
     slopes = np.stack([cv2.Sobel(smooth, cv2.CV_32F, *order)[rim] for order in ((1, 0), (0, 1))], axis=1)
     steepness = np.linalg.norm(slopes, axis=1)
     kept = np.flatnonzero(steepness > 1)  # Pinholes and slivers have no clear side.
-    kept = kept[:: 1 + len(kept) // _MOST_POINTS]
+    kept = kept[:: 1 + len(kept) // _MAX_POINTS]
     normals = -slopes[kept] / steepness[kept, None]
     # On average, the last pixel inside falls this far short of the true edge.
     pixels = np.argwhere(rim)[kept, ::-1] + normals * np.abs(normals).max(axis=1, keepdims=True) / 2
@@ -55,7 +55,7 @@ def across(image: np.ndarray, pixels: np.ndarray, normals: np.ndarray, offsets: 
 
 def edge_support(frame: np.ndarray, camera: Camera, part: Part, camera_from_part: np.ndarray) -> float:
     """The share of the outline that lies on the strongest edge near it. By chance that is about a quarter."""
-    view = look_view(transform(camera_from_part, part.centre), part.diameter, 128, 0.8)
+    view = crop_view(transform(camera_from_part, part.centre), part.diameter, 128, 0.8)
     view_from_part = invert(rigid(view.camera_from_view)) @ camera_from_part
     points, normals = silhouette(part, view_from_part, view.lens)
     if not len(points):

@@ -43,7 +43,7 @@ class Part:
         return np.array([turn @ flip for flip in [np.eye(4), *self.discrete_symmetries] for turn in turns])
 
     @cached_property
-    def few_twins(self) -> np.ndarray:
+    def few_symmetry_rotations(self) -> np.ndarray:
         """(N, 3, 3) the symmetries' rotations, thinned evenly to a few dozen."""
         return self.symmetries[:: -(-len(self.symmetries) // _FEW_TWINS), :3, :3]
 

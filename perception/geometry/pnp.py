@@ -8,11 +8,11 @@ import numpy as np
 from perception.geometry.camera import Camera
 from perception.geometry.poses import rigid, rotation_from_vector, transform
 
-MIN_MATCHES = 8
+MIN_CORRESPONDENCES = 8
 
 
 @dataclass(frozen=True)
-class Pulls:
+class Residuals:
     """Each asks that a point's image move some way along one direction."""
 
     points: np.ndarray
@@ -31,11 +31,11 @@ def solve_pose(
 
     `tolerance` is the error in pixels up to which a match counts as right. The camera is undistorted.
     """
-    if len(points) < MIN_MATCHES:
+    if len(points) < MIN_CORRESPONDENCES:
         return None
     # Solving about the points' own middle keeps a mesh with a far origin well conditioned.
     middle = points.mean(axis=0)
-    best = np.argsort(-weights)[: max(2 * MIN_MATCHES, len(points) * 2 // 3)]
+    best = np.argsort(-weights)[: max(2 * MIN_CORRESPONDENCES, len(points) * 2 // 3)]
     found, rotation, translation, _ = cv2.solvePnPRansac(
         (points[best] - middle).astype(float),
         pixels[best].astype(float),
@@ -51,17 +51,19 @@ def solve_pose(
     return refine_pose(start, points, pixels, weights, camera, tolerance)
 
 
-def match_pulls(moved: np.ndarray, pixels: np.ndarray, weights: np.ndarray, camera: Camera, tolerance: float) -> Pulls:
+def reprojection_residuals(
+    moved: np.ndarray, pixels: np.ndarray, weights: np.ndarray, camera: Camera, tolerance: float
+) -> Residuals:
     """Two for each point (N, 3) in the camera frame, towards its pixel, weighted by a Cauchy loss."""
     residuals = pixels - camera.project(moved)
     trust = weights / (1 + np.square(residuals) @ np.ones(2) / (0.6 * tolerance) ** 2)
-    return Pulls(moved.repeat(2, axis=0), np.tile(np.eye(2), (len(moved), 1)), residuals.ravel(), trust.repeat(2))
+    return Residuals(moved.repeat(2, axis=0), np.tile(np.eye(2), (len(moved), 1)), residuals.ravel(), trust.repeat(2))
 
 
-def best_motion(camera: Camera, *groups: Pulls) -> np.ndarray:
+def gauss_newton_step(camera: Camera, *groups: Residuals) -> np.ndarray:
     """(4, 4) in the camera frame: one Gauss-Newton step towards meeting all the pulls."""
     points, directions, distances, weights = (
-        np.concatenate([getattr(pulls, name) for pulls in groups]) for name in Pulls.__dataclass_fields__
+        np.concatenate([getattr(pulls, name) for pulls in groups]) for name in Residuals.__dataclass_fields__
     )
     x, y, z = coordinates = np.ascontiguousarray(points.T)
     by_x, by_y = directions[:, 0] * camera.fx / z, directions[:, 1] * camera.fy / z
@@ -83,7 +85,7 @@ def refine_pose(
         moved = transform(pose, points)
         if moved[:, 2].min() <= 0:
             return None
-        motion = best_motion(camera, match_pulls(moved, pixels, weights, camera, tolerance))
+        motion = gauss_newton_step(camera, reprojection_residuals(moved, pixels, weights, camera, tolerance))
         pose = motion @ pose
         if np.abs(motion - np.eye(4)).max() < 1e-4:
             break

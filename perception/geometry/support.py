@@ -8,10 +8,10 @@ from perception.errors import require
 from perception.geometry.part import Part
 from perception.geometry.poses import rigid, rotation_between, transform
 
-_MOST_TILT = np.radians(10)
-_MOST_SLIDE = 0.12  # Of the distance. A part that is further off than this is not on the plane.
+_MAX_TILT = np.radians(10)
+_MAX_SLIDE = 0.12  # Of the distance. A part that is further off than this is not on the plane.
 _DISTANCE_ERROR = 0.02  # Of the distance: the standard deviation of an encoder's, on real photos.
-_MOST_VERTICES = 5000
+_MAX_VERTICES = 5000
 
 
 def unit_plane(plane: Sequence[float] | np.ndarray) -> np.ndarray:
@@ -28,20 +28,20 @@ def _settled_up(spokes: np.ndarray, up: np.ndarray) -> np.ndarray:
     """The direction near `up` (3,) that leaves the centre lowest, or `up` itself if the part would topple further."""
     best, steps = up, np.linspace(-1, 1, 11)
     grid = np.stack([*np.meshgrid(steps, steps), np.zeros((11, 11))], axis=-1).reshape(-1, 3)
-    for reach in (1.2 * _MOST_TILT, _MOST_TILT / 4, _MOST_TILT / 20):
+    for reach in (1.2 * _MAX_TILT, _MAX_TILT / 4, _MAX_TILT / 20):
         options = best + reach * grid @ rotation_between(np.array([0, 0, 1.0]), best).T
         options /= np.linalg.norm(options, axis=1, keepdims=True)
         # The slight pull towards `up` keeps a round part from rolling.
         heights = -(spokes @ options.T).min(axis=0) + 0.02 * np.linalg.norm(options - up, axis=1)
         best = options[heights.argmin()]
-    return best if best @ up > np.cos(_MOST_TILT) else up
+    return best if best @ up > np.cos(_MAX_TILT) else up
 
 
 def _settled(plane: np.ndarray, part: Part, rotation: np.ndarray) -> tuple[np.ndarray, float]:
     """The rotation that puts a face on the plane, and how far along the plane's normal the centre then is."""
     normal = plane[:3]
     spokes = (part.vertices - part.centre) / part.diameter
-    up = _settled_up(spokes[:: 1 + len(spokes) // _MOST_VERTICES], rotation.T @ normal)
+    up = _settled_up(spokes[:: 1 + len(spokes) // _MAX_VERTICES], rotation.T @ normal)
     return rotation_between(rotation @ up, normal) @ rotation, -(spokes @ up).min() * part.diameter - plane[3]
 
 
@@ -59,7 +59,7 @@ def rest_on(plane: np.ndarray, part: Part, camera_from_part: np.ndarray, plane_e
     """
     normal, centre = plane[:3], transform(camera_from_part, part.centre)
     rotation, drop = _settled(plane, part, camera_from_part[:3, :3])
-    if abs(drop - normal @ centre) >= _MOST_SLIDE * abs(normal @ centre):
+    if abs(drop - normal @ centre) >= _MAX_SLIDE * abs(normal @ centre):
         return camera_from_part
     share = 1 / (1 + (plane_error / (_DISTANCE_ERROR * normal @ centre)) ** 2)
     return rigid(rotation, centre * (1 + share * (drop / (normal @ centre) - 1)) - rotation @ part.centre)

@@ -10,7 +10,7 @@ from perception.geometry.poses import invert, orbit
 _REFERENCE = invert(orbit(np.zeros(3), 1.0, 0.4, np.pi / 4))[:3, :3]
 
 
-def canonical_twin(part: Part, camera_from_part: np.ndarray, image_from_camera: np.ndarray) -> np.ndarray:
+def canonical_pose(part: Part, camera_from_part: np.ndarray, image_from_camera: np.ndarray) -> np.ndarray:
     """The one twin of a pose that training teaches, so that equal images get equal labels.
 
     `image_from_camera` (3, 3) is the turn that augmentation gave the image.
@@ -24,7 +24,7 @@ def _moved(transforms: np.ndarray, points: np.ndarray) -> np.ndarray:
     return points @ transforms[:, :3, :3].transpose(0, 2, 1) + transforms[:, None, :3, 3]
 
 
-def match_twins(
+def resolve_symmetric_points(
     part: Part, points: np.ndarray, pixels: np.ndarray, camera_from_part: np.ndarray, camera: Camera
 ) -> np.ndarray:
     """One view's matched points (N, 3), each replaced by the twin that lands nearest its pixel under the pose.

@@ -40,7 +40,7 @@ def whole_view(camera: Camera, factor: float) -> View:
     return View(np.eye(3), replace(lens, width=width, height=height, distortion=(0.0,) * 5))
 
 
-def look_view(centre: np.ndarray, diameter: float, size: int, span: float, roll: float = 0.0) -> View:
+def crop_view(centre: np.ndarray, diameter: float, size: int, span: float, roll: float = 0.0) -> View:
     """A square view turned to `centre` (3,), in which `diameter` covers the share `span` of the side."""
     rotation = rotation_between(np.array([0, 0, 1.0]), centre) @ rotation_about_z(roll)
     return View(rotation, Camera.centred(size, size, span * size * float(np.linalg.norm(centre)) / diameter))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial import KDTree
 
-from perception.formats.bop import LEAST_VISIBLE_SHARE, Target
+from perception.formats.bop import MIN_VISIBLE_FRACTION, Target
 from perception.geometry.camera import Camera
 from perception.geometry.part import Part
 from perception.geometry.poses import transform
@@ -64,7 +64,9 @@ def pose_errors(estimate: np.ndarray, truth: np.ndarray, part: Part, camera: Cam
 def countable(labels: Sequence[Target], part: Part) -> list[Target]:
     """The labels of this part with at least a tenth of it in sight."""
     return [
-        label for label in labels if label.object_id == part.object_id and label.visible_share >= LEAST_VISIBLE_SHARE
+        label
+        for label in labels
+        if label.object_id == part.object_id and label.visible_fraction >= MIN_VISIBLE_FRACTION
     ]
 
 

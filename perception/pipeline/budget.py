@@ -11,23 +11,23 @@ from typing import Any
 import numpy as np
 from lightning import Callback, LightningModule, Trainer
 
-from perception.adapt.guard import Diverged
 from perception.adapt.mix import PhotoConfig
-from perception.adapt.optimizer import DECAY_FROM
 from perception.console import quiet
 from perception.formats.configs import merged
 from perception.machine import cores, cpu_has_bfloat16
 from perception.pipeline.config import Counts
-from perception.pipeline.examination import GAP_IMAGES
 from perception.pipeline.folder import RunFolder
 from perception.pipeline.stages import fit_encoder, policy_config, sweep_episodes
+from perception.pipeline.unlabelled_evaluation import GAP_IMAGES
+from perception.render.frame_generator import FrameGenerator
 from perception.render.job import render_dataset
-from perception.render.studio import Studio
 from perception.render.warp_backend import cuda_devices
-from perception.robot.cell import Cell
-from perception.robot.rehearsal import scripted
+from perception.robot.envs.preflight import expert_rollout
+from perception.robot.model.workcell import Workcell
 from perception.robot.tasks import Task
 from perception.scene.assets import Assets
+from perception.training.divergence import Diverged
+from perception.training.optimizer import DECAY_FROM
 
 _PROBE_FRAMES, _PROBE_ARMS, _SETTLING_STEPS = 64, 128, 5
 _PROBE_SHARE, _LONGEST_PROBE = 0.012, 40.0
@@ -69,7 +69,7 @@ class _Stopwatch(Callback):
 
 def probe(run: RunFolder, assets: Assets) -> Speeds:
     render = run.config.render
-    studio = Studio(render, assets)
+    studio = FrameGenerator(render, assets)
     list(studio.frames(range(1)))  # Compiles the kernels, the first time on a machine.
     frames, started = max(_PROBE_FRAMES, studio.batch), time.monotonic()
     list(studio.frames(range(frames)))
@@ -78,7 +78,7 @@ def probe(run: RunFolder, assets: Assets) -> Speeds:
     with tempfile.TemporaryDirectory() as scratch, quiet():
         render_dataset(render, _PROBE_FRAMES, Path(scratch, "data"), workers=1, assets=assets)
         # No surveys, so that the photos are mixed in from the first step, as they are for most of a run.
-        brief = replace(run.config, fit=merged(run.config.fit, {"data": {"photos": {"surveys": []}}}))
+        brief = replace(run.config, fit=merged(run.config.fit, {"data": {"photos": {"pseudo_label_rounds": []}}}))
         with suppress(Diverged):  # The training itself will report that.
             fit_encoder(RunFolder(run.root, brief), Path(scratch, "data"), Path(scratch, "fit"), 10**6, 4, [watch])
     step = float(np.diff(watch.times[min(_SETTLING_STEPS, len(watch.times) - 2) :]).mean())
@@ -87,27 +87,29 @@ def probe(run: RunFolder, assets: Assets) -> Speeds:
     return Speeds(pixel, step, 0.012 if cuda_devices() else image)
 
 
-def _arm_step(cell: Cell, task: Task) -> float:
+def _arm_step(workcell: Workcell, task: Task) -> float:
     """Seconds for a control step of one arm among many."""
-    moments = [time.monotonic() for _ in scripted(cell, task, _PROBE_ARMS, np.random.default_rng(0))]
+    moments = [time.monotonic() for _ in expert_rollout(workcell, task, _PROBE_ARMS, np.random.default_rng(0))]
     return float(np.diff(moments).mean() / _PROBE_ARMS)
 
 
 class Budget:
     """The seconds that each stage is expected to take."""
 
-    def __init__(self, run: RunFolder, speeds: Speeds, cell: Cell, photos: int) -> None:
+    def __init__(self, run: RunFolder, speeds: Speeds, workcell: Workcell, photos: int) -> None:
         self._run, self._speeds, self._photos = run, speeds, photos
-        self._cell_frame = speeds.pixel * _CELL_PIXEL * cell.camera.width * cell.camera.height
+        self._cell_frame = speeds.pixel * _CELL_PIXEL * workcell.camera.width * workcell.camera.height
         self._locate = _ONNX_LOCATE * speeds.image
         settings = run.config.fit.get("data", {}).get("photos", {})
-        self._most_photos = settings.get("most", PhotoConfig.most)
-        self._surveys = [] if run.config.source_only else settings.get("surveys", PhotoConfig().surveys)
+        self._most_photos = settings.get("max_photos", PhotoConfig.max_photos)
+        self._surveys = (
+            [] if run.config.source_only else settings.get("pseudo_label_rounds", PhotoConfig().pseudo_label_rounds)
+        )
         self._survey_photo = _WITH_SCORING * _TORCH_LOCATE * speeds.image
         self._policy, self._iteration = policy_config(run), _PPO_ITERATION * speeds.image
-        self._arm_step = 0.0 if run.config.task == "none" else _arm_step(cell, self._policy.task)
-        if self._policy.task.grasps or self._policy.cell.robot:
-            self._iteration += self._policy.ppo.arms * self._policy.ppo.steps_per_iteration * self._arm_step
+        self._arm_step = 0.0 if run.config.task == "none" else _arm_step(workcell, self._policy.task)
+        if self._policy.task.grasps or self._policy.workcell.robot:
+            self._iteration += self._policy.ppo.num_envs * self._policy.ppo.num_steps_per_env * self._arm_step
 
     def _episode(self) -> float:
         task = self._policy.task
@@ -121,7 +123,10 @@ class Budget:
             "script": distil.iterations,
             "privileged": 2 * distil.iterations + distil.teacher_iterations,
         }
-        seconds = policy.sight_frames * (self._cell_frame + self._locate) + lessons[distil.teacher] * self._iteration
+        seconds = (
+            policy.perception_noise_frames * (self._cell_frame + self._locate)
+            + lessons[distil.teacher] * self._iteration
+        )
         return seconds + (loop.encoder != "none") * loop.iterations * loop.episodes * self._episode()
 
     def after_training(self, counts: Counts) -> float:

@@ -37,11 +37,11 @@ def _disk() -> str:
 
 def _rendering() -> str:
     from perception.render.config import RenderConfig
-    from perception.render.studio import Studio, load_assets
+    from perception.render.frame_generator import FrameGenerator, load_assets
     from perception.render.warp_backend import cuda_devices
 
     config = RenderConfig()
-    frames = list(Studio(config, load_assets(config)).frames(range(4)))
+    frames = list(FrameGenerator(config, load_assets(config)).frames(range(4)))
     require(any(seen.visible.any() for frame in frames for seen in frame.instances), "the part is not in its frames")
     where = (
         f"{cuda_devices()} CUDA device(s), which this release has never been tested on" if cuda_devices() else "the CPU"
@@ -51,21 +51,18 @@ def _rendering() -> str:
 
 def _physics() -> str:
 
-    from perception.robot.config import CellConfig
-    from perception.robot.planning import plan_cell
-    from perception.robot.rehearsal import prove_script
+    from perception.robot.config import WorkcellConfig
+    from perception.robot.envs.layout import lay_out_workcell
+    from perception.robot.envs.preflight import check_expert
     from perception.robot.tasks.reach import Reach
     from perception.scene.assets import built_in_mesh
 
-    prove_script(plan_cell(CellConfig(), Reach(), built_in_mesh()), Reach())
+    check_expert(lay_out_workcell(WorkcellConfig(), Reach(), built_in_mesh()), Reach())
     return f"MuJoCo {version('mujoco')} stepped the built-in arm"
 
 
 def _training() -> str:
     import torch
-
-    import perception.adapt.command
-    import perception.policy.train  # noqa: F401
 
     where = "the CPU, in bfloat16" if cpu_has_bfloat16() else "the CPU, in float32"
     if torch.cuda.is_available():
@@ -74,7 +71,7 @@ def _training() -> str:
 
 
 def _weights() -> str:
-    from perception.encoder.network import NetworkConfig
+    from perception.encoder.pose import NetworkConfig
     from perception.encoder.weights import create_timm_model
 
     create_timm_model(NetworkConfig.backbone, True)

@@ -33,7 +33,7 @@ class RunFolder:
         return self.root / "camera.json" if (self.root / "camera.json").is_file() else self.camera
 
     @property
-    def stand_in_scene(self) -> Path:
+    def held_out_scene(self) -> Path:
         return self.root / "stand_in" / "test" / "000000"
 
     @property

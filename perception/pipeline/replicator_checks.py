@@ -20,11 +20,11 @@ from perception.metrics.pose import iou
 from perception.pipeline.doctor import Finding, attempt
 from perception.render.backends import Replicator
 from perception.render.config import RenderConfig
+from perception.render.frame_generator import FrameGenerator, load_assets
 from perception.render.replicator.frames import covering_lens
 from perception.render.replicator.process import Capture, WorkerFailed
 from perception.render.replicator.renderer import ReplicatorRenderer
 from perception.render.replicator.usd_scene import GAMMA
-from perception.render.studio import Studio, load_assets
 from perception.scene.assets import make_assets
 from perception.scene.description import Light, Material, Placed, Scene, Shape
 
@@ -133,7 +133,7 @@ class _Probe:
 def _long_run(backend: Replicator, config: RenderConfig, frames: int) -> str:
     assets, peaks, started = load_assets(config), [], time.monotonic()
     with ReplicatorRenderer(backend.isaac, config, assets, backend.domes) as renderer:
-        for _ in track(Studio(config, assets, renderer).frames(range(frames)), "Drawing", frames):
+        for _ in track(FrameGenerator(config, assets, renderer).frames(range(frames)), "Drawing", frames):
             peaks.append(renderer.peak_megabytes)
         early, last, rate = peaks[frames // 10], max(peaks), frames / (time.monotonic() - started)
     found = f"{frames:,} frames at {rate:.1f} a second, {renderer.faults} drawn again; {early:.0f} MB, then {last:.0f}"

@@ -6,35 +6,36 @@ from pathlib import Path
 from typing import Any
 
 from perception import __version__
-from perception.adapt.choice import BEST, CHOICE
-from perception.adapt.guard import Diverged
-from perception.adapt.photos import list_photos
 from perception.console import clock, say
+from perception.data.photos import list_photos
 from perception.errors import require
 from perception.evaluate.episodes import score_policy
 from perception.evaluate.scene import score_scene
 from perception.export.checkpoint import export_checkpoint
 from perception.formats.cameras import states_size, write_camera
-from perception.formats.checkpoints import is_whole
-from perception.formats.configs import differences, load_config, plain, write_yaml
+from perception.formats.checkpoints import is_intact
+from perception.formats.configs import load_config, to_stored, write_yaml
 from perception.formats.files import locked, read_json, set_aside, visible_entries
 from perception.formats.models import DamagedModel, open_model
+from perception.formats.settings import differences
 from perception.machine import cores
 from perception.pipeline import stages
 from perception.pipeline.budget import Budget, Pacer, probe
 from perception.pipeline.config import RunConfig
-from perception.pipeline.examination import examine_photos
 from perception.pipeline.folder import RunFolder
-from perception.pipeline.ledger import Ledger
-from perception.policy.train import prepare_cell
+from perception.pipeline.run_state import RunState
+from perception.pipeline.unlabelled_evaluation import evaluate_unlabelled
+from perception.policy.train import prepare_workcell
+from perception.render.frame_generator import load_assets
 from perception.render.job import render_dataset
-from perception.render.studio import load_assets
 from perception.report.page import write_report
-from perception.robot.cell import DEFAULT_CAMERA, Cell
-from perception.robot.planning import plan_cell
-from perception.robot.viewing import for_cell
-from perception.runtime.onnx_encoder import load_locator
+from perception.robot.envs.layout import lay_out_workcell
+from perception.robot.envs.view_ranges import for_workcell
+from perception.robot.model.workcell import DEFAULT_CAMERA, Workcell
+from perception.runtime.pose.onnx_encoder import load_pose_estimator
 from perception.scene.assets import Assets, describe
+from perception.training.divergence import Diverged
+from perception.training.selection import BEST, CHOICE
 
 _OF_THE_ENCODER = "photos", "stand_in_scene", "labelled_scene"
 _OF_THE_POLICY = "policy", "sweep", "deployment", "transfer"
@@ -48,13 +49,13 @@ def _absolute(config: RunConfig) -> RunConfig:
 
     paths: dict[str, Any] = {name: resolve(getattr(config.render, name)) for name in ("mesh", "robot", "camera")}
     render = replace(config.render, more_meshes=tuple(path.resolve() for path in config.render.more_meshes), **paths)
-    cell, policy = config.policy.get("cell"), config.policy
-    if isinstance(cell, dict) and isinstance(cell.get("robot"), str):
-        policy = policy | {"cell": cell | {"robot": str(Path(cell["robot"]).resolve())}}
+    workcell, policy = config.policy.get("workcell"), config.policy
+    if isinstance(workcell, dict) and isinstance(workcell.get("robot"), str):
+        policy = policy | {"workcell": workcell | {"robot": str(Path(workcell["robot"]).resolve())}}
     return replace(config, real=resolve(config.real), camera=resolve(config.camera), render=render, policy=policy)
 
 
-def _check_inputs(run: RunFolder, assets: Assets) -> Cell:
+def _check_inputs(run: RunFolder, assets: Assets) -> Workcell:
     """Fails now on whatever would fail an hour in."""
     camera = DEFAULT_CAMERA
     if not run.simulated:
@@ -62,8 +63,8 @@ def _check_inputs(run: RunFolder, assets: Assets) -> Cell:
         stages.own_photos(run, 50)
     policy = stages.policy_config(run)
     if run.config.task == "none":
-        return plan_cell(policy.cell, policy.task, assets.mesh, camera, checks=False)
-    return prepare_cell(policy, assets.mesh, camera)
+        return lay_out_workcell(policy.workcell, policy.task, assets.mesh, camera, checks=False)
+    return prepare_workcell(policy, assets.mesh, camera)
 
 
 def _with_stored_counts(run: RunFolder) -> RunFolder:
@@ -75,20 +76,20 @@ def _with_stored_counts(run: RunFolder) -> RunFolder:
     stored = load_config(RunConfig, path)
     given = {name: count for name, count in asdict(run.config.counts).items() if count is not None}
     config = replace(run.config, counts=replace(stored.counts, **given))
-    changes = differences(plain(stored), plain(config))
+    changes = differences(to_stored(stored), to_stored(config))
     changes += [
-        f"{key} is new" for key in ("fit", "policy") if not changes and plain(stored)[key] != plain(config)[key]
+        f"{key} is new" for key in ("fit", "policy") if not changes and to_stored(stored)[key] != to_stored(config)[key]
     ]
     require(not changes, f"{run.root} was started with other settings: {'; '.join(changes)}. Choose another --out.")
     say(f"Resuming {run.root}.")
     return RunFolder(run.root, config)
 
 
-def _plan(run: RunFolder, assets: Assets, cell: Cell, end: float) -> tuple[RunFolder, Pacer | None]:
+def _plan(run: RunFolder, assets: Assets, workcell: Workcell, end: float) -> tuple[RunFolder, Pacer | None]:
     if None not in asdict(run.config.counts).values():
         return run, None
     say("Measuring this machine's speed.")
-    budget = Budget(run, probe(run, assets), cell, len(list_photos(run.photos)))
+    budget = Budget(run, probe(run, assets), workcell, len(list_photos(run.photos)))
     counts = budget.plan(end - time.monotonic())
     say(f"Plan: {counts.frames:,} renders, {counts.steps:,} training steps, {counts.photos} photos.")
     pacer = None if run.config.counts.steps else budget.pacer(counts, end)
@@ -105,7 +106,7 @@ def _train_encoder(run: RunFolder, pacer: Pacer | None) -> dict[str, Any]:
         if pacer and pacer.revised_steps:
             steps = pacer.revised_steps
             say(f"At the pace so far, there is time for {steps:,} steps.")
-            write_yaml(run / "config.yaml", plain(replace(run.config, counts=replace(counts, steps=steps))))
+            write_yaml(run / "config.yaml", to_stored(replace(run.config, counts=replace(counts, steps=steps))))
             stages.fit_encoder(run, run.dataset, folder, steps, counts.photos, pacers)
     except Diverged as error:
         say(str(error))
@@ -128,25 +129,25 @@ def _set_aside_damaged(*models: Path) -> None:
 
 
 def _lost(model: Path, checkpoint: Path) -> bool:
-    return not (model.is_file() or (checkpoint.is_file() and is_whole(checkpoint)))
+    return not (model.is_file() or (checkpoint.is_file() and is_intact(checkpoint)))
 
 
-def _export(ledger: Ledger, name: str, checkpoint: Path, model: Path, just_trained: bool) -> None:
+def _export(state: RunState, name: str, checkpoint: Path, model: Path, just_trained: bool) -> None:
     """The file marks the stage as done, since a kill can come between writing it and noting it in the ledger."""
     due = just_trained or not model.is_file()
-    ledger.stage(name, lambda: due and export_checkpoint(checkpoint, model), again=due)
+    state.stage(name, lambda: due and export_checkpoint(checkpoint, model), again=due)
 
 
-def _notice_new_inputs(run: RunFolder, ledger: Ledger) -> None:
+def _notice_new_inputs(run: RunFolder, state: RunState) -> None:
     """The config names the photos and the camera, and says nothing of what is in them."""
     paths = list_photos(run.photos)
-    now = {"camera": plain(stages.own_camera(run)), "photos": len(paths)}
+    now = {"camera": to_stored(stages.own_camera(run)), "photos": len(paths)}
     now["photo_bytes"] = sum(path.stat().st_size for path in paths)
-    if changes := differences(ledger.values.setdefault("inputs", now), now):
+    if changes := differences(state.values.setdefault("inputs", now), now):
         say(f"Since the run began: {'; '.join(changes)}. Finished stages are not redone for that: use another --out.")
 
 
-def _execute(run: RunFolder, assets: Assets, ledger: Ledger, pacer: Pacer | None) -> None:
+def _execute(run: RunFolder, assets: Assets, state: RunState, pacer: Pacer | None) -> None:
     counts, encoder, policy = run.config.counts, run / "encoder.onnx", run / "policy.onnx"
     frames, episodes = counts.frames, counts.episodes
     assert frames and episodes
@@ -154,27 +155,27 @@ def _execute(run: RunFolder, assets: Assets, ledger: Ledger, pacer: Pacer | None
 
     # Always run: it checks the shards, and that the mesh is still the one that they show.
     render_dataset(run.config.render, frames, run.dataset, assets=assets)
-    ledger.stage("render", lambda: None)
+    state.stage("render", lambda: None)
     _set_aside_damaged(encoder, policy)
-    trained = ledger.stage("training", lambda: _train_encoder(run, pacer), again=_lost(encoder, checkpoint))
-    _export(ledger, "encoder_export", checkpoint, encoder, trained)
-    locator = load_locator(encoder)
-    if ledger.has_changed(encoder):
+    trained = state.stage("training", lambda: _train_encoder(run, pacer), again=_lost(encoder, checkpoint))
+    _export(state, "encoder_export", checkpoint, encoder, trained)
+    estimator = load_pose_estimator(encoder)
+    if state.has_changed(encoder):
         say(f"{encoder} is another than before, so the later stages are done again.")
-        ledger.forget(*_OF_THE_ENCODER, *_OF_THE_POLICY)
+        state.forget(*_OF_THE_ENCODER, *_OF_THE_POLICY)
         set_aside(policy)
         set_aside(learnt.parent)
-    ledger.stage("photos", lambda: examine_photos(run, locator))
+    state.stage("photos", lambda: evaluate_unlabelled(run, estimator))
     if run.simulated:
-        ledger.stage("stand_in_scene", lambda: score_scene(locator, run.stand_in_scene))
+        state.stage("stand_in_scene", lambda: score_scene(estimator, run.held_out_scene))
     if run.config.task != "none":
-        trained = ledger.stage("policy_training", lambda: stages.train_own_policy(run), again=_lost(policy, learnt))
-        _export(ledger, "policy_export", learnt, policy, trained)
-        if ledger.has_changed(policy):
-            ledger.forget(*_OF_THE_POLICY)
+        trained = state.stage("policy_training", lambda: stages.train_own_policy(run), again=_lost(policy, learnt))
+        _export(state, "policy_export", learnt, policy, trained)
+        if state.has_changed(policy):
+            state.forget(*_OF_THE_POLICY)
         pictures = run.pictures / "episodes"
-        ledger.stage("policy", lambda: score_policy(policy, None, episodes, run.config.render.seed, pictures, 3))
-        ledger.stage("sweep", lambda: stages.sweep(run))
+        state.stage("policy", lambda: score_policy(policy, None, episodes, run.config.render.seed, pictures, 3))
+        state.stage("sweep", lambda: stages.sweep(run))
 
 
 def run_pipeline(config: RunConfig, out: Path, started: float | None = None) -> dict[str, Any]:
@@ -183,23 +184,23 @@ def run_pipeline(config: RunConfig, out: Path, started: float | None = None) -> 
     run = RunFolder(out, _absolute(config))
     assets = load_assets(run.config.render)
     say(describe(*assets.part_meshes))
-    cell = _check_inputs(run, assets)
-    if (render := for_cell(run.config.render, cell)) != run.config.render:
+    workcell = _check_inputs(run, assets)
+    if (render := for_workcell(run.config.render, workcell)) != run.config.render:
         run, assets = RunFolder(out, replace(run.config, render=render)), load_assets(render)
     with locked(out):
         run = _with_stored_counts(run)
         if run.simulated and not run.camera.is_file():
             say("There are no real photos here: a simulated stand-in camera, with a held-out look, takes their place.")
-            stages.take_stand_in_photos(run, cell)
-        run, pacer = _plan(run, assets, cell, started + 60 * config.minutes)
-        write_yaml(run / "config.yaml", plain(run.config))
+            stages.render_held_out_photos(run, workcell)
+        run, pacer = _plan(run, assets, workcell, started + 60 * config.minutes)
+        write_yaml(run / "config.yaml", to_stored(run.config))
         if not states_size(run.camera):
             write_camera(run / "camera.json", stages.own_camera(run))
-        ledger = Ledger(run / "metrics.json", started)
-        ledger.values |= {"version": __version__, "cores": cores(), "part": describe(*assets.part_meshes)}
-        _notice_new_inputs(run, ledger)
-        ledger.stage("preparation", lambda: None)
-        _execute(run, assets, ledger, pacer)
-        write_report(out, ledger.values)
+        state = RunState(run / "metrics.json", started)
+        state.values |= {"version": __version__, "cores": cores(), "part": describe(*assets.part_meshes)}
+        _notice_new_inputs(run, state)
+        state.stage("preparation", lambda: None)
+        _execute(run, assets, state, pacer)
+        write_report(out, state.values)
     say(f"Done in {clock(time.monotonic() - started)}, of {config.minutes:g} minutes.")
-    return ledger.values
+    return state.values

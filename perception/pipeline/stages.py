@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from lightning import Callback
 
-from perception.adapt.command import run_command
-from perception.adapt.photos import Photo, list_photos, load_photos
 from perception.console import track
+from perception.data.photos import Photo, list_photos, load_photos
 from perception.evaluate.stored_policy import StoredPolicy
 from perception.evaluate.sweep import sweep_policy
 from perception.formats.bop import write_scene
@@ -24,36 +23,39 @@ from perception.geometry.camera import Camera
 from perception.pipeline.folder import RunFolder
 from perception.policy.config import PolicyConfig, make_policy_config
 from perception.policy.train import train_policy
-from perception.robot.cell import Cell
-from perception.robot.planning import plan_cell
-from perception.robot.stage import Stage
+from perception.robot.envs.layout import lay_out_workcell
+from perception.robot.envs.workcell_renderer import WorkcellRenderer
+from perception.robot.model.workcell import Workcell
+from perception.training.cli import run_command
 
 
 def _stand_in_count(run: RunFolder) -> int:
     return (run.simulated and run.config.counts.photos) or int(np.clip(3 * run.config.minutes, 8, 40))
 
 
-def take_stand_in_scene(run: RunFolder, stage: Stage, rng: np.random.Generator) -> None:
+def render_held_out_scene(run: RunFolder, stage: WorkcellRenderer, rng: np.random.Generator) -> None:
     count = _stand_in_count(run)
-    write_scene(run.stand_in_scene, (stage.snapshot(rng) for _ in track(range(count), "Simulating a scene", count)))
+    write_scene(run.held_out_scene, (stage.snapshot(rng) for _ in track(range(count), "Simulating a scene", count)))
 
 
-def take_stand_in_photos(run: RunFolder, cell: Cell) -> None:
+def render_held_out_photos(run: RunFolder, workcell: Workcell) -> None:
     """Unlabelled photos to adapt to, and a labelled scene of others for scoring."""
     rng, count = np.random.default_rng([run.config.render.seed, 6]), _stand_in_count(run)
-    stage = Stage(cell, None, rng)
+    stage = WorkcellRenderer(workcell, None, rng)
     for number in track(range(count), "Taking stand-in photos", count):
         write_image(run.photos / f"{number:06d}.jpg", stage.snapshot(rng).rgb)
-    take_stand_in_scene(run, stage, rng)
-    write_camera(run.camera, stage.cell.camera)  # Last, so that it marks the stage as done.
+    render_held_out_scene(run, stage, rng)
+    write_camera(run.camera, stage.workcell.camera)  # Last, so that it marks the stage as done.
 
 
-def own_stage(run: RunFolder, rng: np.random.Generator) -> Stage:
+def own_stage(run: RunFolder, rng: np.random.Generator) -> WorkcellRenderer:
     """A finished run's cell, in simulation."""
     if run.config.task != "none":
-        return Stage(StoredPolicy(run / "policy.onnx").cell, None, rng)
+        return WorkcellRenderer(StoredPolicy(run / "policy.onnx").workcell, None, rng)
     policy, mesh = policy_config(run), Dataset(run.dataset).mesh
-    return Stage(plan_cell(policy.cell, policy.task, mesh, read_camera(run.sized_camera), checks=False), None, rng)
+    return WorkcellRenderer(
+        lay_out_workcell(policy.workcell, policy.task, mesh, read_camera(run.sized_camera), checks=False), None, rng
+    )
 
 
 def own_camera(run: RunFolder) -> Camera:
@@ -75,7 +77,7 @@ def fit_encoder(
             run.config.fit,
             {
                 "trainer": {"max_steps": steps, "default_root_dir": str(out)},
-                "data": paths | {"photos": {"most": photos}},
+                "data": paths | {"photos": {"max_photos": photos}},
             },
         ),
     )

@@ -9,9 +9,9 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from perception.policy.config import Memory
-from perception.robot.cell import Cell
+from perception.robot.model.workcell import Workcell
 from perception.robot.tasks import Task
-from perception.runtime.belief import MAX_AGE
+from perception.runtime.control.held_pose import MAX_AGE
 
 _FINE_SCALE = 0.04  # Metres. A second, saturating copy of the error keeps the last centimetres distinct.
 _HISTORY = {"none": 0, "history": 4, "recurrent": 1}  # Steps.
@@ -31,9 +31,9 @@ class Interface(nn.Module):
     spokes: Tensor
     goal_offset: Tensor
 
-    def __init__(self, cell: Cell, task: Task, memory: Memory) -> None:
+    def __init__(self, workcell: Workcell, task: Task, memory: Memory) -> None:
         super().__init__()
-        arm, self.task, self.memory, self.reads_imu = cell.arm, task, memory, cell.config.imu
+        arm, self.task, self.memory, self.reads_imu = workcell.arm, task, memory, workcell.config.imu
         constants = {
             "twists": arm.chain.twists,
             "twists_squared": arm.chain.twists @ arm.chain.twists,
@@ -41,9 +41,9 @@ class Interface(nn.Module):
             "limits": arm.limits,
             "units": arm.units,
             "longest_steps": task.longest_steps(arm),
-            "centre": cell.part.centre,
-            "spokes": cell.spokes,
-            "goal_offset": task.goal_offset(cell.part),
+            "centre": workcell.part.centre,
+            "spokes": workcell.spokes,
+            "goal_offset": task.goal_offset(workcell.part),
         }
         for name, value in constants.items():
             self.register_buffer(name, torch.tensor(value, dtype=torch.float32))

@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from perception.errors import require
 from perception.formats.configs import build, check_bounds, merged
-from perception.robot.config import CellConfig
-from perception.robot.dynamics import RandomizationConfig
+from perception.formats.migrations import current_keys
+from perception.robot.config import WorkcellConfig
+from perception.robot.sim.dynamics import RandomizationConfig
 from perception.robot.tasks import Task
 from perception.robot.tasks.reach import Reach
 
@@ -18,19 +19,19 @@ Memory = Literal["none", "history", "recurrent"]
 
 @dataclass(frozen=True)
 class PPOConfig:
-    arms: int = 256
+    num_envs: int = 256
     """Environments stepped together."""
-    steps_per_iteration: int = 16
+    num_steps_per_env: int = 16
     hidden: tuple[int, ...] = (128, 128)
     """Layer widths of the actor and the critic."""
     learning_rate: float = 1e-3
     """The first rate. PPO adapts it to hold each update's KL divergence."""
-    discount: float = 0.9
+    gamma: float = 0.9
     entropy: float = 0.002
 
     def __post_init__(self) -> None:
-        check_bounds(self, 4, inf, "arms", "steps_per_iteration")
-        check_bounds(self, 0, 1, "learning_rate", "discount", "entropy")
+        check_bounds(self, 4, inf, "num_envs", "num_steps_per_env")
+        check_bounds(self, 0, 1, "learning_rate", "gamma", "entropy")
 
 
 @dataclass(frozen=True)
@@ -70,11 +71,11 @@ class PolicyConfig:
     out: Path = Path("runs/reach")
     seed: int = 0
     iterations: int = 200
-    sight_frames: int = 40
+    perception_noise_frames: int = 40
     """Rendered frames on which the encoder's errors are measured."""
     task: Task = field(default_factory=Reach)
     ppo: PPOConfig = field(default_factory=PPOConfig)
-    cell: CellConfig = field(default_factory=CellConfig)
+    workcell: WorkcellConfig = field(default_factory=WorkcellConfig)
     randomization: RandomizationConfig = field(default_factory=RandomizationConfig)
     memory: Memory = "none"
     """The last few motions and actions as inputs, or a GRU. Either lets the policy adapt to the dynamics it meets."""
@@ -87,10 +88,10 @@ class PolicyConfig:
 
     def __post_init__(self) -> None:
         check_bounds(self, 0, inf, "seed")
-        check_bounds(self, 1, inf, "iterations", "sight_frames")
+        check_bounds(self, 1, inf, "iterations", "perception_noise_frames")
         require(
-            self.cell.control_hz in (None, self.task.control_hz),
-            f"task.control_hz is {self.task.control_hz:g} and cell.control_hz is {self.cell.control_hz}. Give one.",
+            self.workcell.control_hz in (None, self.task.control_hz),
+            f"task.control_hz is {self.task.control_hz:g} and workcell.control_hz is {self.workcell.control_hz}. Give one.",
         )
 
 
@@ -100,10 +101,11 @@ def _section(values: Mapping[str, Any], key: str) -> Mapping[str, Any]:
 
 def make_policy_config(values: Mapping[str, Any], source: str, prefix: str = "") -> PolicyConfig:
     """With the defaults that suit the task and the cell. A user's own robot gets randomization and memory."""
-    kind, cell = Task.variant(_section(values, "task")), _section(values, "cell")
+    values = current_keys(values, "policy")
+    kind, workcell = Task.variant(_section(values, "task")), _section(values, "workcell")
     defaults: dict[str, Any] = {"out": f"runs/{kind.name}"}
-    if cell.get("robot"):
+    if workcell.get("robot"):
         defaults |= {"randomization": {"mode": "adaptive"}, "memory": "history", "iterations": 400}
-    if cell.get("control_hz"):
-        defaults["task"] = {"control_hz": cell["control_hz"]}
+    if workcell.get("control_hz"):
+        defaults["task"] = {"control_hz": workcell["control_hz"]}
     return build(PolicyConfig, merged(merged(defaults, kind.training()), values), source, prefix)

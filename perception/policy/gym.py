@@ -12,8 +12,8 @@ from gymnasium.vector.utils import batch_space
 from perception.formats.configs import merged
 from perception.policy.config import make_policy_config
 from perception.policy.setup import make_environment
-from perception.robot.planning import plan_cell
-from perception.robot.sight import SightNoise
+from perception.robot.envs.layout import lay_out_workcell
+from perception.robot.envs.perception_noise import PerceptionNoiseModel
 from perception.robot.tasks import TASKS
 from perception.scene.assets import load_mesh
 
@@ -26,7 +26,9 @@ class TaskVectorEnv(VectorEnv):
     ) -> None:
         """`config` holds keys of a policy's config."""
         self._config = make_policy_config(merged(config or {}, {"task": {"name": task}}), "config")
-        self._cell = plan_cell(self._config.cell, self._config.task, load_mesh(Path(mesh) if mesh else None))
+        self._workcell = lay_out_workcell(
+            self._config.workcell, self._config.task, load_mesh(Path(mesh) if mesh else None)
+        )
         self.num_envs, self.metadata = num_envs, {"autoreset_mode": AutoresetMode.SAME_STEP}
         self._start()
         self.single_observation_space = gymnasium.spaces.Box(-np.inf, np.inf, self._env.observe().shape[1:])
@@ -35,7 +37,9 @@ class TaskVectorEnv(VectorEnv):
         self.action_space = batch_space(self.single_action_space, num_envs)
 
     def _start(self) -> None:
-        self._env = make_environment(self._config, self._cell, SightNoise(), self.num_envs, self.np_random)
+        self._env = make_environment(
+            self._config, self._workcell, PerceptionNoiseModel(), self.num_envs, self.np_random
+        )
 
     def _observed(self, info: dict[str, Any]) -> tuple[np.ndarray, dict[str, Any]]:
         groups, everywhere = self._env.get_observations(), np.ones(self.num_envs, bool)

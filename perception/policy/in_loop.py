@@ -14,19 +14,19 @@ import torch
 from torch import Tensor
 
 from perception.console import track
-from perception.encoder.frames import torch_locator
-from perception.encoder.network import Encoder, pooled
+from perception.encoder.inference import torch_pose_estimator
+from perception.encoder.pose import PoseEncoder, pooled
 from perception.errors import UserError
 from perception.formats.checkpoints import read_checkpoint
 from perception.geometry.views import cut_view
 from perception.policy.actor import Interface, Policy
 from perception.policy.config import PolicyConfig
 from perception.policy.setup import make_environment
-from perception.robot.environment import Environment
-from perception.robot.sight import Seen
-from perception.robot.stage import Stage
-from perception.runtime.controller import take_sighting
-from perception.runtime.locator import Locator
+from perception.robot.envs.environment import Environment
+from perception.robot.envs.perception_noise import PoseObservations
+from perception.robot.envs.workcell_renderer import WorkcellRenderer
+from perception.runtime.control.controller import observe_pose
+from perception.runtime.pose.estimator import PoseEstimator
 
 _UPDATES, _VIEWS = 25, 16  # In an iteration, and in an update.
 _RATE, _ENCODER_RATE = 1e-3, 1e-5
@@ -48,47 +48,55 @@ class _Camera:
 
     feature_count = 1
 
-    def __init__(self, stage: Stage, locator: Locator, width: int) -> None:
-        self._stage, self.locator = stage, locator
-        self.views, self.features = [np.zeros((locator.optics.size,) * 2 + (3,), np.uint8)], [np.zeros(width)]
+    def __init__(self, stage: WorkcellRenderer, estimator: PoseEstimator, width: int) -> None:
+        self._stage, self.estimator = stage, estimator
+        self.views, self.features = [np.zeros((estimator.input_spec.size,) * 2 + (3,), np.uint8)], [np.zeros(width)]
 
-    def look(self, environment: Environment, which: np.ndarray, believed: np.ndarray, rng: np.random.Generator) -> Seen:
-        stage, cell = self._stage, self._stage.cell
+    def observe(
+        self, environment: Environment, which: np.ndarray, believed: np.ndarray, rng: np.random.Generator
+    ) -> PoseObservations:
+        stage, workcell = self._stage, self._stage.workcell
         poses, confidences, numbers = np.tile(np.eye(4), (len(which), 1, 1)), np.zeros(len(which)), np.zeros(len(which))
         for at, (pose, joints) in enumerate(
             zip(environment.base_from_part[which], environment.joints[which], strict=True)
         ):
-            rgb = stage.film(stage.dress(pose, rng), pose, joints, rng).rgb
-            estimate, _, features = take_sighting(self.locator, rgb, cell.camera, believed[at], cell.known_table, True)
+            rgb = stage.render(stage.sample_scene(pose, rng), pose, joints, rng).rgb
+            estimate, _, features = observe_pose(
+                self.estimator, rgb, workcell.camera, believed[at], workcell.known_table, True
+            )
             if estimate is not None and features is not None:
                 poses[at], confidences[at] = believed[at] @ estimate.camera_from_part, estimate.confidence
                 numbers[at] = len(self.views)
-                self.views.append(cut_view(rgb, cell.camera, estimate.view))
+                self.views.append(cut_view(rgb, workcell.camera, estimate.view))
                 self.features.append(features)
-        return Seen(poses, confidences, numbers[:, None])
+        return PoseObservations(poses, confidences, numbers[:, None])
 
 
 class InLoop:
     def __init__(
         self,
         config: PolicyConfig,
-        stage: Stage,
-        locator: Locator,
+        stage: WorkcellRenderer,
+        estimator: PoseEstimator,
         actor: dict[str, Tensor],
         stored: dict[str, Any] | None,
     ) -> None:
         self._config, self._stage, self.done = config, stage, stored["iterations"] if stored else 0
-        blank = np.zeros((stage.cell.camera.height, stage.cell.camera.width, 3), np.uint8)
-        width = len(locator.see(blank, stage.cell.camera, [locator.close_view(np.array([0, 0, 1.0]))])[0].features)
-        self._camera = _Camera(stage, locator, width)
-        self.policy = Policy(Interface(stage.cell, config.task, config.memory), config.ppo.hidden, actor, width)
+        blank = np.zeros((stage.workcell.camera.height, stage.workcell.camera.width, 3), np.uint8)
+        width = len(
+            estimator.run_network(blank, stage.workcell.camera, [estimator.crop_view(np.array([0, 0, 1.0]))])[
+                0
+            ].features
+        )
+        self._camera = _Camera(stage, estimator, width)
+        self.policy = Policy(Interface(stage.workcell, config.task, config.memory), config.ppo.hidden, actor, width)
         assert self.policy.correction
         self._correction, self._encoder = self.policy.correction, None
         groups = [{"params": self._correction.parameters(), "lr": _RATE, "weight_decay": 0.1}]
         if config.in_loop.encoder == "fine_tuned":
             self._source = encoder_checkpoint(config)
-            self._before = Encoder.rebuild(self._source).requires_grad_(False)
-            self._encoder = Encoder.rebuild(stored["encoder"]) if stored else copy.deepcopy(self._before)
+            self._before = PoseEncoder.rebuild(self._source).requires_grad_(False)
+            self._encoder = PoseEncoder.rebuild(stored["encoder"]) if stored else copy.deepcopy(self._before)
             groups.append(
                 {"params": self._encoder.requires_grad_().parameters(), "lr": _ENCODER_RATE, "weight_decay": 0}
             )
@@ -110,8 +118,8 @@ class InLoop:
         """Adds, for each step, the observation, what the action lacked, and which view was believed."""
         config, policy, count = self._config, self.policy, self._config.in_loop.episodes
         if self._encoder is not None:
-            self._camera.locator = torch_locator(self._encoder)
-        episodes = make_environment(config, self._stage.cell, self._camera, count, rng).episodes
+            self._camera.estimator = torch_pose_estimator(self._encoder)
+        episodes = make_environment(config, self._stage.workcell, self._camera, count, rng).episodes
         state = torch.zeros(count, policy.state_size)
         for step in range(config.task.steps):
             inputs = {name: torch.from_numpy(value) for name, value in episodes.inputs.items()}
@@ -133,10 +141,10 @@ class InLoop:
             features, drift = torch.tensor(np.array([self._camera.features[it] for it in chosen])).float(), 0.0
             if self._encoder is not None:
                 images = torch.from_numpy(np.array([self._camera.views[it] for it in chosen])).permute(0, 3, 1, 2) / 255
-                cells = self._encoder(images).cells
+                cells = self._encoder(images).decoder
                 features = pooled(cells, self._encoder.votes(cells).mask_logit.sigmoid().detach())
                 # These frames are renders. Held near what it was, the encoder keeps what the photos taught it.
-                drift = (cells - self._before(images).cells).square().mean()
+                drift = (cells - self._before(images).decoder).square().mean()
             rows, views = torch.nonzero(numbers[:, None] == torch.from_numpy(chosen), as_tuple=True)
             error = torch.nn.functional.l1_loss(self._correction(observations[rows], features[views]), lacks[rows])
             self._optimizer.zero_grad()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from perception.policy.actor import make_actor
 from perception.policy.config import PPOConfig
-from perception.policy.team import Team
+from perception.policy.distributed import DistributedContext
 from perception.policy.vec_env import TaskEnv
 
 _CRITIC_ONLY = 20  # Iterations. A new critic's advantages would undo what the actor knows.
@@ -24,14 +24,18 @@ _GUIDED = 0.3  # Share of the imitation over which the teacher lets go.
 Adviser = Callable[[TensorDict], Tensor]
 
 
-def _storage(kind: str, env: TaskEnv, config: PPOConfig, observations: TensorDict, team: Team) -> RolloutStorage:
-    return RolloutStorage(kind, env.num_envs, config.steps_per_iteration, observations, [env.num_actions], team.device)
+def _storage(
+    kind: str, env: TaskEnv, config: PPOConfig, observations: TensorDict, team: DistributedContext
+) -> RolloutStorage:
+    return RolloutStorage(kind, env.num_envs, config.num_steps_per_env, observations, [env.num_actions], team.device)
 
 
 class Reinforcement:
     """PPO with an asymmetric critic, for an actor that sees `groups`."""
 
-    def __init__(self, env: TaskEnv, config: PPOConfig, groups: list[str], recurrent: bool, team: Team) -> None:
+    def __init__(
+        self, env: TaskEnv, config: PPOConfig, groups: list[str], recurrent: bool, team: DistributedContext
+    ) -> None:
         self._env, self._config, self._team, seen = env, config, team, env.get_observations()
         self.actor = make_actor(seen, groups, env.num_actions, config.hidden, recurrent)
         critic = MLPModel(seen, {"critic": ["actor", "privileged"]}, "critic", 1, config.hidden, obs_normalization=True)
@@ -40,7 +44,7 @@ class Reinforcement:
             critic,
             _storage("rl", env, config, seen, team),
             num_learning_epochs=4,
-            gamma=config.discount,
+            gamma=config.gamma,
             entropy_coef=config.entropy,
             learning_rate=config.learning_rate,
             device=team.device,
@@ -64,7 +68,7 @@ class Reinforcement:
             algorithm.learning_rate = self._config.learning_rate / 20
         with torch.no_grad():
             seen = self._env.get_observations().to(device)
-            for _ in range(self._config.steps_per_iteration):
+            for _ in range(self._config.num_steps_per_env):
                 seen, reward, over, extras = self._env.step(algorithm.act(seen).cpu())
                 seen = seen.to(device)
                 algorithm.process_env_step(seen, reward.to(device), over.to(device), extras)
@@ -84,14 +88,14 @@ class _Advice(nn.Module):
 
 def script_adviser(env: TaskEnv, remembers: bool) -> Adviser:
     world = env.episodes.environment
-    return lambda seen: torch.from_numpy(world.task.script(world, remembers)).float().to(seen["actor"].device)
+    return lambda seen: torch.from_numpy(world.task.expert_actions(world, remembers)).float().to(seen["actor"].device)
 
 
 class Imitation:
     """DAgger: the student acts, at first with help, and learns what the adviser would have done."""
 
     def __init__(
-        self, env: TaskEnv, config: PPOConfig, student: Any, adviser: Adviser, length: int, team: Team
+        self, env: TaskEnv, config: PPOConfig, student: Any, adviser: Adviser, length: int, team: DistributedContext
     ) -> None:
         self._env, self._config, self._adviser, self._length, self._team = env, config, adviser, length, team
         self._algorithm = Distillation(
@@ -117,7 +121,7 @@ class Imitation:
         guided = round(env.num_envs * max(0.0, 1 - progress / _GUIDED))
         with torch.no_grad():
             seen = self._advised(env.get_observations())
-            for _ in range(self._config.steps_per_iteration):
+            for _ in range(self._config.num_steps_per_env):
                 actions = algorithm.act(seen).clone()
                 actions[:guided] = seen["advice"][:guided]
                 following, reward, over, extras = env.step(actions.cpu())

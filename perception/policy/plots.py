@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from perception.robot.dynamics import PARAMETERS
+from perception.robot.sim.dynamics import PARAMETERS
 
 _COLUMNS = 6
 

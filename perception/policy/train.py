@@ -13,40 +13,41 @@ from torch.utils.tensorboard import SummaryWriter
 from perception.console import quiet, say
 from perception.errors import require
 from perception.formats.cameras import read_camera
-from perception.formats.checkpoints import mend, read_checkpoint, stamp, write_checkpoint
-from perception.formats.configs import build, differences, plain, write_yaml
+from perception.formats.checkpoints import read_checkpoint, restore_from_spare, stamp, write_checkpoint
+from perception.formats.configs import build, to_dict, to_stored, write_yaml
 from perception.formats.dataset import Dataset
 from perception.formats.files import locked, require_file, sha256
 from perception.formats.images import write_figure
 from perception.formats.models import encode_mesh
+from perception.formats.settings import differences
 from perception.geometry.camera import Camera
 from perception.geometry.part import Mesh
 from perception.policy.config import PolicyConfig
+from perception.policy.distributed import DistributedContext, joined
 from perception.policy.in_loop import InLoop, encoder_checkpoint
 from perception.policy.plots import bounds_figure
-from perception.policy.schooling import Schooling
+from perception.policy.runner import Runner
 from perception.policy.setup import make_environment
-from perception.policy.team import Team, joined
-from perception.robot.cell import DEFAULT_CAMERA, Cell
-from perception.robot.dynamics import Ranges, in_play
-from perception.robot.planning import cell_camera, plan_cell, stored_cell
-from perception.robot.rehearsal import measure_sight, prove_script
-from perception.robot.sight import SightNoise
-from perception.robot.stage import Stage
-from perception.runtime.locator import Locator
-from perception.runtime.onnx_encoder import load_locator
+from perception.robot.envs.layout import lay_out_workcell, stored_workcell, workcell_camera
+from perception.robot.envs.perception_noise import PerceptionNoiseModel
+from perception.robot.envs.preflight import check_expert, measure_perception_noise
+from perception.robot.envs.workcell_renderer import WorkcellRenderer
+from perception.robot.model.workcell import DEFAULT_CAMERA, Workcell
+from perception.robot.sim.dynamics import Ranges, active_parameters
+from perception.runtime.pose.estimator import PoseEstimator
+from perception.runtime.pose.onnx_encoder import load_pose_estimator
 from perception.scene.config import SceneConfig
 
 CHECKPOINT = "policy.ckpt"
 _SECONDS_BETWEEN_SAVES = 15
 _EARLIER_DELAYS = (0.0, 0.04)
-_FREE_TO_CHANGE = ("encoder", "dataset", "camera", "out", "iterations", "sight_frames", "physics")
+_FREE_TO_CHANGE = ("encoder", "dataset", "camera", "out", "iterations", "perception_noise_frames", "physics")
 
 
 def _settled(config: PolicyConfig) -> dict[str, Any]:
     """The keys that a resumed training must share. Files are compared by content, and not here."""
-    values = {key: value for key, value in plain(config).items() if key not in _FREE_TO_CHANGE}
-    values["cell"] |= {key: str(values["cell"][key]) for key in ("home", "actuators")} | {"robot": None}
+    values = {key: value for key, value in to_dict(config).items() if key not in _FREE_TO_CHANGE}
+    values["workcell"] |= {key: str(values["workcell"][key]) for key in ("home", "actuators")} | {"robot": None}
     return values | {"in_loop": {"encoder": config.in_loop.encoder}}
 
 
@@ -55,12 +56,12 @@ def _camera(config: PolicyConfig) -> Camera:
 
 
 def _inputs(config: PolicyConfig) -> dict[str, Any]:
-    if config.cell.robot:
-        require_file(config.cell.robot)
+    if config.workcell.robot:
+        require_file(config.workcell.robot)
     return {
         "encoder_sha256": sha256(config.encoder),
-        "robot_sha256": config.cell.robot and sha256(config.cell.robot),
-        "camera": plain(cell_camera(_camera(config))),
+        "robot_sha256": config.workcell.robot and sha256(config.workcell.robot),
+        "camera": to_stored(workcell_camera(_camera(config))),
     }
 
 
@@ -96,38 +97,40 @@ def _stored_training(config: PolicyConfig) -> tuple[PolicyConfig, dict[str, Any]
     return config, stored
 
 
-def _take_over(schooling: Schooling, path: Path, cell: Cell) -> None:
+def _take_over(schooling: Runner, path: Path, workcell: Workcell) -> None:
     stored, actor = read_checkpoint(path, "policy"), schooling.pupil.actor
     weights = stored["ppo"]["actor_state_dict"]
-    before = stored_cell(stored, build(PolicyConfig, stored["config"], str(path)).task, str(path))
+    before = stored_workcell(stored, build(PolicyConfig, stored["config"], str(path)).task, str(path))
     require(
         {key: it.shape for key, it in weights.items()} == {key: it.shape for key, it in actor.state_dict().items()}
-        and before.arm.joint_names == cell.arm.joint_names,
-        f"{path} has other joints, inputs or layers. Keep its arm, task, memory, cell.imu and ppo.hidden.",
+        and before.arm.joint_names == workcell.arm.joint_names,
+        f"{path} has other joints, inputs or layers. Keep its arm, task, memory, workcell.imu and ppo.hidden.",
     )
     actor.load_state_dict(weights)
     schooling.pupil.start_skilled()
 
 
-def prepare_cell(config: PolicyConfig, mesh: Mesh, camera: Camera) -> Cell:
+def prepare_workcell(config: PolicyConfig, mesh: Mesh, camera: Camera) -> Workcell:
     """Fails now on a cell in which the task cannot be done."""
-    cell = plan_cell(config.cell, config.task, mesh, camera)
+    workcell = lay_out_workcell(config.workcell, config.task, mesh, camera)
     if config.task.grasps:
-        say(f"A scripted {config.task.name} works in {prove_script(cell, config.task):.0%} of tries.")
-    return cell
+        say(f"A scripted {config.task.name} works in {check_expert(workcell, config.task):.0%} of tries.")
+    return workcell
 
 
-def _learn_on_state(config: PolicyConfig, cell: Cell, kept: dict[str, Any], team: Team) -> None:
+def _learn_on_state(config: PolicyConfig, workcell: Workcell, kept: dict[str, Any], team: DistributedContext) -> None:
     """Updates `kept`, the checkpoint's content."""
     done = len(kept.get("success", [])) + sum(map(len, kept.get("earlier_success", {}).values()))
     rng = np.random.default_rng([config.seed, done, team.rank])
     torch.manual_seed(int(rng.integers(2**31)))  # rsl_rl samples from torch's global generator.
-    env = make_environment(config, cell, SightNoise.from_plain(kept["sight"]), config.ppo.arms, rng, team.gpu)
-    schooling, saved = Schooling(config, env, team), time.monotonic()
+    env = make_environment(
+        config, workcell, PerceptionNoiseModel.from_stored(kept["sight"]), config.ppo.num_envs, rng, team.gpu
+    )
+    schooling, saved = Runner(config, env, team), time.monotonic()
     if "ppo" in kept:
         schooling.resume(kept)
     elif config.start_from:
-        _take_over(schooling, config.start_from, cell)
+        _take_over(schooling, config.start_from, workcell)
 
     def save() -> None:
         kept.update(schooling.state())
@@ -147,13 +150,15 @@ def _learn_on_state(config: PolicyConfig, cell: Cell, kept: dict[str, Any], team
                 saved = time.monotonic()
     save()
     if team.leads and config.randomization.mode == "adaptive":
-        names = in_play(config.task.grasps, cell.config.imu)
+        names = active_parameters(config.task.grasps, workcell.config.imu)
         figure = bounds_figure(np.array(schooling.bounds), schooling.success["policy"], names)
         write_figure(config.out / "randomization.png", figure)
 
 
-def _learn_in_loop(config: PolicyConfig, stage: Stage, locator: Locator, kept: dict[str, Any]) -> None:
-    loop = InLoop(config, stage, locator, kept["ppo"]["actor_state_dict"], kept.get("in_loop"))
+def _learn_in_loop(
+    config: PolicyConfig, stage: WorkcellRenderer, estimator: PoseEstimator, kept: dict[str, Any]
+) -> None:
+    loop = InLoop(config, stage, estimator, kept["ppo"]["actor_state_dict"], kept.get("in_loop"))
     for _ in loop.run(np.random.default_rng([config.seed, 8, loop.done])):
         write_checkpoint(config.out / CHECKPOINT, kept | {"in_loop": loop.state()}, spare=True)
 
@@ -163,8 +168,8 @@ def train_policy(config: PolicyConfig) -> Path:
     require(
         config.encoder.is_file(), f"{config.encoder} does not exist. Make it with `sim2real export`, or set encoder."
     )
-    locator, dataset = load_locator(config.encoder), Dataset(config.dataset)
-    mesh, part = dataset.mesh, locator.part
+    estimator, dataset = load_pose_estimator(config.encoder), Dataset(config.dataset)
+    mesh, part = dataset.mesh, estimator.part
     require(
         np.isclose(mesh.part.diameter, part.diameter, rtol=1e-4) and len(mesh.part.faces) == len(part.faces),
         f"{config.dataset} holds another part than {config.encoder} was trained on. Set dataset to the encoder's.",
@@ -174,21 +179,29 @@ def train_policy(config: PolicyConfig) -> Path:
     with joined() as team, torch.random.fork_rng(devices=[]), ExitStack() as stack:
         stack.enter_context(locked(config.out) if team.leads else quiet())
         if team.leads:
-            mend(config.out / CHECKPOINT)
+            restore_from_spare(config.out / CHECKPOINT)
         team.total(np.zeros(1))  # The others wait for that.
         (config, kept), rng = _stored_training(config), np.random.default_rng([config.seed, 7])
-        cell = stored_cell(kept, config.task, str(config.out)) if kept else prepare_cell(config, mesh, _camera(config))
-        stage = Stage(cell, build(SceneConfig, dataset.manifest.config["scene"], str(config.dataset)), rng)
+        workcell = (
+            stored_workcell(kept, config.task, str(config.out))
+            if kept
+            else prepare_workcell(config, mesh, _camera(config))
+        )
+        stage = WorkcellRenderer(
+            workcell, build(SceneConfig, dataset.manifest.config["scene"], str(config.dataset)), rng
+        )
         if not kept:
-            kept["sight"] = measure_sight(locator, stage, config.task, config.sight_frames, rng).plain()
+            kept["sight"] = measure_perception_noise(
+                estimator, stage, config.task, config.perception_noise_frames, rng
+            ).to_stored()
         kept |= (
             stamp("policy")
             | _inputs(config)
-            | {"config": plain(config), "mesh": encode_mesh(mesh), "cell": cell.plain()}
+            | {"config": to_stored(config), "mesh": encode_mesh(mesh), "cell": workcell.to_stored()}
         )
         if team.leads:
-            write_yaml(config.out / "policy.yaml", plain(config))
-        _learn_on_state(config, cell, kept, team)
+            write_yaml(config.out / "policy.yaml", to_stored(config))
+        _learn_on_state(config, workcell, kept, team)
         if team.leads and config.in_loop.encoder != "none":
-            _learn_in_loop(config, stage, locator, kept)
+            _learn_in_loop(config, stage, estimator, kept)
     return config.out / CHECKPOINT

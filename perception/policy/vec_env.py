@@ -8,8 +8,8 @@ from rsl_rl.env import VecEnv
 from tensordict import TensorDict
 
 from perception.policy.actor import Interface
-from perception.robot.dynamics import PARAMETERS
-from perception.robot.episodes import Episodes
+from perception.robot.envs.episodes import Episodes
+from perception.robot.sim.dynamics import PARAMETERS
 
 
 class TaskEnv(VecEnv):
@@ -38,7 +38,7 @@ class TaskEnv(VecEnv):
 
     def get_observations(self) -> TensorDict:
         world = self.episodes.environment
-        truth = [world.to_goal, world.distance[:, None], world.joint_speeds, *world.task.secrets(world)]
+        truth = [world.to_goal, world.distance[:, None], world.joint_speeds, *world.task.privileged_observations(world)]
         truth += [world.dynamics[it].mean(axis=1, keepdims=True) / PARAMETERS[it].widest[1] for it in self._varied]
         groups = {"actor": self.observe(), "privileged": torch.from_numpy(np.hstack(truth)).float()}
         return TensorDict(groups, [self.num_envs])

@@ -16,9 +16,9 @@ from perception.formats.files import fingerprint
 from perception.formats.store import open_store
 from perception.machine import cores
 from perception.render.config import RenderConfig
+from perception.render.frame_generator import FrameGenerator
 from perception.render.replicator.discovery import NOT_FOUND, Isaac, rtx_cards
 from perception.render.replicator.domes import make_domes
-from perception.render.studio import Studio
 from perception.scene.assets import Assets
 from perception.scene.sampler import Sampler
 
@@ -52,7 +52,7 @@ class Warp:
     def open(self, config: RenderConfig, assets: Assets, slot: int) -> Iterator[Frames]:
         from perception.render.warp_backend import WarpRenderer
 
-        yield Studio(config, assets, WarpRenderer(assets, Sampler(config.scene, assets).capacity, slot)).frames
+        yield FrameGenerator(config, assets, WarpRenderer(assets, Sampler(config.scene, assets).capacity, slot)).frames
 
 
 class Replicator:
@@ -77,7 +77,7 @@ class Replicator:
 
         isaac = replace(self.isaac, gpus=rtx_cards())  # This may be another machine of a cluster.
         with ReplicatorRenderer(isaac, config, assets, self.domes, slot) as renderer:
-            yield Studio(config, assets, renderer).frames
+            yield FrameGenerator(config, assets, renderer).frames
 
 
 def choose_backend(wanted: str, isaac: Isaac | None, config: RenderConfig, out: str | None = None) -> Backend:

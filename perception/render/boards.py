@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from perception.formats.bop import Frame
-from perception.geometry.camera import Camera, cell_centres
+from perception.geometry.camera import Camera, pixel_centres
 from perception.geometry.poses import invert
 from perception.rig.board import Board
 
@@ -18,8 +18,8 @@ _FLUSH = 0.002  # Metres by which it shows through what it lies on.
 @lru_cache(maxsize=1)
 def _fine_rays(camera: Camera) -> np.ndarray:
     """(H, W, 3) for each sample. Undistorting each of them would take seconds."""
-    coarse = camera.rays(cell_centres((camera.height // 2 + 3, camera.width // 2 + 3)) * 2 - 2.5).astype(np.float32)
-    places = ((cell_centres((camera.height * _SAMPLES, camera.width * _SAMPLES)) + 0.5) / _SAMPLES + 2) / 2
+    coarse = camera.rays(pixel_centres((camera.height // 2 + 3, camera.width // 2 + 3)) * 2 - 2.5).astype(np.float32)
+    places = ((pixel_centres((camera.height * _SAMPLES, camera.width * _SAMPLES)) + 0.5) / _SAMPLES + 2) / 2
     return cv2.remap(coarse, places.astype(np.float32), None, cv2.INTER_LINEAR)
 
 

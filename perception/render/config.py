@@ -47,7 +47,7 @@ class RenderConfig:
     symmetry: str = "auto"
     """`auto` (from models_info.json, or else found from the mesh), `none`, or axes such as `z:6` or `z:round,x:2`."""
     seed: int = 0
-    looks: Literal[1, 2] = 1
+    appearances: Literal[1, 2] = 1
     """With 2, each odd frame is the scene before it with other materials and lights, for contrastive training."""
     shard_size: int = 500
     """Frames in a shard, and so the most that a stop can lose for each worker."""

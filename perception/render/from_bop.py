@@ -10,7 +10,7 @@ import numpy as np
 from perception.console import say, track
 from perception.errors import require
 from perception.formats.bop import (
-    LEAST_VISIBLE_SHARE,
+    MIN_VISIBLE_FRACTION,
     Frame,
     Instance,
     SceneImage,
@@ -34,7 +34,7 @@ from perception.scene.assets import Assets
 from perception.scene.framing import random_view
 
 _VIEWS_IN_A_ROW = 2  # Of one label: decoding its image costs more than cutting a view.
-_LEAST_AGREEMENT = 0.5
+_MIN_AGREEMENT = 0.5
 
 
 def _cut(rgb: np.ndarray, seen: np.ndarray, camera: Camera, target: Target, part: Part, view: View) -> Frame:
@@ -59,7 +59,7 @@ def _read_seen(target: Target, camera: Camera) -> np.ndarray:
 
 class BopScenes:
     def __init__(self, folder: Path, part: Part, config: RenderConfig) -> None:
-        require(config.looks == 1, "looks is 2, but a BOP image has only one look. Set it to 1.")
+        require(config.appearances == 1, "looks is 2, but a BOP image has only one look. Set it to 1.")
         require(
             not (config.more_meshes or config.robot or config.camera),
             "--from-bop cuts small views of one part. Give one --mesh, and neither --robot nor --camera.",
@@ -73,7 +73,7 @@ class BopScenes:
                 (image, target)
                 for image in read_scene_images(scene)
                 for target in targets.get(image.image_id, [])
-                if target.object_id == part.object_id and target.visible_share >= LEAST_VISIBLE_SHARE
+                if target.object_id == part.object_id and target.visible_fraction >= MIN_VISIBLE_FRACTION
             ]
         require(labels, f"{folder} has no visible object {part.object_id}. Give its --mesh, or its --object-id.")
         self._labels = [labels[index] for index in np.random.default_rng([config.seed, 5]).permutation(len(labels))]
@@ -87,12 +87,12 @@ class BopScenes:
         if len(masked) < len(self._labels):
             say(f"{len(self._labels) - len(masked):,} labels have no mask in mask_visib/, and count as unoccluded.")
         agreements = []
-        for image, target in sorted(masked[:200], key=lambda label: -label[1].visible_share)[:8]:
+        for image, target in sorted(masked[:200], key=lambda label: -label[1].visible_fraction)[:8]:
             camera = image.read()[1]
             seen, drawn = _read_seen(target, camera) > 0, draw_depth(part.coarse, target.camera_from_part, camera) > 0
-            agreements.append((seen & drawn).sum() / max(1, (seen | drawn).sum()) / target.visible_share)
+            agreements.append((seen & drawn).sum() / max(1, (seen | drawn).sum()) / target.visible_fraction)
         require(
-            not agreements or np.median(agreements) >= _LEAST_AGREEMENT,
+            not agreements or np.median(agreements) >= _MIN_AGREEMENT,
             f"The mesh, at the poses in {self._labels[0][0].path.parents[1]}, does not cover the masks. "
             "Give the --mesh that those scenes were labelled with, in its --units.",
         )

@@ -10,16 +10,17 @@ import numpy as np
 
 from perception.console import Progress, say, track
 from perception.errors import require
-from perception.formats.configs import differences, merged, plain
+from perception.formats.configs import merged, to_stored
 from perception.formats.dataset import Manifest, shard_name, stored_manifest
 from perception.formats.files import fingerprint
 from perception.formats.meshes import write_models
+from perception.formats.settings import require_same_settings
 from perception.formats.store import Store, open_store
 from perception.geometry.part import Mesh
 from perception.render.backends import Backend, Warp
 from perception.render.cluster import ray_shards
 from perception.render.config import RenderConfig
-from perception.render.studio import load_assets
+from perception.render.frame_generator import load_assets
 from perception.render.workers import Order, local_shards
 from perception.scene.assets import Assets, describe
 
@@ -38,7 +39,7 @@ def _inputs(order: Order) -> dict[str, Any]:
     extras = {
         "more_object_ids": [part.object_id for part in others],
         "robot": robot and _meshes_fingerprint(robot.links, robot.model.body_pos, robot.model.jnt_range),
-        "camera": assets.camera and plain(assets.camera),
+        "camera": assets.camera and to_stored(assets.camera),
     }
     return {
         "mesh": _meshes_fingerprint(assets.part_meshes),
@@ -51,17 +52,25 @@ def _inputs(order: Order) -> dict[str, Any]:
 
 
 def _open_manifest(order: Order, store: Store, frames: int) -> Manifest:
-    wanted, stored = Manifest(plain(order.config), order.config.seed, _inputs(order), frames), stored_manifest(store)
+    wanted, stored = (
+        Manifest(to_stored(order.config), order.config.seed, _inputs(order), frames),
+        stored_manifest(store),
+    )
     require(stored or store.is_empty(), f"{store} holds other files. Give an empty or new folder with --out.")
     if stored is None or not stored.shards:  # Nothing can be lost, and a job that could not start may be tried again.
         return wanted
     # A key that the stored dataset lacks had its default.
     settings = {
-        key: value for key, value in merged(plain(RenderConfig()), stored.config).items() if key not in _FILE_KEYS
+        key: value for key, value in merged(to_stored(RenderConfig()), stored.config).items() if key not in _FILE_KEYS
     }
-    changes = differences(settings, wanted.config)
-    changes += differences(dict.fromkeys(wanted.inputs) | stored.inputs, wanted.inputs)
-    require(not changes, f"{store} was rendered with other settings: {'; '.join(changes)}. Choose another --out.")
+    inputs = dict.fromkeys(wanted.inputs) | stored.inputs
+    require_same_settings(
+        {**settings, "inputs": inputs},
+        {**wanted.config, "inputs": wanted.inputs},
+        subject=f"{store} was rendered",
+        fix="Choose another --out.",
+        section="render",
+    )
     if stored.frames > frames:
         say(f"{store} was started with {stored.frames:,} frames, and keeps them all.")
     stored.frames = max(stored.frames, frames)

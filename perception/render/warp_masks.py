@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import warp
 
-from perception.geometry.camera import NO_DISTORTION, Camera, cell_centres
+from perception.geometry.camera import NO_DISTORTION, Camera, pixel_centres
 from perception.geometry.poses import invert, transform
 from perception.scene.assets import Body
 
@@ -31,7 +31,7 @@ def _cover(
     pixels: warp.array[warp.vec3],
     places: warp.array[warp.vec2i],
     meshes: warp.array[warp.uint64],
-    eyes: warp.array[warp.vec3],
+    pose_source: warp.array[warp.vec3],
     ray_from_pixel: warp.array[warp.mat33],
     boxes: warp.array[warp.vec4],
     covered: warp.array2d[warp.bool],
@@ -44,14 +44,14 @@ def _cover(
         covered[subject, pixel] = False
     else:
         ray = ray_from_pixel[subject] * at
-        covered[subject, pixel] = warp.mesh_query_ray_anyhit(meshes[subject], eyes[subject], ray, 1e6)
+        covered[subject, pixel] = warp.mesh_query_ray_anyhit(meshes[subject], pose_source[subject], ray, 1e6)
 
 
 class WholeMasks:
     """`lens` is the camera of every image, where that distorts. Make and call it with a Warp device in scope."""
 
     def __init__(self, bodies: Sequence[Body], shape: tuple[int, int], lens: Camera | None) -> None:
-        self._bodies, self._shape, pixels = bodies, shape, cell_centres(shape)
+        self._bodies, self._shape, pixels = bodies, shape, pixel_centres(shape)
         if lens:
             pixels = replace(lens, distortion=NO_DISTORTION).project(lens.rays(pixels))
         self._pixels = warp.array(np.dstack([pixels, np.ones(shape)]).reshape(-1, 3), warp.vec3)

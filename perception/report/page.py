@@ -9,9 +9,9 @@ from typing import Any
 from jinja2 import Environment
 
 from perception.console import clock
-from perception.evaluate.summary import adaptation_table, breaking_points, describe_run, gap_table
 from perception.formats.files import write_bytes
 from perception.report.plots import training_curves
+from perception.report.text import adaptation_table, breaking_points, describe_run, gap_table
 from perception.report.transfer import WEIGHTS, results_table
 from perception.report.verdict import Verdict, judge
 

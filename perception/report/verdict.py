@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from perception.adapt.photos import ENOUGH_PHOTOS
+from perception.data.photos import ENOUGH_PHOTOS
 
 Metrics = Mapping[str, Any]
 Level = Literal["good", "unproven", "weak", "bad"]

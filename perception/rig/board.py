@@ -16,7 +16,7 @@ from perception.geometry.poses import rigid, rotation_from_vector, transform
 SQUARE = 0.028
 """Metres. The larger board then fits on A4 and on US Letter."""
 _MARKER = 0.7  # Of a square.
-_FEWEST_CORNERS = 6
+_MIN_CORNERS = 6
 _ASTRAY = 0.3  # Squares from where a flat board would have it. A wide lens bends it by less.
 _SEARCHED_SIDE = 1400  # Pixels. Markers in a small image are easier to read once it is enlarged.
 
@@ -106,7 +106,7 @@ class Board:
         searched = cv2.resize(grey, None, None, zoom, zoom, cv2.INTER_CUBIC if zoom > 1 else cv2.INTER_AREA)
         sharpened = cv2.addWeighted(searched, 2.5, cv2.GaussianBlur(searched, (0, 0), 1.2 * max(zoom, 1)), -1.5, 0)
         pixels, numbers, _, _ = self._detector.detectBoard(sharpened)
-        if numbers is None or len(numbers) < _FEWEST_CORNERS:
+        if numbers is None or len(numbers) < _MIN_CORNERS:
             return None
         points = np.array(self._layout.getChessboardCorners(), float).reshape(-1, 3)[numbers.ravel()] * self.square
         if not _spans_a_plane(points):
@@ -120,7 +120,7 @@ class Board:
         found = Corners(points, (pixels.reshape(-1, 2).astype(float) + 0.5) / zoom - 0.5)
         flat = cv2.findHomography(points[:, :2], found.pixels, cv2.RANSAC, _ASTRAY * np.median(nearest) / zoom)[1]
         found = found.only(flat.ravel() > 0)
-        return found if len(found.points) >= _FEWEST_CORNERS and _spans_a_plane(found.points) else None
+        return found if len(found.points) >= _MIN_CORNERS and _spans_a_plane(found.points) else None
 
 
 class Boards(NamedTuple):

@@ -21,8 +21,8 @@ from perception.rig.handeye import BoardView, Linkage, fit_hand_eye, table_plane
 from perception.runtime.frames import CameraFrame
 
 TABLE = "table"
-_MOST_RADIANS = 7.0
-_MOST_SLOPE = np.radians(10)
+_MAX_RADIANS = 7.0
+_MAX_SLOPE = np.radians(10)
 
 
 def save_view(folder: Path, rgb: np.ndarray, readings: Mapping[str, float] | None = None) -> None:
@@ -40,7 +40,7 @@ def _readings(image: Path, linkage: Linkage) -> np.ndarray:
     stored = read_json(path)
     with expecting(path, content):
         values = numbers([stored[name] for name in names], len(names))
-    require(np.abs(values).max() < _MOST_RADIANS, f"{path} has values too large for radians. It must hold {content}.")
+    require(np.abs(values).max() < _MAX_RADIANS, f"{path} has values too large for radians. It must hold {content}.")
     return np.pad(values, (0, len(linkage.joint_names) - len(names)))
 
 
@@ -75,7 +75,7 @@ def solve_folder(
     table = table_plane(lying, table_board, thickness) if lying else None
     if table is None:
         figures["missing"].append(f"the table board lying flat, in {folder / TABLE}")
-    elif table[2] < np.cos(_MOST_SLOPE):
+    elif table[2] < np.cos(_MAX_SLOPE):
         slope, table = np.degrees(np.arccos(table[2])), None
         figures["warnings"].append(f"The table board leans by {slope:.0f} degrees, so no table is stored. Lay it flat.")
     offsets = dict(zip(linkage.joint_names, solution.offsets.tolist(), strict=True))

@@ -15,7 +15,7 @@ from perception.errors import require
 from perception.formats.cameras import write_camera
 from perception.formats.images import IMAGE_SUFFIXES, list_images, read_images, write_image
 from perception.formats.recordings import is_live, is_recording, read_frames
-from perception.geometry.camera import Camera, cell_centres
+from perception.geometry.camera import Camera, pixel_centres
 from perception.rig.regions import region_names, regions_of
 
 _BURST = 5  # Frames of a video, of which only the sharpest is a candidate.
@@ -81,7 +81,7 @@ def _most_varied(candidates: list[_Candidate], earlier: list[np.ndarray], count:
 
 
 def _missing(thumbnails: list[np.ndarray], wanted: int) -> list[str]:
-    regions = regions_of(cell_centres(_THUMBNAIL[::-1]).reshape(-1, 2), *_THUMBNAIL)
+    regions = regions_of(pixel_centres(_THUMBNAIL[::-1]).reshape(-1, 2), *_THUMBNAIL)
     light = np.mean(thumbnails, axis=(1, 2, 3)) + 1
     evened = np.array(thumbnails) * (np.median(light) / light)[:, None, None, None]
     still = np.bincount(regions, _changes(evened, np.median(evened, axis=0)).any(axis=0)) < 3

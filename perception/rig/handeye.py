@@ -17,10 +17,10 @@ from perception.geometry.chain import Chain
 from perception.geometry.poses import invert, nearest_rotation, rigid, rotation_from_vector, transform
 from perception.rig.board import Board, Corners
 
-FEWEST_VIEWS, ENOUGH_VIEWS = 8, 20
+MIN_VIEWS, ENOUGH_VIEWS = 8, 20
 _USUAL_OFFSET = 0.1  # Radians. This prior holds still an offset that the views say nothing about.
 _FOLDS = 4
-_LEAST_SWING, _WIDE_SWING = 0.1, 0.5  # Radians.
+_MIN_SWING, _WIDE_SWING = 0.1, 0.5  # Radians.
 _WORST_MISS, _VAGUEST = 0.02, 0.03  # Metres.
 _WRONG_SCALE, _SCALE_GAIN = 0.015, 0.7
 
@@ -168,14 +168,14 @@ def _cross_checked(best: Solution, views: Sequence[BoardView]) -> dict[str, Any]
 def fit_hand_eye(views: Sequence[BoardView], linkage: Linkage) -> tuple[Solution, dict[str, Any]]:
     """Refuses a result that an arm should not move on."""
     require(
-        len(views) >= FEWEST_VIEWS,
+        len(views) >= MIN_VIEWS,
         f"The board shows in {len(views)} view(s), and {ENOUGH_VIEWS} are wanted. It must face the camera, with "
         "squares 20 pixels wide or more. For a far camera, print it larger with `sim2real rig camera --square-mm`.",
     )
     views, missing = list(map(_undistorted, views)), missing_views(views, linkage)
     turns = linkage.chain.pose(np.array([it.readings for it in views]))[:, :3, :3]
     spread = np.linalg.svd([cv2.Rodrigues(turns[0].T @ it)[0][:, 0] for it in turns], compute_uv=False)
-    best = solve(views, linkage) if spread[1] / np.sqrt(len(views)) > _LEAST_SWING / 3 else None
+    best = solve(views, linkage) if spread[1] / np.sqrt(len(views)) > _MIN_SWING / 3 else None
     if best is None:
         raise UserError(f"The hand must turn about two different axes between views. Add: {'; '.join(missing)}.")
     figures: dict[str, Any] = _cross_checked(best, views) | {"missing": missing, "warnings": []}

@@ -20,7 +20,7 @@ from perception.rig.folder import Rig
 from perception.rig.regions import region_names, regions_of
 
 _FEWEST, _ENOUGH, _MOST = 5, 15, 60
-_FEWEST_CORNERS, _FOLDS = 10, 4
+_MIN_CORNERS, _FOLDS = 10, 4
 _NEW = 0.04  # Of the image's width: how far the board must have moved from every view that was kept.
 _TILTED = np.radians(18)
 _SIDES = {"right": (0, 1), "left": (0, -1), "lower": (1, 1), "upper": (1, -1)}
@@ -91,7 +91,7 @@ def _gather(
                 "Give images of one camera, at one size and all the same way up.",
             )
             size, corners = rgb.shape[1::-1], board.find(rgb)
-            if corners is None or len(corners.points) < _FEWEST_CORNERS:
+            if corners is None or len(corners.points) < _MIN_CORNERS:
                 continue
             homography = cv2.findHomography(corners.points[:, :2], corners.pixels)[0]
             place = cv2.perspectiveTransform(board.outline[None, :, :2], homography)

@@ -21,12 +21,12 @@ from perception.geometry.raster import draw_depth
 from perception.rig.board import Board
 from perception.rig.placement import Sight, close_up, consensus, distance, fit_outlines
 from perception.runtime.frames import CameraFrame
-from perception.runtime.locator import Locator
+from perception.runtime.pose.estimator import PoseEstimator
 
 SCENE = "test/000000"
-_FEWEST, _ENOUGH, _MOST_FITTED = 4, 12, 40
-_FEWEST_CORNERS = 8
-_LEAST_CONFIDENCE = 0.1
+_FEWEST, _ENOUGH, _MAX_FITTED = 4, 12, 40
+_MIN_CORNERS = 8
+_MIN_CONFIDENCE = 0.1
 _SIDES = ("right", "lower", "left", "upper")
 _LOW, _HIGH = np.radians([45, 55])
 
@@ -45,7 +45,7 @@ class _Photo(NamedTuple):
 def _with_board(paths: list[Path], camera: Camera, board: Board) -> Iterator[_Photo]:
     for path, rgb in track(read_images(paths), "Looking for the board", len(paths)):
         lens, corners = CameraFrame(rgb, "rgb").lens(camera), board.find(rgb)
-        if corners and len(corners.points) >= _FEWEST_CORNERS:
+        if corners and len(corners.points) >= _MIN_CORNERS:
             held = np.arange(len(corners.points)) % 4 == 1
             miss = np.median(corners.only(held).misses(lens, corners.only(~held).pose(lens)))
             yield _Photo(path, lens, corners.pose(lens), float(miss))
@@ -63,18 +63,18 @@ def _missing(photos: list[_Photo], centre: np.ndarray) -> list[str]:
     ]
 
 
-def _place(folder: Path, photos: list[_Photo], locator: Locator) -> tuple[np.ndarray, dict[str, Any]]:
+def _place(folder: Path, photos: list[_Photo], estimator: PoseEstimator) -> tuple[np.ndarray, dict[str, Any]]:
     """`board_from_part`, which all of a folder's photos share."""
     require(
         len(photos) >= _FEWEST,
         f"The table board shows in {len(photos)} of the photos in {folder}, and {_ENOUGH} are wanted. Keep most of it "
         "in view, with squares 20 pixels wide or more.",
     )
-    part, fitted, guesses = locator.part, photos[:: 1 + (len(photos) - 1) // _MOST_FITTED], []
+    part, fitted, guesses = estimator.part, photos[:: 1 + (len(photos) - 1) // _MAX_FITTED], []
     for photo in track(fitted, "Finding the part", len(fitted)):
-        if estimate := locator.locate(read_image(photo.path), photo.camera, _LEAST_CONFIDENCE):
+        if estimate := estimator.estimate_pose(read_image(photo.path), photo.camera, _MIN_CONFIDENCE):
             guesses.append(invert(photo.camera_from_board) @ estimate.camera_from_part)
-    rough, agreeing = consensus(part, locator.probes, guesses) if guesses else (np.eye(4), 0)
+    rough, agreeing = consensus(part, estimator.probes, guesses) if guesses else (np.eye(4), 0)
     require(
         agreeing >= max(3, len(guesses) / 3),
         f"The encoder finds the part in {len(guesses)} of {len(fitted)} photos in {folder}, and only {agreeing} "
@@ -87,21 +87,21 @@ def _place(folder: Path, photos: list[_Photo], locator: Locator) -> tuple[np.nda
         "photos": len(photos),
         "agreeing_share": agreeing / len(fitted),
         "held_out_px": float(np.median([it.corner_miss for it in photos])),
-        "held_out_m": distance(part, locator.probes, *halves),
+        "held_out_m": distance(part, estimator.probes, *halves),
         "missing": _missing(photos, transform(pose, part.centre)),
     }
 
 
-def label_photos(source: Path, out: Path, locator: Locator, camera: Camera, board: Board) -> dict[str, Any]:
+def label_photos(source: Path, out: Path, estimator: PoseEstimator, camera: Camera, board: Board) -> dict[str, Any]:
     """Each folder in `source`, and `source` itself, holds the photos of one placement of the part."""
     require(
         not out.exists() or (out.is_dir() and not visible_entries(out)),
         f"{out} is not empty, and may hold labels. Give a new folder with --out.",
     )
-    paths, part, labelled, placements = list_images(source), locator.part, [], []
+    paths, part, labelled, placements = list_images(source), estimator.part, [], []
     for folder, group in itertools.groupby(sorted(paths, key=lambda it: it.parent), lambda it: it.parent):
         photos = list(_with_board(list(group), camera, board))
-        pose, figures = _place(folder, photos, locator)
+        pose, figures = _place(folder, photos, estimator)
         labelled += [(photo, photo.camera_from_board @ pose) for photo in photos]
         placements.append(figures)
 

@@ -15,8 +15,8 @@ from perception.geometry.part import Part
 from perception.geometry.poses import invert, nearest_rotation, rigid, rotation_about_z, transform
 from perception.geometry.raster import draw_depth
 from perception.geometry.support import lay_on
-from perception.geometry.views import cut_view, look_view
-from perception.runtime.contour import colour_chances, edge_chances, edge_pulls
+from perception.geometry.views import crop_view, cut_view
+from perception.runtime.pose.contour import colour_chances, edge_chances, edge_pulls
 
 _BOARD = np.array([0, 0, -1.0, 0])  # As a unit plane, in its own frame.
 _AGREEING = 0.25  # Diameters.
@@ -55,7 +55,7 @@ def _slid(part: Part, board_from_part: np.ndarray, step: np.ndarray) -> np.ndarr
 
 def close_up(sight: Sight, part: Part, board_from_part: np.ndarray) -> Sight:
     """Only the part's surroundings, undistorted."""
-    view = look_view(transform(sight.camera_from_board @ board_from_part, part.centre), part.diameter, _SIDE, _SPAN)
+    view = crop_view(transform(sight.camera_from_board @ board_from_part, part.centre), part.diameter, _SIDE, _SPAN)
     turned = invert(rigid(view.camera_from_view)) @ sight.camera_from_board
     return Sight(cut_view(sight.rgb, sight.camera, view), view.lens, turned)
 

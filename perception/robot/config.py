@@ -9,7 +9,7 @@ from perception.formats.configs import build, check_bounds
 
 Point = tuple[float, float, float]
 Range = tuple[float, float]
-LONGEST_DELAY = 0.5
+MAX_DELAY = 0.5
 """Seconds, of a command or a joint reading."""
 
 
@@ -17,9 +17,9 @@ LONGEST_DELAY = 0.5
 class ServoConfig:
     """Replaces what the robot's file says. For a slide, read metres for radians and newtons for newton metres."""
 
-    gain: float | None = None
+    kp: float | None = None
     """N m for each radian of error."""
-    speed_gain: float | None = None
+    kd: float | None = None
     """N m s/rad. It shares the torque limit with `gain`."""
     torque_limit: float | None = None
     """N m, at a stall."""
@@ -37,11 +37,11 @@ class ServoConfig:
     """Seconds."""
 
     def __post_init__(self) -> None:
-        check_bounds(self, 1e-6, 1e7, "gain", "torque_limit")
-        check_bounds(self, 0, 1e6, "speed_gain", "damping", "armature", "friction")
+        check_bounds(self, 1e-6, 1e7, "kp", "torque_limit")
+        check_bounds(self, 0, 1e6, "kd", "damping", "armature", "friction")
         check_bounds(self, 0, 1, "load_friction")
         check_bounds(self, 0, 10, "stiction")
-        check_bounds(self, 0, LONGEST_DELAY, "delay")
+        check_bounds(self, 0, MAX_DELAY, "delay")
 
 
 SERVO_KEYS = tuple(key.name for key in fields(ServoConfig))
@@ -68,7 +68,7 @@ class Mount:
 
 
 @dataclass(frozen=True)
-class CellConfig:
+class WorkcellConfig:
     """Metres, in the robot's base frame, whose z axis is up."""
 
     robot: Path | None = None

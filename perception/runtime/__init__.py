@@ -2,15 +2,21 @@
 
 from perception.formats.cameras import read_camera
 from perception.geometry.camera import Camera
-from perception.runtime.controller import Controller
-from perception.runtime.driver import Driver, Readings
-from perception.runtime.estimate import Estimate
+from perception.runtime.control.controller import Controller
+from perception.runtime.control.policy_runner import PolicyRunner
+from perception.runtime.control.safety import Limits, SafetyStop
+from perception.runtime.drivers.base import Driver, JointState
 from perception.runtime.frames import CameraFrame
-from perception.runtime.locator import Locator
-from perception.runtime.onnx_encoder import load_locator
-from perception.runtime.pilot import Pilot
-from perception.runtime.safety import Limits, SafetyStop
-from perception.runtime.tracker import Track, Tracker
+from perception.runtime.pose.estimate import Estimate
+from perception.runtime.pose.estimator import PoseEstimator
+from perception.runtime.pose.onnx_encoder import load_pose_estimator
+from perception.runtime.pose.tracker import Track, Tracker
+
+# The names that these were first released under.
+Locator = PoseEstimator
+Pilot = PolicyRunner
+Readings = JointState
+load_locator = load_pose_estimator
 
 __all__ = [
     "Camera",
@@ -18,13 +24,17 @@ __all__ = [
     "Controller",
     "Driver",
     "Estimate",
+    "JointState",
     "Limits",
     "Locator",
     "Pilot",
+    "PolicyRunner",
+    "PoseEstimator",
     "Readings",
     "SafetyStop",
     "Track",
     "Tracker",
     "load_locator",
+    "load_pose_estimator",
     "read_camera",
 ]

@@ -16,14 +16,14 @@ class ViewRanges:
 
     size: int = 96
     """Side of each image in pixels, a multiple of 16."""
-    look_share: float = 0.7
+    crop_prob: float = 0.7
     """Share of close views, which teach the pose. The rest are wide, and teach finding the part."""
-    look_span: Range = (0.75, 1.1)
+    crop_span: Range = (0.75, 1.1)
     """The part's diameter over the image's side, in close views."""
-    look_shift: float = 0.1
+    crop_shift: float = 0.1
     """How far the part may be from the middle of a close view, over the image's side."""
-    find_span: Range = (0.18, 0.7)
-    find_shift: float = 0.4
+    detection_span: Range = (0.18, 0.7)
+    detection_shift: float = 0.4
     distance: Range = (2.0, 14.0)
     elevation_deg: Range = (5.0, 88.0)
     azimuth_deg: Range = (-180.0, 180.0)
@@ -35,8 +35,8 @@ class ViewRanges:
 
     def __post_init__(self) -> None:
         require(self.size >= 32 and self.size % 16 == 0, f"size is {self.size}. Use a multiple of 16, from 32.")
-        check_bounds(self, 0, 1, "look_share", "look_shift", "find_shift", "principal_shift")
-        check_bounds(self, 0.05, 3, "look_span", "find_span", "aspect")
+        check_bounds(self, 0, 1, "crop_prob", "crop_shift", "detection_shift", "principal_shift")
+        check_bounds(self, 0.05, 3, "crop_span", "detection_span", "aspect")
         check_bounds(self, 1, 40, "distance")
         check_bounds(self, 0, 90, "elevation_deg")
         check_bounds(self, -360, 360, "azimuth_deg", "roll_deg")
@@ -53,11 +53,11 @@ class PartRanges:
     any: float = 0.1
     """Weight of any rotation at all."""
     tilt_deg: Range = (0.0, 8.0)
-    absent_share: float = 0.02
+    absent_prob: float = 0.02
     """Share of images without the part."""
     tint: Range = (0.85, 1.15)
     """Gain on each channel of the mesh's own colours."""
-    repaint_share: float = 0.0
+    repaint_prob: float = 0.0
     """Share of images in which the part gets a random look. A mesh with no colours always does."""
     instances: tuple[int, int] = (1, 1)
     """Parts in a scene, each of a mesh picked at random."""
@@ -67,7 +67,7 @@ class PartRanges:
     def __post_init__(self) -> None:
         check_bounds(self, 1, 64, "instances", "spacing")
         check_bounds(self, 0, inf, "upright", "resting", "any", "tint")
-        check_bounds(self, 0, 1, "absent_share", "repaint_share")
+        check_bounds(self, 0, 1, "absent_prob", "repaint_prob")
         check_bounds(self, 0, 180, "tilt_deg")
         require(self.upright + self.resting + self.any > 0, "upright, resting and any are all 0. Raise one.")
 
@@ -76,7 +76,7 @@ class PartRanges:
 class BinRanges:
     """Piles of `part.instances` parts, settled by physics. Lengths are in diameters of the largest part."""
 
-    share: float = 0.0
+    prob: float = 0.0
     """Share of images that show a pile in a bin, and not parts scattered on the ground."""
     width: Range = (1.6, 2.6)
     """Of each side, inside."""
@@ -86,7 +86,7 @@ class BinRanges:
     """Frames in a row that share one pile, each with its own camera and look. Settling is slower than drawing."""
 
     def __post_init__(self) -> None:
-        check_bounds(self, 0, 1, "share")
+        check_bounds(self, 0, 1, "prob")
         check_bounds(self, 1.1, 20, "width")
         check_bounds(self, 0.01, 20, "depth")
         check_bounds(self, 1, inf, "views")
@@ -96,7 +96,7 @@ class BinRanges:
 class RobotRanges:
     """Used when there is a `robot` file. Its joints are drawn within their limits."""
 
-    share: float = 0.5
+    prob: float = 0.5
     """Share of images with the robot."""
     height: Range = (0.0, 1.2)
     """Of the hand's lowest point, above the part's centre."""
@@ -104,7 +104,7 @@ class RobotRanges:
     """Of that point from the part, along the ground."""
 
     def __post_init__(self) -> None:
-        check_bounds(self, 0, 1, "share")
+        check_bounds(self, 0, 1, "prob")
         check_bounds(self, 0, inf, "height", "offset")
 
 
@@ -115,7 +115,7 @@ class ClutterRanges:
     """Half of a distractor's extent along each of its axes."""
     spread: float = 2.2
     """How far from the part distractors may stand."""
-    occluded_share: float = 0.55
+    occlusion_prob: float = 0.55
     """Share of images with shapes put between the camera and the part."""
     occluders: tuple[int, int] = (1, 2)
     occluder_size: Range = (0.05, 0.3)
@@ -125,7 +125,7 @@ class ClutterRanges:
     def __post_init__(self) -> None:
         check_bounds(self, 0, 64, "distractors", "occluders")
         check_bounds(self, 0.001, 10, "size", "occluder_size", "spread")
-        check_bounds(self, 0, 1, "occluded_share", "occluder_offset")
+        check_bounds(self, 0, 1, "occlusion_prob", "occluder_offset")
 
 
 @dataclass(frozen=True)
@@ -136,14 +136,14 @@ class LightRanges:
     ambient: Range = (0.25, 0.85)
     elevation_deg: Range = (15.0, 90.0)
     tint: Range = (0.85, 1.15)
-    shadow_share: float = 0.7
+    shadow_prob: float = 0.7
     """Share of images in which the strongest light casts shadows."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 1, 8, "count")
         check_bounds(self, 0, 10, "intensity", "ambient", "tint")
         check_bounds(self, 0, 90, "elevation_deg")
-        check_bounds(self, 0, 1, "shadow_share")
+        check_bounds(self, 0, 1, "shadow_prob")
 
 
 @dataclass(frozen=True)
@@ -153,9 +153,9 @@ class MaterialRanges:
     texture_folder: Path | None = None
     """Images to use in place of procedural textures."""
     texture_count: int = 128
-    textured_share: float = 0.55
+    texture_prob: float = 0.55
     """Share of the clutter with a texture."""
-    background_textured_share: float = 0.9
+    background_texture_prob: float = 0.9
     background_tile: Range = (1.0, 6.0)
     """Width of one repeat of the ground's or the backdrop's texture."""
     saturation: Range = (0.0, 1.0)
@@ -166,7 +166,7 @@ class MaterialRanges:
     def __post_init__(self) -> None:
         check_bounds(self, 1, 4096, "texture_count")
         check_bounds(self, 0.01, 100, "background_tile")
-        check_bounds(self, 0, 1, "textured_share", "background_textured_share")
+        check_bounds(self, 0, 1, "texture_prob", "background_texture_prob")
         check_bounds(self, 0, 1, "saturation", "brightness", "specular", "shininess")
 
 

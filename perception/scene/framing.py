@@ -6,11 +6,11 @@ from dataclasses import replace
 import cv2
 import numpy as np
 
-from perception.formats.bop import LEAST_VISIBLE_SHARE, Frame, in_view
-from perception.geometry.camera import cell_centres
+from perception.formats.bop import MIN_VISIBLE_FRACTION, Frame, in_view
+from perception.geometry.camera import pixel_centres
 from perception.geometry.part import Part
 from perception.geometry.poses import invert, rigid, rotation_between, transform
-from perception.geometry.views import View, cut_view, look_view, source_pixels
+from perception.geometry.views import View, crop_view, cut_view, source_pixels
 from perception.scene.config import Range, ViewRanges
 
 _PLACES = 24
@@ -18,13 +18,17 @@ _PLACES = 24
 
 def framing(view: ViewRanges, rng: np.random.Generator) -> tuple[Range, float]:
     """The spans and the largest shift of a close view, or of a wide one."""
-    return (view.look_span, view.look_shift) if rng.random() < view.look_share else (view.find_span, view.find_shift)
+    return (
+        (view.crop_span, view.crop_shift)
+        if rng.random() < view.crop_prob
+        else (view.detection_span, view.detection_shift)
+    )
 
 
 def random_view(centre: np.ndarray, diameter: float, ranges: ViewRanges, rng: np.random.Generator) -> View:
     """Close or wide, as a render is. `centre` (3,) is the part's, in the camera frame."""
     spans, shift = framing(ranges, rng)
-    facing = look_view(centre, diameter, ranges.size, float(np.exp(rng.uniform(*np.log(spans)))))
+    facing = crop_view(centre, diameter, ranges.size, float(np.exp(rng.uniform(*np.log(spans)))))
     towards_part = np.append(rng.uniform(-1, 1, 2) * shift * ranges.size, facing.lens.fx)
     return View(facing.camera_from_view @ rotation_between(towards_part, np.array([0, 0, 1.0])), facing.lens)
 
@@ -46,7 +50,7 @@ def cut_frame(frame: Frame, view: View) -> Frame:
         )
         for instance in frame.instances
     ]
-    depth = nearest(frame.depth) / view.rays(cell_centres(places[0].shape))[..., 2]
+    depth = nearest(frame.depth) / view.rays(pixel_centres(places[0].shape))[..., 2]
     return Frame(cut_view(frame.rgb, frame.camera, view), depth.astype(np.float32), view.lens, in_view(instances))
 
 
@@ -56,7 +60,7 @@ def _busy_point(frame: Frame, diameter: float, far: float, rng: np.random.Genera
     pixels = (rng.uniform(0.1, 0.9, (_PLACES, 2)) * size).astype(int)
     depths = frame.depth[pixels[:, 1], pixels[:, 0]]
     depths = np.where(depths > 0, depths, far)
-    offsets = (cell_centres((9, 9)) / 8 - 0.5) * (frame.camera.fx * diameter / depths)[:, None, None, None]
+    offsets = (pixel_centres((9, 9)) / 8 - 0.5) * (frame.camera.fx * diameter / depths)[:, None, None, None]
     around = (pixels[:, None, None] + offsets).astype(int).clip(0, size - 1)
     patches = frame.depth[around[..., 1], around[..., 0]]
     bends = np.diff(np.where(patches > 0, patches, np.nan), 2)
@@ -66,7 +70,7 @@ def _busy_point(frame: Frame, diameter: float, far: float, rng: np.random.Genera
 
 def small_view(frame: Frame, parts: Sequence[Part], ranges: ViewRanges, rng: np.random.Generator) -> Frame:
     """Around one of the frame's visible parts. Without one, around a point where the depth suggests some."""
-    seen = [it for it in frame.instances if it.visible.sum() > LEAST_VISIBLE_SHARE * it.mask.sum()]
+    seen = [it for it in frame.instances if it.visible.sum() > MIN_VISIBLE_FRACTION * it.mask.sum()]
     if seen:
         framed = seen[rng.integers(len(seen))]
         part = next(part for part in parts if part.object_id == framed.object_id)

@@ -55,7 +55,7 @@ class Arranger:
 
     def arrange(self, pile_seed: list[int], rng: np.random.Generator) -> Layout:
         """A pile depends on `pile_seed` alone, so that several scenes can share one."""
-        share = self._config.bin.share
+        share = self._config.bin.prob
         if not share or rng.random() >= share:
             return self._scattered(rng)
         pile = self._pile(pile_seed)

@@ -11,7 +11,7 @@ from perception.scene.assets import Body
 from perception.scene.config import BinRanges
 
 _SIMULATED_DIAMETER = 0.1  # Metres. Every pile is scaled to this, so that one time step suits any part.
-_TIME_STEP, _STEPS_BETWEEN_BRAKES, _MOST_BRAKES = 0.003, 10, 100
+_TIME_STEP, _STEPS_BETWEEN_BRAKES, _MAX_BRAKES = 0.003, 10, 100
 _BRAKE = 0.8  # On every speed. It keeps falls gentle, and stops round parts from rolling for ever.
 _AT_REST = 0.0005  # The most that a position, in metres, or a quaternion changes between two brakes.
 _WALL_THICKNESS = 0.05
@@ -73,7 +73,7 @@ def _settled(model: Any) -> Any:
     import mujoco
 
     data = mujoco.MjData(model)
-    for _ in range(_MOST_BRAKES):
+    for _ in range(_MAX_BRAKES):
         before = data.qpos.copy()
         mujoco.mj_step(model, data, _STEPS_BETWEEN_BRAKES)
         data.qvel *= _BRAKE

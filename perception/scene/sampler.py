@@ -59,13 +59,13 @@ class Sampler:
         solids = -(-(clutter.distractors[1] + clutter.occluders[1]) // len(SOLIDS))  # The kinds take turns.
         copies = [config.part.instances[1] if mesh < len(assets.bodies) else 1 for mesh in range(len(assets.meshes))]
         seats = tuple(mesh for mesh, count in enumerate(copies) for _ in range(count))
-        return Capacity(*size, solids + _BIN_WALLS * (config.bin.share > 0), config.lights.count[1], seats)
+        return Capacity(*size, solids + _BIN_WALLS * (config.bin.prob > 0), config.lights.count[1], seats)
 
     def training_view(self, rng: np.random.Generator, pile_seed: Sequence[int] = (0,)) -> Scene:
         """A small view around one part, close or wide; or a whole frame, if the assets have a camera."""
         layout = self._arranger.arrange(list(pile_seed), rng)
         scene = self.around(layout, *self._camera(layout.spheres(self.assets)[0], rng), rng)
-        placed = [] if rng.random() < self.config.part.absent_share else scene.placed
+        placed = [] if rng.random() < self.config.part.absent_prob else scene.placed
         dome = _dome(rng)
         return replace(scene, placed=placed + self._robot(layout, scene.world_from_camera[:3, 3], rng), dome=dome)
 
@@ -77,7 +77,7 @@ class Sampler:
         others = [layout.bin] if layout.bin else others
         shapes = [*self._background(framed, others, eye, rng)[: 1 + wall], *self._clutter(framed, others, eye, rng)]
         if layout.walls:
-            material = self._material(self.config.materials.textured_share / 2, 1.0, rng)
+            material = self._material(self.config.materials.texture_prob / 2, 1.0, rng)
             shapes += [Shape("box", pose, half_size, material) for pose, half_size in layout.walls]
         return Scene(camera, world_from_camera, self._dressed(layout.parts, rng), shapes, **self._lighting(rng))
 
@@ -85,7 +85,7 @@ class Sampler:
         """The same geometry in another look."""
         ranges, shapes = self.config.materials, []
         for shape in scene.shapes:
-            textured = ranges.background_textured_share if shape.kind == "plane" else ranges.textured_share
+            textured = ranges.background_texture_prob if shape.kind == "plane" else ranges.texture_prob
             shapes.append(replace(shape, material=self._material(textured, shape.material.repeat, rng)))
         placed = self._dressed([(it.mesh, it.world_from_mesh) for it in scene.placed], rng)
         return replace(scene, placed=placed, shapes=shapes, **self._lighting(rng), dome=_dome(rng))
@@ -96,15 +96,15 @@ class Sampler:
         return [Placed(mesh, pose, *looks[mesh]) for mesh, pose in poses]
 
     def _look(self, mesh: int, rng: np.random.Generator) -> tuple[Material, bool]:
-        keeps_colours = self.assets.meshes[mesh].colours is not None and rng.random() >= self.config.part.repaint_share
-        material = self._material(self.config.materials.textured_share / 2, 1.0, rng)
+        keeps_colours = self.assets.meshes[mesh].colours is not None and rng.random() >= self.config.part.repaint_prob
+        material = self._material(self.config.materials.texture_prob / 2, 1.0, rng)
         if keeps_colours:
             material = replace(material, colour=rng.uniform(*self.config.part.tint, 3), texture=None)
         return material, keeps_colours
 
     def _robot(self, layout: Layout, eye: np.ndarray, rng: np.random.Generator) -> list[Placed]:
         robot, ranges = self.assets.robot, self.config.robot
-        if robot is None or rng.random() >= ranges.share:
+        if robot is None or rng.random() >= ranges.prob:
             return []
         poses = pose_robot(robot, ranges, layout.spheres(self.assets), eye, rng)
         return self._dressed(list(enumerate(poses, len(self.assets.bodies))), rng)
@@ -115,7 +115,7 @@ class Sampler:
 
     def _camera(self, framed: Sphere, rng: np.random.Generator) -> tuple[Camera, np.ndarray]:
         view, camera, (centre, radius) = self.config.view, self.assets.camera, framed
-        span, shift = (view.find_span, view.find_shift) if camera else framing(view, rng)
+        span, shift = (view.detection_span, view.detection_shift) if camera else framing(view, rng)
         distance = _log_uniform(view.distance, rng)
         if camera is None:
             focal = _log_uniform(span, rng) * view.size * distance
@@ -126,10 +126,10 @@ class Sampler:
         towards_part = camera.rays((size - 1) / 2 + rng.uniform(-1, 1, 2) * shift * size)
         return camera, facing @ rigid(rotation_between(towards_part, _UP))
 
-    def _material(self, textured_share: float, repeat: float, rng: np.random.Generator) -> Material:
+    def _material(self, texture_prob: float, repeat: float, rng: np.random.Generator) -> Material:
         ranges = self.config.materials
         gloss = rng.uniform(*ranges.specular), rng.uniform(*ranges.shininess)
-        if rng.random() < textured_share:
+        if rng.random() < texture_prob:
             return Material(np.ones(3), int(rng.integers(len(self.assets.textures))), repeat, *gloss)
         return Material(random_colour(ranges, rng), None, repeat, *gloss)
 
@@ -146,14 +146,14 @@ class Sampler:
         planes = []
         for pose in (ground, wall):
             repeat = 2 * _PLANE_HALF_SIZE / _log_uniform(ranges.background_tile, rng)
-            material = self._material(ranges.background_textured_share, repeat, rng)
+            material = self._material(ranges.background_texture_prob, repeat, rng)
             planes.append(Shape("plane", pose, np.full(3, _PLANE_HALF_SIZE * diameter), material))
         return planes
 
     def _clutter(self, framed: Sphere, others: list[Sphere], eye: np.ndarray, rng: np.random.Generator) -> list[Shape]:
         ranges, centre, diameter = self.config.clutter, framed[0], 2 * framed[1]
         distractors = _count(ranges.distractors, rng)
-        occluders = _count(ranges.occluders, rng) if rng.random() < ranges.occluded_share else 0
+        occluders = _count(ranges.occluders, rng) if rng.random() < ranges.occlusion_prob else 0
         first_kind = rng.integers(len(SOLIDS))
         sight = rotation_between(_UP, eye - centre)
         shapes = []
@@ -173,7 +173,7 @@ class Sampler:
                     outwards * rng.uniform(*ranges.occluder_offset) * diameter + _UP * clearance
                 )
                 rotation = random_rotation(rng)
-            material = self._material(self.config.materials.textured_share, rng.uniform(0.2, 1.2), rng)
+            material = self._material(self.config.materials.texture_prob, rng.uniform(0.2, 1.2), rng)
             gaps = (np.linalg.norm((position - middle)[:2]) - radius for middle, radius in others)
             if index >= distractors or min(gaps, default=np.inf) > half_size.max():
                 shapes.append(Shape(kind, rigid(rotation, position), half_size, material))
@@ -182,7 +182,7 @@ class Sampler:
     def _lights(self, rng: np.random.Generator) -> list[Light]:
         ranges = self.config.lights
         strengths = np.sort(rng.dirichlet(np.ones(_count(ranges.count, rng))))[::-1] * rng.uniform(*ranges.intensity)
-        shadows = rng.random() < ranges.shadow_share
+        shadows = rng.random() < ranges.shadow_prob
         return [
             Light(
                 -direction(rng.uniform(0, 2 * np.pi), _angle(ranges.elevation_deg, rng)),

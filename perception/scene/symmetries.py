@@ -12,7 +12,7 @@ from perception.geometry.poses import nearest_rotation, rigid, rotation_from_vec
 _SAMPLES, _PROBES = 60_000, 6000
 _TOLERANCE = 0.012  # Diameters: about one pixel of a close view.
 _COLOUR_TOLERANCE, _COLOUR_MISFITS = 50, 0.02
-_MOST_SYMMETRIES = 240
+_MAX_SYMMETRIES = 240
 _SAME_TURN = 0.03  # Between the entries of two rotation matrices.
 
 
@@ -83,7 +83,7 @@ def _turns(surface: _Surface) -> list[np.ndarray]:
             rotation
         ):
             found.append(rotation)
-    return found[1:_MOST_SYMMETRIES]
+    return found[1:_MAX_SYMMETRIES]
 
 
 def _with(part: Part, centroid: np.ndarray, rotations: list[np.ndarray], axes: list[np.ndarray]) -> Part:
@@ -126,5 +126,5 @@ def declare_symmetries(part: Part, text: str) -> Part:
         for product in (member @ generator for generator in generators):
             if np.abs(np.array(group) - product).max(axis=(1, 2)).min() > _SAME_TURN:
                 group.append(product)
-        require(len(group) <= _MOST_SYMMETRIES, impossible)
+        require(len(group) <= _MAX_SYMMETRIES, impossible)
     return _with(part, np.array(trimesh.Trimesh(part.vertices, part.faces, process=False).centroid), group[1:], axes)

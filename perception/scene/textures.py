@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from perception.formats.images import list_images, read_images
-from perception.geometry.camera import cell_centres
+from perception.geometry.camera import pixel_centres
 from perception.scene.config import MaterialRanges
 
 SIZE = 128
@@ -38,13 +38,13 @@ def _marble(palette: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def _tiles(palette: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Checkers, or stripes where one count is 1."""
-    cells = cell_centres((SIZE, SIZE)) * rng.choice([1, 2, 4, 8, 16], 2) // SIZE
+    cells = pixel_centres((SIZE, SIZE)) * rng.choice([1, 2, 4, 8, 16], 2) // SIZE
     return palette[cells.sum(axis=-1).astype(int) % rng.integers(2, 4)]
 
 
 def _mosaic(palette: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     seeds = rng.uniform(0, SIZE, (rng.integers(6, 40), 2))
-    return palette[np.square(cell_centres((SIZE, SIZE))[:, :, None] - seeds).sum(axis=-1).argmin(axis=-1)]
+    return palette[np.square(pixel_centres((SIZE, SIZE))[:, :, None] - seeds).sum(axis=-1).argmin(axis=-1)]
 
 
 def _litter(palette: np.ndarray, rng: np.random.Generator) -> np.ndarray:

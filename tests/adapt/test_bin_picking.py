@@ -11,18 +11,18 @@ import trimesh
 from PIL import Image
 
 from perception.encoder.targets import dense_targets
-from perception.evaluate.features import open_locator
+from perception.evaluate.features import open_pose_estimator
 from perception.formats.bop import Frame, write_scene
 from perception.formats.cameras import write_camera
 from perception.formats.configs import load_config
 from perception.formats.dataset import Dataset
 from perception.formats.meshes import write_models
-from perception.geometry.camera import Camera, cell_centres
+from perception.geometry.camera import Camera, pixel_centres
 from perception.geometry.poses import transform
 from perception.render.config import RenderConfig
+from perception.render.held_out_camera import stereo_depth
 from perception.render.job import render_dataset
-from perception.render.stand_in import stereo_depth
-from perception.runtime import load_locator
+from perception.runtime import load_pose_estimator
 from perception.scene.config import ViewRanges
 from perception.scene.framing import small_view
 
@@ -58,7 +58,7 @@ def test_each_cell_is_taught_its_own_instance(piles, rng):
     for index in range(8):
         frame = small_view(dataset[index], dataset.parts, ViewRanges(48), rng)
         visible = sum((it.visible for it in frame.instances), np.zeros((48, 48), np.float32))
-        targets, cells = dense_targets(frame, dataset.parts, np.eye(2, 3), visible), cell_centres((12, 12), 4)
+        targets, cells = dense_targets(frame, dataset.parts, np.eye(2, 3), visible), pixel_centres((12, 12), 4)
         for instance in frame.instances:
             own = targets["on_part"] & instance.visible[2::4, 2::4]
             part, pose = dataset.parts[instance.object_id - 1], instance.camera_from_part
@@ -83,7 +83,11 @@ def test_depth_is_carried_from_the_photos_to_predict(inputs, photos, piles, sim2
     assert any(map(np.any, masks))
     sim2real("evaluate", model, piles / "scene", "--min-confidence=0", "--json", tmp_path / "scores.json")
     assert json.loads((tmp_path / "scores.json").read_text())["foreground_iou"] > 0.15  # Marking it all gives 0.07.
-    assert load_locator(model, 2).part.object_id == open_locator(tmp_path / "best.ckpt").parts[1].object_id == 2
+    assert (
+        load_pose_estimator(model, 2).part.object_id
+        == open_pose_estimator(tmp_path / "best.ckpt").parts[1].object_id
+        == 2
+    )
     assert "depth" in mistake(
         "predict", model, shutil.copytree(piles / "real/rgb", tmp_path / "a/b"), "--camera", camera
     )
@@ -95,7 +99,7 @@ def test_unlabelled_views_are_aimed_at_the_pile_and_not_the_floor(mesh, rng):
     depth = np.linspace(1.0, 1.3, 320, dtype=np.float32)[None].repeat(240, axis=0)
     depth[40:130, 180:270] -= rng.uniform(0, 0.08, (90, 90))
     photo = Frame(np.zeros((240, 320, 3), np.uint8), depth, camera, [])
-    views = [small_view(photo, [mesh.part], ViewRanges(48, look_share=1), rng).depth for _ in range(30)]
+    views = [small_view(photo, [mesh.part], ViewRanges(48, crop_prob=1), rng).depth for _ in range(30)]
     assert np.mean([np.abs(np.diff(view, axis=0)).mean() > 0.003 for view in views]) > 0.8
 
 
@@ -105,5 +109,5 @@ def test_a_run_takes_depth_photos(piles, sim2real, mistake, tmp_path):
     command += ["--set=render.scene={view: {size: 48}, materials: {texture_count: 2}}", "--set=fit.data.inputs=rgbd"]
     assert "--task none" in mistake(*command)
     sim2real(*command, "--task=none")
-    assert load_locator(tmp_path / "encoder.onnx").optics.inputs == "rgbd"
+    assert load_pose_estimator(tmp_path / "encoder.onnx").input_spec.inputs == "rgbd"
     assert (tmp_path / "report.html").is_file()

@@ -8,16 +8,16 @@ import pytest
 import torch
 from lightning import Callback
 
-from perception.adapt.choice import choose
-from perception.adapt.command import run_command
-from perception.adapt.guard import Diverged
-from perception.adapt.photos import load_photos
-from perception.adapt.score import photo_scores
-from perception.encoder.frames import torch_locator
-from perception.encoder.network import Encoder
-from perception.evaluate.summary import describe_training
+from perception.data.photos import load_photos
+from perception.encoder.inference import torch_pose_estimator
+from perception.encoder.pose import PoseEncoder
 from perception.formats.cameras import read_camera
 from perception.formats.checkpoints import read_checkpoint
+from perception.report.text import describe_training
+from perception.training.cli import run_command
+from perception.training.divergence import Diverged
+from perception.training.label_free_score import photo_scores
+from perception.training.selection import choose
 
 
 class Damage(Callback):
@@ -47,17 +47,17 @@ def test_the_latest_wins_unless_it_is_clearly_worse(rng):
 
 def test_the_score_falls_with_damaged_weights_and_without_the_part(run):
     photos = load_photos(run / "stand_in/unlabelled", read_camera(run / "stand_in/camera.json"), 8)
-    encoder = Encoder.rebuild(read_checkpoint(run / "encoder/last.ckpt"))
-    whole = photo_scores(torch_locator(encoder), photos).mean()
+    encoder = PoseEncoder.rebuild(read_checkpoint(run / "encoder/last.ckpt"))
+    whole = photo_scores(torch_pose_estimator(encoder), photos).mean()
     empty = [replace(photo, rgb=np.tile(photo.rgb[:60, :80], (6, 6, 1))) for photo in photos]
-    assert photo_scores(torch_locator(encoder), empty).mean() < whole / 2
+    assert photo_scores(torch_pose_estimator(encoder), empty).mean() < whole / 2
     encoder.surface_head.weight.data = encoder.surface_head.weight.roll(1, 0)
-    assert photo_scores(torch_locator(encoder), photos).mean() < whole / 2
+    assert photo_scores(torch_pose_estimator(encoder), photos).mean() < whole / 2
 
 
 def test_harm_falls_back_to_the_control(run, tmp_path):
     blind = Damage(4, lambda encoder: encoder.vote_head.bias.sub_(50))
-    run_command(go_on_from(run, tmp_path, "--trainer.max_steps=4", "--data.photos.surveys=[0.5]"), [blind])
+    run_command(go_on_from(run, tmp_path, "--trainer.max_steps=4", "--data.photos.pseudo_label_rounds=[0.5]"), [blind])
     best = read_checkpoint(tmp_path / "best.ckpt")
     assert (best["global_step"], best["source_only"]) == (2, True)
     training = json.loads((tmp_path / "choice.json").read_text()) | {"steps": 4, "diverged": False}
@@ -70,6 +70,6 @@ def test_a_diverging_loss_stops_with_good_weights(factor, step, run, tmp_path):
     with pytest.raises(Diverged, match="good weights from step 20"):
         run_command(go_on_from(run, tmp_path, "--trainer.max_steps=40", "--data.real=null"), [damage])
     kept, start = (
-        Encoder.rebuild(read_checkpoint(path)) for path in (tmp_path / "best.ckpt", run / "encoder/last.ckpt")
+        PoseEncoder.rebuild(read_checkpoint(path)) for path in (tmp_path / "best.ckpt", run / "encoder/last.ckpt")
     )
     assert torch.allclose(kept.surface_head.weight, start.surface_head.weight, atol=1e-2)

@@ -9,14 +9,19 @@ import torch
 from lightning import Callback
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from perception.adapt import callbacks
-from perception.adapt.command import run_command
-from perception.evaluate.features import open_locator
+from perception.evaluate.features import open_pose_estimator
 from perception.evaluate.scene import score_scene
 from perception.formats.checkpoints import read_checkpoint
 from perception.formats.images import read_image, write_image
+from perception.training import callbacks
+from perception.training.cli import run_command
 
-SMALL = ["--data.batch_size=4", "--data.photos.surveys=[0.5]", "--trainer.max_steps=6", "--trainer.log_every_n_steps=1"]
+SMALL = [
+    "--data.batch_size=4",
+    "--data.photos.pseudo_label_rounds=[0.5]",
+    "--trainer.max_steps=6",
+    "--trainer.log_every_n_steps=1",
+]
 BOTH = ["fit", "-c", "configs/dann.yaml", "-c", "configs/mmd.yaml", *SMALL]
 
 
@@ -119,12 +124,13 @@ def test_a_few_labelled_frames_fine_tune_an_encoder(run, sim2real, mistake, tmp_
         *brief,
         "--data.labelled",
         scene,
-        "--data.photos.labelled_share=[0.5, 0.9]",
+        "--data.photos.labelled_prob=[0.5, 0.9]",
         "--trainer.default_root_dir",
         tmp_path / "tuned",
     )
     before, after = (
-        score_scene(open_locator(folder / "best.ckpt"), scene) for folder in (run / "encoder", tmp_path / "tuned")
+        score_scene(open_pose_estimator(folder / "best.ckpt"), scene)
+        for folder in (run / "encoder", tmp_path / "tuned")
     )
     assert after["mssd_recall"] > before["mssd_recall"]  # On the frames that it was given: the labels reached it.
     assert "holds weights alone" in mistake(
@@ -162,7 +168,7 @@ def test_a_named_checkpoint_replaces_no_other_and_keeps_its_model(project, sim2r
     [
         ("--model.lerning_rate=1", "lerning_rate"),
         ("--model.network.backbone=nonesuch", "not a timm model"),
-        ("--data.photos.background_share=2", "between 0 and 1"),
+        ("--data.photos.background_prob=2", "between 0 and 1"),
         ("--data.real=null", "data.real is null"),
         ("--ckpt_path=lost.ckpt", "lost.ckpt does not exist"),
     ],

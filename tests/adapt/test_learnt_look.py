@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from perception.adapt.learnt_look import LearntLook
+from perception.adapt.learned_texture import LearntLook
 
 
 def test_colours_learnt_from_some_views_paint_others(dataset, rng):

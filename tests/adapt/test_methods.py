@@ -12,16 +12,16 @@ from perception.adapt.contrastive import info_nce
 from perception.adapt.cyclegan import movement
 from perception.adapt.dann import reverse_gradient
 from perception.adapt.method import Step
-from perception.adapt.module import EncoderModule
-from perception.adapt.optimizer import orthogonalise
-from perception.adapt.samples import plain_sample
 from perception.adapt.translator import train_translator
-from perception.encoder.augment import to_float
-from perception.encoder.network import Encoder, NetworkConfig
+from perception.data.augment import to_float
+from perception.data.samples import plain_sample
+from perception.encoder.pose import NetworkConfig, PoseEncoder
 from perception.encoder.targets import supervised_losses
 from perception.formats.checkpoints import read_checkpoint
 from perception.formats.dataset import Dataset
-from perception.runtime.maps import Optics
+from perception.runtime.pose.maps import InputSpec
+from perception.training.module import EncoderModule
+from perception.training.optimizer import orthogonalise
 
 
 def test_gradient_reversal_keeps_values_and_flips_gradients():
@@ -71,7 +71,7 @@ def test_info_nce_matches_a_hand_worked_value():
 
 def test_pgd_raises_the_loss_within_its_radius_and_leaves_the_statistics(run):
     module, dataset = EncoderModule(bfloat16=False), Dataset(run / "synthetic")
-    module.encoder = Encoder.rebuild(read_checkpoint(run / "encoder/last.ckpt")).train()
+    module.encoder = PoseEncoder.rebuild(read_checkpoint(run / "encoder/last.ckpt")).train()
     batch = default_collate([plain_sample(dataset[index], dataset.parts) for index in range(8)])
     images, before = to_float(batch["image"]), copy.deepcopy(module.encoder.state_dict())
     attacked = PGD(radius=0.02, share=0.5).perturb(images, Step(module, batch, 1.0, torch.Generator().manual_seed(0)))
@@ -79,7 +79,7 @@ def test_pgd_raises_the_loss_within_its_radius_and_leaves_the_statistics(run):
     assert module.encoder.training
     torch.testing.assert_close(module.encoder.state_dict(), before)
     clean, misled = (
-        sum(supervised_losses(module.encoder.eval(), module(it).cells, batch).values()) for it in (images, attacked)
+        sum(supervised_losses(module.encoder.eval(), module(it).decoder, batch).values()) for it in (images, attacked)
     )
     assert misled > 1.1 * clean
 
@@ -116,7 +116,7 @@ def test_cyclegan_drops_translations_that_move_the_part(run):
 
 
 def test_the_translator_learns_a_tint_and_resumes(dataset, rng, tmp_path):
-    teacher = Encoder(NetworkConfig(pretrained=False, points=16), dataset.parts, Optics(48, 0.9, 9), rng).eval()
+    teacher = PoseEncoder(NetworkConfig(pretrained=False, points=16), dataset.parts, InputSpec(48, 0.9, 9), rng).eval()
     batch = default_collate([plain_sample(dataset[index], dataset.parts) for index in range(4)])
     rendered, asked = batch["image"], []
     batch["image"] = torch.cat([rendered, (rendered * torch.tensor([1, 0.7, 0.3])).byte()])

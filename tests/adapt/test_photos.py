@@ -3,19 +3,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from perception.adapt.patches import Patches, occluder, without_part
-from perception.adapt.photos import Photo, Sighting, list_photos, load_photos, split_photos
-from perception.adapt.samples import SampleMaker
-from perception.adapt.self_training import redraw, survey
-from perception.encoder.augment import AugmentConfig
+from perception.adapt.cut_paste import Patches, occluder, without_part
+from perception.adapt.pseudo_labelling import redraw, survey
+from perception.data.augment import AugmentConfig
+from perception.data.photos import Photo, PseudoLabel, list_photos, load_photos, split_photos
+from perception.data.samples import SampleMaker
 from perception.errors import UserError
 from perception.formats.images import write_image
 from perception.geometry.camera import Camera
 from perception.geometry.poses import random_rotation, rigid, transform
 from perception.geometry.raster import draw_depth
 from perception.metrics.pose import iou
-from perception.runtime import load_locator, read_camera
-from perception.runtime.maps import Optics
+from perception.runtime import load_pose_estimator, read_camera
+from perception.runtime.pose.maps import InputSpec
 
 
 @pytest.fixture
@@ -23,11 +23,11 @@ def sighted(mesh, rng):
     """A black photo with the part in white."""
     camera, pose = Camera(320, 240, 400.0, 400.0, 150.0, 125.0), rigid(random_rotation(rng), np.array([0.1, 0.05, 0.6]))
     rgb = np.dstack([draw_depth(mesh.part, pose, camera) > 0] * 3) * np.uint8(255)
-    return Photo(rgb, camera), Sighting(0, pose, 1.0, np.ones((24, 24), np.float32))
+    return Photo(rgb, camera), PseudoLabel(0, pose, 1.0, np.ones((24, 24), np.float32))
 
 
 def test_redrawn_labels_lie_on_the_part(sighted, mesh):
-    for frame in redraw(*sighted, mesh.part, Optics(96, 0.9, 17)):
+    for frame in redraw(*sighted, mesh.part, InputSpec(96, 0.9, 17)):
         assert iou(frame.instances[0].visible, frame.rgb[..., 0] > 127) > 0.93
 
 
@@ -62,15 +62,15 @@ def test_decoys_are_framed_like_the_part_and_the_most_convincing_come_most(sight
 
 
 def test_a_survey_keeps_the_earlier_decoys_and_never_takes_the_part_for_one(run, rng):
-    locator = load_locator(run / "encoder.onnx")
+    estimator = load_pose_estimator(run / "encoder.onnx")
     photos = load_photos(run / "stand_in/unlabelled", read_camera(run / "stand_in/camera.json"), 4)
-    first = survey(locator, photos, [], rng)
+    first = survey(estimator, photos, [], rng)
     assert sum(len(sighting.decoys) for sighting in first) > 0
-    for before, after in zip(first, survey(locator, photos, first, rng), strict=True):
+    for before, after in zip(first, survey(estimator, photos, first, rng), strict=True):
         assert np.array_equal(after.decoys[: len(before.decoys)], before.decoys)
-        camera, centre = photos[after.photo].camera, transform(after.camera_from_part, locator.part.centre)
+        camera, centre = photos[after.photo].camera, transform(after.camera_from_part, estimator.part.centre)
         gaps = np.linalg.norm(after.decoys[:, :2] - camera.project(centre), axis=1)
-        assert np.all(gaps > 0.6 * camera.fx * locator.part.diameter / centre[2])
+        assert np.all(gaps > 0.6 * camera.fx * estimator.part.diameter / centre[2])
 
 
 @pytest.mark.parametrize("side", [16, 64])

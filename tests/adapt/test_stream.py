@@ -6,26 +6,26 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from perception.adapt.aim import Aim
 from perception.adapt.few_labels import load_labelled
 from perception.adapt.mix import Mix, PhotoConfig
-from perception.adapt.photos import Photo, Sighting
-from perception.adapt.processes import own_frames
-from perception.adapt.stream import Batches, shuffled_order
-from perception.encoder.augment import AugmentConfig
+from perception.adapt.viewpoint_sampling import Aim
+from perception.data.augment import AugmentConfig
+from perception.data.batches import Batches, shuffled_order
+from perception.data.photos import Photo, PseudoLabel
 from perception.errors import UserError
 from perception.formats.dataset import Dataset
 from perception.geometry.poses import rigid, rotation_from_vector
 from perception.metrics.pose import iou
 from perception.render.job import render_dataset
-from perception.runtime.maps import Optics
+from perception.runtime.pose.maps import InputSpec
 from perception.scene.config import ViewRanges
+from perception.training.distributed import own_frames
 
-OPTICS = Optics(48, 0.9, 9)
+OPTICS = InputSpec(48, 0.9, 9)
 
 
 def batches(dataset, photos=(), labelled=(), **changes):
-    mix = Mix(PhotoConfig(occluder_share=0), dataset.mesh, OPTICS, photos, [], list(labelled))
+    mix = Mix(PhotoConfig(occluder_prob=0), dataset.mesh, OPTICS, photos, [], list(labelled))
     return replace(
         Batches(dataset, range(len(dataset)), ViewRanges(48), AugmentConfig(), mix, 24, 0, 0, 0.0, 100, 0), **changes
     )
@@ -39,7 +39,7 @@ def test_an_epoch_shows_every_frame_once_from_a_few_shards_at_a_time():
 
 
 def test_pairs_share_their_labels_and_not_their_look(tiny_config, tmp_path):
-    render_dataset(replace(tiny_config, looks=2), 12, tmp_path, workers=1)
+    render_dataset(replace(tiny_config, appearances=2), 12, tmp_path, workers=1)
     dataset = Dataset(tmp_path)
     assert np.array_equal(dataset[4].depth, dataset[5].depth)
     assert np.abs(dataset[4].rgb.astype(int) - dataset[5].rgb).mean() > 10
@@ -53,8 +53,8 @@ def test_pairs_share_their_labels_and_not_their_look(tiny_config, tmp_path):
 def test_decoys_take_their_share_of_a_batch_and_teach_that_nothing_is_there(dataset):
     frame = next(frame for frame in map(dataset.__getitem__, range(len(dataset))) if frame.instances)
     decoys = np.tile([10.0, 10, 12, 0.5], (20, 1))
-    sighting = Sighting(0, frame.instances[0].camera_from_part, 1.0, np.ones((12, 12), np.float32), decoys)
-    config = PhotoConfig(decoy_share=0.3, self_labelled_share=0)
+    sighting = PseudoLabel(0, frame.instances[0].camera_from_part, 1.0, np.ones((12, 12), np.float32), decoys)
+    config = PhotoConfig(hard_negative_prob=0.3, pseudo_label_prob=0)
     mix = Mix(config, dataset.mesh, OPTICS, [Photo(frame.rgb, frame.camera)], [sighting], [])
     batch = batches(dataset, mix=mix, size=200)(0)
     empty = ~batch["rendered"]
@@ -68,7 +68,7 @@ def test_the_curriculum_starts_with_parts_in_plain_sight(dataset, monkeypatch):
     read, shares = Dataset.__getitem__, []
 
     def spy(self, index):
-        shares.extend(target.visible_share for target in self.poses(index))
+        shares.extend(target.visible_fraction for target in self.poses(index))
         return read(self, index)
 
     monkeypatch.setattr(Dataset, "__getitem__", spy)

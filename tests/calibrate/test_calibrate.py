@@ -7,12 +7,12 @@ import pytest
 from perception.calibrate.search import default_settings, study_name
 from perception.calibrate.space import PARAMETERS, to_parameters, to_settings
 from perception.calibrate.viewpoints import aim_viewpoints
-from perception.formats.configs import load_config, plain, write_yaml
+from perception.formats.configs import load_config, to_stored, write_yaml
 from perception.formats.images import write_image
 from perception.geometry.poses import invert
 from perception.pipeline.config import RunConfig
 from perception.render.config import RenderConfig
-from perception.render.studio import Studio, load_assets
+from perception.render.frame_generator import FrameGenerator, load_assets
 from perception.scene.config import BinRanges, LightRanges, PartRanges, SceneConfig, ViewRanges
 from perception.scene.sampler import Sampler
 
@@ -24,8 +24,8 @@ def test_the_space_round_trips(rng):
 
 def test_viewpoint_ranges_are_recovered_from_poses(tiny_config, rng):
     assets = load_assets(tiny_config)
-    view = ViewRanges(elevation_deg=(30, 50), roll_deg=(0, 15), distance=(5, 7), look_share=1)
-    sampler = Sampler(SceneConfig(view, PartRanges(1, 0, 0, (0, 0), absent_share=0)), assets)
+    view = ViewRanges(elevation_deg=(30, 50), roll_deg=(0, 15), distance=(5, 7), crop_prob=1)
+    sampler = Sampler(SceneConfig(view, PartRanges(1, 0, 0, (0, 0), absent_prob=0)), assets)
     scenes = [sampler.training_view(rng) for _ in range(60)]
     aimed = aim_viewpoints(
         assets, [invert(scene.world_from_camera) @ scene.placed[0].world_from_mesh for scene in scenes]
@@ -45,9 +45,9 @@ def test_calibration_moves_towards_dim_grey_photos_and_resumes(tiny_config, sim2
         replace(scene.materials, saturation=(0, 0.2)),
     )
     hidden = replace(tiny_config, seed=5, scene=replace(scene, lights=lights, materials=materials))
-    for number, frame in enumerate(Studio(hidden, load_assets(hidden)).frames(range(48))):
+    for number, frame in enumerate(FrameGenerator(hidden, load_assets(hidden)).frames(range(48))):
         write_image(tmp_path / f"datasets/real/{number:03d}.png", frame.rgb)
-    write_yaml(tmp_path / "tiny.yaml", plain(tiny_config))
+    write_yaml(tmp_path / "tiny.yaml", to_stored(tiny_config))
     command = ["calibrate", "-c", "tiny.yaml", "--frames", 24, "--json", "found.json"]
     sim2real(*command, "--trials", 2)
     with (tmp_path / "runs/calibration/trials.log").open("a") as journal:
@@ -66,7 +66,7 @@ def test_calibration_moves_towards_dim_grey_photos_and_resumes(tiny_config, sim2
 
 
 def test_an_encoder_aims_the_viewpoints(run, sim2real, tmp_path, monkeypatch):
-    monkeypatch.setattr("perception.calibrate.search._LEAST_POSES", 4)
+    monkeypatch.setattr("perception.calibrate.search._MIN_POSES", 4)
     monkeypatch.setattr("perception.calibrate.search._TRUSTED_CONFIDENCE", 0.15)
     inputs = ["--real", run / "stand_in/unlabelled", "--camera", run / "stand_in/camera.json"]
     small = ["--set=scene.view.size=64", "--trials=1", "--frames=4", "--out", tmp_path]
@@ -78,4 +78,4 @@ def test_an_encoder_aims_the_viewpoints(run, sim2real, tmp_path, monkeypatch):
 
 def test_a_released_search_keeps_its_name():
     assert study_name(default_settings(SceneConfig()), 0) == "13692742b6d29550"
-    assert study_name(default_settings(SceneConfig(bin=BinRanges(share=1))), 0) != "13692742b6d29550"
+    assert study_name(default_settings(SceneConfig(bin=BinRanges(prob=1))), 0) != "13692742b6d29550"

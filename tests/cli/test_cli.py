@@ -49,7 +49,7 @@ def test_a_printed_config_loads_again(sim2real, tmp_path):
 def test_fits_long_help_describes_our_keys(sim2real, capsys):
     with pytest.raises(SystemExit):
         sim2real("fit", "--help-all")
-    assert "--data.photos.surveys" in capsys.readouterr().out
+    assert "--data.photos.pseudo_label_rounds" in capsys.readouterr().out
 
 
 def test_doctor_tries_every_stage(sim2real, capsys):

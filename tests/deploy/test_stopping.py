@@ -15,30 +15,30 @@ from perception.errors import UserError
 from perception.formats.images import list_images
 from perception.formats.joint_logs import read_joint_log, write_joint_log
 from perception.formats.recordings import write_video
-from perception.runtime import CameraFrame, Driver, Limits, Readings
-from perception.runtime.safety import Guard, Joints
+from perception.runtime import CameraFrame, Driver, JointState, Limits
+from perception.runtime.control.safety import Joints, SafetyFilter
 
 
 @pytest.fixture
-def arm(cell, filmed, monkeypatch):
+def arm(workcell, clear_frames, monkeypatch):
     """The class of a driver, as `bench:Arm`. Its servos go half way in each step, and `fault` runs before each read."""
 
     class Arm(Driver):
         simulated, clock, closed, sent = True, 0.0, False, []
-        positions = dict(zip(cell.arm.joint_names, cell.home + 0.2, strict=True))  # noqa: RUF012
+        positions = dict(zip(workcell.arm.joint_names, workcell.home + 0.2, strict=True))  # noqa: RUF012
 
         def fault(self):
             return None
 
         def read(self):
-            return self.fault() or Readings(Arm.positions)
+            return self.fault() or JointState(Arm.positions)
 
         def write(self, targets):
             Arm.sent.append((dict(targets), Arm.positions))
             Arm.positions = {name: (it + targets[name]) / 2 for name, it in Arm.positions.items()}
 
         def frame(self):
-            return CameraFrame(filmed[0], "rgb", self.clock // 0.25 * 0.25)
+            return CameraFrame(clear_frames[0], "rgb", self.clock // 0.25 * 0.25)
 
         def now(self):
             return self.clock
@@ -69,12 +69,12 @@ def test_a_dry_run_sends_nothing_and_logs_no_commands(arm, command, sim2real, tm
     assert len(list_images(tmp_path / "out/photos")) == 2
 
 
-def test_a_run_homes_acts_and_returns_to_where_it_began(arm, command, cell, sim2real, mistake, tmp_path):
+def test_a_run_homes_acts_and_returns_to_where_it_began(arm, command, workcell, sim2real, mistake, tmp_path):
     start = arm.positions
     sim2real(*command, "--move", "--seconds", 1.5, "--limit", "speed=0.5")
     log, (attempt,) = read_joint_log(tmp_path / "out/logs/attempt_001.csv"), outcomes(tmp_path)["attempts"]
     assert dict(zip(log.joints, log.position[0], strict=True)) == pytest.approx(
-        dict(zip(cell.arm.joint_names, cell.home, strict=True)), abs=1e-3
+        dict(zip(workcell.arm.joint_names, workcell.home, strict=True)), abs=1e-3
     )
     assert np.abs(np.diff(log.position, axis=0)).max() == pytest.approx(0.5 / 20, rel=0.02)
     assert arm.positions == pytest.approx(start, abs=1e-3)
@@ -107,7 +107,7 @@ def raising(error):
         (lambda _: os.kill(os.getpid(), signal.SIGINT), SystemExit, "KeyboardInterrupt"),
         (lambda _: os.kill(os.getpid(), signal.SIGTERM), SystemExit, "KeyboardInterrupt"),
         (lambda _: raising(RuntimeError("the cable is out")), RuntimeError, "RuntimeError"),
-        (lambda it: Readings(it.positions, temperatures={"pan": 80}), SystemExit, "pan is at 80 C"),
+        (lambda it: JointState(it.positions, temperatures={"pan": 80}), SystemExit, "pan is at 80 C"),
     ],
     ids=["ctrl-c", "kill", "error", "heat"],
 )
@@ -125,49 +125,49 @@ def test_whatever_ends_a_run_the_last_command_is_to_stay(
     assert reason in outcomes(tmp_path)["stopped"]
 
 
-def test_a_blocked_joint_stops_the_homing(arm, command, cell, mistake):
-    arm.fault = lambda self: Readings(self.positions | {"elbow": cell.home[2] + 0.2})
+def test_a_blocked_joint_stops_the_homing(arm, command, workcell, mistake):
+    arm.fault = lambda self: JointState(self.positions | {"elbow": workcell.home[2] + 0.2})
     assert "elbow ended 0.20 rad from its target" in mistake(*command, "--move")
 
 
-def test_a_camera_that_freezes_ends_the_attempt(arm, command, filmed, sim2real):
-    arm.frame = lambda self: CameraFrame(filmed[0], "rgb", min(self.clock // 0.25 * 0.25, 1.0))
+def test_a_camera_that_freezes_ends_the_attempt(arm, command, clear_frames, sim2real):
+    arm.frame = lambda self: CameraFrame(clear_frames[0], "rgb", min(self.clock // 0.25 * 0.25, 1.0))
     assert "given up: no fresh frame" in sim2real(*command, "--move")
 
 
-def test_a_fault_in_the_cameras_thread_stops_the_arm(arm, command, filmed, mistake):
+def test_a_fault_in_the_cameras_thread_stops_the_arm(arm, command, clear_frames, mistake):
     arm.simulated, arm.now, arm.wait = False, Driver.now, Driver.wait
-    arm.frame = lambda self: CameraFrame(filmed[0][:200] if self.sent else filmed[0], "rgb")
+    arm.frame = lambda self: CameraFrame(clear_frames[0][:200] if self.sent else clear_frames[0], "rgb")
     assert "another shape" in mistake(*command, "--move")
     assert arm.closed
 
 
-def test_a_driver_without_a_camera_gets_the_source(arm, command, filmed, sim2real, mistake, tmp_path):
+def test_a_driver_without_a_camera_gets_the_source(arm, command, clear_frames, sim2real, mistake, tmp_path):
     arm.simulated, arm.now, arm.wait, arm.frame = False, Driver.now, Driver.wait, Driver.frame
-    write_video(tmp_path / "film.mp4", [filmed[0]] * 300, 10)
+    write_video(tmp_path / "film.mp4", [clear_frames[0]] * 300, 10)
     assert "gives no frames" in mistake(*command, "--source", tmp_path / "lost.mp4")
     sim2real(*command, "--source", tmp_path / "film.mp4", "--seconds", 1)
     assert outcomes(tmp_path)["attempts"][0]["tracked_frames"] > 0
 
 
-def test_a_glide_through_the_table_is_refused(arm, cell):
-    joints = Joints(cell.arm.joint_names, cell.arm.limits, cell.arm.units, np.zeros(4, bool))
+def test_a_glide_through_the_table_is_refused(arm, workcell):
+    joints = Joints(workcell.arm.joint_names, workcell.arm.limits, workcell.arm.units, np.zeros(4, bool))
     start, goal = np.array([0, 1.2, 0, 0]), np.array([0, 1.2, 2.4, 1.5])
-    table = cell.arm.chain.pose(np.array([start, goal]))[:, 2, 3].min()
+    table = workcell.arm.chain.pose(np.array([start, goal]))[:, 2, 3].min()
     arm.positions = dict(zip(joints.names, start, strict=True))
-    with Session(arm(), Guard(joints, {}, Limits()), True, cell.arm.chain, table) as session:  # noqa: SIM117
+    with Session(arm(), SafetyFilter(joints, {}, Limits()), True, workcell.arm.chain, table) as session:  # noqa: SIM117
         with pytest.raises(UserError, match="through the table"):
             session.glide(goal)
     assert not arm.sent
 
 
-def test_signals_are_logged_as_the_limits_let_them_through(arm, command, cell, sim2real, tmp_path):
+def test_signals_are_logged_as_the_limits_let_them_through(arm, command, workcell, sim2real, tmp_path):
     time = np.arange(100) / 100
-    names, steps = ["pan", "gripper"], np.outer(time > 0.3, [0.6, 1]) + np.array([cell.home[0], 0])
+    names, steps = ["pan", "gripper"], np.outer(time > 0.3, [0.6, 1]) + np.array([workcell.home[0], 0])
     write_joint_log(tmp_path / "signals/steps.csv", names, time, command=steps)
     assert "does not drive gripper" in sim2real(*command, "--move", "--signals", tmp_path / "signals")
     log = read_joint_log(tmp_path / "out/logs/steps.csv")
-    pan = log.command[:, log.joints.index("pan")] - cell.home[0]
+    pan = log.command[:, log.joints.index("pan")] - workcell.home[0]
     assert log.time == pytest.approx(time[:-1])
     assert pan[[30, 31, 32, -1]] == pytest.approx([0, 0.03, 0.06, 0.6], abs=1e-4)
 

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from perception.adapt.samples import depth_sample
-from perception.encoder.augment import AugmentConfig, recolour
+from perception.data.augment import AugmentConfig, recolour
+from perception.data.samples import depth_sample
 from perception.encoder.depth import DepthNoiseConfig, depth_planes, relief, sense_depth
-from perception.encoder.frames import cut_relief
+from perception.encoder.inference import cut_relief
 from perception.formats.bop import Frame
-from perception.geometry.camera import Camera, cell_centres
-from perception.geometry.views import look_view
-from perception.runtime.maps import network_inputs
+from perception.geometry.camera import Camera, pixel_centres
+from perception.geometry.views import crop_view
+from perception.runtime.pose.maps import network_inputs
 from perception.scene.framing import cut_frame
 
 CLEAN = DepthNoiseConfig(0, 0, 0, 0, 0, 0)
@@ -39,7 +39,7 @@ def test_holes_fall_anywhere_and_dropout_only_on_edges(rng):
 
 
 def test_relief_is_the_same_from_any_distance_and_blank_in_holes():
-    bump = 0.004 * torch.from_numpy(np.hypot(*(cell_centres((48, 48)) - 24).T) < 8).float()
+    bump = 0.004 * torch.from_numpy(np.hypot(*(pixel_centres((48, 48)) - 24).T) < 8).float()
     near, far = (
         relief(
             depth_planes(((distance - bump) * (torch.arange(48) != 5))[None]).permute(0, 3, 1, 2),
@@ -55,10 +55,10 @@ def test_relief_is_the_same_from_any_distance_and_blank_in_holes():
 
 def test_the_graph_sees_depth_as_training_does_in_a_turned_view():
     camera = Camera(400, 300, 300.0, 300.0, 210.0, 140.0, (-0.1, 0, 0, 0, 0))
-    depth = (1 + 0.02 * np.sin(cell_centres((300, 400)) / 9).sum(axis=-1)).astype(np.float32)
+    depth = (1 + 0.02 * np.sin(pixel_centres((300, 400)) / 9).sum(axis=-1)).astype(np.float32)
     frame, view = (
         Frame(np.zeros((300, 400, 3), np.uint8), depth, camera, []),
-        look_view(np.array([0.35, 0.1, 1]), 0.3, 48, 0.9),
+        crop_view(np.array([0.35, 0.1, 1]), 0.3, 48, 0.9),
     )
     inputs = network_inputs(frame.rgb, camera, [view], depth, "depth")
     exported = cut_relief(**{name: torch.from_numpy(value) for name, value in inputs.items()})

@@ -7,14 +7,14 @@ import torch
 import trimesh
 from scipy.spatial import KDTree
 
-from perception.encoder.augment import AugmentConfig, CameraArtefacts, recolour
-from perception.encoder.frames import cut_views
-from perception.encoder.network import Encoder, NetworkConfig
+from perception.data.augment import AugmentConfig, CameraArtefacts, recolour
+from perception.encoder.inference import cut_views
+from perception.encoder.pose import NetworkConfig, PoseEncoder
 from perception.encoder.targets import dense_targets
-from perception.geometry.camera import Camera, cell_centres
+from perception.geometry.camera import Camera, pixel_centres
 from perception.geometry.poses import transform
-from perception.geometry.views import cut_view, look_view, whole_view
-from perception.runtime.maps import Optics, network_inputs
+from perception.geometry.views import crop_view, cut_view, whole_view
+from perception.runtime.pose.maps import InputSpec, network_inputs
 
 
 def cut_in_torch(frame, camera, views):
@@ -25,7 +25,7 @@ def cut_in_torch(frame, camera, views):
 def test_the_graph_cuts_views_as_opencv_does_through_a_distorting_lens(rng):
     frame = cv2.resize(rng.integers(256, size=(20, 30, 3), dtype=np.uint8), (150, 100))
     camera = Camera(150, 100, 120.0, 125.0, 80.0, 45.0, (-0.2, 0.05, 0.01, -0.02, 0.01))
-    views = [look_view(np.array([x, 0.1, 1]), 0.4, 32, 0.9, roll=x) for x in (-0.3, 0.2)]
+    views = [crop_view(np.array([x, 0.1, 1]), 0.4, 32, 0.9, roll=x) for x in (-0.3, 0.2)]
     for image, view in zip(cut_in_torch(frame, camera, views), views, strict=True):
         assert np.abs(image - cut_view(frame, camera, view)).max() < 2
 
@@ -39,7 +39,7 @@ def test_a_halved_frame_is_the_mean_of_each_four_pixels(rng):
 def test_targets_follow_a_turned_zoomed_and_shifted_image(dataset):
     part, warp = dataset.mesh.part, cv2.getRotationMatrix2D((20, 26), 25, 1.2)
     surface = KDTree(trimesh.sample.sample_surface(trimesh.Trimesh(part.vertices, part.faces), 50_000, seed=0)[0])
-    cells, gaps = cell_centres((12, 12), 4), []
+    cells, gaps = pixel_centres((12, 12), 4), []
     for frame in (frame for frame in dataset if frame.instances):
         visible = cv2.warpAffine(frame.instances[0].visible.astype(np.float32), warp, (48, 48))
         targets = dense_targets(frame, [part], warp, visible)
@@ -55,7 +55,7 @@ def test_targets_follow_a_turned_zoomed_and_shifted_image(dataset):
 
 
 def test_decoding_averages_near_the_winner_and_ignores_a_far_rival(mesh, rng):
-    encoder = Encoder(NetworkConfig(pretrained=False, points=128), [mesh.part], Optics(48, 0.9, 12), rng)
+    encoder = PoseEncoder(NetworkConfig(pretrained=False, points=128), [mesh.part], InputSpec(48, 0.9, 12), rng)
     ranked = (encoder.points - encoder.points[0]).norm(dim=1).argsort()
     chances = torch.full((128,), 1e-12)
     chances[ranked[[0, 1, -1]]] = torch.tensor([0.45, 0.15, 0.4])
@@ -66,7 +66,7 @@ def test_decoding_averages_near_the_winner_and_ignores_a_far_rival(mesh, rng):
 
 
 def test_decoding_perfect_answers_does_not_shrink_the_part(mesh, rng):
-    encoder = Encoder(NetworkConfig(pretrained=False), [mesh.part], Optics(48, 0.9, 12), rng)
+    encoder = PoseEncoder(NetworkConfig(pretrained=False), [mesh.part], InputSpec(48, 0.9, 12), rng)
     truth = torch.tensor((mesh.part.random_points(3000, rng) - mesh.part.centre) / mesh.part.diameter).float()
     encoder.surface_head = torch.nn.Identity()
     decoded, _ = encoder.surface(encoder.soft_classes(truth).log())
@@ -81,8 +81,8 @@ def test_decoding_perfect_answers_does_not_shrink_the_part(mesh, rng):
 def test_camera_artefacts_do_not_move_the_image(rng):
     dot = np.zeros((33, 33, 3), np.uint8)
     dot[14:19, 14:19] = 255
-    images = CameraArtefacts(replace(AugmentConfig(), blur_share=1, jpeg_share=0))([dot] * 60, rng)[..., 0]
-    middles = (images[..., None] * cell_centres((33, 33))).sum(axis=(1, 2)) / images.sum(axis=(1, 2))[:, None]
+    images = CameraArtefacts(replace(AugmentConfig(), blur_prob=1, jpeg_prob=0))([dot] * 60, rng)[..., 0]
+    middles = (images[..., None] * pixel_centres((33, 33))).sum(axis=(1, 2)) / images.sum(axis=(1, 2))[:, None]
     assert np.abs(middles - 16).max() < 0.1
     assert (images != dot[..., 0]).any(axis=(1, 2)).mean() > 0.8
 

@@ -42,17 +42,17 @@ def test_a_sweep_finds_that_a_nominal_policy_breaks_on_a_wrong_calibration(run):
     assert parameters["joint_resolution"]["breaks_above"] is None
 
 
-def test_replay_reaches_for_the_part_in_each_photo(run, cell, sim2real, mistake, tmp_path):
+def test_replay_reaches_for_the_part_in_each_photo(run, workcell, sim2real, mistake, tmp_path):
     """The photos are the stand-in's, and two more labels stand on its table."""
     scene = shutil.copytree(run / "stand_in/test/000000", tmp_path / "test/000000")
     shutil.copytree(run / "synthetic/models", tmp_path / "models")
     assert "2 other labelled objects" in mistake("evaluate", run / "policy.onnx", scene)
     shutil.copy(tmp_path / "models/obj_000001.ply", tmp_path / "models/obj_000002.ply")
-    assert read_camera(run / "stand_in/camera.json") == cell.camera
+    assert read_camera(run / "stand_in/camera.json") == workcell.camera
     labels, rng = json.loads((scene / "scene_gt.json").read_text()), np.random.default_rng(0)
     for listed in labels.values():
         for place in ([0.2, -0.2], [0.5, 0.2], [0.2, 0.2]):
-            pose = invert(cell.mount_from_camera) @ cell.place_part(rng, np.array(place))
+            pose = invert(workcell.mount_from_camera) @ workcell.place_part(rng, np.array(place))
             listed.append(
                 {"obj_id": 2, "cam_R_m2c": pose[:3, :3].ravel().tolist(), "cam_t_m2c": list(pose[:3, 3] * 1000)}
             )

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from perception.errors import UserError
-from perception.evaluate.features import open_locator
+from perception.evaluate.features import open_pose_estimator
 from perception.export.graph import write_graph
 from perception.formats.bop import read_scene_images
 from perception.formats.files import sha256
@@ -15,9 +15,9 @@ from perception.runtime import Controller
 
 
 def test_onnx_and_checkpoint_give_the_same_poses_from_raw_frames(run):
-    exported, trained = open_locator(run / "encoder.onnx"), open_locator(run / "encoder/last.ckpt")
+    exported, trained = open_pose_estimator(run / "encoder.onnx"), open_pose_estimator(run / "encoder/last.ckpt")
     pairs = [
-        [locator.locate(*image.read()) for locator in (exported, trained)]
+        [estimator.estimate_pose(*image.read()) for estimator in (exported, trained)]
         for image in read_scene_images(run / "stand_in/test/000000")[:4]
     ]
     gaps = [np.abs(a.camera_from_part - b.camera_from_part).max() for a, b in pairs if a or b]
@@ -52,7 +52,9 @@ def test_the_export_command_writes_where_it_is_told(run, sim2real, mistake, tmp_
     assert "not a checkpoint" in mistake("export", tmp_path / "p.onnx")
 
 
-def test_an_8_bit_encoder_is_smaller_says_what_it_costs_and_suits_the_policy(run, cell, sim2real, mistake, tmp_path):
+def test_an_8_bit_encoder_is_smaller_says_what_it_costs_and_suits_the_policy(
+    run, workcell, sim2real, mistake, tmp_path
+):
     small, photos = tmp_path / "small.onnx", ["--int8", "--real", run / "stand_in/unlabelled"]
     scored = "--scene", run / "stand_in/test", "--json", tmp_path / "j"
     assert "poses differ by" in sim2real("export", run / "encoder.onnx", *photos, "--out", small, *scored)
@@ -60,5 +62,5 @@ def test_an_8_bit_encoder_is_smaller_says_what_it_costs_and_suits_the_policy(run
     assert small.stat().st_size < 0.4 * (run / "encoder.onnx").stat().st_size
     assert 0 < cost["median_shift_m"] < 0.01
     assert cost["int8"]["mspd_recall"] > cost["float"]["mspd_recall"] - 15
-    assert Controller(small, run / "policy.onnx", cell.camera, cell.mount_from_camera).joint_names
+    assert Controller(small, run / "policy.onnx", workcell.camera, workcell.mount_from_camera).joint_names
     assert "already 8-bit" in mistake("export", small, *photos)

@@ -9,7 +9,7 @@ from perception.errors import UserError
 from perception.formats.bop import read_targets
 from perception.formats.cameras import read_camera, write_camera
 from perception.formats.checkpoints import read_checkpoint, write_checkpoint
-from perception.formats.configs import build, load_config, plain
+from perception.formats.configs import build, load_config, to_stored
 from perception.formats.files import atomic, locked
 from perception.formats.images import list_images, read_image, read_images, write_image
 from perception.formats.shards import decode_mask, encode_mask
@@ -76,12 +76,12 @@ def test_a_bad_camera_is_refused(change, message, tmp_path):
 
 
 def test_flags_beat_overrides_which_beat_the_file(tmp_path):
-    (tmp_path / "c.yaml").write_text("seed: 1\nshard_size: 5\nscene: {view: {size: 64, look_share: 0.1}}")
+    (tmp_path / "c.yaml").write_text("seed: 1\nshard_size: 5\nscene: {view: {size: 64, crop_prob: 0.1}}")
     config = load_config(
         RenderConfig, tmp_path / "c.yaml", ["seed=2", "scene.view.size=32"], {"seed": 3, "units": None}
     )
-    assert (config.seed, config.shard_size, config.scene.view.size, config.scene.view.look_share) == (3, 5, 32, 0.1)
-    assert build(RenderConfig, plain(config), "") == config
+    assert (config.seed, config.shard_size, config.scene.view.size, config.scene.view.crop_prob) == (3, 5, 32, 0.1)
+    assert build(RenderConfig, to_stored(config), "") == config
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_flags_beat_overrides_which_beat_the_file(tmp_path):
         ("scene: {lihgts: {}}", "Did you mean scene.lights"),
         ("scene: {view: {distance: [9, 2]}}", r"scene.view.distance is \[9.0, 2.0\]. Put the lower"),
         ("scene: {view: {size: big}}", "scene.view.size is 'big'"),
-        ("scene: {part: {absent_share: .nan}}", "between 0 and 1"),
+        ("scene: {part: {absent_prob: .nan}}", "between 0 and 1"),
         ("scene: 3", "scene must hold"),
         ("format_version: 99", "Upgrade"),
         ("format_version: '1'", "format_version is '1'. It must be a whole number"),

@@ -12,7 +12,7 @@ from pxr import Sdf, Usd, UsdGeom, UsdShade, UsdUtils
 from perception.errors import UserError
 from perception.formats.meshes import read_mesh
 from perception.render.config import RenderConfig
-from perception.render.studio import load_assets
+from perception.render.frame_generator import load_assets
 from perception.scene.assets import describe
 from perception.scene.config import PartRanges
 from perception.scene.layout import lying_pose

@@ -12,7 +12,7 @@ from PIL import Image
 from rosbags import rosbag1, rosbag2
 from rosbags.typesys import Stores, get_typestore
 
-from perception.adapt.photos import find_camera, load_photos
+from perception.data.photos import find_camera, load_photos
 from perception.errors import UserError
 from perception.formats.cameras import read_camera, write_camera
 from perception.formats.images import read_image, write_image

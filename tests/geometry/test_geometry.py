@@ -3,12 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from perception.geometry.camera import Camera, cell_centres
+from perception.geometry.camera import Camera, pixel_centres
 from perception.geometry.part import Part
 from perception.geometry.pnp import solve_pose
 from perception.geometry.poses import invert, orbit, random_rotation, rigid, rotation_between, transform
 from perception.geometry.raster import draw_depth
-from perception.geometry.views import look_view, whole_view
+from perception.geometry.views import crop_view, whole_view
 
 CAMERA = Camera(640, 480, 500.0, 510.0, 330.0, 230.0)
 
@@ -25,7 +25,7 @@ def test_rays_undo_projection(distortion, rng):
 
 
 def test_halving_a_camera_maps_each_block_of_four_to_one_pixel():
-    assert CAMERA.scaled(0.5).rays(cell_centres((3, 2))) == pytest.approx(CAMERA.rays(cell_centres((3, 2), 2)))
+    assert CAMERA.scaled(0.5).rays(pixel_centres((3, 2))) == pytest.approx(CAMERA.rays(pixel_centres((3, 2), 2)))
 
 
 def test_rotation_between_holds_for_random_equal_and_opposite_directions(rng):
@@ -45,7 +45,7 @@ def test_an_orbiting_camera_faces_its_target_with_up_at_the_top():
 
 def test_a_close_view_centres_the_part_at_the_asked_size():
     centre = np.array([0.3, -0.2, 0.9])
-    view = look_view(centre, 0.1, 96, 0.5, roll=0.3)
+    view = crop_view(centre, 0.1, 96, 0.5, roll=0.3)
     assert view.project(centre) == pytest.approx([47.5, 47.5])
     assert view.project(centre + view.camera_from_view[:, 0] * 0.05) == pytest.approx([71.5, 47.5])
 

@@ -11,7 +11,7 @@ from perception.geometry.part import Part
 from perception.geometry.poses import invert, orbit, random_rotation, rigid, rotation_from_vector, transform
 from perception.geometry.raster import draw_depth
 from perception.geometry.support import rest_on, unit_plane
-from perception.geometry.symmetry import canonical_twin, match_twins, pose_gap
+from perception.geometry.symmetry import canonical_pose, pose_gap, resolve_symmetric_points
 from perception.scene.symmetries import declare_symmetries
 
 CAMERA = Camera(320, 240, 400.0, 400.0, 150.0, 125.0)
@@ -27,10 +27,10 @@ def test_all_twins_get_one_label_and_match_back(symmetry, mesh, rng):
     points = part.random_points(50, rng)
     for _ in range(10):
         pose, turn = somewhere(rng), rng.choice(part.symmetries[1:])
-        assert canonical_twin(part, pose @ turn, np.eye(3)) == pytest.approx(canonical_twin(part, pose, np.eye(3)))
+        assert canonical_pose(part, pose @ turn, np.eye(3)) == pytest.approx(canonical_pose(part, pose, np.eye(3)))
         assert pose_gap(part, points, pose, pose @ turn) < 1e-9
         pixels = CAMERA.project(transform(pose, points))
-        assert match_twins(part, transform(turn, points), pixels, pose, CAMERA) == pytest.approx(points)
+        assert resolve_symmetric_points(part, transform(turn, points), pixels, pose, CAMERA) == pytest.approx(points)
 
 
 def test_a_table_corrects_distance_and_tilt_but_not_a_lifted_part(mesh, rng):

@@ -47,4 +47,4 @@ def test_one_estimate_serves_one_target():
 
 def test_only_this_parts_visible_labels_count():
     labels = [Target(1, TRUTH, 0.1, None), Target(1, TRUTH, 0.09, None), Target(2, TRUTH, 1.0, None)]
-    assert [label.visible_share for label in countable(labels, PART)] == [0.1]
+    assert [label.visible_fraction for label in countable(labels, PART)] == [0.1]

@@ -15,7 +15,7 @@ import onnx
 import pytest
 
 from perception.errors import UserError
-from perception.formats.checkpoints import mend, read_checkpoint, stamp, write_checkpoint
+from perception.formats.checkpoints import read_checkpoint, restore_from_spare, stamp, write_checkpoint
 from perception.formats.files import atomic, locked, write_bytes
 from perception.formats.recordings import write_video
 
@@ -23,8 +23,8 @@ TINY = [
     "demo",
     "--set=counts={frames: 64, steps: 12, photos: 2, policy_iterations: 12, episodes: 2}",
     "--set=render={shard_size: 16, scene: {view: {size: 48}, materials: {texture_count: 4}}}",
-    "--set=fit.data={batch_size: 4, photos: {surveys: [0.3]}}",
-    "--set=policy={sight_frames: 2, ppo: {arms: 8}, task: {seconds: 0.5}}",
+    "--set=fit.data={batch_size: 4, photos: {pseudo_label_rounds: [0.3]}}",
+    "--set=policy={perception_noise_frames: 2, ppo: {arms: 8}, task: {seconds: 0.5}}",
 ]
 
 
@@ -116,10 +116,10 @@ def test_a_flipped_bit_in_a_checkpoint_is_never_loaded(tmp_path):
     with pytest.raises(UserError, match="damaged"):
         read_checkpoint(path)
     with pytest.raises(UserError, match="no spare"):
-        mend(path)
+        restore_from_spare(path)
     write_checkpoint(path, content, spare=True)
     path.unlink()
-    mend(path)
+    restore_from_spare(path)
     assert not list(tmp_path.iterdir())
 
 

@@ -35,7 +35,7 @@ def test_a_stopped_run_redoes_only_what_is_missing(run, demo_arguments, sim2real
 
 def test_a_run_on_the_users_files_probes_and_saves_its_counts(run, mesh, sim2real, tmp_path):
     inputs = ["--mesh", write_models(tmp_path, mesh), "--object-id", 4, "--camera", run / "stand_in/camera.json"]
-    small = ["--set=render.scene.view.size=48", "--set=fit.data={batch_size: 4, photos: {surveys: []}}"]
+    small = ["--set=render.scene.view.size=48", "--set=fit.data={batch_size: 4, photos: {pseudo_label_rounds: []}}"]
     out = tmp_path / "run"
     sim2real(
         "run", *inputs, "--real", run / "stand_in/unlabelled", "--task", "none", "--minutes", 0.1, "--out", out, *small
@@ -47,13 +47,13 @@ def test_a_run_on_the_users_files_probes_and_saves_its_counts(run, mesh, sim2rea
 
 
 @pytest.mark.parametrize("slowness", [1, 3])
-def test_a_plan_fills_its_minutes_on_fast_and_slow_machines(slowness, cell):
+def test_a_plan_fills_its_minutes_on_fast_and_slow_machines(slowness, workcell):
     speeds = Speeds(pixel=1e-6 * slowness, step=0.15 * slowness, image=0.006 * slowness)
-    budget = Budget(RunFolder(Path(), RunConfig()), speeds, cell, photos=100)
+    budget = Budget(RunFolder(Path(), RunConfig()), speeds, workcell, photos=100)
     counts = budget.plan(2400)
     assert 0.7 * 2400 < counts.steps * speeds.step + budget.after_training(counts) < 0.95 * 2400
     assert counts.episodes == 100
-    fixed = Budget(RunFolder(Path(), replace(RunConfig(), counts=Counts(frames=300))), speeds, cell, 100).plan(2400)
+    fixed = Budget(RunFolder(Path(), replace(RunConfig(), counts=Counts(frames=300))), speeds, workcell, 100).plan(2400)
     assert fixed.frames == 300
     assert fixed.steps > counts.steps
 

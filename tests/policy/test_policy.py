@@ -20,15 +20,15 @@ from perception.formats.configs import read_yaml, write_yaml
 from perception.formats.files import sha256
 from perception.policy.actor import Interface, Policy
 from perception.policy.config import make_policy_config
-from perception.policy.schooling import Schooling
+from perception.policy.distributed import DistributedContext
+from perception.policy.runner import Runner
 from perception.policy.setup import make_environment
-from perception.policy.team import Team
-from perception.robot.dynamics import PARAMETERS
-from perception.robot.sight import SightNoise
+from perception.robot.envs.perception_noise import PerceptionNoiseModel
+from perception.robot.sim.dynamics import PARAMETERS
 from perception.robot.tasks.lift import Lift
 from perception.robot.tasks.reach import Reach
 
-SMALL = ["--set=ppo.arms=16", "--set=sight_frames=3", "--set=iterations=2"]
+SMALL = ["--set=ppo.arms=16", "--set=perception_noise_frames=3", "--set=iterations=2"]
 
 
 @pytest.fixture
@@ -40,27 +40,27 @@ def train(run, sim2real, tmp_path):
     return call
 
 
-def test_the_graphs_kinematics_equal_the_chains(lift_cell, rng):
-    joints = rng.uniform(*lift_cell.arm.limits.T, (10, 6))
-    poses = Interface(lift_cell, Lift(), "none").tool_pose(torch.tensor(joints).float())
-    assert poses.numpy() == pytest.approx(lift_cell.arm.chain.pose(joints), abs=1e-5)
+def test_the_graphs_kinematics_equal_the_chains(lift_workcell, rng):
+    joints = rng.uniform(*lift_workcell.arm.limits.T, (10, 6))
+    poses = Interface(lift_workcell, Lift(), "none").tool_pose(torch.tensor(joints).float())
+    assert poses.numpy() == pytest.approx(lift_workcell.arm.chain.pose(joints), abs=1e-5)
 
 
-def test_targets_are_bounded_in_step_and_range(cell):
-    interface = Interface(cell, Reach(max_joint_speed=2, control_hz=20), "none")
+def test_targets_are_bounded_in_step_and_range(workcell):
+    interface = Interface(workcell, Reach(max_joint_speed=2, control_hz=20), "none")
     inputs = {"confidence": torch.ones(1), "joint_positions": torch.tensor([[0.0, 0, 1, 1.88]])}
     targets, _ = interface.respond(torch.tensor([[9.0, -9, 0.5, 1]]), inputs, torch.zeros(1, 0))
     assert targets[0].tolist() == pytest.approx([0.1, -0.1, 1.05, 1.9])
 
 
 @pytest.mark.parametrize("memory", ["history", "recurrent"])
-def test_the_exported_module_acts_as_the_trained_actor_across_episodes(memory, cell, rng):
+def test_the_exported_module_acts_as_the_trained_actor_across_episodes(memory, workcell, rng):
     values = {"memory": memory, "iterations": 1, "ppo": {"arms": 8}, "task": {"seconds": 0.5}, "physics": "batch"}
     config = make_policy_config(values, "test")
-    env = make_environment(config, cell, SightNoise(), 8, rng)
-    schooling = Schooling(config, env, Team())
+    env = make_environment(config, workcell, PerceptionNoiseModel(), 8, rng)
+    schooling = Runner(config, env, DistributedContext())
     list(schooling.run())
-    actor, interface = schooling.pupil.actor, Interface(cell, config.task, memory)
+    actor, interface = schooling.pupil.actor, Interface(workcell, config.task, memory)
     policy = Policy(interface, config.ppo.hidden, actor.state_dict())
     env.restart(staggered=False)
     actor.reset()
@@ -77,11 +77,13 @@ def test_the_exported_module_acts_as_the_trained_actor_across_episodes(memory, c
             state[over] = 0
 
 
-def test_imitation_teaches_a_lift(lift_cell, rng):
+def test_imitation_teaches_a_lift(lift_workcell, rng):
     values = {"task": {"name": "lift"}, "iterations": 1, "distil": {"iterations": 110}, "ppo": {"arms": 64}}
     config = make_policy_config(values | {"randomization": {"mode": "none"}, "physics": "batch"}, "test")
     torch.manual_seed(0)
-    schooling = Schooling(config, make_environment(config, lift_cell, SightNoise(), 64, rng), Team())
+    schooling = Runner(
+        config, make_environment(config, lift_workcell, PerceptionNoiseModel(), 64, rng), DistributedContext()
+    )
     list(schooling.run())
     assert np.mean(schooling.success["imitation"][-15:]) > 30
 
@@ -99,7 +101,7 @@ def test_ppo_learns_and_resumes(run, train, mistake, tmp_path):
 
 def test_a_policy_goes_on_under_new_dynamics_and_its_bounds_resume(run, train, mistake, tmp_path):
     new = [f"--set=start_from={run / 'policy/policy.ckpt'}", "--set=cell.actuators.all.damping=1.2"]
-    new += ["--set=randomization={mode: adaptive, trials: 1, widen_at: 0.6}", "--set=sight_frames=4"]
+    new += ["--set=randomization={mode: adaptive, trials: 1, widen_at: 0.6}", "--set=perception_noise_frames=4"]
     first = read_checkpoint(train(*new, "--set=iterations=7"))
     assert np.mean(first["success"][-3:]) > 20
     second = read_checkpoint(train(*new, "--set=iterations=8"))
@@ -127,7 +129,10 @@ def test_a_recurrent_student_of_a_privileged_teacher_exports_its_state(train, si
     policy = StoredPolicy(tmp_path / "policy/policy.onnx")
     assert [it.name for it in policy.session.get_inputs()][-2:] == ["imu", "state"]
     assert Trials(policy, 16, np.random.default_rng(0)).score(policy.ranges)["median_distance_m"] < 0.1
-    controller, joints = policy.controller(None), dict(zip(policy.cell.arm.joint_names, policy.cell.home, strict=True))
+    controller, joints = (
+        policy.controller(None),
+        dict(zip(policy.workcell.arm.joint_names, policy.workcell.home, strict=True)),
+    )
     with pytest.raises(UserError, match="reads an IMU"):
         controller.act(joints)
     assert controller.act(joints, [0.0] * 6) == pytest.approx(joints)
@@ -183,7 +188,7 @@ def test_two_processes_train_one_policy_on_loopback(run, listening, tmp_path):
 def test_files_without_a_cell_resume_export_and_score(run, true_rig, train, sim2real, tmp_path):
     """As the first release wrote them."""
     stored = read_checkpoint(run / "policy/policy.ckpt")
-    keys = ("encoder", "dataset", "camera", "out", "seed", "iterations", "sight_frames", "task", "ppo")
+    keys = ("encoder", "dataset", "camera", "out", "seed", "iterations", "perception_noise_frames", "task", "ppo")
     config = {key: read_yaml(run / "policy/policy.yaml")[key] for key in keys}
     del config["task"]["name"]
     write_yaml(tmp_path / "old.yaml", config | {"out": str(tmp_path / "policy")})

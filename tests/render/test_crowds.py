@@ -12,7 +12,7 @@ from perception.formats.bop import find_scene, read_scene_images
 from perception.formats.cameras import write_camera
 from perception.formats.dataset import Dataset
 from perception.formats.meshes import write_models
-from perception.geometry.camera import Camera, cell_centres
+from perception.geometry.camera import Camera, pixel_centres
 from perception.geometry.poses import invert, transform
 from perception.geometry.raster import draw_depth
 from perception.metrics.pose import iou
@@ -27,7 +27,7 @@ def render(mesh, sim2real, tmp_path):
     write_camera(tmp_path / "camera.json", LENS)
     scene = "scene={view: {size: 64, distance: [2, 3], elevation_deg: [50, 80]}, materials: {texture_count: 2}}"
     command = ["render", "--mesh", write_models(tmp_path / "models", mesh), tmp_path / "ball.stl", "--set", scene]
-    command += ["--set=scene={part: {instances: [3, 5], absent_share: 0}, bin: {share: 0.5}}", "--symmetry=none"]
+    command += ["--set=scene={part: {instances: [3, 5], absent_prob: 0}, bin: {share: 0.5}}", "--symmetry=none"]
 
     def call(out, *more):
         sim2real(*command, "--workers", 1, "--out", tmp_path / out, *more)
@@ -59,7 +59,7 @@ def test_whole_frames_are_seen_through_the_lens(render, sim2real, tmp_path):
 
     def errors(camera):
         for frame in dataset:
-            points = camera.rays(cell_centres(frame.depth.shape)) * frame.depth[..., None]
+            points = camera.rays(pixel_centres(frame.depth.shape)) * frame.depth[..., None]
             for ball in (instance for instance in frame.instances if instance.object_id == 2):
                 yield from np.abs(
                     np.linalg.norm(transform(invert(ball.camera_from_part), points[ball.visible]), axis=1) - 0.03
@@ -67,18 +67,18 @@ def test_whole_frames_are_seen_through_the_lens(render, sim2real, tmp_path):
 
     assert dataset[0].camera == LENS
     assert max(errors(LENS)) < 0.001 < 0.005 < max(errors(replace(LENS, distortion=(0,) * 5)))
-    pixels = cell_centres((LENS.height, LENS.width))
+    pixels = pixel_centres((LENS.height, LENS.width))
     assert np.abs(LENS.project(LENS.rays(pixels)) - pixels).max() < 0.01
     sim2real("convert", dataset.folder, "--to", "bop", "--out", tmp_path / "bop")
     assert read_scene_images(find_scene(tmp_path / "bop/train"))[0].read()[1] == LENS
 
 
 def test_the_robot_hides_parts_and_has_no_label(render):
-    plain, busy = (
+    to_stored, busy = (
         render("plain", "--n", 12),
         render("busy", "--n", 12, "--robot", ARM, "--set=scene.robot={share: 1, offset: [0, 0.3]}"),
     )
-    pairs = list(zip(plain, busy, strict=True))
+    pairs = list(zip(to_stored, busy, strict=True))
     assert all(len(one.instances) == len(other.instances) for one, other in pairs)
     assert all((other.depth <= one.depth + 1e-3)[one.depth > 0].all() for one, other in pairs)
     assert sum((other.depth < one.depth - 1e-3).any() for one, other in pairs) >= 6

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from perception.errors import UserError
-from perception.formats.configs import plain, write_yaml
+from perception.formats.configs import to_stored, write_yaml
 from perception.formats.dataset import Dataset, is_dataset, read_manifest
 from perception.formats.images import read_image, write_image
 from perception.render.job import render_dataset
@@ -39,7 +39,7 @@ def test_shards_are_bop_webdataset_in_millimetres(dataset):
 
 def test_a_killed_job_resumes_to_the_same_bytes_as_one_worker_gives(tiny_config, tmp_path):
     render_dataset(tiny_config, 400, tmp_path / "whole", workers=1)
-    write_yaml(tmp_path / "c.yaml", plain(tiny_config))
+    write_yaml(tmp_path / "c.yaml", to_stored(tiny_config))
     out, script = tmp_path / "killed", Path(__file__).parents[2] / "generators/render.py"
     command = [sys.executable, script, "--n", "400", "--workers", "2", "-c", tmp_path / "c.yaml", "--out", out]
     with subprocess.Popen(command) as job:
@@ -74,7 +74,7 @@ def test_other_settings_and_other_files_are_left_alone(dataset, tiny_config, tmp
 
 
 def test_the_preview_shows_labels_beside_photos(sim2real, tiny_config, tmp_path):
-    write_yaml(tmp_path / "c.yaml", plain(tiny_config))
+    write_yaml(tmp_path / "c.yaml", to_stored(tiny_config))
     write_image(tmp_path / "real/a.png", np.full((30, 40, 3), (9, 8, 250), np.uint8))
     sim2real("preview", "--n", 6, "-c", tmp_path / "c.yaml", "--real", tmp_path / "real", "--out", tmp_path / "p.png")
     renders, photos = np.hsplit(read_image(tmp_path / "p.png"), [6 * 194])
@@ -89,7 +89,7 @@ def test_a_key_that_a_released_dataset_lacks_counts_as_its_default(dataset, tiny
     (copy / "manifest.json").write_text(json.dumps(manifest))
     render_dataset(tiny_config, 40, copy)
     with pytest.raises(UserError, match=r"bin\.share was 0"):
-        render_dataset(replace(tiny_config, scene=replace(tiny_config.scene, bin=BinRanges(share=1))), 40, copy)
+        render_dataset(replace(tiny_config, scene=replace(tiny_config.scene, bin=BinRanges(prob=1))), 40, copy)
 
 
 def test_a_url_takes_the_same_bytes_and_resumes(dataset, tiny_config, mistake, tmp_path, capsys):
@@ -107,7 +107,7 @@ def test_a_url_takes_the_same_bytes_and_resumes(dataset, tiny_config, mistake, t
 
 def test_ray_gives_the_same_bytes_on_loopback_though_a_worker_is_killed(tiny_config, listening, tmp_path):
     render_dataset(tiny_config, 400, tmp_path / "whole", workers=1)
-    write_yaml(tmp_path / "c.yaml", plain(tiny_config))
+    write_yaml(tmp_path / "c.yaml", to_stored(tiny_config))
     out = tmp_path / "ray"
     command = [sys.executable, "-m", "perception", "render", "--n=400", "--ray=local", "-c", tmp_path / "c.yaml"]
     with subprocess.Popen([*command, "--out", out], stderr=subprocess.PIPE, text=True) as job:

@@ -8,7 +8,7 @@ import pytest
 
 from perception.formats.dataset import Dataset
 from perception.formats.meshes import write_models
-from perception.geometry.camera import Camera, cell_centres
+from perception.geometry.camera import Camera, pixel_centres
 from perception.geometry.part import Mesh, Part
 from perception.geometry.poses import orbit, rigid
 from perception.geometry.raster import draw_depth
@@ -68,7 +68,7 @@ def test_colours_and_textures_are_the_right_way_round(textured):
     """A square facing the camera, whose red rises to the right and whose green rises downwards."""
     uv = np.array([[0, 0], [1, 0], [1, 1], [0, 1.0]])
     square = Part(np.column_stack([uv - 0.5, np.zeros(4)]), np.array([[0, 2, 1], [0, 3, 2]]), 2**0.5)
-    ramp = np.dstack([(cell_centres((64, 64)) + 0.5) / 64 * 200, np.full((64, 64), 30)]).astype(np.uint8)
+    ramp = np.dstack([(pixel_centres((64, 64)) + 0.5) / 64 * 200, np.full((64, 64), 30)]).astype(np.uint8)
     colours = np.column_stack([uv * 200, np.full(4, 30)]).astype(np.uint8)
     mesh = Mesh(square, colours, ramp, uv) if textured else Mesh(square, colours)
     pose = rigid(translation=np.array([0, 0, 1.0]))

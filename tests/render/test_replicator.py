@@ -11,17 +11,17 @@ import numpy as np
 import pytest
 
 from perception.errors import UserError
-from perception.formats.configs import plain, write_yaml
+from perception.formats.configs import to_stored, write_yaml
 from perception.formats.dataset import Dataset
 from perception.geometry.camera import Camera
 from perception.geometry.poses import orbit, rigid
 from perception.geometry.raster import draw_depth
 from perception.metrics.pose import iou
 from perception.render.backends import choose_backend
+from perception.render.frame_generator import load_assets
 from perception.render.replicator import frames, process, renderer
 from perception.render.replicator.discovery import find_isaac, rtx_cards
 from perception.render.replicator.renderer import ReplicatorRenderer
-from perception.render.studio import load_assets
 from perception.scene.description import Material, Placed, Scene, Shape
 
 
@@ -73,7 +73,7 @@ def has_ended(start_event):
 def test_two_cards_write_the_dataset_that_warp_does(stand_in, sim2real, tiny_config, dataset, tmp_path):
     """Worker processes draw at the full size."""
     stand_in.cards("NVIDIA RTX A6000", "NVIDIA H100 80GB HBM3", "NVIDIA L40S")
-    write_yaml(tmp_path / "c.yaml", plain(replace(tiny_config, shard_size=3)))
+    write_yaml(tmp_path / "c.yaml", to_stored(replace(tiny_config, shard_size=3)))
     command = ["render", "--n", 6, "-c", tmp_path / "c.yaml", "--isaac-python", stand_in.python, "--workers", 5]
     assert "Picked --backend replicator" in sim2real(*command, "--out", tmp_path / "rtx")
     assert sorted(event.split()[1] for event in stand_in.events("start")) == ["gpu=0", "gpu=2"]
@@ -186,7 +186,7 @@ def test_a_worker_rests_when_idle_and_is_replaced_when_old(open_renderer, stand_
 
 def test_only_the_user_accepts_the_licence(stand_in, mistake, sim2real, tiny_config, tmp_path, monkeypatch):
     monkeypatch.delenv("OMNI_KIT_ACCEPT_EULA")
-    write_yaml(tmp_path / "c.yaml", plain(tiny_config))
+    write_yaml(tmp_path / "c.yaml", to_stored(tiny_config))
     command = [
         "render",
         "--n",

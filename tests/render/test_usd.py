@@ -7,11 +7,11 @@ from pxr import Usd, UsdGeom, UsdUtils, UsdValidation
 from perception.errors import UserError
 from perception.formats.images import write_radiance
 from perception.geometry.part import Mesh
+from perception.render.frame_generator import scene_number
 from perception.render.replicator.domes import make_domes
 from perception.render.replicator.frames import covering_lens
 from perception.render.replicator.usd_base import look_path
 from perception.render.replicator.usd_scene import SceneWriter
-from perception.render.studio import scene_number
 from perception.scene.assets import make_assets
 from perception.scene.sampler import Sampler
 

@@ -4,7 +4,7 @@ import pytest
 from perception.formats.bop import Frame
 from perception.geometry.camera import Camera
 from perception.render.boards import draw_board
-from perception.render.stand_in import photograph
+from perception.render.held_out_camera import photograph
 
 
 @pytest.fixture(scope="session")

@@ -13,20 +13,20 @@ from perception.geometry.poses import invert, orbit, rigid, rotation_from_vector
 from perception.rig.board import Boards, Corners
 from perception.rig.board_views import read_views, save_view
 from perception.rig.handeye import BoardView, Linkage, Solution, fit_hand_eye
-from perception.runtime import CameraFrame, Driver, Limits, Readings
-from perception.runtime.safety import Guard, Joints
+from perception.runtime import CameraFrame, Driver, JointState, Limits
+from perception.runtime.control.safety import Joints, SafetyFilter
 
 BOARDS = Boards.of()
 OFFSETS = np.array([0, 0.05, -0.04, 0])
 TABLE = rigid(np.diag([1.0, -1, -1]), np.array([0.2, 0.08, 0.013]))
 
 
-def truth(cell, on_wrist):
+def truth(workcell, on_wrist):
     """The built-in arm, with a camera that has the board before it at home."""
-    arm = cell.arm
+    arm = workcell.arm
     link = arm.model.body(int(arm.model.site("tool").bodyid[0])).name
     chain, board = (arm.chain_to(link), BOARDS.table) if on_wrist else (arm.chain, BOARDS.hand)
-    hand, linkage = chain.pose(cell.home[None])[0], Linkage(chain, on_wrist, arm.joint_names, arm.units, board)
+    hand, linkage = chain.pose(workcell.home[None])[0], Linkage(chain, on_wrist, arm.joint_names, arm.units, board)
     if on_wrist:
         lying = TABLE.copy()
         lying[:2, 3] = hand[:2, 3] - (TABLE[:3, :3] @ board.middle)[:2]
@@ -37,8 +37,8 @@ def truth(cell, on_wrist):
     )
 
 
-def poses_in_view(solution, cell, webcam, rng, count=24):
-    readings = cell.home + rng.uniform(-0.6, 0.6, (2000, 4))
+def poses_in_view(solution, workcell, webcam, rng, count=24):
+    readings = workcell.home + rng.uniform(-0.6, 0.6, (2000, 4))
     poses = solution.camera_from_board(readings)
     middles = poses[:, :3] @ np.append(solution.linkage.board.middle, 1)
     seen = (np.abs(middles[:, :2] / middles[:, 2:]) < (0.35, 0.25)).all(axis=1) & (poses[:, 2, 2] > 0.65)
@@ -47,10 +47,10 @@ def poses_in_view(solution, cell, webcam, rng, count=24):
 
 
 @pytest.mark.parametrize("on_wrist", [False, True])
-def test_the_camera_the_offsets_and_the_table_come_back(on_wrist, cell, webcam, shoot, sim2real, rng, tmp_path):
-    link, true = truth(cell, on_wrist)
-    for readings, pose in zip(*poses_in_view(true, cell, webcam, rng), strict=True):
-        named = dict(sorted(zip(cell.arm.joint_names, readings + rng.normal(0, 0.0005, 4), strict=True)))
+def test_the_camera_the_offsets_and_the_table_come_back(on_wrist, workcell, webcam, shoot, sim2real, rng, tmp_path):
+    link, true = truth(workcell, on_wrist)
+    for readings, pose in zip(*poses_in_view(true, workcell, webcam, rng), strict=True):
+        named = dict(sorted(zip(workcell.arm.joint_names, readings + rng.normal(0, 0.0005, 4), strict=True)))
         save_view(tmp_path / "handeye", shoot(true.linkage.board, pose), named)
     mount = {"link": link, "position": [0, 0, 0], "looks_at": [1, 0, 0]} if on_wrist else {}
     (tmp_path / "cell.yaml").write_text(json.dumps({"mount": mount}))
@@ -73,16 +73,16 @@ def test_the_camera_the_offsets_and_the_table_come_back(on_wrist, cell, webcam, 
 
 
 @pytest.fixture
-def views(cell, webcam, rng):
+def views(workcell, webcam, rng):
     """Exact corners but for a little noise, for the faults that no image is needed for."""
-    true = truth(cell, False)[1]
+    true = truth(workcell, False)[1]
     points = np.array([[x, y, 0] for x in range(1, 5) for y in range(1, 4)]) * BOARDS.hand.square
 
     def make(readings, poses, scale=1.0):
         pixels = [webcam.project(transform(it, points * scale)) + rng.normal(0, 0.1, (12, 2)) for it in poses]
         return [BoardView(joints, Corners(points, it), webcam) for joints, it in zip(readings, pixels, strict=True)]
 
-    return true, make, *poses_in_view(true, cell, webcam, rng)
+    return true, make, *poses_in_view(true, workcell, webcam, rng)
 
 
 def test_a_joint_that_reads_backwards_is_refused(views):
@@ -91,9 +91,9 @@ def test_a_joint_that_reads_backwards_is_refused(views):
         fit_hand_eye(make(readings * (1, 1, -1, 1), poses), true.linkage)
 
 
-def test_turning_about_one_axis_is_refused_and_the_still_joint_named(views, cell):
+def test_turning_about_one_axis_is_refused_and_the_still_joint_named(views, workcell):
     true, make, readings, _ = views
-    readings[:, 0] = cell.home[0]
+    readings[:, 0] = workcell.home[0]
     with pytest.raises(UserError, match=r"two different axes.*pan turned further"):
         fit_hand_eye(make(readings, true.camera_from_board(readings)), true.linkage)
 
@@ -112,17 +112,17 @@ def test_a_few_views_with_a_knocked_board_do_no_harm(views):
 
 
 def test_an_arm_that_is_moved_by_hand_gives_one_view_of_each_pose_that_it_rests_in(
-    views, cell, webcam, shoot, tmp_path
+    views, workcell, webcam, shoot, tmp_path
 ):
     true, _, readings, poses = views
-    photos, names = [shoot(BOARDS.hand, it) for it in poses[:3]], cell.arm.joint_names
+    photos, names = [shoot(BOARDS.hand, it) for it in poses[:3]], workcell.arm.joint_names
 
     class Limp(Driver):
         clock, write = 0.0, None
 
         def read(self):
             share = np.interp(self.clock, [2, 3, 5, 6], [0, 1, 1, 2])
-            return Readings(
+            return JointState(
                 {name: np.interp(share, range(3), it) for name, it in zip(names, readings[:3].T, strict=True)}
             )
 
@@ -135,7 +135,9 @@ def test_an_arm_that_is_moved_by_hand_gives_one_view_of_each_pose_that_it_rests_
         def wait(self, until):
             self.clock = until
 
-    guard = Guard(Joints(names, cell.arm.limits + np.array([-1, 1]), cell.arm.units, np.zeros(4, bool)), {}, Limits())
+    guard = SafetyFilter(
+        Joints(names, workcell.arm.limits + np.array([-1, 1]), workcell.arm.units, np.zeros(4, bool)), {}, Limits()
+    )
     Poser(Session(Limp(), guard, False, None, 0), true.linkage, webcam, tmp_path).by_hand(9)
     assert np.array([it.readings for it in read_views(tmp_path, webcam, true.linkage)]) == pytest.approx(
         readings[:3], abs=0.01

@@ -13,18 +13,18 @@ from perception.geometry.camera import Camera
 from perception.geometry.part import Mesh, Part
 from perception.geometry.poses import invert, transform
 from perception.render.config import RenderConfig
-from perception.robot.cell import Cell
-from perception.robot.config import CellConfig, Mount
-from perception.robot.convex import convex_pieces, volume
-from perception.robot.environment import Environment
-from perception.robot.loading import load_arm
-from perception.robot.planning import plan_cell
-from perception.robot.rehearsal import prove_script
-from perception.robot.stage import Stage
+from perception.robot.config import Mount, WorkcellConfig
+from perception.robot.envs.environment import Environment
+from perception.robot.envs.layout import lay_out_workcell
+from perception.robot.envs.preflight import check_expert
+from perception.robot.envs.view_ranges import for_workcell
+from perception.robot.envs.workcell_renderer import WorkcellRenderer
+from perception.robot.model.convex import convex_pieces, volume
+from perception.robot.model.loading import load_arm
+from perception.robot.model.workcell import Workcell
 from perception.robot.tasks import TASKS, Task
 from perception.robot.tasks.lift import Lift
 from perception.robot.tasks.reach import Reach
-from perception.robot.viewing import for_cell
 
 GANTRY = """<robot name="gantry"><link name="base"/>
 <link name="beam"><visual><geometry><box size="0.02 0.02 0.02"/></geometry></visual>{mass}</link>
@@ -58,23 +58,23 @@ def as_mesh(shape):
 @pytest.fixture
 def gantry(tmp_path):
     (tmp_path / "gantry.urdf").write_text(GANTRY)
-    return CellConfig(tmp_path / "gantry.urdf")
+    return WorkcellConfig(tmp_path / "gantry.urdf")
 
 
 @pytest.mark.parametrize("name", TASKS)
 def test_every_tasks_script_works_with_the_built_in_arm_and_part(name, mesh):
     task = build(Task, {"name": name}, "test")
-    assert prove_script(plan_cell(CellConfig(), task, mesh), task) >= 0.9
+    assert check_expert(lay_out_workcell(WorkcellConfig(), task, mesh), task) >= 0.9
 
 
-def test_a_script_that_foresees_does_not_ring_when_its_commands_are_late(cell, rng):
-    stiff = replace(cell.config, actuators={"all": {"gain": 400, "torque_limit": 60, "delay": 0.15}})
+def test_a_script_that_foresees_does_not_ring_when_its_commands_are_late(workcell, rng):
+    stiff = replace(workcell.config, actuators={"all": {"kp": 400, "torque_limit": 60, "delay": 0.15}})
     task, ringing = Reach(), {}
-    late = plan_cell(stiff, task, cell.mesh, checks=False)
+    late = lay_out_workcell(stiff, task, workcell.mesh, checks=False)
     for foresees in (False, True):
         world, targets = Environment(late, task, 8, rng), []
         for _ in range(100):
-            world.step(world.joints + task.script(world, foresees) * task.longest_steps(late.arm))
+            world.step(world.joints + task.expert_actions(world, foresees) * task.longest_steps(late.arm))
             targets.append(world.commanded.copy())
         ringing[foresees] = np.abs(np.diff(targets[-30:], axis=0)).mean()
     assert ringing[True] < ringing[False] / 10
@@ -82,22 +82,22 @@ def test_a_script_that_foresees_does_not_ring_when_its_commands_are_late(cell, r
 
 def test_a_urdf_with_slides_mimic_fingers_and_no_servos_lifts(gantry, cube):
     task = Lift(max_joint_speed=10)
-    cell = plan_cell(gantry, task, cube)
-    assert cell.arm.joint_names == ["x", "y", "z", "turn", "finger"]
-    assert cell.arm.jaws.gaps[[0, -1]] == pytest.approx([0, 0.08], abs=2e-3)
-    assert prove_script(cell, task) >= 0.9
+    workcell = lay_out_workcell(gantry, task, cube)
+    assert workcell.arm.joint_names == ["x", "y", "z", "turn", "finger"]
+    assert workcell.arm.jaws.gaps[[0, -1]] == pytest.approx([0, 0.08], abs=2e-3)
+    assert check_expert(workcell, task) >= 0.9
 
 
 @pytest.mark.real
 @pytest.mark.parametrize("suffix", ["xml", "urdf"])
 def test_the_so101_lifts_from_its_makers_files(suffix, shared, cube):
-    cell = plan_cell(CellConfig(shared / f"robots/so101/so101_new_calib.{suffix}"), Lift(), cube)
-    assert cell.arm.joint_names[::5] == ["shoulder_pan", "gripper"]
-    assert prove_script(cell, Lift()) >= 0.9
+    workcell = lay_out_workcell(WorkcellConfig(shared / f"robots/so101/so101_new_calib.{suffix}"), Lift(), cube)
+    assert workcell.arm.joint_names[::5] == ["shoulder_pan", "gripper"]
+    assert check_expert(workcell, Lift()) >= 0.9
 
 
-def test_the_chain_and_its_jacobian_equal_mujocos(gantry, lift_cell, rng):
-    for arm in (load_arm(gantry)[0], lift_cell.arm):
+def test_the_chain_and_its_jacobian_equal_mujocos(gantry, lift_workcell, rng):
+    for arm in (load_arm(gantry)[0], lift_workcell.arm):
         data, jacobian = mujoco.MjData(arm.model), np.zeros((6, arm.model.nv))
         for joints in rng.uniform(*arm.limits.T, (5, 1, len(arm.limits))):
             data.qpos = arm.qpos(joints)[0]
@@ -118,11 +118,11 @@ def test_a_concave_part_keeps_its_hollow():
 @pytest.mark.parametrize("diameter", [0.02, 0.13, 0.3])
 def test_the_cell_keeps_parts_of_any_size_in_view(diameter, mesh):
     sized = replace(mesh, part=replace(mesh.part, diameter=diameter))
-    cell = plan_cell(CellConfig(), Reach(), sized, Camera.centred(1920, 1080, 1400.0))
-    corners = np.array([[x, y, diameter / 4] for x in cell.region[:, 0] for y in cell.region[:, 1]])
-    pixels = cell.camera.project(transform(invert(cell.mount_from_camera), corners))
-    assert ((pixels > 0) & (pixels < (cell.camera.width, cell.camera.height))).all()
-    assert cell.region.mean(axis=0) == pytest.approx([0.36, 0])
+    workcell = lay_out_workcell(WorkcellConfig(), Reach(), sized, Camera.centred(1920, 1080, 1400.0))
+    corners = np.array([[x, y, diameter / 4] for x in workcell.region[:, 0] for y in workcell.region[:, 1]])
+    pixels = workcell.camera.project(transform(invert(workcell.mount_from_camera), corners))
+    assert ((pixels > 0) & (pixels < (workcell.camera.width, workcell.camera.height))).all()
+    assert workcell.region.mean(axis=0) == pytest.approx([0.36, 0])
 
 
 @pytest.mark.parametrize(
@@ -136,39 +136,43 @@ def test_the_cell_keeps_parts_of_any_size_in_view(diameter, mesh):
         ({"mount": {"link": "hand", "position": [0, 0, 0], "looks_at": [1, 0, 0]}}, "Choose among body1"),
         ({"tool": "tcp"}, "cell.tool names tcp"),
         ({"home": {"pan": 90}}, "radians"),
-        ({"actuators": {"elbo": {"gain": 3}}}, "Choose among pan, shoulder, elbow"),
+        ({"actuators": {"elbo": {"kp": 3}}}, "Choose among pan, shoulder, elbow"),
         ({"actuators": {"all": {"gian": 3}}}, "Did you mean gain"),
     ],
 )
 def test_a_cell_that_cannot_work_is_refused(values, message, mesh):
     with pytest.raises(UserError, match=message):
-        plan_cell(build(CellConfig, values, "test"), Reach(), mesh)
+        lay_out_workcell(build(WorkcellConfig, values, "test"), Reach(), mesh)
 
 
 def test_parts_too_large_or_too_heavy_are_refused(cube):
     with pytest.raises(UserError, match="--task none"):
-        plan_cell(CellConfig(), Reach(), as_mesh(trimesh.creation.box([0.6] * 3)))
+        lay_out_workcell(WorkcellConfig(), Reach(), as_mesh(trimesh.creation.box([0.6] * 3)))
     with pytest.raises(UserError, match="150 mm wide, and the jaws open to 120 mm"):
-        plan_cell(CellConfig(), Lift(), as_mesh(trimesh.creation.box([0.15] * 3)))
+        lay_out_workcell(WorkcellConfig(), Lift(), as_mesh(trimesh.creation.box([0.15] * 3)))
     with pytest.raises(UserError, match="scripted lift works in only 0%"):
-        prove_script(plan_cell(CellConfig(part_mass=20), Lift(), cube), Lift())
+        check_expert(lay_out_workcell(WorkcellConfig(part_mass=20), Lift(), cube), Lift())
 
 
 def test_a_stored_cell_needs_no_file(gantry, cube):
-    cell = plan_cell(gantry, Lift(), cube)
-    text = json.dumps(cell.plain())
+    workcell = lay_out_workcell(gantry, Lift(), cube)
+    text = json.dumps(workcell.to_stored())
     gantry.robot.unlink()
-    again = Cell.from_plain(json.loads(text), cube, "test")
-    assert again.arm.chain.pose(again.home[None]) == pytest.approx(cell.arm.chain.pose(cell.home[None]))
-    assert again.arm.jaws.gaps == pytest.approx(cell.arm.jaws.gaps)
+    again = Workcell.from_stored(json.loads(text), cube, "test")
+    assert again.arm.chain.pose(again.home[None]) == pytest.approx(workcell.arm.chain.pose(workcell.home[None]))
+    assert again.arm.jaws.gaps == pytest.approx(workcell.arm.jaws.gaps)
 
 
 def test_a_wrist_camera_moves_with_the_arm_over_a_raised_table(mesh, rng):
-    config = CellConfig(mount=ON_THE_WRIST, table_height=0.03, region=((0.36, 0.4), (-0.03, 0.03)))
-    cell = plan_cell(config, Reach(), mesh)
-    stage, pose, joints = Stage(cell, None, rng), cell.place_part(rng), cell.home + np.array([0.1, 0, 0, 0])
+    config = WorkcellConfig(mount=ON_THE_WRIST, table_height=0.03, region=((0.36, 0.4), (-0.03, 0.03)))
+    workcell = lay_out_workcell(config, Reach(), mesh)
+    stage, pose, joints = (
+        WorkcellRenderer(workcell, None, rng),
+        workcell.place_part(rng),
+        workcell.home + np.array([0.1, 0, 0, 0]),
+    )
     assert transform(pose, mesh.part.vertices)[:, 2].min() == pytest.approx(0.03, abs=0.004)
-    (target,) = stage.film(stage.dress(pose, rng), pose, joints, rng).instances
-    assert cell.base_from_camera(joints) @ target.camera_from_part == pytest.approx(pose, abs=1e-5)
-    assert np.abs(cell.base_from_camera(joints) - cell.base_from_camera(cell.home)).max() > 0.05
-    assert for_cell(RenderConfig(), cell).scene.view.roll_deg == (-180, 180)
+    (target,) = stage.render(stage.sample_scene(pose, rng), pose, joints, rng).instances
+    assert workcell.base_from_camera(joints) @ target.camera_from_part == pytest.approx(pose, abs=1e-5)
+    assert np.abs(workcell.base_from_camera(joints) - workcell.base_from_camera(workcell.home)).max() > 0.05
+    assert for_workcell(RenderConfig(), workcell).scene.view.roll_deg == (-180, 180)

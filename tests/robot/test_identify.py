@@ -7,19 +7,19 @@ from perception.formats.configs import read_yaml
 from perception.formats.joint_logs import UNNAMED, JointLog, write_joint_log
 from perception.formats.robots import read_robot
 from perception.policy.config import make_policy_config
-from perception.robot.identification.fitting import fit_servos
-from perception.robot.identification.plant import Plant, Recording, bench
-from perception.robot.identification.signals import shapes
-from perception.robot.identification.valleys import descend
-from perception.robot.servo_file import read_servos
+from perception.robot.model.servo_file import read_servos
+from perception.robot.sysid.fitting import fit_servos
+from perception.robot.sysid.local_minima import descend
+from perception.robot.sysid.plant import Plant, Recording, bench
+from perception.robot.sysid.signals import shapes
 
 ARM = """<mujoco><default><joint axis="0 1 0" range="-120 120"/><position kp="5" forcerange="-1 1"/></default>
 <worldbody><body pos="0 0 0.4"><joint name="upper"/><geom type="capsule" fromto="0 0 0 0.12 0 0" size="0.01" mass="0.2"/>
 <body pos="0.12 0 0"><joint name="lower"/><geom type="capsule" fromto="0 0 0 0.12 0 0" size="0.01" mass="0.2"/>
-</body></body></worldbody><actuator><position joint="upper"/><position joint="lower"/></actuator></mujoco>"""  # noqa: E501
+</body></body></worldbody><actuator><position joint="upper"/><position joint="lower"/></actuator></mujoco>"""
 TRUE = {
-    "gain": [8.0, 6.0],
-    "speed_gain": [0.0, 0.0],
+    "kp": [8.0, 6.0],
+    "kd": [0.0, 0.0],
     "torque_limit": [1.3, 0.8],
     "damping": [0.25, 0.15],
     "armature": [0.008, 0.004],
@@ -66,7 +66,7 @@ def test_an_arms_known_parameters_come_back_and_reach_training(sim2real, mistake
             assert low - spare <= TRUE[key][at] <= high + spare < 4 * low, (joint, key)
             assert written[key][at] == pytest.approx(fitted["value"], rel=1e-4)
     config = make_policy_config(read_yaml(out / "policy.yaml"), "test")
-    assert (config.cell.robot, config.randomization.mode) == (out / "robot.xml", "adaptive")
+    assert (config.workcell.robot, config.randomization.mode) == (out / "robot.xml", "adaptive")
     assert np.mean(config.randomization.ranges.gain) == pytest.approx(1)
 
 
@@ -75,7 +75,7 @@ def test_gentle_logs_do_not_show_the_torque_limit(rng):
     settings = {key: values[:1] for key, values in TRUE.items()}
     fit = fit_servos(Recording(plant, [recorded(plant, settings, time, 0.3 * np.sin(time)[:, None], rng)]), rng)
     assert "torque_limit" in " ".join(fit.warnings)
-    assert fit.settings["speed_gain"] == 0
+    assert fit.settings["kd"] == 0
 
 
 def test_the_intervals_span_every_valley_that_fits():

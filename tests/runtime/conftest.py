@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from perception.geometry.camera import Camera, cell_centres
+from perception.geometry.camera import Camera, pixel_centres
 from perception.geometry.poses import invert, rigid, transform
 from perception.geometry.raster import draw_depth
 
@@ -10,7 +10,7 @@ def _perfect_network(part, camera_from_part):
     """Answers from the true pose, which leaves the chain's own geometry as the only source of error."""
 
     def one(ray_from_pixel, shape):
-        rays = np.dstack([cell_centres(shape, 4), np.ones(shape)]) @ ray_from_pixel.T
+        rays = np.dstack([pixel_centres(shape, 4), np.ones(shape)]) @ ray_from_pixel.T
         focal = 1 / np.linalg.norm(ray_from_pixel[:, 0])
         # Drawing with the inverse of the view's matrix as the "pose" puts each point on its own cell.
         cells_from_part = rigid(np.linalg.inv(ray_from_pixel)) @ camera_from_part

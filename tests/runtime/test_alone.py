@@ -11,14 +11,14 @@ import pytest
 import torch
 
 import perception
-from perception.encoder.frames import torch_locator
-from perception.encoder.network import Encoder
+from perception.encoder.inference import torch_pose_estimator
+from perception.encoder.pose import PoseEncoder
 from perception.evaluate.stored_policy import StoredPolicy
 from perception.formats.checkpoints import read_checkpoint
 from perception.policy.actor import Interface, Policy
-from perception.robot.environment import Environment
-from perception.runtime.belief import Belief
-from perception.runtime.controller import take_sighting
+from perception.robot.envs.environment import Environment
+from perception.runtime.control.controller import observe_pose
+from perception.runtime.control.held_pose import HeldPose
 
 REPLAY = """
 import sys
@@ -35,7 +35,7 @@ for step, joints in enumerate(episode["joints"]):
     named = controller.act(dict(sorted(zip(controller.joint_names, joints))))
     targets.append([named[name] for name in controller.joint_names])
 np.savez("replayed.npz", poses=poses, targets=targets)
-"""  # noqa: E501
+"""
 
 DRIVER = """
 import numpy as np
@@ -72,17 +72,17 @@ def alone(tmp_path):
 
 def test_it_gives_trainings_poses_and_actions_over_a_whole_episode(alone, run, clear_scene, rng, tmp_path):
     stored, trained = StoredPolicy(run / "policy.onnx"), read_checkpoint(run / "policy/policy.ckpt")
-    cell, task, eye = stored.cell, stored.task, stored.cell.mount_from_camera
-    locator = torch_locator(Encoder.rebuild(read_checkpoint(run / "encoder/best.ckpt")))
+    workcell, task, eye = stored.workcell, stored.task, stored.workcell.mount_from_camera
+    estimator = torch_pose_estimator(PoseEncoder.rebuild(read_checkpoint(run / "encoder/best.ckpt")))
     hidden, weights = trained["config"]["ppo"]["hidden"], trained["ppo"]["actor_state_dict"]
-    policy = Policy(Interface(cell, task, "none"), hidden, weights).eval()
-    world, (stage, scene, pose), belief = Environment(cell, task, 1, rng), clear_scene, Belief(1)
-    world.reset(np.array([0]), pose[None], starts=cell.home[None])
+    policy = Policy(Interface(workcell, task, "none"), hidden, weights).eval()
+    world, (stage, scene, pose), belief = Environment(workcell, task, 1, rng), clear_scene, HeldPose(1)
+    world.reset(np.array([0]), pose[None], starts=workcell.home[None])
     frames, joints, poses, targets = [], [], [], []
     for step in range(task.steps):
         if step % task.steps_per_frame == 0:
-            frames.append(stage.film(scene, world.base_from_part[0], world.joints[0], rng).rgb)
-            estimate = take_sighting(locator, frames[-1], cell.camera, eye, cell.known_table, False).estimate
+            frames.append(stage.render(scene, world.base_from_part[0], world.joints[0], rng).rgb)
+            estimate = observe_pose(estimator, frames[-1], workcell.camera, eye, workcell.known_table, False).estimate
             poses.append(estimate.camera_from_part if estimate else np.zeros((4, 4)))
             belief.offer(np.array([0]), (eye @ poses[-1])[None], np.array([estimate.confidence if estimate else 0]))
         joints.append(world.joints[0])
@@ -99,9 +99,9 @@ def test_it_gives_trainings_poses_and_actions_over_a_whole_episode(alone, run, c
     assert replayed["targets"] == pytest.approx(np.array(targets), abs=1e-3)
 
 
-def test_it_deploys_on_a_users_driver(alone, run, true_rig, filmed, tmp_path):
+def test_it_deploys_on_a_users_driver(alone, run, true_rig, clear_frames, tmp_path):
     (tmp_path / "mine.py").write_text(DRIVER)
-    np.save(tmp_path / "frame.npy", filmed[0])
+    np.save(tmp_path / "frame.npy", clear_frames[0])
     arguments = ["--driver", "mine:Ideal", "--rig", true_rig, "--limit", "frame_age=9", "--out", "out", "--seconds", 1]
     result = alone("-m", "perception", "deploy", run, *arguments, "--move")
     assert "Attempt 1 ended" in result.stdout, result.stderr

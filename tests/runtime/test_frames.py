@@ -48,12 +48,14 @@ def test_another_shape_may_be_a_crop_and_is_refused():
         CameraFrame(np.zeros((720, 1280), np.uint8), "grey").lens(CAMERA)
 
 
-def test_a_controller_finds_the_same_place_in_a_larger_bgr_frame(run, cell, filmed):
-    controller = Controller(run / "encoder.onnx", run / "policy.onnx", cell.camera, cell.mount_from_camera)
-    larger = CameraFrame(cv2.resize(filmed[0][..., ::-1], (960, 720), interpolation=cv2.INTER_CUBIC), "bgr")
-    plain, resized = (transform(controller.see(it).camera_from_part, cell.part.centre) for it in (filmed[0], larger))
-    assert resized == pytest.approx(plain, abs=0.015)
-    assert controller.see(larger).camera == cell.camera.scaled(2)
+def test_a_controller_finds_the_same_place_in_a_larger_bgr_frame(run, workcell, clear_frames):
+    controller = Controller(run / "encoder.onnx", run / "policy.onnx", workcell.camera, workcell.mount_from_camera)
+    larger = CameraFrame(cv2.resize(clear_frames[0][..., ::-1], (960, 720), interpolation=cv2.INTER_CUBIC), "bgr")
+    to_stored, resized = (
+        transform(controller.see(it).camera_from_part, workcell.part.centre) for it in (clear_frames[0], larger)
+    )
+    assert resized == pytest.approx(to_stored, abs=0.015)
+    assert controller.see(larger).camera == workcell.camera.scaled(2)
 
 
 def test_the_fastest_provider_comes_first(monkeypatch):

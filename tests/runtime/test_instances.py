@@ -10,13 +10,13 @@ from perception.errors import UserError
 from perception.evaluate.predict import predict
 from perception.formats.bop import write_depth
 from perception.formats.cameras import write_camera
-from perception.geometry.camera import Camera, cell_centres
+from perception.geometry.camera import Camera, pixel_centres
 from perception.geometry.poses import invert, random_rotation, rigid, transform
 from perception.geometry.raster import draw_depth
 from perception.metrics.pose import iou, pair_up
-from perception.runtime import Locator
-from perception.runtime.estimate import instance_map
-from perception.runtime.maps import Optics
+from perception.runtime import PoseEstimator
+from perception.runtime.pose.estimate import instance_map
+from perception.runtime.pose.maps import InputSpec
 
 CAMERA = Camera(480, 360, 450.0, 450.0, 245.0, 175.0)
 
@@ -32,7 +32,7 @@ def perfect_network(parts, poses, shrink=1.0):
     def one(ray_from_pixel, shape):
         in_cells = [(kind, rigid(np.linalg.inv(ray_from_pixel)) @ pose) for kind, pose in poses]
         depth, owner = front_most(parts, in_cells, Camera(shape[1], shape[0], 0.25, 0.25, -0.375, -0.375))
-        points = np.dstack([cell_centres(shape, 4), np.ones(shape)]) @ ray_from_pixel.T * depth[..., None]
+        points = np.dstack([pixel_centres(shape, 4), np.ones(shape)]) @ ray_from_pixel.T * depth[..., None]
         centres = np.array([transform(pose, parts[kind].centre) for kind, pose in in_cells])[owner]
         kinds = np.array([kind for kind, _ in poses])[owner]
         sizes = np.array([part.diameter for part in parts])[kinds] / np.linalg.norm(ray_from_pixel[:, 0])
@@ -62,8 +62,8 @@ def test_overlapping_copies_and_other_parts_are_each_found_once(mesh, rng, tmp_p
         for kind, place in zip(kinds, places, strict=True)
     ]
     depth, owner = front_most(parts, poses, CAMERA)
-    locator = Locator(perfect_network(parts, poses), mesh.part, Optics(96, 0.9, 17, "depth", True), parts)
-    found = locator.locate_all(None, CAMERA, depth=depth)
+    estimator = PoseEstimator(perfect_network(parts, poses), mesh.part, InputSpec(96, 0.9, 17, "depth", True), parts)
+    found = estimator.estimate_poses(None, CAMERA, depth=depth)
     order = pair_up([it.camera_from_part for it in found], [pose for _, pose in poses], mesh.part)
     assert sorted(order) == list(range(len(found)))
     segments = instance_map(found, CAMERA)
@@ -71,25 +71,29 @@ def test_overlapping_copies_and_other_parts_are_each_found_once(mesh, rng, tmp_p
         assert found[index].object_id == parts[kind].object_id
         assert found[index].camera_from_part == pytest.approx(pose, abs=0.01)
         assert iou(segments == index + 1, owner == at) > 0.85
-    assert iou(locator.segment(None, CAMERA, depth), owner >= 0) > 0.8
+    assert iou(estimator.segment(None, CAMERA, depth), owner >= 0) > 0.8
     write_depth(tmp_path / "in/7.png", depth)
     write_camera(tmp_path / "in/camera.json", CAMERA)
-    list(predict(locator, tmp_path / "in", None, tmp_path / "poses.csv", None, 0.2, masks=tmp_path / "masks"))
+    list(predict(estimator, tmp_path / "in", None, tmp_path / "poses.csv", None, 0.2, masks=tmp_path / "masks"))
     rows = [line.split(",")[1:3] for line in (tmp_path / "poses.csv").read_text().splitlines()[1:]]
     assert sorted(rows) == [["7", "1"]] * 3 + [["7", "5"]] * 2
     assert set(np.unique(Image.open(tmp_path / "masks/7.png"))) - {65535} == set(range(6))
-    assert locator.locate(None, CAMERA, depth=depth).object_id == 1
+    assert estimator.estimate_pose(None, CAMERA, depth=depth).object_id == 1
     with pytest.raises(UserError, match="no depth image"):
-        locator.locate_all(None, CAMERA)
+        estimator.estimate_poses(None, CAMERA)
     with pytest.raises(UserError, match="floats, in metres"):
-        locator.locate_all(None, CAMERA, depth=depth.astype(np.uint16))
+        estimator.estimate_poses(None, CAMERA, depth=depth.astype(np.uint16))
 
 
 def test_depth_corrects_the_distance_despite_holes_and_wild_readings(mesh, rng):
     truth = rigid(random_rotation(rng), np.array([0.1, 0, 0.8]))
-    locator = Locator(perfect_network([mesh.part], [(0, truth)], shrink=0.95), mesh.part, Optics(96, 0.9, 17))
+    estimator = PoseEstimator(
+        perfect_network([mesh.part], [(0, truth)], shrink=0.95), mesh.part, InputSpec(96, 0.9, 17)
+    )
     depth = draw_depth(mesh.part, truth, CAMERA) * rng.choice([1, np.nan, 0, 2], (360, 480), p=[0.7, 0.1, 0.1, 0.1])
     frame = np.zeros((360, 480, 3), np.uint8)
-    alone, helped = (locator.locate(frame, CAMERA, depth=given).camera_from_part[2, 3] for given in (None, depth))
+    alone, helped = (
+        estimator.estimate_pose(frame, CAMERA, depth=given).camera_from_part[2, 3] for given in (None, depth)
+    )
     assert abs(alone - 0.8) > 0.02
     assert helped == pytest.approx(0.8, abs=0.003)

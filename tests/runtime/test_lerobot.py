@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from perception.errors import UserError
-from perception.runtime.lerobot import LeRobotDriver
+from perception.runtime.drivers.lerobot import LeRobotDriver
 
 pytest.importorskip("lerobot")
 NAMES = ["shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper"]

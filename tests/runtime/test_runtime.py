@@ -7,9 +7,9 @@ from perception.errors import UserError
 from perception.geometry.camera import Camera
 from perception.geometry.poses import random_rotation, rigid, transform
 from perception.geometry.raster import draw_depth
-from perception.runtime import Controller, Locator, load_locator, read_camera
-from perception.runtime.belief import Belief
-from perception.runtime.maps import Optics
+from perception.runtime import Controller, PoseEstimator, load_pose_estimator, read_camera
+from perception.runtime.control.held_pose import HeldPose
+from perception.runtime.pose.maps import InputSpec
 from perception.scene.symmetries import declare_symmetries
 
 CAMERA = Camera(640, 480, 570.0, 575.0, 335.0, 230.0)
@@ -19,7 +19,9 @@ FRAME = np.zeros((480, 640, 3), np.uint8)
 def test_the_chain_recovers_exact_poses_anywhere_in_the_frame(perfect_network, mesh, rng):
     for distance in (0.25, 0.5, 1.0, 1.8):
         truth = rigid(random_rotation(rng), CAMERA.rays(rng.uniform((100, 100), (540, 380))) * distance)
-        estimate = Locator(perfect_network(mesh.part, truth), mesh.part, Optics(96, 0.9, 17)).locate(FRAME, CAMERA)
+        estimate = PoseEstimator(perfect_network(mesh.part, truth), mesh.part, InputSpec(96, 0.9, 17)).estimate_pose(
+            FRAME, CAMERA
+        )
         assert estimate.camera_from_part == pytest.approx(truth, abs=1e-3)
         assert estimate.confidence > 0.8
 
@@ -34,7 +36,7 @@ def test_views_that_name_different_twins_give_one_exact_pose(symmetry, perfect_n
         outputs[3] = np.array([transform(rng.choice(part.symmetries), surface) for surface in outputs[3]])
         return outputs
 
-    estimate = Locator(network, part, Optics(96, 0.9, 17)).locate(FRAME, CAMERA)
+    estimate = PoseEstimator(network, part, InputSpec(96, 0.9, 17)).estimate_pose(FRAME, CAMERA)
     assert np.abs(truth @ part.symmetries - estimate.camera_from_part).max(axis=(1, 2)).min() < 2e-3
     assert estimate.confidence > 0.7
 
@@ -49,23 +51,23 @@ def test_the_images_edges_correct_a_network_that_misjudges_the_distance(hidden, 
         if hidden:
             frame[int(np.percentile(rows, 85)) :] = (20, 20, 200)
         network = perfect_network(mesh.part, rigid(truth[:3, :3], truth[:3, 3] * 1.04))
-        estimate = Locator(network, mesh.part, Optics(96, 0.9, 17)).locate(frame, CAMERA)
+        estimate = PoseEstimator(network, mesh.part, InputSpec(96, 0.9, 17)).estimate_pose(frame, CAMERA)
         assert estimate.camera_from_part[2, 3] == pytest.approx(0.7, rel=error_left)  # The sure matches still count.
 
 
 def test_a_part_outside_the_frame_is_not_found(perfect_network, mesh):
     network = perfect_network(mesh.part, rigid(translation=np.array([5, 0, 1.0])))
-    assert Locator(network, mesh.part, Optics(96, 0.9, 17)).locate(FRAME, CAMERA) is None
+    assert PoseEstimator(network, mesh.part, InputSpec(96, 0.9, 17)).estimate_pose(FRAME, CAMERA) is None
 
 
 @pytest.mark.parametrize(("frame", "message"), [(FRAME / 255, "uint8 RGB"), (FRAME[:240], "camera is for 640x480")])
 def test_a_wrong_frame_is_refused(frame, message, run):
     with pytest.raises(UserError, match=message):
-        load_locator(run / "encoder.onnx").locate(frame, CAMERA)
+        load_pose_estimator(run / "encoder.onnx").estimate_pose(frame, CAMERA)
 
 
 def test_the_belief_keeps_a_good_sighting_over_a_poor_one_until_it_is_old():
-    belief, only = Belief(1), np.array([0])
+    belief, only = HeldPose(1), np.array([0])
     good, poor = (rigid(translation=np.array([x, 0, 0]))[None] for x in (1.0, 2.0))
     belief.offer(only, good, np.array([0.8]))
     belief.wait(0.5)

@@ -3,9 +3,9 @@ import pytest
 
 from perception.errors import UserError
 from perception.geometry.poses import invert, random_rotation, rigid, rotation_from_vector, transform
-from perception.runtime import Camera, CameraFrame, Locator, Tracker, load_locator
-from perception.runtime.maps import Optics
-from perception.runtime.particles import ParticleFilter
+from perception.runtime import Camera, CameraFrame, PoseEstimator, Tracker, load_pose_estimator
+from perception.runtime.pose.maps import InputSpec
+from perception.runtime.pose.particle_filter import ParticleFilter
 from perception.scene.symmetries import declare_symmetries
 
 CAMERA = Camera(640, 480, 570.0, 575.0, 335.0, 230.0)
@@ -23,7 +23,7 @@ def follow(perfect_network, mesh):
         state["sides"] += [len(inputs["columns"])] * len(inputs["views"])
         return perfect_network(mesh.part, state["pose"])(inputs)
 
-    tracker = Tracker(Locator(network, mesh.part, Optics(96, 0.9, 17)), CAMERA)
+    tracker = Tracker(PoseEstimator(network, mesh.part, InputSpec(96, 0.9, 17)), CAMERA)
 
     def show(pose, world_from_camera=None):
         state.update(frames=state["frames"] + 1, pose=pose, sides=[])
@@ -80,8 +80,8 @@ def test_a_moving_camera_keeps_its_lock(follow):
 
 def test_a_part_that_stays_hidden_is_given_up(mesh, perfect_network):
     poses = [at(0)]
-    locator = Locator(lambda it: perfect_network(mesh.part, poses[-1])(it), mesh.part, Optics(96, 0.9, 17))
-    tracker = Tracker(locator, CAMERA)
+    estimator = PoseEstimator(lambda it: perfect_network(mesh.part, poses[-1])(it), mesh.part, InputSpec(96, 0.9, 17))
+    tracker = Tracker(estimator, CAMERA)
     tracker.update(CameraFrame(BLANK, "grey", 0))
     poses.append(GONE)
     assert [tracker.update(CameraFrame(BLANK, "grey", it)).state for it in (4.9, 5.1)] == ["hidden", "searching"]
@@ -104,11 +104,11 @@ def test_the_filter_averages_a_resting_parts_sightings_whichever_twin_they_name(
     assert np.mean(filtered[10:]) < np.mean(raw) / 2
 
 
-def test_the_real_encoder_is_tracking_again_within_three_frames(run, cell, filmed):
-    (shown, hidden, pose), tracker = filmed, Tracker(load_locator(run / "encoder.onnx"), cell.camera)
+def test_the_real_encoder_is_tracking_again_within_three_frames(run, workcell, clear_frames):
+    (shown, hidden, pose), tracker = clear_frames, Tracker(load_pose_estimator(run / "encoder.onnx"), workcell.camera)
     frames = [shown] * 5 + [hidden] * 10 + [shown] * 3
     tracks = [tracker.update(CameraFrame(rgb, "rgb", number / 30)) for number, rgb in enumerate(frames)]
     assert [it.state for it in (tracks[4], tracks[14], tracks[17])] == ["tracking", "hidden", "tracking"]
     for track in (tracks[14], tracks[17]):
-        centre = transform(cell.mount_from_camera @ track.camera_from_part, cell.part.centre)
-        assert centre == pytest.approx(transform(pose, cell.part.centre), abs=0.03)
+        centre = transform(workcell.mount_from_camera @ track.camera_from_part, workcell.part.centre)
+        assert centre == pytest.approx(transform(pose, workcell.part.centre), abs=0.03)

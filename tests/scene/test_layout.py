@@ -10,7 +10,7 @@ from perception.errors import UserError
 from perception.geometry.part import Mesh, Part
 from perception.geometry.poses import invert, transform
 from perception.render.config import RenderConfig
-from perception.render.studio import scene_number
+from perception.render.frame_generator import scene_number
 from perception.scene.assets import make_assets, numbered_apart
 from perception.scene.config import BinRanges, PartRanges, RobotRanges, SceneConfig
 from perception.scene.layout import Arranger
@@ -59,7 +59,7 @@ def test_a_pile_lies_in_its_bin_with_no_part_inside_another(size, rng):
 
 
 def test_frames_share_a_pile_only_within_their_run_and_their_seed(mesh):
-    scene = SceneConfig(part=PartRanges(instances=(3, 3), absent_share=0), bin=BinRanges(share=1, views=2))
+    scene = SceneConfig(part=PartRanges(instances=(3, 3), absent_prob=0), bin=BinRanges(prob=1, views=2))
     sampler = Sampler(scene, make_assets(mesh, TEXTURES))
 
     def pile(number, seed=0):
@@ -84,7 +84,7 @@ def test_parts_with_one_id_are_numbered_apart(mesh):
 
 
 def test_released_datasets_go_on_with_the_same_scenes(mesh):
-    config = RenderConfig(looks=2)
+    config = RenderConfig(appearances=2)
     sampler = Sampler(config.scene, make_assets(mesh, TEXTURES))
     scenes = [scene_number(number, config, sampler) for number in range(200)]
     assert sum(scene.ambient.sum() + scene.world_from_camera.sum() for scene in scenes) == pytest.approx(

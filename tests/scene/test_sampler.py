@@ -15,8 +15,8 @@ TEXTURES = np.zeros((3, 4, 4, 3), np.uint8)
 
 
 def test_scenes_keep_to_their_ranges(mesh, rng):
-    view = ViewRanges(look_share=1, look_span=(0.5, 0.6), distance=(3, 4), elevation_deg=(20, 30))
-    sampler = Sampler(SceneConfig(view, PartRanges(absent_share=0)), make_assets(mesh, TEXTURES))
+    view = ViewRanges(crop_prob=1, crop_span=(0.5, 0.6), distance=(3, 4), elevation_deg=(20, 30))
+    sampler = Sampler(SceneConfig(view, PartRanges(absent_prob=0)), make_assets(mesh, TEXTURES))
     sinking = 0.03 * mesh.part.diameter  # It stands on a sample of its outermost vertices.
     for _ in range(60):
         scene = sampler.training_view(rng)

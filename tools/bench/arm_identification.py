@@ -8,13 +8,13 @@ import numpy as np
 
 from perception.formats.joint_logs import JointLog, read_joint_logs
 from perception.formats.robots import read_robot
-from perception.robot.identification.fitting import fit_servos
-from perception.robot.identification.plant import Plant, Recording
-from perception.robot.identification.signals import write_signals
+from perception.robot.sysid.fitting import fit_servos
+from perception.robot.sysid.plant import Plant, Recording
+from perception.robot.sysid.signals import write_signals
 
 _NOISE = 0.001  # Radians.
 # Near an STS3215 at LeRobot's gain.
-_USUAL = {"gain": 17.8, "torque_limit": 2.5, "damping": 0.6, "armature": 0.028, "friction": 0.05}
+_USUAL = {"kp": 17.8, "torque_limit": 2.5, "damping": 0.6, "armature": 0.028, "friction": 0.05}
 _USUAL |= {"load_friction": 0.1, "stiction": 0.5, "delay": 0.02}
 
 
@@ -33,7 +33,7 @@ def main() -> None:
             signals = read_joint_logs(Path(folder), to_play=True)
         plant, logs = Plant(read_robot(options.robot)[1], signals[0].joints), []
         true = {key: value * rng.uniform(0.7, 1.3, len(plant.joints)) for key, value in _USUAL.items()}
-        settings = true | {"speed_gain": plant.stated["speed_gain"], "free_damping": true["damping"]}
+        settings = true | {"kd": plant.stated["kd"], "free_damping": true["damping"]}
         played = Recording(plant, signals)
         for it, exact in zip(signals, played.replay({key: it[None] for key, it in settings.items()})[0], strict=True):
             position = np.column_stack([np.interp(it.time, played.time, joint) for joint in exact.T])

@@ -18,14 +18,14 @@ from perception.formats.configs import load_config
 from perception.formats.dataset import Dataset
 from perception.geometry.camera import Camera
 from perception.render.config import RenderConfig
+from perception.render.held_out_camera import stereo_depth
 from perception.render.job import render_dataset
-from perception.render.stand_in import stereo_depth
 
 _CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 _CAMERA = Camera(640, 480, 610.0, 609.0, 323.0, 236.0)
 _FROM_ABOVE = [
-    "scene.view={distance: [5, 7], elevation_deg: [65, 90], find_shift: 0.1}",
-    "scene={bin: {views: 1}, part: {absent_share: 0}}",
+    "scene.view={distance: [5, 7], elevation_deg: [65, 90], detection_shift: 0.1}",
+    "scene={bin: {views: 1}, part: {absent_prob: 0}}",
 ]
 _KEYS = ("foreground_iou", "mask_iou", "add_recall", "targets", "found", "reported")
 

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 from scipy.stats import spearmanr
 
-from perception.adapt.choice import CHOICE
-from perception.adapt.command import run_command
-from perception.evaluate.features import open_locator
+from perception.evaluate.features import open_pose_estimator
 from perception.evaluate.scene import score_scene
 from perception.formats.configs import load_config, write_yaml
 from perception.formats.files import read_json, write_json
 from perception.machine import cores
 from perception.render.config import RenderConfig
 from perception.render.job import render_dataset
+from perception.training.cli import run_command
+from perception.training.selection import CHOICE
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 METHODS = ["cyclegan", "self_training", "dann", "mmd", "coral", "contrastive", "pgd", "patches"]  # The slowest first.
@@ -29,24 +29,24 @@ OBJECTS = {"cam": 4, "cat": 6, "duck": 9}
 _GUESS_DEG = 126.5  # The mean error of a random rotation, which a crop with no estimate gets.
 # The crops are centred on an upright part, seen from 0.9 m.
 _FRAMING = {
-    "view": {"size": 64, "look_share": 1, "look_span": [0.75, 1.0], "distance": [4, 8], "roll_deg": [-40, 40]},
+    "view": {"size": 64, "crop_prob": 1, "crop_span": [0.75, 1.0], "distance": [4, 8], "roll_deg": [-40, 40]},
     "part": {"upright": 1, "resting": 0, "any": 0, "tilt_deg": [0, 0]},
 }
 _PLAIN = {
     "view": _FRAMING["view"],
     "part": _FRAMING["part"] | {"tint": [1, 1]},
-    "clutter": {"distractors": [0, 0], "occluded_share": 0},
+    "clutter": {"distractors": [0, 0], "occlusion_prob": 0},
     "lights": {
         "count": [1, 1],
         "intensity": [0.6, 0.6],
         "ambient": [0.5, 0.5],
         "elevation_deg": [90, 90],
         "tint": [1, 1],
-        "shadow_share": 0,
+        "shadow_prob": 0,
     },
-    "materials": {"background_textured_share": 0, "saturation": [0, 0], "brightness": [0.5, 0.5], "specular": [0, 0]},
+    "materials": {"background_texture_prob": 0, "saturation": [0, 0], "brightness": [0.5, 0.5], "specular": [0, 0]},
 }
-_NO_AUGMENTATION = dict.fromkeys(["blur_share", "jpeg_share", "noise"], 0) | dict.fromkeys(
+_NO_AUGMENTATION = dict.fromkeys(["blur_prob", "jpeg_prob", "noise"], 0) | dict.fromkeys(
     ["part_gain", "exposure", "white_balance", "gamma", "saturation"], 1
 )
 
@@ -61,17 +61,17 @@ class Source:
         run_command(["fit", "-c", str(self._out / "fit.yaml"), *map(str, arguments), *flags])
 
     def prepare(self) -> None:
-        plain, options, dataset = self.name == "plain", self._options, self._out / "synthetic"
+        to_stored, options, dataset = self.name == "plain", self._options, self._out / "synthetic"
         mesh = options.data / f"models/obj_{OBJECTS[options.object]:06d}.ply"
-        settings = {"mesh": mesh, "looks": 1 if plain else 2, "scene": _PLAIN if plain else _FRAMING}
+        settings = {"mesh": mesh, "looks": 1 if to_stored else 2, "scene": _PLAIN if to_stored else _FRAMING}
         render_dataset(load_config(RenderConfig, None, flags=settings), options.frames, dataset)
         data = {
             "synthetic": str(dataset),
             "real": str(self._crops / "unlabelled"),
             "camera": str(self._crops / "camera.json"),
             "real_batch_size": 12,
-            "augment": _NO_AUGMENTATION if plain else {},
-            "photos": {"surveys": []},
+            "augment": _NO_AUGMENTATION if to_stored else {},
+            "photos": {"pseudo_label_rounds": []},
         }
         write_yaml(self._out / "fit.yaml", {"data": data})
         self._fit(self._out / "start", options.start_steps, "--data.real=null")
@@ -84,7 +84,7 @@ class Source:
         arguments += ["--model.learning_rate=1e-3", "--model.head_learning_rate=3e-3"]
         arguments += [f"--data.seed={seed}", f"--seed_everything={seed}"]
         if method == "self_training":
-            arguments += ["--data.photos.surveys=[0, 0.5]"]
+            arguments += ["--data.photos.pseudo_label_rounds=[0, 0.5]"]
         if method == "cyclegan":
             arguments += ["--model.methods.start=0", f"--model.methods.translator={self._out / 'translator.ckpt'}"]
         self._fit(folder, self._options.steps, *arguments)
@@ -93,7 +93,7 @@ class Source:
         folder = self._out / f"{method}_{seed}"
         if not (folder / "test.json").is_file():
             self._adapt(folder, method, seed)
-            scores = score_scene(open_locator(folder / "last.ckpt"), self._crops / "test", min_confidence=0)
+            scores = score_scene(open_pose_estimator(folder / "last.ckpt"), self._crops / "test", min_confidence=0)
             found = scores["found"] / scores["targets"]
             error = found * (scores["mean_rotation_deg"] or 0) + (1 - found) * _GUESS_DEG
             label_free = read_json(folder / CHOICE)["candidates"][-1]["score"]

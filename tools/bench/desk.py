@@ -15,7 +15,7 @@ from perception.formats.bop import find_scene, read_scene_images, read_targets
 from perception.formats.meshes import read_mesh, write_models
 from perception.geometry.part import Mesh
 from perception.geometry.raster import draw_depth
-from perception.runtime import load_locator
+from perception.runtime import load_pose_estimator
 
 _PATCHES_PER_PHOTO = 2
 
@@ -26,20 +26,20 @@ def sim2real(*arguments: object) -> None:
 
 def false_report_percent(encoder: Path, test: Path, rng: np.random.Generator) -> float:
     """Of patches half as wide and high as the photos, which the labelled part does not touch."""
-    locator, scene, reported = load_locator(encoder), find_scene(test), []
+    estimator, scene, reported = load_pose_estimator(encoder), find_scene(test), []
     targets = read_targets(scene)
     for image in read_scene_images(scene):
-        poses = [it.camera_from_part for it in targets[image.image_id] if it.object_id == locator.part.object_id]
+        poses = [it.camera_from_part for it in targets[image.image_id] if it.object_id == estimator.part.object_id]
         if not poses:  # The part may be there all the same, unlabelled.
             continue
         rgb, camera = image.read()
-        taken = sum(draw_depth(locator.part, pose, camera) for pose in poses) > 0
+        taken = sum(draw_depth(estimator.part, pose, camera) for pose in poses) > 0
         height, width = camera.height // 2, camera.width // 2
         corners = rng.integers((height + 1, width + 1), size=(50, 2)).tolist()
         free = [(top, left) for top, left in corners if not np.any(np.asarray(taken)[top:, left:][:height, :width])]
         for top, left in free[:_PATCHES_PER_PHOTO]:
             lens = camera.window(left, top, width, height)
-            reported.append(locator.locate(rgb[top:, left:][:height, :width], lens) is not None)
+            reported.append(estimator.estimate_pose(rgb[top:, left:][:height, :width], lens) is not None)
     return 100 * float(np.mean(reported))
 
 

@@ -12,7 +12,7 @@ from perception.evaluate.sweep import Trials
 from perception.export.checkpoint import export_checkpoint
 from perception.policy.config import make_policy_config
 from perception.policy.train import train_policy
-from perception.robot.dynamics import NOMINAL, Ranges
+from perception.robot.sim.dynamics import NOMINAL, Ranges
 
 _WAYS = {
     "Nominal": ("none", "none"),

@@ -12,8 +12,8 @@ from mujoco.batch import Batch
 
 from perception.policy.config import make_policy_config
 from perception.policy.setup import make_environment
-from perception.robot.planning import plan_cell
-from perception.robot.sight import SightNoise
+from perception.robot.envs.layout import lay_out_workcell
+from perception.robot.envs.perception_noise import PerceptionNoiseModel
 from perception.robot.tasks import TASKS
 from perception.scene.assets import load_mesh
 
@@ -22,8 +22,8 @@ def rates(task: str, options: argparse.Namespace) -> tuple[float, float]:
     """Control steps a second, summed over the arms: of the environment, and of the physics alone."""
     values = {"task": {"name": task}, "cell": {"robot": options.robot}, "randomization": {"mode": "adaptive"}}
     config, rng = make_policy_config(values | {"memory": "history", "physics": "batch"}, task), np.random.default_rng(0)
-    cell = plan_cell(config.cell, config.task, load_mesh(options.mesh))
-    env = make_environment(config, cell, SightNoise(), options.arms, rng)
+    workcell = lay_out_workcell(config.workcell, config.task, load_mesh(options.mesh))
+    env = make_environment(config, workcell, PerceptionNoiseModel(), options.arms, rng)
     env.restart(staggered=True)
     step, physics, whole, count = Batch.step, [], [], 3 * config.task.steps
 
@@ -34,7 +34,7 @@ def rates(task: str, options: argparse.Namespace) -> tuple[float, float]:
 
     with mock.patch.object(Batch, "step", timed):
         for _ in range(count):
-            actions = torch.from_numpy(config.task.script(env.episodes.environment)).float()
+            actions = torch.from_numpy(config.task.expert_actions(env.episodes.environment)).float()
             started = time.perf_counter()
             env.step(actions)
             whole.append(time.perf_counter() - started)

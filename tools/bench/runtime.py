@@ -11,7 +11,7 @@ import psutil
 
 from perception.console import track
 from perception.formats.images import list_images, read_image
-from perception.runtime import CameraFrame, Tracker, load_locator, read_camera
+from perception.runtime import CameraFrame, Tracker, load_pose_estimator, read_camera
 
 _REPEATS, _HIDDEN, _CYCLE = 30, 10, 500
 
@@ -31,14 +31,18 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=10, help="photos to time")
     parser.add_argument("--frames", type=int, default=0, help="then watch the memory over this many")
     options = parser.parse_args()
-    locator, camera, paths = load_locator(options.encoder), read_camera(options.camera), list_images(options.photos)
-    tracker, clock, rows, pairs = Tracker(locator, camera), itertools.count(), [], []
+    estimator, camera, paths = (
+        load_pose_estimator(options.encoder),
+        read_camera(options.camera),
+        list_images(options.photos),
+    )
+    tracker, clock, rows, pairs = Tracker(estimator, camera), itertools.count(), [], []
 
     def show(rgb: np.ndarray) -> bool:
         return tracker.update(CameraFrame(rgb, "rgb", next(clock) / 30)).state == "tracking"
 
     for rgb in map(read_image, paths[:: max(1, len(paths) // options.count)]):
-        if (found := locator.locate(rgb, camera)) is None:
+        if (found := estimator.estimate_pose(rgb, camera)) is None:
             continue
         hidden, (ys, xs) = rgb.copy(), np.nonzero(found.mask)
         hidden[max(ys.min() - 15, 0) : ys.max() + 15, max(xs.min() - 15, 0) : xs.max() + 15] = 110
@@ -47,7 +51,7 @@ def main() -> None:
         phases = ((hidden, _HIDDEN), (rgb, 4), (rgb, _REPEATS), (hidden, _HIDDEN))
         searching, _, tracking, carried = (rate(lambda it=it: show(it), count) for it, count in phases)  # type: ignore[misc]
         back = next((number for number in range(1, 10) if show(rgb)), np.inf)
-        rows.append([rate(lambda it=rgb: locator.locate(it, camera), 2), tracking, searching, carried, back])  # type: ignore[misc]
+        rows.append([rate(lambda it=rgb: estimator.estimate_pose(it, camera), 2), tracking, searching, carried, back])  # type: ignore[misc]
     if not rows:
         parser.error(f"{options.encoder} finds the part in none of the photos tried, so there is nothing to track")
     whole, *rates = np.median(rows, axis=0)[:4]

@@ -36,7 +36,7 @@ def scan(triangles: int, path: Path) -> Path:
 
 
 def fit(dataset: Path, out: Path, *flags: str) -> np.ndarray:
-    brief = "--trainer.max_steps=5", "--data.photos.surveys=[]", f"--trainer.default_root_dir={out}"
+    brief = "--trainer.max_steps=5", "--data.photos.pseudo_label_rounds=[]", f"--trainer.default_root_dir={out}"
     return cost("fit", f"--data.synthetic={dataset}", *brief, *flags)
 
 

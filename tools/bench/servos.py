@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from perception.robot.identification.job import identify
+from perception.robot.sysid.job import identify
 
 _LOAD = (0.49, 0.1)  # Kilograms and metres.
 
@@ -16,9 +16,11 @@ def main() -> None:
     for folder in sorted(filter(Path.is_dir, (parser.parse_args().data / "servo").iterdir())):
         with tempfile.TemporaryDirectory() as out:
             found = identify(folder, Path(out), "sin_sin", None, _LOAD)
-        ideal, plain, best = (found[it] for it in ("ideal_servo_rmse", "holdout_rmse_without_residual", "holdout_rmse"))
+        ideal, to_stored, best = (
+            found[it] for it in ("ideal_servo_rmse", "holdout_rmse_without_residual", "holdout_rmse")
+        )
         residual = f"{best:.3f}" if found["residual"] else "not kept"
-        print(f"| {folder.name} | {ideal:.3f} | {plain:.3f} | {residual} | {best / ideal:.3f} |", flush=True)
+        print(f"| {folder.name} | {ideal:.3f} | {to_stored:.3f} | {residual} | {best / ideal:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,18 +15,18 @@ import numpy as np
 import torch
 from lightning import Callback, Trainer
 
-from perception.adapt.command import run_command
-from perception.encoder.augment import to_float
+from perception.data.augment import to_float
 from perception.encoder.targets import supervised_losses
 from perception.render.backends import Warp
 from perception.render.config import RenderConfig
+from perception.render.frame_generator import load_assets, scene_number
 from perception.render.job import render_dataset
 from perception.render.replicator.domes import make_domes
 from perception.render.replicator.frames import covering_lens
 from perception.render.replicator.usd_scene import SceneWriter
-from perception.render.studio import load_assets, scene_number
 from perception.scene.assets import Assets
 from perception.scene.sampler import Sampler
+from perception.training.cli import run_command
 
 _SETTLING_STEPS, _TIMED_STEPS = 6, 12
 
@@ -85,7 +85,7 @@ class StepRates(Callback):
         images, started = to_float(batch["image"]), time.perf_counter()
         for _ in range(_TIMED_STEPS):
             optimizer.zero_grad()
-            cells = module(images).cells[: len(batch["mask"])]
+            cells = module(images).decoder[: len(batch["mask"])]
             torch.stack(list(supervised_losses(module.encoder, cells, batch).values())).sum().backward()
             optimizer.step()
         return (time.perf_counter() - started) / _TIMED_STEPS
@@ -93,7 +93,9 @@ class StepRates(Callback):
 
 def step_rates(data: Path, real: Path | None, turns: int, out: Path, *more: str) -> tuple[float, float]:
     rates, inputs = StepRates(turns), [f"--data.synthetic={data}", f"--data.real={real or 'null'}"]
-    run_command(["fit", *inputs, "--data.photos.surveys=[]", f"--trainer.default_root_dir={out}", *more], [rates])
+    run_command(
+        ["fit", *inputs, "--data.photos.pseudo_label_rounds=[]", f"--trainer.default_root_dir={out}", *more], [rates]
+    )
     return turns / sum(rates.fit), turns / sum(rates.bare)
 
 

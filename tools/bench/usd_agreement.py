@@ -14,16 +14,16 @@ import numpy as np
 from pxr import Gf, Sdf, Usd, UsdShade
 
 from perception.formats.images import read_image, write_image
-from perception.geometry.camera import cell_centres
+from perception.geometry.camera import pixel_centres
 from perception.geometry.drawing import contact_sheet
 from perception.geometry.part import Mesh
 from perception.metrics.pose import iou
 from perception.render.config import RenderConfig
+from perception.render.frame_generator import load_assets, scene_number
 from perception.render.replicator import usd_base
 from perception.render.replicator.domes import make_domes
 from perception.render.replicator.frames import covering_lens
 from perception.render.replicator.usd_scene import SceneWriter
-from perception.render.studio import load_assets, scene_number
 from perception.render.warp_backend import WarpRenderer
 from perception.scene.assets import Assets, make_assets
 from perception.scene.description import Material, Placed, Scene
@@ -32,7 +32,7 @@ from perception.scene.sampler import Sampler
 
 def with_ramp(mesh: Mesh) -> Mesh:
     """In a texture whose red rises to the right and whose green rises downwards, so that any flip shows."""
-    ramp = np.dstack([20 + cell_centres((64, 64)) * 3, np.full((64, 64), 255)]).astype(np.uint8)
+    ramp = np.dstack([20 + pixel_centres((64, 64)) * 3, np.full((64, 64), 255)]).astype(np.uint8)
     across = mesh.part.vertices[:, :2] - mesh.part.vertices[:, :2].min(axis=0)
     return replace(mesh, texture=ramp, uv=0.1 + 0.8 * across / across.max(axis=0))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from perception.errors import require
 from perception.formats.images import read_radiance
-from perception.geometry.camera import cell_centres
+from perception.geometry.camera import pixel_centres
 from perception.scene.textures import clouds
 
 _WIDTH, _HEIGHT = 256, 128  # The ground and the backdrop hide the dome, so only its light matters.
@@ -20,7 +20,7 @@ def _room(rng: np.random.Generator) -> np.ndarray:
     walls = (0.2 + cv2.resize(clouds(rng), (_WIDTH, _HEIGHT))) * np.linspace(1, rng.uniform(0.1, 1), _HEIGHT)[:, None]
     image = walls[..., None] * rng.uniform(0.8, 1.2, 3)
     for _ in range(rng.integers(5)):
-        away = np.abs(cell_centres((_HEIGHT, _WIDTH)) - rng.uniform((0, 5), (_WIDTH, _HEIGHT / 2)))
+        away = np.abs(pixel_centres((_HEIGHT, _WIDTH)) - rng.uniform((0, 5), (_WIDTH, _HEIGHT / 2)))
         image[(away < rng.uniform(2, 12, 2)).all(axis=-1)] = rng.uniform(5, 40) * rng.uniform(0.75, 1.25, 3)
     return image
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from perception.formats.bop import Frame, Instance, in_view
 from perception.formats.depth import valid_depth
-from perception.geometry.camera import Camera, cell_centres
+from perception.geometry.camera import Camera, pixel_centres
 from perception.geometry.part import Part
 from perception.geometry.poses import invert, transform
 from perception.geometry.raster import draw_depth
@@ -17,7 +17,7 @@ from perception.scene.description import Capacity, Scene
 
 SMALLEST_SIDE = 600
 """Below this, DLSS gives wrong edges, and has been seen to hang."""
-_LEAST_ZOOM = 1.5
+_MIN_ZOOM = 1.5
 _DEPTH_TOLERANCE = 0.03  # Diameters.
 _WRONG_SHARE, _WRONG_PIXELS = 0.1, 3
 
@@ -27,7 +27,7 @@ class BadFrame(Exception):
 
 
 def drawn_size(width: int, height: int) -> tuple[int, int]:
-    zoom = max(_LEAST_ZOOM, SMALLEST_SIDE / min(width, height))
+    zoom = max(_MIN_ZOOM, SMALLEST_SIDE / min(width, height))
     return round(width * zoom), round(height * zoom)
 
 
@@ -37,7 +37,7 @@ def covering_lens(camera: Camera) -> tuple[Camera, np.ndarray]:
 
     RTX's own lens models are not used: where they put a pixel's centre is not documented.
     """
-    rays, size = camera.rays(cell_centres((camera.height, camera.width))), drawn_size(camera.width, camera.height)
+    rays, size = camera.rays(pixel_centres((camera.height, camera.width))), drawn_size(camera.width, camera.height)
     reach = np.abs(rays[..., :2]).max(axis=(0, 1)) + 1 / np.array([camera.fx, camera.fy])
     lens = Camera.centred(*size, float((np.array(size) / 2 / reach).min()))
     return lens, lens.project(rays).astype(np.float32)

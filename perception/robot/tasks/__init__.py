@@ -15,8 +15,8 @@ from perception.geometry.part import Part
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from perception.robot.arm import Arm
-    from perception.robot.environment import Environment
+    from perception.robot.envs.environment import Environment
+    from perception.robot.model.arm import Arm
 
 TASKS = tuple(module.name for module in pkgutil.iter_modules(__path__))
 _GAIN = 0.45  # Of the remaining way in each step. More would ring when commands are late.
@@ -87,7 +87,7 @@ class Task:
         """More for the actor to see, (B, any) each, from the way to the goal (B, 3) and the part's spokes (B, C, 3)."""
         return []
 
-    def secrets(self, environment: "Environment") -> list[np.ndarray]:
+    def privileged_observations(self, environment: "Environment") -> list[np.ndarray]:
         """More for the critic to see, (N, any) each."""
         return []
 
@@ -103,7 +103,7 @@ class Task:
         """(N,) bool, if the episodes were to end now."""
         raise NotImplementedError
 
-    def script(self, environment: "Environment", foresees: bool = False) -> np.ndarray:
+    def expert_actions(self, environment: "Environment", foresees: bool = False) -> np.ndarray:
         """Actions (N, J) in -1 to 1 that do the task, from the truth. `foresees` is for `steer`."""
         raise NotImplementedError
 
@@ -115,11 +115,11 @@ class Task:
         One that `foresees` steers from where its last command will leave the arm, as a Smith predictor does, and so
         does not ring however late the commands are. Only an actor with memory can imitate that.
         """
-        arm, servos = environment.cell.arm, environment.servos
+        arm, servos = environment.workcell.arm, environment.servos
         count = len(arm.chain.axes)
         weights = np.repeat([1, 0 if turn is None else _TURN_WEIGHT], 3)
         jacobian = arm.chain.jacobian(environment.joints) * weights[:, None] * arm.units[:count]
-        sag = (servos.loads() / servos.settings["gain"])[:, :count]
+        sag = (servos.loads() / servos.settings["kp"])[:, :count]
         underway = ((environment.commanded - environment.joints - servos.slack)[:, :count] - sag) * foresees
         wanted = np.hstack([shift, shift if turn is None else turn]) * weights
         wanted -= (jacobian @ (underway / arm.units[:count])[..., None])[..., 0]

@@ -12,7 +12,7 @@ from perception.robot.tasks import Task
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from perception.robot.environment import Environment
+    from perception.robot.envs.environment import Environment
 
 _TURNS = np.radians(np.arange(-87, 90, 3))  # Of the hand about the vertical, among which the script chooses.
 _SHOWN_TURNS = np.radians(np.arange(-75, 100, 15))  # At which the actor is shown the part's width.
@@ -39,12 +39,12 @@ class Lift(Task):
     def training() -> dict[str, Any]:
         return {
             "iterations": 300,
-            "sight_frames": 90,
+            "perception_noise_frames": 90,
             "memory": "history",
-            "cell": {"uses_table": True},
+            "workcell": {"uses_table": True},
             "randomization": {"mode": "adaptive"},
             "distil": {"teacher": "script"},
-            "ppo": {"discount": 0.97, "entropy": 0.0},
+            "ppo": {"gamma": 0.97, "entropy": 0.0},
         }
 
     @property
@@ -73,15 +73,15 @@ class Lift(Task):
 
     def _grip(self, environment: "Environment") -> tuple[np.ndarray, np.ndarray]:
         """(N,) each: whether the part is between the jaws, and whether they are pressing on it."""
-        arm, jaws, tool = environment.cell.arm, environment.cell.arm.jaws, environment.base_from_tool
+        arm, jaws, tool = environment.workcell.arm, environment.workcell.arm.jaws, environment.base_from_tool
         assert jaws
         centre = ((environment.centres - tool[:, :3, 3])[:, None] @ tool[:, :3, :3])[:, 0]
         spokes = environment.spokes @ tool[:, :3, :3]
-        reach, opening = np.abs(spokes).max(axis=1), jaws.along(environment.cell.home[-1:], jaws.gaps)
+        reach, opening = np.abs(spokes).max(axis=1), jaws.along(environment.workcell.home[-1:], jaws.gaps)
         between = (np.abs(centre[:, 0]) < 0.4 * opening) & (np.abs(centre[:, 1]) < 0.8 * reach[:, 1])
         between &= (centre[:, 2] < 0.5 * reach[:, 2]) & (centre[:, 2] > -jaws.length)
         longest, closing = self.longest_steps(arm)[-1], np.sign(jaws.positions[0] - jaws.positions[-1])
-        firm = 0.15 * min(arm.servos["gain"][-1] * longest, arm.servos["torque_limit"][-1])
+        firm = 0.15 * min(arm.servos["kp"][-1] * longest, arm.servos["torque_limit"][-1])
         pressing = environment.physics.data["actuator_force"][:, -1] * closing > firm
         still = np.abs(environment.joint_speeds[:, -1]) < 0.15 * longest * self.control_hz
         gap = jaws.along(environment.joints[:, -1], jaws.gaps)
@@ -89,13 +89,13 @@ class Lift(Task):
         snug = gap < np.minimum(np.ptp(spokes[..., 0], axis=1) + 0.006, opening - 0.003)
         return between, between & pressing & still & snug & (gap > jaws.gaps[0].clip(0) + 0.001)
 
-    def secrets(self, environment: "Environment") -> list[np.ndarray]:
+    def privileged_observations(self, environment: "Environment") -> list[np.ndarray]:
         return [np.stack([*self._grip(environment), environment.clearance / self.height], axis=1)]
 
     def rewards(self, environment: "Environment") -> dict[str, np.ndarray]:
         (between, held), distance = self._grip(environment), environment.distance
         risen = (environment.clearance / self.height).clip(0)
-        speeds = environment.joint_speeds / environment.cell.arm.units
+        speeds = environment.joint_speeds / environment.workcell.arm.units
         return {
             "near": 0.05 * (1 - np.tanh(distance / 0.05)),
             "held": 0.05 * held,
@@ -108,12 +108,12 @@ class Lift(Task):
         return (self.height - environment.clearance).clip(0)
 
     def succeeded(self, environment: "Environment") -> np.ndarray:
-        return (environment.clearance >= self.height) & (environment.distance < environment.cell.part.diameter)
+        return (environment.clearance >= self.height) & (environment.distance < environment.workcell.part.diameter)
 
-    def script(self, environment: "Environment", foresees: bool = False) -> np.ndarray:
+    def expert_actions(self, environment: "Environment", foresees: bool = False) -> np.ndarray:
         """Hover, turn to the narrow side, descend, close and rise. With no state, it can take over anywhere."""
-        cell, tool, spokes = environment.cell, environment.base_from_tool, environment.spokes
-        jaws = cell.arm.jaws
+        workcell, tool, spokes = environment.workcell, environment.base_from_tool, environment.spokes
+        jaws = workcell.arm.jaws
         assert jaws
         angles = np.arctan2(tool[:, 1, 0], tool[:, 0, 0])[:, None] + _TURNS
         widths = np.ptp(spokes[..., :2] @ np.stack([np.cos(angles), np.sin(angles)], axis=1), axis=1)
@@ -127,12 +127,12 @@ class Lift(Task):
         low = np.maximum(bottom + np.maximum(_TIP_HEIGHT, 0.2 * (top - bottom)), top - 0.7 * jaws.length)
         astray = np.linalg.norm(shift[:, :2], axis=1) + 0.02 * np.abs(yaw)
         hover = ((astray - 0.006) / 0.012).clip(0, 1) * (top + _HOVER - low) + 0.3 * (astray - 0.018).clip(0, 0.1)
-        gap, opening = jaws.along(environment.joints[:, -1], jaws.gaps), jaws.along(cell.home[-1:], jaws.gaps)
+        gap, opening = jaws.along(environment.joints[:, -1], jaws.gaps), jaws.along(workcell.home[-1:], jaws.gaps)
         closing = held | (between & ((tool[:, 2, 3] < low + 0.008) | (gap < opening - 0.008)))
         shift[:, 2] = np.where(closing, low, low + hover) - tool[:, 2, 3]
         shift[closing, :2] = turn[closing] = 0
         shift[held, 2] = self.height + _OVERSHOOT - environment.clearance[held]
         shift /= (np.linalg.norm(shift, axis=1, keepdims=True) / _STRIDE).clip(1)
-        grip = 0.6 * (cell.home[-1] - environment.joints[:, -1]) / self.longest_steps(cell.arm)[-1]
+        grip = 0.6 * (workcell.home[-1] - environment.joints[:, -1]) / self.longest_steps(workcell.arm)[-1]
         grip = np.where(closing, np.sign(jaws.positions[0] - jaws.positions[-1]), grip).clip(-1, 1)
         return np.column_stack([self.steer(environment, shift, turn, foresees), grip])

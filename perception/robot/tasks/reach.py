@@ -10,7 +10,7 @@ from perception.geometry.part import Part
 from perception.robot.tasks import Task
 
 if TYPE_CHECKING:
-    from perception.robot.environment import Environment
+    from perception.robot.envs.environment import Environment
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Reach(Task):
             "approach": -2 * distance,
             "near": 1 - np.tanh(distance / 0.1),
             "arrived": 1 - np.tanh(distance / 0.02),
-            "calm": -0.02 * np.square(environment.joint_speeds / environment.cell.arm.units).sum(axis=1),
+            "calm": -0.02 * np.square(environment.joint_speeds / environment.workcell.arm.units).sum(axis=1),
         }
 
     def miss(self, environment: "Environment") -> np.ndarray:
@@ -50,5 +50,5 @@ class Reach(Task):
     def succeeded(self, environment: "Environment") -> np.ndarray:
         return environment.distance < self.tolerance
 
-    def script(self, environment: "Environment", foresees: bool = False) -> np.ndarray:
+    def expert_actions(self, environment: "Environment", foresees: bool = False) -> np.ndarray:
         return self.steer(environment, environment.to_goal, None, foresees)

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 from pxr import UsdGeom, UsdLux, UsdSemantics, UsdShade
 
-from perception.geometry.camera import Camera, cell_centres
+from perception.geometry.camera import Camera, pixel_centres
 from perception.geometry.part import Part
 from perception.geometry.poses import transform
 from perception.geometry.raster import draw_depth
@@ -46,7 +46,7 @@ def mesh_depth(prim, camera_from_prim, lens):
         faces = np.array(mesh.GetFaceVertexIndicesAttr().Get()).reshape(-1, 3)
         return draw_depth(Part(points, faces, 1), np.eye(4), lens)
     normal = np.cross(points[1] - points[0], points[2] - points[0])  # A plane, which reaches behind the camera.
-    return points[0] @ normal / (lens.rays(cell_centres((lens.height, lens.width))) @ normal)
+    return points[0] @ normal / (lens.rays(pixel_centres((lens.height, lens.width))) @ normal)
 
 
 def labelled_path(prim):

@@ -1,0 +1,1 @@
+"""The data module, batches and augmentation."""

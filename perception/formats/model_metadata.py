@@ -1,0 +1,107 @@
+"""The schema of the metadata in encoder.onnx and policy.onnx. Each value is stored as JSON, under its key here."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+StoredConfig = dict[str, Any]
+"""A config dataclass, as `configs.to_stored` writes it and `configs.build` reads it."""
+
+
+class StoredInputSpec(TypedDict):
+    """The fields of `runtime.pose.maps.InputSpec`."""
+
+    size: int
+    span: float
+    smallest: float
+    inputs: NotRequired[str]
+    crowded: NotRequired[bool]
+
+
+class StoredJaws(TypedDict):
+    positions: list[float]
+    gaps: list[float]
+    qpos: list[list[float]]
+    length: float
+
+
+class StoredArm(TypedDict):
+    xml: str
+    """MJCF."""
+    links: dict[str, str]
+    """Each body's visual mesh, by the body's index, as `models.encode_mesh` writes it."""
+    jaws: StoredJaws | None
+
+
+class StoredWorkcell(TypedDict):
+    """The fields of `robot.model.workcell.Workcell`, but for the part's mesh."""
+
+    config: StoredConfig
+    arm: StoredArm
+    camera: StoredConfig
+    mount_from_camera: list[list[float]]
+    region: list[list[float]]
+    home: list[float]
+    pieces: list[list[list[float]]]
+
+
+class StoredPerceptionNoise(TypedDict, total=False):
+    """The arrays of `robot.envs.perception_noise.PerceptionNoiseModel`. With none, perception is perfect."""
+
+    errors: list[list[float]]
+    confidences: list[float]
+    turns: list[list[float]]
+    situations: list[int]
+
+
+class EncoderMetadata(TypedDict):
+    kind: Literal["encoder"]
+    format_version: int
+    inputs: dict[str, str]
+    """The shape and meaning of each of the graph's inputs."""
+    outputs: dict[str, str]
+    stride: int
+    """Image pixels along the side of one output pixel."""
+    optics: StoredInputSpec
+    object_id: int
+    diameter_m: float
+    mesh: str
+    """The first part, as `models.encode_mesh` writes it."""
+    object_ids: list[int]
+    more_meshes: list[str]
+    quantized_from_sha256: NotRequired[str]
+    """In an 8-bit encoder: the checksum of the float one."""
+
+
+class PolicyMetadata(TypedDict):
+    kind: Literal["policy"]
+    format_version: int
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    joint_names: list[str]
+    joint_units: str
+    sliding_joints: list[str]
+    joint_limits: list[list[float]]
+    """(J, 2) radians, or metres for a slide."""
+    home: list[float]
+    control_hz: float
+    camera_hz: float
+    table_height: float | None
+    """Metres along the base's z axis, if poses near the table are projected onto it."""
+    camera_link: dict[str, Any] | None
+    """For a wrist camera: the kinematic chain to its link, as `Chain.to_stored` writes it."""
+    task: str
+    task_config: StoredConfig
+    encoder: str
+    """The path of the encoder that the policy was trained with."""
+    encoder_sha256: str
+    cell: StoredWorkcell | None
+    """None stands for the built-in arm's workcell."""
+    ranges: StoredConfig | None
+    """Of dynamics randomization. None stands for nominal dynamics."""
+    sight: StoredPerceptionNoise
+    usual_features: list[float]
+    """The encoder's mean feature vector, for a policy that reads features."""
+    camera: StoredConfig
+    mesh: str
+
+
+ModelMetadata = EncoderMetadata | PolicyMetadata

@@ -1,0 +1,1 @@
+"""Vectorized environments, their sensors and their layout."""

@@ -1,0 +1,1 @@
+"""The arm and the workcell, loaded from the user's files."""

@@ -1,0 +1,1 @@
+"""Batched physics, the servo model and dynamics randomization."""

@@ -1,0 +1,1 @@
+"""Detection, pose estimation, refinement and tracking."""

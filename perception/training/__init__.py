@@ -1,0 +1,1 @@
+"""The Lightning module, its callbacks, model selection, and `fit`."""
