@@ -17,6 +17,19 @@ def simple_joints(model: Any) -> list[int]:
     return [joint for joint in range(model.njnt) if model.jnt_type[joint] in _JOINTS]
 
 
+def follower_joints(model: mujoco.MjModel) -> set[int]:
+    """The ids of the joints that an equality constraint ties to another joint, such as a gripper's second finger."""
+    is_joint_coupling = model.eq_type == mujoco.mjtEq.mjEQ_JOINT
+    return set(model.eq_obj1id[is_joint_coupling].tolist())
+
+
+def home_qpos(model: mujoco.MjModel) -> np.ndarray | None:
+    """The whole `qpos` (nq,) of the keyframe named `home`, or None if the model has no such keyframe."""
+    if mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_KEY, "home") < 0:
+        return None
+    return model.key("home").qpos.copy()
+
+
 def joint_name(model: Any, joint: int) -> str:
     return model.joint(joint).name or f"joint{joint}"
 

@@ -91,6 +91,17 @@ class Ranges:
 PARAMETERS: dict[str, Parameter] = {key.name: key.metadata["parameter"] for key in fields(Ranges)}
 NOMINAL = Ranges(**{name: (parameter.nominal,) * 2 for name, parameter in PARAMETERS.items()})
 
+SERVO_MULTIPLIERS: dict[str, str] = {
+    "kp": "kp",
+    "kd": "kp",
+    "torque_limit": "strength",
+    "damping": "damping",
+    "armature": "armature",
+    "friction": "joint_friction",
+    "load_friction": "joint_friction",
+}
+"""For each servo setting, the randomization parameter that scales it."""
+
 
 @dataclass(frozen=True)
 class RandomizationConfig:
