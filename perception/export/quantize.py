@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import onnx
@@ -28,6 +28,22 @@ from perception.runtime.pose.onnx_encoder import load_pose_estimator, open_encod
 
 _MAX_PHOTOS, _MIN_PHOTOS = 64, 4
 _CALIBRATING = 12  # Photos at most. Each gives about six runs of the network.
+
+
+class QuantizationCost(TypedDict):
+    """How the 8-bit encoder compares with the float one, on photos that did not calibrate it."""
+
+    held_out_photos: int
+    found_before: int
+    """Photos in which the float encoder detects the part."""
+    found_after: int
+    """Photos in which the 8-bit encoder does."""
+    median_shift_m: float | None
+    """Between the two poses' translations. None if there is no photo in which both detect the part."""
+    median_turn_deg: float | None
+    """Between their rotations."""
+    speed_ratio: float
+    """How many times faster a pose is estimated with the 8-bit encoder."""
 
 
 def _runs(source: Path, photos: Sequence[Photo]) -> Iterator[dict[str, np.ndarray]]:
@@ -80,7 +96,7 @@ def _located(estimator: PoseEstimator, photo: Photo) -> tuple[Estimate | None, f
     return estimator.estimate_pose(photo.rgb, photo.camera, depth=photo.depth), time.perf_counter() - started
 
 
-def _cost(exact: PoseEstimator, small: PoseEstimator, photos: Sequence[Photo]) -> dict[str, Any]:
+def _cost(exact: PoseEstimator, small: PoseEstimator, photos: Sequence[Photo]) -> QuantizationCost:
     rows = [(*_located(exact, it), *_located(small, it)) for it in track(photos, "Comparing the two", len(photos))]
     before, slow, after, fast = zip(*rows, strict=True)
     pairs = [(it, other) for it, other in zip(before, after, strict=True) if it and other]
@@ -95,7 +111,7 @@ def _cost(exact: PoseEstimator, small: PoseEstimator, photos: Sequence[Photo]) -
     }
 
 
-def quantize_encoder(source: Path, out: Path, real: Path, camera: Path | None) -> dict[str, Any]:
+def quantize_encoder(source: Path, out: Path, real: Path, camera: Path | None) -> QuantizationCost:
     """Returns how far its poses are from the float encoder's, on photos that did not calibrate it."""
     exact, metadata = open_encoder(source)
     require("quantized_from_sha256" not in metadata, f"{source} is already 8-bit. Give the float encoder.")

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,17 @@ CHECKPOINT = "policy.ckpt"
 _SECONDS_BETWEEN_SAVES = 15
 _EARLIER_DELAYS = (0.0, 0.04)
 _FREE_TO_CHANGE = ("encoder", "dataset", "camera", "out", "iterations", "perception_noise_frames", "physics")
+
+
+@dataclass(frozen=True)
+class PolicyResult:
+    """What a finished policy training gives its caller."""
+
+    checkpoint: Path
+    success_percent: list[float]
+    """Of the episodes in each iteration of the policy's PPO, with exploration noise."""
+    earlier_success: dict[str, list[float]]
+    """The same for each stage before that, by the stage's name. A stage that did not run has an empty list."""
 
 
 def _settled(config: PolicyConfig) -> dict[str, Any]:
@@ -163,8 +174,8 @@ def _learn_in_loop(
         write_checkpoint(config.out / CHECKPOINT, kept | {"in_loop": loop.state()}, spare=True)
 
 
-def train_policy(config: PolicyConfig) -> Path:
-    """Returns the checkpoint's path."""
+def train_policy(config: PolicyConfig, workcell: Workcell | None = None) -> PolicyResult:
+    """Trains a policy, or resumes it. A given `workcell` saves laying one out, where no checkpoint holds one."""
     require(
         config.encoder.is_file(), f"{config.encoder} does not exist. Make it with `sim2real export`, or set encoder."
     )
@@ -182,11 +193,10 @@ def train_policy(config: PolicyConfig) -> Path:
             restore_from_spare(config.out / CHECKPOINT)
         team.total(np.zeros(1))  # The others wait for that.
         (config, kept), rng = _stored_training(config), np.random.default_rng([config.seed, 7])
-        workcell = (
-            stored_workcell(kept, config.task, str(config.out))
-            if kept
-            else prepare_workcell(config, mesh, _camera(config))
-        )
+        if kept:
+            workcell = stored_workcell(kept, config.task, str(config.out))
+        elif workcell is None:
+            workcell = prepare_workcell(config, mesh, _camera(config))
         stage = WorkcellRenderer(
             workcell, build(SceneConfig, dataset.manifest.config["scene"], str(config.dataset)), rng
         )
@@ -204,4 +214,4 @@ def train_policy(config: PolicyConfig) -> Path:
         _learn_on_state(config, workcell, kept, team)
         if team.leads and config.in_loop.encoder != "none":
             _learn_in_loop(config, stage, estimator, kept)
-    return config.out / CHECKPOINT
+    return PolicyResult(config.out / CHECKPOINT, kept["success"], kept["earlier_success"])
