@@ -1,4 +1,4 @@
-"""The metadata with which an ONNX file describes itself."""
+"""Opens the ONNX files that `export` writes, and encodes the metadata with which they describe themselves."""
 
 import base64
 import io
@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, cast, overload
+from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, TypeVar, cast, overload
 
 import cv2
 import numpy as np
@@ -18,68 +18,100 @@ from perception.formats.model_metadata import EncoderMetadata, ModelMetadata, Po
 from perception.geometry.part import Mesh, Part
 from perception.machine import cores
 
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
 FORMAT_VERSION = 1
-_LOOK = ("colours", "texture", "uv")
-_TEXTURE_SIDE = 1024
-_PROVIDERS = {"tensorrt": "TensorrtExecutionProvider", "cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
+
+_APPEARANCE_FIELDS = ("colours", "texture", "uv")
+_MAX_TEXTURE_SIDE = 1024  # Pixels.
+_MAX_THREADS = 8
+_PROVIDERS = {  # By the name that SIM2REAL_PROVIDER takes, the fastest first.
+    "tensorrt": "TensorrtExecutionProvider",
+    "cuda": "CUDAExecutionProvider",
+    "cpu": "CPUExecutionProvider",
+}
+
+MetadataT = TypeVar("MetadataT", bound=ModelMetadata, covariant=True)
+
+
+class OpenModel(NamedTuple, Generic[MetadataT]):
+    """An ONNX file that is ready to run, with its metadata."""
+
+    session: "InferenceSession"
+    metadata: MetadataT
 
 
 class DamagedModel(UserError):
-    pass
+    """onnxruntime cannot load the file."""
 
 
 def encode_metadata(metadata: ModelMetadata) -> dict[str, str]:
-    """Every value is JSON, so that any language can read it."""
+    """Encodes every value as JSON, so that any language can read it."""
     return {key: json.dumps(value) for key, value in metadata.items()}
 
 
 def encode_mesh(mesh: Mesh) -> str:
-    """Base64 of an .npz file. A large texture is reduced."""
-    look = {name: getattr(mesh, name) for name in _LOOK if getattr(mesh, name) is not None}
-    if mesh.texture is not None and max(mesh.texture.shape) > _TEXTURE_SIDE:
-        look["texture"] = cv2.resize(mesh.texture, (_TEXTURE_SIDE, _TEXTURE_SIDE), interpolation=cv2.INTER_AREA)
+    """Encodes a mesh as the Base64 text of an .npz file. A large texture is scaled down."""
+    appearance = {name: getattr(mesh, name) for name in _APPEARANCE_FIELDS if getattr(mesh, name) is not None}
+    if mesh.texture is not None and max(mesh.texture.shape) > _MAX_TEXTURE_SIDE:
+        size = (_MAX_TEXTURE_SIDE, _MAX_TEXTURE_SIDE)
+        appearance["texture"] = cv2.resize(mesh.texture, size, interpolation=cv2.INTER_AREA)
     archive = io.BytesIO()
-    np.savez_compressed(archive, **mesh.part.arrays(), **look)
+    np.savez_compressed(archive, **mesh.part.arrays(), **appearance)
     return base64.b64encode(archive.getvalue()).decode()
 
 
 def decode_mesh(text: str) -> Mesh:
+    """The inverse of `encode_mesh`."""
     with np.load(io.BytesIO(base64.b64decode(text)), allow_pickle=False) as archive:
-        values = {name: array if array.ndim else array.item() for name, array in archive.items()}
-    look = {name: values.pop(name, None) for name in _LOOK}
-    return Mesh(Part(**values), **look)
+        fields = {name: array if array.ndim else array.item() for name, array in archive.items()}
+    appearance = {name: fields.pop(name, None) for name in _APPEARANCE_FIELDS}
+    return Mesh(Part(**fields), **appearance)
 
 
 def best_providers(available: Sequence[str]) -> list[str]:
-    """onnxruntime's, the fastest first. SIM2REAL_PROVIDER names the fastest that may be used."""
-    wanted = os.environ.get("SIM2REAL_PROVIDER", "").strip().lower()
-    present = [name for name, provider in _PROVIDERS.items() if provider in available]
-    require(
-        wanted in ("", *present), f"SIM2REAL_PROVIDER is {wanted}, and this onnxruntime has only {', '.join(present)}."
-    )
-    return [_PROVIDERS[name] for name in present[present.index(wanted) if wanted else 0 :]]
+    """Chooses among onnxruntime's `available` execution providers, the fastest first.
+
+    The environment variable SIM2REAL_PROVIDER names the fastest one that may be used.
+    """
+    names = [name for name, provider in _PROVIDERS.items() if provider in available]
+    fastest_allowed = os.environ.get("SIM2REAL_PROVIDER", "").strip().lower()
+    if fastest_allowed:
+        require(
+            fastest_allowed in names,
+            f"SIM2REAL_PROVIDER is {fastest_allowed}, and this onnxruntime has only {', '.join(names)}.",
+        )
+        names = names[names.index(fastest_allowed) :]
+    return [_PROVIDERS[name] for name in names]
 
 
 @overload
-def open_model(path: Path, kind: Literal["encoder"], accelerated: bool = False) -> tuple[Any, EncoderMetadata]: ...
+def open_model(path: Path, kind: Literal["encoder"], accelerated: bool = False) -> OpenModel[EncoderMetadata]: ...
 
 
 @overload
-def open_model(path: Path, kind: Literal["policy"], accelerated: bool = False) -> tuple[Any, PolicyMetadata]: ...
+def open_model(path: Path, kind: Literal["policy"], accelerated: bool = False) -> OpenModel[PolicyMetadata]: ...
 
 
 @overload
-def open_model(path: Path, kind: None = None, accelerated: bool = False) -> tuple[Any, ModelMetadata]: ...
+def open_model(path: Path, kind: None = None, accelerated: bool = False) -> OpenModel[ModelMetadata]: ...
 
 
-def open_model(path: Path, kind: str | None = None, accelerated: bool = False) -> tuple[Any, ModelMetadata]:
-    """An onnxruntime session and the file's metadata. `kind` is "encoder" or "policy", or None for either."""
+def open_model(path: Path, kind: str | None = None, accelerated: bool = False) -> OpenModel[ModelMetadata]:
+    """Starts an onnxruntime session for an exported model, and reads its metadata.
+
+    Args:
+        path: The ONNX file.
+        kind: What the file must hold: "encoder" or "policy", or None for either.
+        accelerated: Whether to run on a GPU, if onnxruntime has a provider for one.
+    """
     import onnxruntime
 
     require_file(path)
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = min(cores(), 8)
+    options.intra_op_num_threads = min(cores(), _MAX_THREADS)
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Spinning starves PnP between runs.
     providers = best_providers(onnxruntime.get_available_providers()) if accelerated else [_PROVIDERS["cpu"]]
     try:
@@ -87,15 +119,23 @@ def open_model(path: Path, kind: str | None = None, accelerated: bool = False) -
         metadata = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
     except Exception as error:  # onnxruntime's errors share no base class.
         raise DamagedModel(f"{path} is damaged, or not an ONNX file. Make one with `sim2real export`.") from error
+
     require("kind" in metadata, f"{path} was not made by this package. Make one with `sim2real export`.")
     check_version(path, metadata.get("format_version"), FORMAT_VERSION)
     require(kind in (None, metadata["kind"]), f"{path} holds the {metadata['kind']}. Give the {kind}'s ONNX file.")
-    return session, cast(ModelMetadata, upgrade_model_metadata(metadata))
+    return OpenModel(session, cast(ModelMetadata, upgrade_model_metadata(metadata)))
 
 
 def own_encoder(policy: Path, metadata: PolicyMetadata) -> Path:
-    """Beside the policy, or where it was trained."""
-    own = Path(metadata["encoder"])
-    present = [it for it in (policy.with_name(own.name), policy.with_name("encoder.onnx"), own) if it.is_file()]
-    require(present, f"The policy's encoder, {own}, is missing. Give it with --encoder.")
-    return next((it for it in present if sha256(it) == metadata["encoder_sha256"]), present[0])
+    """Finds the encoder that a policy was trained with: beside the policy's file, or where it was during training.
+
+    Of several files, the one with the right checksum is preferred.
+    """
+    trained_with = Path(metadata["encoder"])
+    places = (policy.with_name(trained_with.name), policy.with_name("encoder.onnx"), trained_with)
+    candidates = [path for path in places if path.is_file()]
+    require(candidates, f"The policy's encoder, {trained_with}, is missing. Give it with --encoder.")
+    for path in candidates:
+        if sha256(path) == metadata["encoder_sha256"]:
+            return path
+    return candidates[0]
