@@ -10,7 +10,7 @@ from perception.policy.config import make_policy_config
 from perception.robot.model.servo_file import read_servos
 from perception.robot.sysid.fitting import fit_servos
 from perception.robot.sysid.local_minima import descend
-from perception.robot.sysid.plant import Plant, Recording, bench
+from perception.robot.sysid.plant import Plant, Recording, bench_spec
 from perception.robot.sysid.signals import shapes
 
 ARM = """<mujoco><default><joint axis="0 1 0" range="-120 120"/><position kp="5" forcerange="-1 1"/></default>
@@ -71,7 +71,7 @@ def test_an_arms_known_parameters_come_back_and_reach_training(sim2real, mistake
 
 
 def test_gentle_logs_do_not_show_the_torque_limit(rng):
-    plant, time = Plant(bench(0.3, 0.1).compile(), [UNNAMED]), np.arange(0, 3, 0.01)
+    plant, time = Plant(bench_spec(0.3, 0.1).compile(), [UNNAMED]), np.arange(0, 3, 0.01)
     settings = {key: values[:1] for key, values in TRUE.items()}
     fit = fit_servos(Recording(plant, [recorded(plant, settings, time, 0.3 * np.sin(time)[:, None], rng)]), rng)
     assert "torque_limit" in " ".join(fit.warnings)

@@ -25,7 +25,7 @@ Errors = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
-class Fit:
+class ServoFit:
     settings: Settings
     """(J,) each."""
     intervals: dict[str, np.ndarray]
@@ -128,7 +128,7 @@ def _warnings(joints: list[str], keys: list[str], covariances: np.ndarray, width
     return found
 
 
-def fit_servos(recording: Recording, rng: np.random.Generator) -> Fit:
+def fit_servos(recording: Recording, rng: np.random.Generator) -> ServoFit:
     space = _Space(recording)
     point, middle, delay = _search(recording, space, rng), space.box.mean(axis=0), space.keys.index("delay")
 
@@ -152,7 +152,7 @@ def fit_servos(recording: Recording, rng: np.random.Generator) -> Fit:
     (best, covariances), extent = valleys.best(), valleys.extent(norm.isf(0.025 / point.size))
     ends = space.settings(extent.clip(0, space.bounds[1]))
     warnings = _warnings(recording.plant.joints, space.keys, covariances, extent[1] - extent[0])
-    return Fit(space.settings(best), {key: ends[key].T for key in space.keys}, warnings)
+    return ServoFit(space.settings(best), {key: ends[key].T for key in space.keys}, warnings)
 
 
 def fit_residual(recording: Recording, settings: Settings) -> np.ndarray:

@@ -17,7 +17,7 @@ TIMESTEP = 0.005
 _UNLOADED_TORQUE = 0.2  # N m. Without a load it only sets the scale.
 
 
-def bench(load_kg: float, load_m: float) -> Any:
+def bench_spec(load_kg: float, load_m: float) -> Any:
     """A `mujoco.MjSpec` of a point mass on a massless arm, which hangs straight down at zero."""
     spec = mujoco.MjSpec()
     body = spec.worldbody.add_body(name="load", mass=max(load_kg, 1e-6), ipos=(0, 0, -load_m), inertia=[1e-9] * 3)
