@@ -1,4 +1,7 @@
-"""Poses and matches of a symmetric part, which have twins that no image can tell apart."""
+"""Poses and correspondences of a symmetric part.
+
+The symmetric poses of a pose `a_from_part` are `a_from_part @ part.symmetries`. No image can tell them apart.
+"""
 
 import numpy as np
 
@@ -6,45 +9,65 @@ from perception.geometry.camera import Camera
 from perception.geometry.part import Part
 from perception.geometry.poses import invert, orbit
 
-# Seen upright from half way up. Twins swap where they are equally far from this, which is then rarely a common view.
-_REFERENCE = invert(orbit(np.zeros(3), 1.0, 0.4, np.pi / 4))[:3, :3]
+# The upright part, seen from 45 degrees above. The canonical pose jumps where two symmetric poses are equally far from
+# this rotation, which is then rarely a common viewpoint.
+_CANONICAL_ROTATION = invert(orbit(np.zeros(3), distance=1.0, azimuth=0.4, elevation=np.pi / 4))[:3, :3]
+
+
+def nearest_symmetric_pose(part: Part, pose: np.ndarray, reference_rotation: np.ndarray) -> np.ndarray:
+    """Returns the symmetric pose (4, 4) of `pose` whose rotation is nearest to `reference_rotation` (3, 3)."""
+    symmetric_poses = pose @ part.symmetries
+    # The trace of A.T @ B is 1 + 2 cos(angle between A and B).
+    traces = np.einsum("nij,ij->n", symmetric_poses[:, :3, :3], reference_rotation)
+    return symmetric_poses[traces.argmax()]
 
 
 def canonical_pose(part: Part, camera_from_part: np.ndarray, image_from_camera: np.ndarray) -> np.ndarray:
-    """The one twin of a pose that training teaches, so that equal images get equal labels.
+    """Returns the one symmetric pose that training uses as the label, so that equal images get equal labels.
 
-    `image_from_camera` (3, 3) is the turn that augmentation gave the image.
+    `image_from_camera` (3, 3) is the rotation that augmentation applied to the image.
     """
-    twins = camera_from_part @ part.symmetries
-    return twins[np.einsum("ij,nij->n", image_from_camera.T @ _REFERENCE, twins[:, :3, :3]).argmax()]
+    return nearest_symmetric_pose(part, camera_from_part, image_from_camera.T @ _CANONICAL_ROTATION)
 
 
-def _moved(transforms: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """(S, N, 3) from (S, 4, 4) and (N, 3)."""
+def _transform_by_each(transforms: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Applies each of the transforms (S, 4, 4) to all points (N, 3), which gives (S, N, 3)."""
     return points @ transforms[:, :3, :3].transpose(0, 2, 1) + transforms[:, None, :3, 3]
 
 
 def resolve_symmetric_points(
     part: Part, points: np.ndarray, pixels: np.ndarray, camera_from_part: np.ndarray, camera: Camera
 ) -> np.ndarray:
-    """One view's matched points (N, 3), each replaced by the twin that lands nearest its pixel under the pose.
+    """Makes one crop's correspondences agree with a pose, as far as the part's symmetries allow.
 
-    A turn about an axis of revolution is chosen once for all, or any point could slide to any pixel on its ring.
+    Each of the model points (N, 3) is replaced by its symmetric equivalent that projects nearest to its pixel (N, 2).
+    The rotation about an axis of revolution is chosen once for all points, since otherwise any point could slide to
+    any pixel on its circle.
     """
     if len(part.symmetries) == 1 or not len(points):
         return points
 
-    def misses(transforms: np.ndarray) -> np.ndarray:
-        return np.linalg.norm(camera.project(_moved(camera_from_part @ transforms, points)) - pixels, axis=-1)
+    def reprojection_errors(symmetries: np.ndarray) -> np.ndarray:
+        """(S, N) pixels, for symmetries (S, 4, 4)."""
+        camera_points = _transform_by_each(camera_from_part @ symmetries, points)
+        return np.linalg.norm(camera.project(camera_points) - pixels, axis=-1)
 
-    best = part.symmetries[np.median(misses(part.symmetries), axis=1).argmin()]
-    options = best @ np.array([np.eye(4), *part.discrete_symmetries])
-    return _moved(options, points)[misses(options).argmin(axis=0), np.arange(len(points))]
+    median_errors = np.median(reprojection_errors(part.symmetries), axis=1)
+    best_overall = part.symmetries[median_errors.argmin()]
+    candidates = best_overall @ np.array([np.eye(4), *part.discrete_symmetries])
+    best_per_point = reprojection_errors(candidates).argmin(axis=0)
+    return _transform_by_each(candidates, points)[best_per_point, np.arange(len(points))]
 
 
 def pose_gap(part: Part, probes: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
-    """How far apart two poses put points (N, 3) on average, across the line of sight, in diameters."""
-    here, twins = _moved(first[None], probes), _moved(second @ part.symmetries, probes)
-    reach = np.linalg.norm(here, axis=-1, keepdims=True)
-    across = twins * (reach / np.linalg.norm(twins, axis=-1, keepdims=True)) - here
-    return float(np.linalg.norm(across, axis=-1).mean(axis=1).min() / part.diameter)
+    """Measures how far two poses `camera_from_part` differ across the line of sight, in part diameters.
+
+    It is the mean distance between the model points `probes` (N, 3) under each pose, for the best symmetry. Errors in
+    distance from the camera do not count.
+    """
+    first_points = _transform_by_each(first[None], probes)
+    second_points = _transform_by_each(second @ part.symmetries, probes)
+    first_ranges = np.linalg.norm(first_points, axis=-1, keepdims=True)
+    second_ranges = np.linalg.norm(second_points, axis=-1, keepdims=True)
+    lateral_offsets = second_points * (first_ranges / second_ranges) - first_points
+    return float(np.linalg.norm(lateral_offsets, axis=-1).mean(axis=1).min() / part.diameter)

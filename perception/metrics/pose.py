@@ -1,9 +1,9 @@
-"""Pose errors and recalls, as the BOP benchmark defines them."""
+"""Pose errors and recalls, as the BOP benchmark defines them. All poses are `camera_from_part` (4, 4)."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -14,20 +14,25 @@ from perception.geometry.part import Part
 from perception.geometry.poses import transform
 from perception.geometry.raster import draw_depth
 
-_ADD_LIMIT = 0.1
-_MSSD_LIMITS = np.linspace(0.05, 0.5, 10)
-_MSPD_LIMITS = np.linspace(5, 50, 10)
-_DEPTH_LENIENCY = (1, 1, 0.3)  # One camera judges distance worst.
+_ADD_THRESHOLDS = np.array([0.1])  # Diameters.
+_MSSD_THRESHOLDS = np.linspace(0.05, 0.5, 10)  # Diameters.
+_MSPD_THRESHOLDS = np.linspace(5, 50, 10)  # Pixels.
+_MSPD_IMAGE_WIDTH = 640  # Pixels. MSPD is scaled to an image of this width.
+_MAX_PAIRING_DISTANCE = _MSSD_THRESHOLDS[-1]  # Diameters.
+_PAIRING_AXIS_WEIGHTS = (1, 1, 0.3)  # Of x, y and z. A single camera measures depth worst.
 
 
 @dataclass(frozen=True)
 class PoseErrors:
+    """The errors of one estimated pose against the ground truth."""
+
     add: float
-    """Mean vertex distance in diameters; to the nearest vertex (ADD-S) for a symmetric part."""
+    """ADD: the mean distance between corresponding vertices, in diameters. For a symmetric part it is ADD-S, which
+    takes the nearest vertex instead."""
     mssd: float
-    """Largest vertex distance in diameters, under the best symmetry."""
+    """Maximum symmetry-aware surface distance: the largest vertex distance under the best symmetry, in diameters."""
     mspd: float
-    """Largest vertex distance in pixels of an image 640 wide, under the best symmetry."""
+    """Maximum symmetry-aware projection distance: the same in the image, in pixels of an image that is 640 wide."""
     rotation: float
     """Radians, under the best symmetry."""
     translation: float
@@ -35,34 +40,67 @@ class PoseErrors:
     silhouette_iou: float
 
 
+class PoseScores(TypedDict):
+    """Scores over a set of targets. Recalls are in percent, and count a target without an estimate as a miss."""
+
+    targets: int
+    found: int
+    """How many of the targets have an estimate. The medians and the mean are over these, and None without any."""
+    add_recall: float
+    mssd_recall: float
+    mspd_recall: float
+    median_rotation_deg: float | None
+    mean_rotation_deg: float | None
+    median_translation_m: float | None
+    silhouette_iou: float
+    """The mean over all targets, in which a miss counts as 0."""
+
+
 def iou(a: np.ndarray, b: np.ndarray) -> float:
+    """The intersection over union of two boolean masks. It is 0 if both are empty."""
     return float((a & b).sum() / max((a | b).sum(), 1))
 
 
+def _rotation_error(estimate: np.ndarray, truth: np.ndarray) -> float:
+    """The angle between the rotations of two poses, in radians."""
+    trace = np.sum(estimate[:3, :3] * truth[:3, :3])
+    return np.arccos(np.clip((trace - 1) / 2, -1, 1))
+
+
 def pose_errors(estimate: np.ndarray, truth: np.ndarray, part: Part, camera: Camera) -> PoseErrors:
-    """Both poses are `camera_from_part`."""
-    estimated, true = transform(estimate, part.vertices), transform(truth, part.vertices)
-    symmetric = len(part.symmetries) > 1
-    distances = KDTree(estimated).query(true)[0] if symmetric else np.linalg.norm(estimated - true, axis=1)
-    pixels = camera.project(estimated)
-    surface, image, angles = [], [], []
-    for twin in truth @ part.symmetries:
-        points = transform(twin, part.vertices)
-        surface.append(np.linalg.norm(estimated - points, axis=1).max())
-        image.append(np.linalg.norm(pixels - camera.project(points), axis=1).max())
-        angles.append(np.arccos(np.clip((np.sum(estimate[:3, :3] * twin[:3, :3]) - 1) / 2, -1, 1)))
+    """Compares an estimated pose with the true one."""
+    estimated_points = transform(estimate, part.vertices)
+    estimated_pixels = camera.project(estimated_points)
+    true_points = transform(truth, part.vertices)
+    if len(part.symmetries) > 1:
+        vertex_distances, _ = KDTree(estimated_points).query(true_points)
+    else:
+        vertex_distances = np.linalg.norm(estimated_points - true_points, axis=1)
+
+    surface_distances = []
+    projection_distances = []
+    rotation_errors = []
+    for symmetric_truth in truth @ part.symmetries:
+        points = transform(symmetric_truth, part.vertices)
+        surface_distances.append(np.linalg.norm(estimated_points - points, axis=1).max())
+        projection_distances.append(np.linalg.norm(estimated_pixels - camera.project(points), axis=1).max())
+        rotation_errors.append(_rotation_error(estimate, symmetric_truth))
+
+    centre_offset = transform(estimate, part.centre) - transform(truth, part.centre)
+    estimated_silhouette = draw_depth(part, estimate, camera) > 0
+    true_silhouette = draw_depth(part, truth, camera) > 0
     return PoseErrors(
-        add=float(distances.mean() / part.diameter),
-        mssd=float(min(surface) / part.diameter),
-        mspd=float(min(image) * 640 / camera.width),
-        rotation=float(min(angles)),
-        translation=float(np.linalg.norm(transform(estimate, part.centre) - transform(truth, part.centre))),
-        silhouette_iou=iou(draw_depth(part, estimate, camera) > 0, draw_depth(part, truth, camera) > 0),
+        add=float(vertex_distances.mean() / part.diameter),
+        mssd=float(min(surface_distances) / part.diameter),
+        mspd=float(min(projection_distances) * _MSPD_IMAGE_WIDTH / camera.width),
+        rotation=float(min(rotation_errors)),
+        translation=float(np.linalg.norm(centre_offset)),
+        silhouette_iou=iou(estimated_silhouette, true_silhouette),
     )
 
 
 def countable(labels: Sequence[Target], part: Part) -> list[Target]:
-    """The labels of this part with at least a tenth of it in sight."""
+    """Selects the labels that BOP scores: those of this part of which at least a tenth is visible."""
     return [
         label
         for label in labels
@@ -70,20 +108,33 @@ def countable(labels: Sequence[Target], part: Part) -> list[Target]:
     ]
 
 
-def other_object(sightings: Sequence[tuple[np.ndarray, Sequence[Target]]], part: Part, wanted: int) -> int | None:
-    """The id that most estimates (4, 4) lie on, by their images' labels, unless it is `wanted`."""
+def other_object(
+    estimates_and_labels: Sequence[tuple[np.ndarray, Sequence[Target]]], part: Part, wanted: int
+) -> int | None:
+    """Notices that the encoder's part has another object id in the labels than `wanted`.
+
+    Takes each image's estimated pose with all of that image's labels. Returns the id of the other object on which more
+    than half of the estimates lie, if there is one.
+    """
     hits: Counter[int] = Counter()
-    for estimate, labels in sightings:
-        apart = [np.linalg.norm(label.camera_from_part[:3, 3] - estimate[:3, 3]) for label in labels]
-        if labels and min(apart) < part.diameter / 2:
-            hits[labels[int(np.argmin(apart))].object_id] += 1
-    return next((number for number, count in hits.items() if number != wanted and count > len(sightings) / 2), None)
+    for estimate, labels in estimates_and_labels:
+        distances = [np.linalg.norm(label.camera_from_part[:3, 3] - estimate[:3, 3]) for label in labels]
+        if labels and min(distances) < part.diameter / 2:
+            nearest = labels[int(np.argmin(distances))]
+            hits[nearest.object_id] += 1
+    for object_id, count in hits.items():
+        if object_id != wanted and count > len(estimates_and_labels) / 2:
+            return object_id
+    return None
 
 
 def match_targets(
     estimate: np.ndarray | None, truths: Sequence[np.ndarray], part: Part, camera: Camera
 ) -> list[PoseErrors | None]:
-    """One entry for each of an image's targets. The estimate goes to the nearest; the others are misses."""
+    """Scores an image's one estimate against its true poses, and returns an entry for each of those.
+
+    The estimate is matched to the true pose with the lowest MSSD. The others are misses, and get None.
+    """
     if estimate is None or not truths:
         return [None] * len(truths)
     errors = [pose_errors(estimate, truth, part, camera) for truth in truths]
@@ -92,35 +143,42 @@ def match_targets(
 
 
 def pair_up(estimates: Sequence[np.ndarray], truths: Sequence[np.ndarray], part: Part) -> list[int | None]:
-    """For each true pose, its estimate's index. Each estimate in turn takes the nearest one that is free and near."""
-    centres = np.reshape([transform(truth, part.centre) for truth in truths], (-1, 3))
+    """Matches greedily, and returns for each true pose the index of its estimate, or None.
+
+    Each estimate in turn takes the nearest true pose that is still free, if that is within half a diameter.
+    """
+    true_centres = np.reshape([transform(truth, part.centre) for truth in truths], (-1, 3))
     paired: list[int | None] = [None] * len(truths)
-    for index, estimate in enumerate(estimates):
-        gaps = np.linalg.norm((centres - transform(estimate, part.centre)) * _DEPTH_LENIENCY, axis=1) / part.diameter
-        free = [at for at in np.argsort(gaps) if paired[at] is None and gaps[at] < _MSSD_LIMITS[-1]]
-        if free:
-            paired[free[0]] = index
+    for estimate_index, estimate in enumerate(estimates):
+        offsets = (true_centres - transform(estimate, part.centre)) * _PAIRING_AXIS_WEIGHTS
+        distances = np.linalg.norm(offsets, axis=1) / part.diameter
+        for truth_index in np.argsort(distances):
+            if paired[truth_index] is None and distances[truth_index] < _MAX_PAIRING_DISTANCE:
+                paired[truth_index] = estimate_index
+                break
     return paired
 
 
-def summarise(errors: Sequence[PoseErrors | None]) -> dict[str, Any]:
-    """Recalls in percent, in which None is a miss; and medians over the targets that were found."""
+def _average_recall(errors: Sequence[float], thresholds: np.ndarray, target_count: int) -> float:
+    """The percentage of the targets whose error is below a threshold, averaged over the thresholds."""
+    correct = np.array(errors)[:, None] < thresholds
+    return float(100 * correct.sum() / (target_count * len(thresholds)))
+
+
+def summarise(errors: Sequence[PoseErrors | None]) -> PoseScores:
+    """Scores a set of targets, given each one's errors, or None for a miss."""
     found = [error for error in errors if error is not None]
-
-    def column(name: str) -> np.ndarray:
-        return np.array([getattr(error, name) for error in found])
-
-    def recall(name: str, limits: np.ndarray) -> float:
-        return float(100 * (column(name)[:, None] < limits).sum() / (len(errors) * len(limits)))
-
-    return {
-        "targets": len(errors),
-        "found": len(found),
-        "add_recall": recall("add", np.array([_ADD_LIMIT])),
-        "mssd_recall": recall("mssd", _MSSD_LIMITS),
-        "mspd_recall": recall("mspd", _MSPD_LIMITS),
-        "median_rotation_deg": float(np.degrees(np.median(column("rotation")))) if found else None,
-        "mean_rotation_deg": float(np.degrees(column("rotation").mean())) if found else None,
-        "median_translation_m": float(np.median(column("translation"))) if found else None,
-        "silhouette_iou": float(column("silhouette_iou").sum() / len(errors)),
-    }
+    rotations = np.array([error.rotation for error in found])
+    translations = np.array([error.translation for error in found])
+    ious = np.array([error.silhouette_iou for error in found])
+    return PoseScores(
+        targets=len(errors),
+        found=len(found),
+        add_recall=_average_recall([error.add for error in found], _ADD_THRESHOLDS, len(errors)),
+        mssd_recall=_average_recall([error.mssd for error in found], _MSSD_THRESHOLDS, len(errors)),
+        mspd_recall=_average_recall([error.mspd for error in found], _MSPD_THRESHOLDS, len(errors)),
+        median_rotation_deg=float(np.degrees(np.median(rotations))) if found else None,
+        mean_rotation_deg=float(np.degrees(rotations.mean())) if found else None,
+        median_translation_m=float(np.median(translations)) if found else None,
+        silhouette_iou=float(ious.sum() / len(errors)),
+    )

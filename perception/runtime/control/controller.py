@@ -9,11 +9,11 @@ import numpy as np
 from perception.errors import require
 from perception.formats.files import sha256
 from perception.formats.model_metadata import PolicyMetadata
-from perception.formats.models import open_model
 from perception.geometry.camera import Camera
 from perception.geometry.chain import SLIDE_UNIT, Chain
 from perception.geometry.support import unit_plane
 from perception.runtime.control.held_pose import HeldPose
+from perception.runtime.control.onnx_policy import OpenPolicy, open_policy
 from perception.runtime.control.safety import Joints
 from perception.runtime.frames import CameraFrame
 from perception.runtime.pose.estimate import Estimate
@@ -74,12 +74,16 @@ class Controller:
     For a policy whose camera rides on a link, it is the camera's pose in that link's frame.
     """
 
-    def __init__(self, encoder: str | Path, policy: str | Path, camera: Camera, base_from_camera: np.ndarray) -> None:
+    def __init__(
+        self, encoder: str | Path, policy: str | Path | OpenPolicy, camera: Camera, base_from_camera: np.ndarray
+    ) -> None:
         self.estimator, described = open_encoder(Path(encoder))
-        self._policy, metadata = open_model(Path(policy), "policy")
+        policy = open_policy(policy)
+        self._policy = policy.session
+        self.metadata = metadata = policy.metadata
         require(
             metadata["encoder_sha256"] in (sha256(Path(encoder)), described.get("quantized_from_sha256")),
-            f"{policy} was trained with another encoder than {encoder}. Use the two files of one run.",
+            f"{policy.path} was trained with another encoder than {encoder}. Use the two files of one run.",
         )
         self.joints = policy_joints(metadata)
         self.joint_names: list[str] = metadata["joint_names"]

@@ -9,6 +9,7 @@ import numpy as np
 from perception.errors import require
 from perception.formats.calibrations import Calibration, read_calibration
 from perception.runtime.control.controller import Controller, PoseObservation, level_table, make_observation
+from perception.runtime.control.onnx_policy import OpenPolicy, open_policy
 from perception.runtime.control.safety import Limits, SafetyFilter
 from perception.runtime.drivers.base import JointState
 from perception.runtime.frames import CameraFrame
@@ -24,25 +25,26 @@ class PolicyRunner:
     def __init__(
         self,
         encoder: str | Path,
-        policy: str | Path,
+        policy: str | Path | OpenPolicy,
         calibration: str | Path | Calibration,
         limits: Limits | None = None,
         log: str | Path | None = None,
     ) -> None:
         own = calibration if isinstance(calibration, Calibration) else read_calibration(Path(calibration))
         self.calibration = own
+        policy = open_policy(policy)
         self.controller = controller = Controller(encoder, policy, own.camera, own.mount_from_camera)
         self.joint_names, self.control_hz = controller.joint_names, controller.control_hz
         places = [f"on the link {it}" if it else "fixed" for it in (own.link, controller.camera_link)]
         require(
             places[0] == places[1],
-            f"The calibrated camera is {places[0]}, and that of {policy} is {places[1]}. Run `sim2real rig handeye` "
+            f"The calibrated camera is {places[0]}, and that of {policy.path} is {places[1]}. Run `sim2real rig handeye` "
             "with this policy's run.",
         )
         strangers = sorted(set(own.joint_offsets) - set(self.joint_names))
         require(
             not strangers,
-            f"The calibration is for an arm with {', '.join(strangers)}, and {policy} drives "
+            f"The calibration is for an arm with {', '.join(strangers)}, and {policy.path} drives "
             f"{', '.join(self.joint_names)}. Run `sim2real rig handeye` with this policy's run.",
         )
         self.guard = SafetyFilter(controller.joints, own.joint_offsets, limits or Limits())
