@@ -45,11 +45,11 @@ class CycleGAN(Method):
     """Translates renders into the photos' look.
 
     Args:
-        share: Of the renders that are translated.
+        prob: Of the renders that are translated.
         start: Share of the run at which the translator is trained. The encoder so far holds it to the labels.
         steps: Of the translator's own training.
         consistency: Weight of that encoder's mask and surface losses on the translated images.
-        most_movement: Pixels. A translation that moves the part further is dropped, and the render used.
+        max_movement: Pixels. A translation that moves the part further is dropped, and the render used.
         translator: Its file. One that exists is used as it is. By default, translator.ckpt in the trainer's folder.
     """
 
@@ -57,18 +57,18 @@ class CycleGAN(Method):
 
     def __init__(
         self,
-        share: float = 0.5,
+        prob: float = 0.5,
         start: float = 0.15,
         steps: int = 500,
         consistency: float = 0.1,
-        most_movement: float = 1.0,
+        max_movement: float = 1.0,
         translator: Path | None = None,
     ) -> None:
-        require(0 <= share <= 1 and 0 <= start < 1, "CycleGAN's share and start must lie between 0 and 1.")
-        require(min(steps, most_movement) > 0, "CycleGAN's steps and most_movement must be above 0.")
+        require(0 <= prob <= 1 and 0 <= start < 1, "CycleGAN's prob and start must lie between 0 and 1.")
+        require(min(steps, max_movement) > 0, "CycleGAN's steps and max_movement must be above 0.")
         require(consistency >= 0, f"CycleGAN's consistency is {consistency}. It must be at least 0.")
-        super().__init__(share, 0)
-        self.start, self.steps, self.consistency, self.most_movement = start, steps, consistency, most_movement
+        super().__init__(prob, 0)
+        self.start, self.steps, self.consistency, self.max_movement = start, steps, consistency, max_movement
         self._path = translator
         self._trained: list[Translator] = []  # In a list, to stay out of the encoder's checkpoint and optimizer.
 
@@ -100,7 +100,7 @@ class CycleGAN(Method):
         old, new = (side.permute(0, 2, 3, 1).cpu().numpy() for side in (before, after))
         masks = (cv2.resize(mask, images.shape[2:]) > 0.5 for mask in step.batch["mask"][chosen].cpu().numpy())
         moved = images.new_tensor(list(map(movement, old, new, masks)))
-        kept = moved <= self.most_movement
+        kept = moved <= self.max_movement
         step.module.log("cyclegan/dropped_share", 1 - kept.float().mean())
         step.module.log("cyclegan/median_movement_px", moved.clamp(max=images.shape[2]).median())
         if wants_pictures(step.module):

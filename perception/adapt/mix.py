@@ -1,8 +1,6 @@
 """What the photos give to training between two surveys."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from math import inf
 
 import numpy as np
 
@@ -10,49 +8,14 @@ from perception.adapt.cut_paste import Patches, random_patch
 from perception.adapt.learned_texture import LearntLook
 from perception.adapt.pseudo_labelling import redraw
 from perception.adapt.viewpoint_sampling import Aim
+from perception.data.config import PhotoConfig
 from perception.data.photos import ENOUGH_PHOTOS, Photo, PseudoLabel
 from perception.data.samples import Framed, SampleMaker
-from perception.errors import require
 from perception.formats.bop import Frame
-from perception.formats.configs import check_bounds
 from perception.geometry.part import Mesh
 from perception.runtime.pose.maps import InputSpec
 
 _PHOTOS_FOR_A_LOOK = 4
-
-
-@dataclass
-class PhotoConfig:
-    max_photos: int = 300
-    """Photos held in memory. From a larger folder, this many are taken, evenly spread."""
-    background_prob: float = 0.6
-    """Share of the images in which a patch of a photo replaces all but the part."""
-    occluder_prob: float = 0.5
-    """Share of the images with a patch of a photo in front of the part."""
-    hard_negative_prob: float = 0.08
-    """Share of the images that show, in place of the part, something that a survey mistook for it."""
-    pseudo_label_prob: float = 0.25
-    """Share of the images that are photos, labelled by the last survey."""
-    labelled_prob: tuple[float, float] = (0.05, 0.4)
-    """Share of the images that come from `data.labelled`, at the start and at the end of the run."""
-    unseen_view_prob: float = 0.2
-    """Chance of keeping a render whose viewpoint is unlike any found in the photos. 1 keeps all."""
-    learned_texture_prob: float = 0.7
-    """For a mesh with no colours: share of the renders that are painted in the colours found in the photos."""
-    pseudo_label_rounds: list[float] = field(default_factory=lambda: [0.12, 0.3, 0.55, 0.8])
-    """When, as shares of the run, the teacher looks for the part in the photos and is scored on them."""
-    source_only_warm_up: bool = True
-    """Train on renders alone until the first survey, and keep those weights to fall back on."""
-    trusted_confidence: float = 0.4
-    """The confidence from which a survey's pose is believed."""
-
-    def __post_init__(self) -> None:
-        check_bounds(self, 1, inf, "max_photos")
-        check_bounds(self, 0, 1, "background_prob", "occluder_prob", "pseudo_label_prob", "trusted_confidence")
-        check_bounds(self, 0, 1, "hard_negative_prob", "labelled_prob", "unseen_view_prob", "learned_texture_prob")
-        require(
-            all(0 <= share < 1 for share in self.pseudo_label_rounds), "pseudo_label_rounds must lie between 0 and 1."
-        )
 
 
 class Mix:

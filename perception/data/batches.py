@@ -10,8 +10,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from perception.adapt.mix import Mix
 from perception.data.augment import AugmentConfig, CameraArtefacts
+from perception.data.depth_noise import DepthNoiseConfig, sense_depth
 from perception.data.samples import Sample, SampleMaker, depth_sample, empty_sample, random_border
-from perception.encoder.depth import DepthNoiseConfig, sense_depth
 from perception.formats.bop import Frame
 from perception.formats.dataset import Dataset
 from perception.scene.config import ViewRanges

@@ -16,9 +16,9 @@ from perception.adapt.pseudo_labelling import survey
 from perception.console import say
 from perception.data.augment import AugmentConfig
 from perception.data.batches import Batches, BatchStream, training_view
+from perception.data.depth_noise import DepthNoiseConfig
 from perception.data.photos import Photo, PseudoLabel, find_camera, load_photos, split_photos
 from perception.data.samples import depth_sample, plain_sample
-from perception.encoder.depth import DepthNoiseConfig
 from perception.encoder.inference import torch_pose_estimator
 from perception.errors import UserError, require
 from perception.formats.bop import Frame, find_scene, read_scene_images, read_targets

@@ -59,7 +59,7 @@ class EncoderModule(LightningModule):
         self.network, self.methods = network, nn.ModuleList(methods)
         self.learning_rate, self.head_learning_rate, self.weight_decay = learning_rate, head_learning_rate, weight_decay
         self.start_from, self.muon, self._bfloat16 = start_from, muon, bfloat16
-        self.stored: dict[str, Any] | None = None
+        self.checkpoint: dict[str, Any] | None = None
         """The checkpoint to start from, if any."""
         self.settings: dict[str, Any] = {}
         """What decided this training, kept in its checkpoints."""
@@ -79,8 +79,8 @@ class EncoderModule(LightningModule):
         return [it for it in self.methods if isinstance(it, Method) and (photos_in_use or not it.uses_photos)]
 
     def _first_encoder(self) -> PoseEncoder:
-        if self.stored is not None:
-            return PoseEncoder.rebuild(self.stored)
+        if self.checkpoint is not None:
+            return PoseEncoder.rebuild(self.checkpoint)
         parts, input_spec = self.data.dataset.parts, self.data.input_spec
         if self.start_from is None:
             return PoseEncoder(self.network, parts, input_spec, np.random.default_rng(self.data.seed))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from lightning import Callback, Trainer
@@ -24,6 +24,22 @@ from perception.training.label_free_score import photo_scores
 
 BEST, CHOICE = "best.ckpt", "choice.json"
 _STANDARD_ERRORS = 2.0
+
+
+class Candidate(TypedDict):
+    """A row of choice.json."""
+
+    step: int
+    source_only: bool
+    score: float | None
+    chosen: bool
+
+
+def read_candidates(folder: Path) -> list[Candidate]:
+    if not (folder / CHOICE).is_file():
+        return []
+    with expecting(folder / CHOICE, "what `fit` wrote"):
+        return read_json(folder / CHOICE)["candidates"]
 
 
 def clearly_worse(scores: np.ndarray, rival: np.ndarray) -> bool:
