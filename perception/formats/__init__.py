@@ -1,1 +1,1 @@
-"""The only readers and writers of files. Unit conversions happen here."""
+"""All readers and writers of files. They convert to and from the package's units: metres, radians, seconds and RGB."""

@@ -1,123 +1,198 @@
-"""ROS 1 bags, ROS 2 bags and MCAP files. `FILE#TOPIC` picks one of several cameras.
+"""Images and intrinsics from ROS 1 bags, ROS 2 bags and MCAP files. `FILE#TOPIC` picks one of several cameras.
 
-Messages are decoded by the standard definitions. Those in the file are never compiled.
+Messages are decoded by the standard definitions. The definitions in the file are never compiled, since that runs code.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 import cv2
 import numpy as np
 
 from perception.errors import UserError, require
+from perception.formats.colour_order import COLOUR_ORDERS, ColourOrder
+
+if TYPE_CHECKING:
+    from rosbags import rosbag1, rosbag2
+    from rosbags.interfaces import Connection
 
 _SUFFIXES = (".bag", ".mcap", ".db3")
-_IMAGES, _INFO = ("sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage"), "sensor_msgs/msg/CameraInfo"
+_IMAGE_TYPES = ("sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage")
+_CAMERA_INFO_TYPE = "sensor_msgs/msg/CameraInfo"
+_MIN_DURATION = 1e-3  # Seconds. A bag of one message has no duration to divide by.
 _ENCODINGS = {
-    "rgb8": (3, None),
-    "bgr8": (3, cv2.COLOR_BGR2RGB),
-    "rgba8": (4, cv2.COLOR_RGBA2RGB),
-    "bgra8": (4, cv2.COLOR_BGRA2RGB),
-    "mono8": (1, cv2.COLOR_GRAY2RGB),
-    "uyvy": (2, cv2.COLOR_YUV2RGB_UYVY),
-    "yuv422": (2, cv2.COLOR_YUV2RGB_UYVY),
-    "yuyv": (2, cv2.COLOR_YUV2RGB_YUY2),
-    "yuv422_yuy2": (2, cv2.COLOR_YUV2RGB_YUY2),
-    **{f"bayer_{it.lower()}8": (1, getattr(cv2, f"COLOR_Bayer{it}2RGB")) for it in ("RGGB", "BGGR", "GRBG", "GBRG")},
+    "rgb8": COLOUR_ORDERS["rgb"],
+    "bgr8": COLOUR_ORDERS["bgr"],
+    "rgba8": COLOUR_ORDERS["rgba"],
+    "bgra8": COLOUR_ORDERS["bgra"],
+    "mono8": COLOUR_ORDERS["grey"],
+    "uyvy": ColourOrder(2, cv2.COLOR_YUV2RGB_UYVY),
+    "yuv422": ColourOrder(2, cv2.COLOR_YUV2RGB_UYVY),
+    "yuyv": ColourOrder(2, cv2.COLOR_YUV2RGB_YUY2),
+    "yuv422_yuy2": ColourOrder(2, cv2.COLOR_YUV2RGB_YUY2),
+    "bayer_rggb8": ColourOrder(1, cv2.COLOR_BayerRGGB2RGB),
+    "bayer_bggr8": ColourOrder(1, cv2.COLOR_BayerBGGR2RGB),
+    "bayer_grbg8": ColourOrder(1, cv2.COLOR_BayerGRBG2RGB),
+    "bayer_gbrg8": ColourOrder(1, cv2.COLOR_BayerGBRG2RGB),
 }
 
 
+class RecordingLength(NamedTuple):
+    frames: int
+    hz: float
+
+
+class CameraInfo(TypedDict):
+    """The fields of a ROS CameraInfo message that describe the intrinsics."""
+
+    width: int
+    height: int
+    k: list[float]
+    """The 3 x 3 camera matrix, row by row."""
+    d: list[float]
+    """The distortion coefficients."""
+    distortion_model: str
+    binning_x: int
+
+
+@dataclass(frozen=True)
+class _OpenBag:
+    reader: "rosbag1.Reader | rosbag2.Reader"
+    deserialize: Callable[[bytes, str], Any]
+    image_topic: str
+
+    @property
+    def image_connections(self) -> "list[Connection]":
+        return [connection for connection in self.reader.connections if connection.topic == self.image_topic]
+
+    def messages(self, connections: "Sequence[Connection]") -> Iterator[Any]:
+        for connection, _, content in self.reader.messages(connections):
+            yield self.deserialize(content, connection.msgtype)
+
+
 def split_topic(source: Path) -> tuple[Path, str]:
+    """Splits `FILE#TOPIC`. The topic is empty if none is named, or if the `#` is part of an existing file's name."""
     name, _, topic = str(source).rpartition("#")
-    return (Path(name), topic) if name and not source.exists() else (source, "")
+    if name and not source.exists():
+        return Path(name), topic
+    return source, ""
 
 
 def is_bag(source: Path) -> bool:
-    path = split_topic(source)[0]
+    path, _ = split_topic(source)
     if path.is_dir():
-        return (path / "metadata.yaml").is_file() and any(it.suffix in _SUFFIXES for it in path.iterdir())
+        return (path / "metadata.yaml").is_file() and any(entry.suffix in _SUFFIXES for entry in path.iterdir())
     return path.suffix.lower() in _SUFFIXES and path.is_file()
 
 
+def bag_length(source: Path) -> RecordingLength:
+    with _open_bag(source) as bag:
+        frames = sum(connection.msgcount for connection in bag.image_connections)
+        seconds = max(bag.reader.duration / 1e9, _MIN_DURATION)
+        return RecordingLength(frames, frames / seconds)
+
+
+def read_bag(source: Path) -> Iterator[np.ndarray]:
+    """Yields the images, as (H, W, 3) uint8 RGB."""
+    path, _ = split_topic(source)
+    with _open_bag(source) as bag:
+        for message in bag.messages(bag.image_connections):
+            yield _decode_image(message, f"{path}: {bag.image_topic}")
+
+
+def bag_camera(source: Path) -> CameraInfo | None:
+    """Reads the first CameraInfo that goes with the images. Returns None if there is none."""
+    with _open_bag(source) as bag:
+        namespace, _, image_name = bag.image_topic.removesuffix("/compressed").rpartition("/")
+        candidates = [
+            connection
+            for connection in bag.reader.connections
+            if connection.msgtype == _CAMERA_INFO_TYPE and connection.topic.startswith(f"{namespace}/")
+        ]
+        if not candidates:
+            return None
+        nearest = min(candidates, key=lambda connection: connection.topic.count("/"))
+        for message in bag.messages([nearest]):
+            return _camera_info(message, is_rectified="rect" in image_name)
+    return None
+
+
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, Callable[[bytes, str], Any]]]:
+def _open_bag(source: Path) -> Iterator[_OpenBag]:
+    """Any error inside the block is reported as damage to the bag."""
+    path, named_topic = split_topic(source)
     try:
         from rosbags import rosbag1, rosbag2
         from rosbags.typesys import Stores, get_typestore
     except ImportError as error:
         raise UserError(f"{path} is a ROS bag, which needs an extra. Install it with `pip install rosbags`.") from error
-    first = path.suffix.lower() == ".bag"
-    types = get_typestore(Stores.ROS1_NOETIC if first else Stores.ROS2_HUMBLE)
+
+    reader_class: type[rosbag1.Reader | rosbag2.Reader]
+    if path.suffix.lower() == ".bag":
+        reader_class = rosbag1.Reader
+        deserialize = get_typestore(Stores.ROS1_NOETIC).deserialize_ros1
+    else:
+        reader_class = rosbag2.Reader
+        deserialize = get_typestore(Stores.ROS2_HUMBLE).deserialize_cdr
     try:
-        with (rosbag1 if first else rosbag2).Reader(path) as reader:
-            yield reader, types.deserialize_ros1 if first else types.deserialize_cdr
+        with reader_class(path) as reader:
+            yield _OpenBag(reader, deserialize, _choose_image_topic(reader.connections, named_topic, path))
     except UserError:
         raise
     except Exception as error:  # Each storage format and each decompressor has errors of its own.
         raise UserError(f"{path} cannot be read ({error}). If its recording was cut short, reindex it.") from error
 
 
-def _image_topic(reader: Any, path: Path, wanted: str) -> str:
-    topics = sorted({it.topic for it in reader.connections if it.msgtype in _IMAGES})
-    colour = [
-        it for it in topics if "depth" not in it.lower() and it.removesuffix("/compressed") not in set(topics) - {it}
-    ]
-    chosen = [it for it in topics if it.strip("/") == wanted.strip("/")] if wanted else colour
+def _choose_image_topic(connections: "Sequence[Connection]", named_topic: str, path: Path) -> str:
+    """The topic that the user named, or else the only one with colour images."""
+    topics = sorted({connection.topic for connection in connections if connection.msgtype in _IMAGE_TYPES})
     require(topics, f"{path} has no image topic. Record sensor_msgs' Image or CompressedImage.")
-    require(len(chosen) == 1, f"{path} has the image topics {', '.join(topics)}. Name one, as in '{path}#{topics[0]}'.")
-    return chosen[0]
+    if named_topic:
+        matches = [topic for topic in topics if topic.strip("/") == named_topic.strip("/")]
+    else:
+        compressed_copies = {f"{topic}/compressed" for topic in topics}
+        matches = [topic for topic in topics if "depth" not in topic.lower() and topic not in compressed_copies]
+    require(
+        len(matches) == 1,
+        f"{path} has the image topics {', '.join(topics)}. Name one, as in '{path}#{topics[0]}'.",
+    )
+    return matches[0]
 
 
-def _rgb(message: Any, where: str) -> np.ndarray:
-    if not hasattr(message, "encoding"):
-        stored = cv2.imdecode(message.data, cv2.IMREAD_COLOR) if len(message.data) else None
-        require(stored is not None, f"{where} is compressed as {message.format}. Record JPEG, PNG or raw images.")
-        return cv2.cvtColor(stored, cv2.COLOR_BGR2RGB)
+def _decode_image(message: Any, name: str) -> np.ndarray:
+    """Converts an Image or a CompressedImage to RGB. `name` starts the error messages."""
+    is_compressed = not hasattr(message, "encoding")
+    if is_compressed:
+        bgr = cv2.imdecode(message.data, cv2.IMREAD_COLOR) if len(message.data) else None
+        require(bgr is not None, f"{name} is compressed as {message.format}. Record JPEG, PNG or raw images.")
+        return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)
+
     require(
         message.encoding.lower() in _ENCODINGS,
-        f"{where} is encoded as {message.encoding}, which does not say its colours. Use {', '.join(_ENCODINGS)}.",
+        f"{name} is encoded as {message.encoding}, which does not say its colours. Use {', '.join(_ENCODINGS)}.",
     )
-    channels, code = _ENCODINGS[message.encoding.lower()]
-    rows = message.data.reshape(message.height, message.step)[:, : message.width * channels]
-    pixels = np.array(rows).reshape(message.height, message.width, channels)
-    return pixels if code is None else cv2.cvtColor(pixels, code)
+    order = _ENCODINGS[message.encoding.lower()]
+    padded_rows = message.data.reshape(message.height, message.step)
+    rows = np.array(padded_rows[:, : message.width * order.channels])
+    pixels = rows.reshape(message.height, message.width, order.channels)
+    return pixels if order.to_rgb is None else cv2.cvtColor(pixels, order.to_rgb)
 
 
-def count_bag(source: Path) -> tuple[int, float]:
-    """The frames, and how many there are in a second."""
-    path, wanted = split_topic(source)
-    with _opened(path) as (reader, _):
-        topic = _image_topic(reader, path, wanted)
-        count = sum(it.msgcount for it in reader.connections if it.topic == topic)
-        return count, count / max(reader.duration / 1e9, 1e-3)
-
-
-def read_bag(source: Path) -> Iterator[np.ndarray]:
-    """(H, W, 3) uint8 RGB."""
-    path, wanted = split_topic(source)
-    with _opened(path) as (reader, decode):
-        topic = _image_topic(reader, path, wanted)
-        for connection, _, content in reader.messages([it for it in reader.connections if it.topic == topic]):
-            yield _rgb(decode(content, connection.msgtype), f"{path}: {topic}")
-
-
-def bag_camera(source: Path) -> dict[str, Any] | None:
-    """The fields of the CameraInfo that goes with the images, if there is one."""
-    path, wanted = split_topic(source)
-    with _opened(path) as (reader, decode):
-        topic = _image_topic(reader, path, wanted).removesuffix("/compressed")
-        beside = [
-            it
-            for it in reader.connections
-            if it.msgtype == _INFO and it.topic.startswith(topic.rpartition("/")[0] + "/")
-        ]
-        nearest = [min(beside, key=lambda it: it.topic.count("/"))] if beside else []
-        for _, _, content in reader.messages(nearest) if nearest else []:
-            fields = {key.lower(): it for key, it in vars(decode(content, _INFO)).items()}
-            if "rect" in topic.rpartition("/")[2]:  # Such images are undistorted, to the projection's own matrix.
-                fields |= {"k": fields["p"].reshape(3, 4)[:, :3], "d": np.zeros(5), "distortion_model": ""}
-            kept = ("width", "height", "k", "d", "distortion_model", "binning_x")
-            return {key: np.asarray(fields[key]).tolist() for key in kept}
-    return None
+def _camera_info(message: Any, is_rectified: bool) -> CameraInfo:
+    fields = {key.lower(): value for key, value in vars(message).items()}  # ROS 1 has K, D and P in capitals.
+    info = CameraInfo(
+        width=fields["width"],
+        height=fields["height"],
+        k=fields["k"].tolist(),
+        d=fields["d"].tolist(),
+        distortion_model=fields["distortion_model"],
+        binning_x=fields["binning_x"],
+    )
+    if is_rectified:  # Such images have been undistorted, to the camera matrix within the projection matrix.
+        info["k"] = fields["p"].reshape(3, 4)[:, :3].ravel().tolist()
+        info["d"] = [0.0] * 5
+        info["distortion_model"] = ""
+    return info

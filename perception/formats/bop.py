@@ -1,10 +1,13 @@
-"""BOP's label records, scene folders and results CSV. Files hold millimetres; what is returned, metres."""
+"""The formats of the BOP benchmark: label records, scene folders and the results CSV.
+
+The files hold millimetres. Everything that is returned or passed in is in metres.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import NamedTuple, NotRequired, TextIO, TypedDict
 
 import numpy as np
 
@@ -16,7 +19,45 @@ from perception.geometry.camera import NO_DISTORTION, Camera
 from perception.geometry.poses import nearest_rotation, rigid
 
 MIN_VISIBLE_FRACTION = 0.1
-"""BOP leaves out a part of which less is in sight."""
+"""BOP does not score a part of which less than this is visible."""
+
+MM_PER_METRE = 1000
+
+_MAX_DEPTH = 65  # Metres. 16 bits of millimetres hold little more.
+_EMPTY_BOX = (-1, -1, -1, -1)
+
+
+class CameraRecord(TypedDict):
+    """One image's entry in scene_camera.json."""
+
+    cam_K: list[float]
+    """The 3 x 3 camera matrix, row by row."""
+    distortion: NotRequired[Sequence[float]]
+    """OpenCV's k1, k2, p1, p2 and k3. This key is an addition to BOP's format."""
+    depth_scale: NotRequired[float]
+    """The millimetres in one count of the depth image."""
+
+
+class PoseRecord(TypedDict):
+    """One instance's entry in scene_gt.json."""
+
+    cam_R_m2c: list[float]
+    """The 3 x 3 rotation of `camera_from_part`, row by row."""
+    cam_t_m2c: list[float]
+    """Its translation, in millimetres."""
+    obj_id: int
+
+
+class InfoRecord(TypedDict):
+    """One instance's entry in scene_gt_info.json. A box is x, y, width and height in pixels, or four times -1."""
+
+    bbox_obj: list[int]
+    bbox_visib: list[int]
+    px_count_all: int
+    px_count_valid: int
+    """The pixels of the full mask that have a depth."""
+    px_count_visib: int
+    visib_fract: float
 
 
 @dataclass(frozen=True)
@@ -25,10 +66,11 @@ class Instance:
 
     object_id: int
     camera_from_part: np.ndarray
+    """(4, 4) metres."""
     mask: np.ndarray
-    """(H, W) bool: where the part would be with nothing in front of it."""
+    """(H, W) bool: the full mask, as if nothing occluded the part."""
     visible: np.ndarray
-    """(H, W) bool."""
+    """(H, W) bool: the pixels in which the part is visible."""
 
 
 @dataclass(frozen=True)
@@ -36,86 +78,110 @@ class Frame:
     """An image with all its labels."""
 
     rgb: np.ndarray
+    """(H, W, 3) uint8."""
     depth: np.ndarray
-    """(H, W) metres along z; 0 where there is nothing."""
+    """(H, W) metres along z, and 0 where there is nothing."""
     camera: Camera
     instances: list[Instance]
 
 
 @dataclass(frozen=True)
 class Target:
-    """A labelled pose in a scene folder."""
+    """The ground-truth pose of one part in one image."""
 
     object_id: int
     camera_from_part: np.ndarray
+    """(4, 4) metres."""
     visible_fraction: float
     visible_mask: Path | None
+    """The mask's file, if the scene has one."""
 
 
 @dataclass(frozen=True)
 class SceneImage:
+    """An image in a scene folder, with its intrinsics. Its pixels are read on demand."""
+
     image_id: int
     path: Path
     matrix: np.ndarray
-    """(3, 3) intrinsics."""
+    """(3, 3) the camera matrix."""
     distortion: Sequence[float] = NO_DISTORTION
-    depth_scale: Any = 1.0
-    """As stored: it is checked only if depth is read."""
+    depth_scale: object = 1.0
+    """The millimetres in one depth count, as the file has it. It is checked only if depth is read."""
+
+    def read(self) -> tuple[np.ndarray, Camera]:
+        """Returns the (H, W, 3) uint8 RGB image and its camera."""
+        rgb = read_image(self.path)
+        height, width = rgb.shape[:2]
+        return rgb, Camera.from_matrix(self.matrix, width, height, self.distortion)
 
     def read_depth(self, inputs: str, rgb: np.ndarray) -> np.ndarray | None:
-        """None for an encoder whose `inputs` are rgb."""
+        """Returns the (H, W) depth in metres that goes with `rgb`, or None if the encoder's `inputs` are "rgb"."""
         if inputs == "rgb":
             return None
         with expecting(self.path.parents[1] / "scene_camera.json", "a depth_scale in millimetres"):
             scale = float(numbers(self.depth_scale))
-        return DepthFiles(scale, alone=False).read(self.path, rgb)[1]
+        return DepthFiles(scale, alone=False).read(self.path, rgb).depth
 
-    def read(self) -> tuple[np.ndarray, Camera]:
-        rgb = read_image(self.path)
-        return rgb, Camera.from_matrix(self.matrix, rgb.shape[1], rgb.shape[0], self.distortion)
+
+class _ImageCamera(NamedTuple):
+    """The fields of a `SceneImage` that come from scene_camera.json."""
+
+    matrix: np.ndarray
+    distortion: list[float]
+    depth_scale: object
 
 
 def in_view(instances: list[Instance]) -> list[Instance]:
-    """Without those that are wholly outside the image. The first, which the camera frames, always stays first."""
+    """Drops the instances that are wholly outside the image. The first, at which the camera aims, is always kept."""
     return instances[:1] + [instance for instance in instances[1:] if instance.mask.any()]
 
 
-def camera_record(camera: Camera) -> dict[str, Any]:
-    """BOP's own records have no distortion."""
-    return {"cam_K": camera.matrix.ravel().tolist()} | (
-        {"distortion": camera.distortion} if any(camera.distortion) else {}
-    )
+def camera_record(camera: Camera) -> CameraRecord:
+    """BOP's own records have no distortion, so that key is written only for a camera that has some."""
+    record: CameraRecord = {"cam_K": camera.matrix.ravel().tolist()}
+    if any(camera.distortion):
+        record["distortion"] = camera.distortion
+    return record
 
 
-def pose_record(instance: Instance) -> dict[str, Any]:
+def pose_record(instance: Instance) -> PoseRecord:
     pose = instance.camera_from_part
     return {
         "cam_R_m2c": pose[:3, :3].ravel().tolist(),
-        "cam_t_m2c": (pose[:3, 3] * 1000).tolist(),
+        "cam_t_m2c": (pose[:3, 3] * MM_PER_METRE).tolist(),
         "obj_id": instance.object_id,
     }
 
 
-def pose_from_record(record: dict[str, Any]) -> np.ndarray:
+def pose_from_record(record: PoseRecord) -> np.ndarray:
+    """Returns the (4, 4) `camera_from_part`, in metres."""
     rotation = numbers(record["cam_R_m2c"], 3, 3)
-    return rigid(rotation, numbers(record["cam_t_m2c"], 3) / 1000)
+    translation = numbers(record["cam_t_m2c"], 3) / MM_PER_METRE
+    return rigid(rotation, translation)
 
 
-def _box(mask: np.ndarray) -> list[int]:
-    columns, rows = np.flatnonzero(mask.any(axis=0)).tolist(), np.flatnonzero(mask.any(axis=1)).tolist()
-    return [columns[0], rows[0], columns[-1] - columns[0] + 1, rows[-1] - rows[0] + 1] if rows else [-1] * 4
-
-
-def info_record(instance: Instance) -> dict[str, Any]:
-    whole, visible = int(instance.mask.sum()), int(instance.visible.sum())
+def info_record(instance: Instance) -> InfoRecord:
+    full_pixels = int(instance.mask.sum())
+    visible_pixels = int(instance.visible.sum())
     return {
-        "bbox_obj": _box(instance.mask),
-        "bbox_visib": _box(instance.visible),
-        "px_count_all": whole,
-        "px_count_valid": whole,
-        "px_count_visib": visible,
-        "visib_fract": visible / max(whole, 1),
+        "bbox_obj": _bounding_box(instance.mask),
+        "bbox_visib": _bounding_box(instance.visible),
+        "px_count_all": full_pixels,
+        "px_count_valid": full_pixels,
+        "px_count_visib": visible_pixels,
+        "visib_fract": visible_pixels / max(full_pixels, 1),
     }
+
+
+def _bounding_box(mask: np.ndarray) -> list[int]:
+    columns = np.flatnonzero(mask.any(axis=0)).tolist()
+    rows = np.flatnonzero(mask.any(axis=1)).tolist()
+    if not rows:
+        return list(_EMPTY_BOX)
+    width = columns[-1] - columns[0] + 1
+    height = rows[-1] - rows[0] + 1
+    return [columns[0], rows[0], width, height]
 
 
 def is_scene(folder: Path) -> bool:
@@ -123,12 +189,13 @@ def is_scene(folder: Path) -> bool:
 
 
 def scene_id(folder: Path) -> int:
+    """The number that a scene folder is named by, or 0 if its name is not a number."""
     name = folder.resolve().name
     return int(name) if name.isdecimal() else 0
 
 
 def find_scenes(folder: Path) -> list[Path]:
-    """`folder` itself, or the scenes inside it."""
+    """Lists `folder` itself if it is a scene, and otherwise the scenes inside it."""
     require(folder.is_dir(), f"{folder} is not a folder. Give a BOP scene folder.")
     scenes = [folder] if is_scene(folder) else sorted(filter(is_scene, folder.iterdir()))
     require(scenes, f"{folder} has no scene_camera.json. Give a BOP scene folder, or the folder that holds them.")
@@ -136,71 +203,96 @@ def find_scenes(folder: Path) -> list[Path]:
 
 
 def find_scene(folder: Path) -> Path:
+    """Like `find_scenes`, for a folder that must hold exactly one."""
     scenes = find_scenes(folder)
     require(len(scenes) == 1, f"{folder} holds {len(scenes)} scenes. Give one, such as {scenes[0]}.")
     return scenes[0]
 
 
 def refuse_test_scene(scene: Path, option: str) -> None:
-    """For whatever would train on its labels. BOP keeps scenes in `test/NNNNNN`, or in `test_SENSOR/NNNNNN`."""
-    splits = [path.parent.name.lower().split("_")[0] for path in (scene.absolute(), scene.resolve())]
-    folders = [name.lower() for path in (scene.absolute(), scene.resolve()) for name in path.parts[-3:]]
-    require(
-        "test" not in splits + folders,
-        f"{scene} is under a test folder, and those labels are for scoring. Give {option} another scene.",
-    )
+    """Keeps test labels out of training. `option` is the flag or key with which the user gave the scene.
+
+    BOP keeps its test scenes in `test/NNNNNN` or `test_SENSOR/NNNNNN`.
+    """
+    for path in (scene.absolute(), scene.resolve()):  # A link may lead into a test folder, or out of one.
+        split = path.parent.name.lower().split("_")[0]
+        nearest_folders = [name.lower() for name in path.parts[-3:]]
+        require(
+            split != "test" and "test" not in nearest_folders,
+            f"{scene} is under a test folder, and those labels are for scoring. Give {option} another scene.",
+        )
 
 
 def read_scene_images(scene: Path) -> list[SceneImage]:
+    """Lists the images in a scene's `rgb` folder, in the order of their ids."""
     paths = {int(path.stem): path for path in list_images(scene / "rgb") if path.stem.isdecimal()}
-    source = scene / "scene_camera.json"
-    with expecting(source, "a cam_K of nine numbers for each image id"):
-        lenses = {
-            int(key): (
-                numbers(value["cam_K"], 3, 3),
-                numbers(value.get("distortion", NO_DISTORTION), 5).tolist(),
-                value.get("depth_scale", 1),
-            )
-            for key, value in read_json(source).items()
-        }
-        return [SceneImage(number, path, *lenses[number]) for number, path in sorted(paths.items())]
+    cameras_path = scene / "scene_camera.json"
+    with expecting(cameras_path, "a cam_K of nine numbers for each image id"):
+        cameras = {int(key): _image_camera(record) for key, record in read_json(cameras_path).items()}
+        images = []
+        for image_id, path in sorted(paths.items()):
+            camera = cameras[image_id]
+            images.append(SceneImage(image_id, path, camera.matrix, camera.distortion, camera.depth_scale))
+    return images
+
+
+def _image_camera(record: CameraRecord) -> _ImageCamera:
+    return _ImageCamera(
+        matrix=numbers(record["cam_K"], 3, 3),
+        distortion=numbers(record.get("distortion", NO_DISTORTION), 5).tolist(),
+        depth_scale=record.get("depth_scale", 1),
+    )
 
 
 def read_targets(scene: Path) -> dict[int, list[Target]]:
-    """The labels of each image id. Without scene_gt_info.json every part counts as fully visible."""
-    poses_path, info_path = scene / "scene_gt.json", scene / "scene_gt_info.json"
+    """Reads a scene's labels, by image id. Without scene_gt_info.json, every part counts as fully visible."""
+    poses_path = scene / "scene_gt.json"
+    info_path = scene / "scene_gt_info.json"
     require(poses_path.is_file(), f"{scene} has no scene_gt.json. Give a labelled scene.")
-    info = read_json(info_path) if info_path.is_file() else None
-    targets: dict[int, list[Target]] = {}
+    infos: dict[str, list[InfoRecord]] | None = read_json(info_path) if info_path.is_file() else None
+
+    def read_target(key: str, index: int, record: PoseRecord) -> Target:
+        visible_fraction = 1.0
+        if infos is not None:
+            with expecting(info_path, "a visib_fract for each pose in scene_gt.json"):
+                visible_fraction = float(numbers(infos[key][index]["visib_fract"]))
+        pose = pose_from_record(record)
+        pose[:3, :3] = nearest_rotation(pose[:3, :3])  # Published labels can be 1% off orthonormal.
+        mask_path = _visible_mask_path(scene, int(key), index)
+        return Target(int(record["obj_id"]), pose, visible_fraction, mask_path if mask_path.is_file() else None)
+
+    targets = {}
     with expecting(poses_path, "a list of cam_R_m2c, cam_t_m2c and obj_id for each image id"):
         for key, records in read_json(poses_path).items():
-            targets[int(key)] = []
-            for index, record in enumerate(records):
-                with expecting(info_path, "a visib_fract for each pose in scene_gt.json"):
-                    share = 1.0 if info is None else float(numbers(info[key][index]["visib_fract"]))
-                pose = pose_from_record(record)
-                pose[:3, :3] = nearest_rotation(pose[:3, :3])  # Published labels can be 1% off orthonormal.
-                mask = scene / "mask_visib" / f"{int(key):06d}_{index:06d}.png"
-                targets[int(key)].append(Target(int(record["obj_id"]), pose, share, mask if mask.is_file() else None))
+            image_id = int(key)
+            targets[image_id] = [read_target(key, index, record) for index, record in enumerate(records)]
     return targets
 
 
+def _visible_mask_path(scene: Path, image_id: int, instance_index: int) -> Path:
+    return scene / "mask_visib" / f"{image_id:06d}_{instance_index:06d}.png"
+
+
 def write_depth(path: Path, depth: np.ndarray) -> None:
-    """In millimetres."""
-    write_image(path, np.rint(np.where(depth < 65, depth, 0) * 1000).astype(np.uint16))
+    """Writes (H, W) metres as a 16-bit image of millimetres. What is too far for that becomes 0."""
+    millimetres = np.where(depth < _MAX_DEPTH, depth, 0) * MM_PER_METRE
+    write_image(path, np.rint(millimetres).astype(np.uint16))
 
 
 def write_scene(scene: Path, frames: Iterable[Frame], with_depth: bool = False) -> None:
-    cameras, poses, infos = {}, {}, {}
-    for number, frame in enumerate(frames):
-        write_image(scene / "rgb" / f"{number:06d}.jpg", frame.rgb)
+    """Writes frames and their labels as a scene folder, with image ids from 0."""
+    cameras = {}
+    poses = {}
+    infos = {}
+    for image_id, frame in enumerate(frames):
+        write_image(scene / "rgb" / f"{image_id:06d}.jpg", frame.rgb)
         if with_depth:
-            write_depth(scene / "depth" / f"{number:06d}.png", frame.depth)
+            write_depth(scene / "depth" / f"{image_id:06d}.png", frame.depth)
         for index, instance in enumerate(frame.instances):
-            write_image(scene / "mask_visib" / f"{number:06d}_{index:06d}.png", instance.visible * np.uint8(255))
-        cameras[number] = camera_record(frame.camera)
-        poses[number] = [pose_record(instance) for instance in frame.instances]
-        infos[number] = [info_record(instance) for instance in frame.instances]
+            write_image(_visible_mask_path(scene, image_id, index), instance.visible * np.uint8(255))
+        cameras[image_id] = camera_record(frame.camera)
+        poses[image_id] = [pose_record(instance) for instance in frame.instances]
+        infos[image_id] = [info_record(instance) for instance in frame.instances]
     write_json(scene / "scene_gt.json", poses)
     write_json(scene / "scene_gt_info.json", infos)
     write_json(scene / "scene_camera.json", cameras)
@@ -208,7 +300,7 @@ def write_scene(scene: Path, frames: Iterable[Frame], with_depth: bool = False) 
 
 @contextmanager
 def results_file(path: Path) -> Iterator[TextIO]:
-    """Written line by line, so that stopping a live camera loses nothing."""
+    """Opens a results CSV and writes its header. Each line is flushed, so stopping a live camera loses nothing."""
     path.parent.mkdir(parents=True, exist_ok=True)
     announce_replacing(path)
     with path.open("w", buffering=1) as file:
@@ -217,6 +309,7 @@ def results_file(path: Path) -> Iterator[TextIO]:
 
 
 def result_line(scene: int, image: int, object_id: int, score: float, pose: np.ndarray, seconds: float) -> str:
+    """Formats one estimate for a results CSV. `pose` is the (4, 4) `camera_from_part`, in metres."""
     rotation = " ".join(f"{value:.8f}" for value in pose[:3, :3].ravel())
-    translation = " ".join(f"{value * 1000:.4f}" for value in pose[:3, 3])
+    translation = " ".join(f"{value * MM_PER_METRE:.4f}" for value in pose[:3, 3])
     return f"{scene},{image},{object_id},{score:.4f},{rotation},{translation},{seconds:.4f}\n"

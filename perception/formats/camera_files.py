@@ -1,4 +1,4 @@
-"""The many ways of writing down a camera, each brought to plain values."""
+"""Parses each form that a camera file takes into plain dicts and lists, which `intrinsics` then interprets."""
 
 import re
 from pathlib import Path
@@ -11,60 +11,85 @@ from perception.errors import UserError, require
 from perception.formats.bags import bag_camera, is_bag
 from perception.formats.files import expecting, read_json, read_text, require_file
 
+_FIELD_OF_VIEW = re.compile(r"([hvd]?fov)=(.*)", re.IGNORECASE)
+_YAML_KEY = re.compile(r"^[^#\n]*\w['\"]?\s*:", re.MULTILINE)
+_YAML_DOCUMENT_END = re.compile(r"\n---\s*$", re.MULTILINE)
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
-_ANGLE = re.compile(r"([hvd]?fov)=(.*)", re.I)
+_LETTER = re.compile(r"[^\W\d_eE]")  # Any but the e of an exponent.
+_DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)")
+_MATRIX_ENTRIES = 9
 
 
-def _plain(node: Any) -> Any:
-    """From a `cv2.FileNode`."""
-    if node.isMap():
-        return {key: _plain(node.getNode(key)) for key in node.keys()}  # noqa: SIM118
-    if node.isSeq():
-        return [_plain(node.at(at)) for at in range(node.size())]
-    return node.string() if node.isString() else node.real()
+def stored_camera(path: Path) -> Any:
+    """Returns a camera file's content: a mapping, or a list for a bare matrix.
+
+    A `path` that does not exist may be a field of view, such as `hfov=70`.
+    """
+    field_of_view = _FIELD_OF_VIEW.fullmatch(path.name)
+    if field_of_view and not path.exists():
+        key, degrees = field_of_view.groups()
+        return {key: degrees}
+    if is_bag(path):
+        camera_info = bag_camera(path)
+        require(camera_info, f"{path} has no camera_info beside its images. Give a camera file.")
+        return camera_info
+    require_file(path)
+    if path.suffix.lower() == ".npy":
+        with expecting(path, "a 3 x 3 matrix of numbers"):
+            return np.load(path, allow_pickle=False, mmap_mode="r").reshape(_MATRIX_ENTRIES).tolist()
+    return _parse_text_file(path)
 
 
-def _opencv(path: Path, text: str) -> Any:
+def _parse_text_file(path: Path) -> Any:
+    """The form is told from the content, since OpenCV, ROS and others use the same suffixes."""
+    text = read_text(path).lstrip()
+    require(text, f"{path} is empty. Give a camera file.")
+    if text.startswith(("%YAML:", "<")) or "!!opencv-matrix" in text:
+        return _parse_opencv(path, text)
+    if text.startswith("{") and path.suffix.lower() not in (".yaml", ".yml"):
+        return read_json(path)
+    if _YAML_KEY.search(text):
+        return _parse_yaml(path, text)
+    return _parse_bare_matrix(path, text)
+
+
+def _parse_opencv(path: Path, text: str) -> Any:
+    if not text.startswith(("%", "<")):  # OpenCV needs the YAML header, which people remove for other parsers.
+        text = f"%YAML:1.0\n---\n{text}"
     try:
         storage = cv2.FileStorage(text, cv2.FILE_STORAGE_READ | cv2.FILE_STORAGE_MEMORY)
-        return _plain(storage.root())
+        return _plain_value(storage.root())
     except (cv2.error, SystemError, RecursionError) as error:
         raise UserError(f"{path} is not a file that OpenCV's FileStorage can read. Save it again.") from error
 
 
-def _bare_matrix(path: Path, text: str) -> list[float]:
-    lines = [line.partition("#")[0] for line in text.splitlines()]
-    rows = "\n".join(line for line in lines if not re.search(r"[^\W\d_eE]", line.replace("array", "")))
-    # Nine numbers that have been cut at their decimal commas are more than nine.
-    readings = [_NUMBER.findall(it) for it in (rows, re.sub(r"(?<=\d),(?=\d)", ".", rows))]
-    found = next((it for it in readings if len(it) == 9), None)
-    if found is None:
-        raise UserError(
-            f"{path} has {len(readings[0])} numbers on lines without words, and a camera matrix has 9. Give its rows."
-        )
-    return [float(it) for it in found]
+def _plain_value(node: cv2.FileNode) -> Any:
+    if node.isMap():
+        keys = node.keys()
+        return {key: _plain_value(node.getNode(key)) for key in keys}
+    if node.isSeq():
+        return [_plain_value(node.at(index)) for index in range(node.size())]
+    return node.string() if node.isString() else node.real()
 
 
-def stored_camera(path: Path) -> Any:
-    """A mapping, or a bare matrix as a list. A `path` that is no file may be an angle, such as hfov=70."""
-    if not path.exists() and (angle := _ANGLE.fullmatch(path.name)):
-        return {angle[1]: angle[2]}
-    if is_bag(path):
-        values = bag_camera(path)
-        require(values, f"{path} has no camera_info beside its images. Give a camera file.")
-        return values
-    require_file(path)
-    if path.suffix.lower() == ".npy":
-        with expecting(path, "a 3 x 3 matrix of numbers"):
-            return np.load(path, allow_pickle=False, mmap_mode="r").reshape(9).tolist()
-    text = read_text(path).lstrip()
-    require(text, f"{path} is empty. Give a camera file.")
-    if text.startswith(("%YAML:", "<")) or "!!opencv-matrix" in text:
-        return _opencv(path, text if text.startswith(("%", "<")) else f"%YAML:1.0\n---\n{text}")
-    if text.startswith("{") and path.suffix.lower() not in (".yaml", ".yml"):
-        return read_json(path)
-    if not re.search(r"^[^#\n]*\w['\"]?\s*:", text, re.M):
-        return _bare_matrix(path, text)
+def _parse_yaml(path: Path, text: str) -> Any:
     from perception.formats.configs import parse_yaml
 
-    return parse_yaml(re.split(r"\n---\s*$", text, maxsplit=1, flags=re.M)[0] if "header:" in text else text, str(path))
+    if "header:" in text:  # The echo of a ROS topic has one document for each message. The first will do.
+        text = _YAML_DOCUMENT_END.split(text, maxsplit=1)[0]
+    return parse_yaml(text, str(path))
+
+
+def _parse_bare_matrix(path: Path, text: str) -> list[float]:
+    """Reads nine numbers with any separators. Comments and lines with words are skipped, but for NumPy's "array"."""
+    lines = [line.partition("#")[0] for line in text.splitlines()]
+    rows = "\n".join(line for line in lines if not _LETTER.search(line.replace("array", "")))
+    entries = _NUMBER.findall(rows)
+    count = len(entries)
+    if count != _MATRIX_ENTRIES:  # Nine numbers that have been cut at their decimal commas are more than nine.
+        entries = _NUMBER.findall(_DECIMAL_COMMA.sub(".", rows))
+    require(
+        len(entries) == _MATRIX_ENTRIES,
+        f"{path} has {count} numbers on lines without words, and a camera matrix has 9. Give its rows.",
+    )
+    return [float(entry) for entry in entries]

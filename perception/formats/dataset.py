@@ -1,10 +1,10 @@
-"""A rendered dataset: shards, a manifest and the parts' models."""
+"""A rendered dataset: a folder with tar shards of frames, a manifest, and the parts' meshes."""
 
 import json
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from perception.formats.bop import Frame, Target
 from perception.formats.files import check_version, encode_json, expecting, sha256
 from perception.formats.meshes import model_path, read_mesh
 from perception.formats.migrations import upgrade_dataset_config
-from perception.formats.shards import frame_offsets, read_frame, read_poses
+from perception.formats.model_metadata import StoredConfig
+from perception.formats.shards import FrameLocation, frame_offsets, read_frame, read_poses
 from perception.formats.store import Store, open_store
 from perception.geometry.part import Mesh, Part
 
@@ -21,19 +22,58 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
 
+class BackendInputs(TypedDict):
+    """What a render back end adds to `ManifestInputs`."""
+
+    backend: str
+    domes: NotRequired[str]
+    """For Replicator: a checksum of the dome lights' images, or "procedural"."""
+    labels: NotRequired[str]
+    """For frames that are cut from a BOP scene: a checksum of its poses."""
+
+
+class ManifestInputs(BackendInputs):
+    """Everything besides the config and the seed that decides a dataset's bytes."""
+
+    mesh: str
+    """A checksum of all the parts' meshes."""
+    textures: str
+    """A checksum of the user's textures, or "procedural"."""
+    object_id: int
+    """Of the first part."""
+    symmetries: int
+    """The number of symmetric poses, summed over the parts."""
+    more_object_ids: NotRequired[list[int]]
+    """Of the other parts, if there are any."""
+    robot: NotRequired[str]
+    """A checksum of the robot, if one is rendered."""
+    camera: NotRequired[StoredConfig]
+    """The camera's fields, if the dataset holds its whole frames instead of crops."""
+
+
+class ShardEntry(TypedDict):
+    """The manifest's record of one finished shard."""
+
+    frames: int
+    sha256: str
+
+
 @dataclass
 class Manifest:
-    config: dict[str, Any]
+    """The content of manifest.json."""
+
+    config: StoredConfig
+    """The render config."""
     seed: int
-    inputs: dict[str, Any]
-    """Checksums of the mesh and textures, the object id and the back end: all else that decides the bytes."""
+    inputs: ManifestInputs
     frames: int
-    """How many the job was asked for."""
-    shards: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The `frames` and `sha256` of each finished shard, by file name."""
+    """The number of frames that the job was asked for. An unfinished dataset holds fewer."""
+    shards: dict[str, ShardEntry] = field(default_factory=dict)
+    """The finished shards, by file name."""
 
     def write(self, store: Store) -> None:
-        stored = {"format_version": FORMAT_VERSION, **asdict(self), "shards": dict(sorted(self.shards.items()))}
+        stored = {"format_version": FORMAT_VERSION, **asdict(self)}
+        stored["shards"] = dict(sorted(self.shards.items()))
         store.write(MANIFEST, encode_json(stored))
 
 
@@ -46,9 +86,11 @@ def shard_name(number: int) -> str:
 
 
 def stored_manifest(store: Store) -> Manifest | None:
-    content, name = store.read(MANIFEST), f"{store}/{MANIFEST}"
+    """Reads the manifest in a store. Returns None if there is none."""
+    content = store.read(MANIFEST)
     if content is None:
         return None
+    name = f"{store}/{MANIFEST}"
     with expecting(name, "what `sim2real render` wrote"):
         stored = json.loads(content)
         check_version(name, stored.pop("format_version"), FORMAT_VERSION)
@@ -56,6 +98,7 @@ def stored_manifest(store: Store) -> Manifest | None:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Reads the manifest of a folder that must hold a dataset."""
     manifest = stored_manifest(open_store(folder))
     if manifest is None:
         raise UserError(f"{folder} holds no dataset. Make one with `sim2real render --n 20000 --out {folder}`.")
@@ -63,29 +106,44 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 class Dataset:
-    """Reads any frame from disk on demand. Each shard is checked against its checksum when first used."""
+    """Reads any frame from disk on demand. Each shard is checked against its checksum when it is first used.
+
+    Attributes:
+        shard_starts: (shards + 1,) the index of each shard's first frame, and then the number of frames.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder)
-        self._names = sorted(self.manifest.shards)
-        require(self._names, f"{folder} has no finished shard. Run the same render command again to resume it.")
-        self.shard_starts = np.cumsum([0, *(self.manifest.shards[name]["frames"] for name in self._names)])
-        self._offsets: dict[int, np.ndarray] = {}
+        self._shard_names = sorted(self.manifest.shards)
+        require(self._shard_names, f"{folder} has no finished shard. Run the same render command again to resume it.")
+        frame_counts = [self.manifest.shards[name]["frames"] for name in self._shard_names]
+        self.shard_starts = np.cumsum([0, *frame_counts])
+        self._frame_offsets: dict[int, np.ndarray] = {}  # Of the shards that have been checked.
 
     def __len__(self) -> int:
         return int(self.shard_starts[-1])
 
+    def __getitem__(self, index: int) -> Frame:
+        return read_frame(self._location(index))
+
+    def poses(self, index: int) -> list[Target]:
+        """Reads only a frame's poses, which is much quicker than decoding its images."""
+        return read_poses(self._location(index))
+
     @property
     def object_ids(self) -> list[int]:
-        return [self.manifest.inputs["object_id"], *self.manifest.inputs.get("more_object_ids", [])]
+        inputs = self.manifest.inputs
+        return [inputs["object_id"], *inputs.get("more_object_ids", [])]
 
     @cached_property
     def meshes(self) -> list[Mesh]:
-        return [read_mesh(model_path(self.folder / "models", number), "mm") for number in self.object_ids]
+        """In the order of `object_ids`."""
+        return [read_mesh(model_path(self.folder / "models", object_id), "mm") for object_id in self.object_ids]
 
     @property
     def mesh(self) -> Mesh:
+        """The first part's mesh."""
         return self.meshes[0]
 
     @property
@@ -94,37 +152,34 @@ class Dataset:
 
     @property
     def whole_frames(self) -> bool:
+        """Whether the images are a camera's whole frames, and not crops around a part."""
         return "camera" in self.manifest.inputs
 
     @property
     def appearances(self) -> int:
-        """How many frames in a row show one scene."""
+        """The number of consecutive frames that show the same scene, each with another appearance."""
         return upgrade_dataset_config(self.manifest.config)["appearances"]
-
-    def __getitem__(self, index: int) -> Frame:
-        return read_frame(*self._span(index))
-
-    def poses(self, index: int) -> list[Target]:
-        return read_poses(*self._span(index))
 
     @property
     def shard_count(self) -> int:
-        return len(self._names)
+        return len(self._shard_names)
 
     def shard_path(self, shard: int) -> Path:
-        path = self.folder / self._names[shard]
-        if shard not in self._offsets:
+        """The path of a shard. The first call for each shard checks it, and indexes its frames."""
+        path = self.folder / self._shard_names[shard]
+        if shard not in self._frame_offsets:
             require(
                 path.is_file() and sha256(path) == self.manifest.shards[path.name]["sha256"],
                 f"{path} is missing or damaged. Run the same render command again to replace it.",
             )
-            self._offsets[shard] = np.array(frame_offsets(path))
+            self._frame_offsets[shard] = np.array(frame_offsets(path))
         return path
 
-    def _span(self, index: int) -> tuple[Path, int, int]:
+    def _location(self, index: int) -> FrameLocation:
         if not 0 <= index < len(self):
             raise IndexError(index)
         shard = int(np.searchsorted(self.shard_starts, index, side="right")) - 1
-        path, place = self.shard_path(shard), index - self.shard_starts[shard]
-        start, end = self._offsets[shard][place : place + 2].tolist()
-        return path, start, end
+        path = self.shard_path(shard)
+        index_in_shard = index - self.shard_starts[shard]
+        start, end = self._frame_offsets[shard][index_in_shard : index_in_shard + 2].tolist()
+        return FrameLocation(path, start, end)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -12,15 +13,26 @@ from perception.formats.files import expecting, numbers
 from perception.geometry.drawing import depth_picture
 
 _SUFFIXES = (".png", ".tif", ".tiff")
-_PLAUSIBLE_METRES = (0.02, 50)
+
+# A median depth outside this range, in metres, means that the units are wrong.
+_MIN_MEDIAN_DEPTH = 0.02
+_MAX_MEDIAN_DEPTH = 50
+
+
+class RgbdImage(NamedTuple):
+    rgb: np.ndarray
+    """(H, W, 3) uint8."""
+    depth: np.ndarray
+    """(H, W) float32 metres."""
 
 
 def valid_depth(depth: np.ndarray) -> np.ndarray:
+    """Converts to float32, with 0 in place of every value that is negative, infinite or NaN."""
     return np.where(np.isfinite(depth) & (depth > 0), depth, 0).astype(np.float32)
 
 
 def read_depth(path: Path, scale: float) -> np.ndarray:
-    """16-bit counts of `scale` millimetres, or floats in metres."""
+    """Reads an image of 16-bit counts, of `scale` millimetres each, or an image of floats in metres."""
     content = np.frombuffer(path.read_bytes(), np.uint8)
     stored = cv2.imdecode(content, cv2.IMREAD_UNCHANGED) if len(content) else None
     if stored is None:
@@ -29,44 +41,64 @@ def read_depth(path: Path, scale: float) -> np.ndarray:
         stored.ndim == 2 and stored.dtype in (np.uint16, np.float32),
         f"{path} is not a depth image. Save one channel, as a 16-bit PNG or a float TIFF, and not as colours.",
     )
-    depth = valid_depth(stored * (scale / 1000 if stored.dtype == np.uint16 else 1))
-    typical = np.median(depth[depth > 0]) if depth.any() else 1
-    require(
-        _PLAUSIBLE_METRES[0] < typical < _PLAUSIBLE_METRES[1],
-        f"{path} reads as {typical:.3g} m away. Floats must be metres, and the camera file's depth_scale must be "
-        "the millimetres in one count.",
-    )
+    metres_per_unit = scale / 1000 if stored.dtype == np.uint16 else 1
+    depth = valid_depth(stored * metres_per_unit)
+    if depth.any():
+        median = np.median(depth[depth > 0])
+        require(
+            _MIN_MEDIAN_DEPTH < median < _MAX_MEDIAN_DEPTH,
+            f"{path} reads as {median:.3g} m away. Floats must be metres, and the camera file's depth_scale must be "
+            "the millimetres in one count.",
+        )
     return depth
 
 
 @dataclass(frozen=True)
 class DepthFiles:
-    """Finds the depth image that belongs to a photo."""
+    """Finds and reads the depth image that belongs to a photo."""
 
     scale: float
-    """Millimetres in one count."""
+    """The millimetres in one count."""
     alone: bool
-    """Whether a depth image may stand in for the photo, since colour is not used."""
+    """Whether the encoder uses only depth, so that the photo's own file may be the depth image."""
 
-    def read(self, photo: Path, rgb: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The picture and its depth. The picture is `rgb`, unless that was read from the depth image itself."""
-        folders = photo.parent / "depth", photo.absolute().parent.parent / "depth"
-        places = [folder / f"{photo.stem}{suffix}" for folder in folders for suffix in _SUFFIXES]
-        path = next(filter(Path.is_file, places + [photo] * (self.alone and photo.suffix.lower() in _SUFFIXES)), None)
-        if path is None:
-            raise UserError(f"{photo} has no depth image, and the encoder needs one. Put it at {places[0]}.")
+    def read(self, photo: Path, rgb: np.ndarray) -> RgbdImage:
+        """Pairs `rgb`, which was read from `photo`, with its depth.
+
+        If the photo is itself the depth image, a visualization of the depth takes the place of `rgb`.
+        """
+        path = self._find(photo)
         depth = read_depth(path, self.scale)
         require(depth.shape == rgb.shape[:2], f"{path} is not the size of {photo}. Align the depth to the colour.")
-        return depth_picture(depth) if path.samefile(photo) else rgb, depth
+        if path.samefile(photo):
+            return RgbdImage(depth_picture(depth), depth)
+        return RgbdImage(rgb, depth)
+
+    def _find(self, photo: Path) -> Path:
+        """Searches a `depth` folder beside the photo, and then one beside the photo's folder."""
+        folders = [photo.parent / "depth", photo.absolute().parent.parent / "depth"]
+        candidates = [folder / f"{photo.stem}{suffix}" for folder in folders for suffix in _SUFFIXES]
+        if self.alone and photo.suffix.lower() in _SUFFIXES:
+            candidates.append(photo)
+        for path in candidates:
+            if path.is_file():
+                return path
+        raise UserError(f"{photo} has no depth image, and the encoder needs one. Put it at {candidates[0]}.")
 
 
 def depth_files(inputs: str, camera: Path) -> DepthFiles | None:
-    """For an encoder whose `inputs` are rgb, depth or rgbd. The scale is the camera file's `depth_scale`, or 1."""
+    """Makes the reader of depth images for an encoder, or returns None if it needs no depth.
+
+    Args:
+        inputs: The encoder's inputs: "rgb", "depth" or "rgbd".
+        camera: The camera file, whose `depth_scale` is 1 by default.
+    """
     if inputs == "rgb":
         return None
     with expecting(camera, "a depth_scale, if any, in millimetres"):
         stored = stored_camera(camera)
-        values = {} if isinstance(stored, list) else {str(key).strip().lower(): it for key, it in stored.items()}
+        is_bare_matrix = isinstance(stored, list)
+        values = {} if is_bare_matrix else {str(key).strip().lower(): value for key, value in stored.items()}
         scale = float(numbers(values.get("depth_scale", 1)))
     require(scale > 0, f"{camera}: depth_scale is {scale}. Give the millimetres in one count.")
-    return DepthFiles(scale, inputs == "depth")
+    return DepthFiles(scale, alone=inputs == "depth")

@@ -1,131 +1,164 @@
-"""Photos. Every image inside the package is (H, W, 3) uint8 RGB."""
+"""Reads and writes image files. Inside the package, every photo is (H, W, 3) uint8 RGB."""
 
 import io
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
 
 from perception.console import say
 from perception.errors import UserError, require
-from perception.formats.cameras import MAX_PIXELS, Size
 from perception.formats.files import atomic, require_file, write_bytes
+from perception.formats.intrinsics import MAX_PIXELS, Size
 
-_WRITTEN = {".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-_HEIF = {".heic", ".heif"}
-IMAGE_SUFFIXES = _WRITTEN | _HEIF | {".avif", ".jfif", ".pgm"}
-# Pillow goes by content, and would hand PostScript under any name to an interpreter.
-_FORMATS = ["JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "AVIF", "GIF"]
-_EXIF_ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
-_CLUTTER = (".", "@eaDir", "__MACOSX")
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from PIL.Image import Image as PillowImage
+
+_WRITABLE_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_HEIF_SUFFIXES = {".heic", ".heif"}
+IMAGE_SUFFIXES = _WRITABLE_SUFFIXES | _HEIF_SUFFIXES | {".avif", ".jfif", ".pgm"}
+
+# Pillow tells a format by the content. Without this list, it would hand PostScript under any name to an interpreter.
+_PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "AVIF", "GIF")
+_HEIF_SIGNATURES = (b"ftypheic", b"ftypheix")  # Bytes 4 to 12 of the file.
+_EXIF_ORIENTATION_TAG = 0x0112
+_SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)  # Those that swap the width and the height.
+_HIDDEN_PREFIXES = (".", "@eaDir", "__MACOSX")  # Synology's thumbnails and macOS's zip files add the last two.
+_MAX_NAMED_IMAGES = 3  # In the message about damaged ones.
+_FIGURE_DPI = 110
 
 
-class Damaged(UserError):
-    """An image that may be passed over among others."""
+class DamagedImage(UserError):
+    """An image cannot be decoded. It may be skipped if there are others."""
 
 
 def list_images(folder: Path) -> list[Path]:
-    """The images in a folder and below it, sorted, without hidden files."""
+    """Lists the images in a folder and below it, sorted, without hidden files."""
     require(folder.is_dir(), f"{folder} is not a folder. Give a folder of images.")
     paths = sorted(
         path
         for path in folder.rglob("*")
-        if path.suffix.lower() in IMAGE_SUFFIXES
-        and not any(name.startswith(_CLUTTER) for name in path.relative_to(folder).parts)
-        and path.is_file()
+        if path.suffix.lower() in IMAGE_SUFFIXES and not _is_hidden(path.relative_to(folder)) and path.is_file()
     )
     require(paths, f"{folder} holds no images. Put {', '.join(sorted(IMAGE_SUFFIXES))} files in it.")
     return paths
 
 
+def _is_hidden(relative_path: Path) -> bool:
+    return any(name.startswith(_HIDDEN_PREFIXES) for name in relative_path.parts)
+
+
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    """A Pillow image, of which only the header has been read."""
+def _open_image(path: Path) -> Iterator["PillowImage"]:
+    """Reads only an image's header. An error while its pixels are decoded inside the block is a `DamagedImage` too."""
     from PIL import Image
 
     require_file(path)
     with path.open("rb") as file:
-        heif = path.suffix.lower() in _HEIF or file.read(12)[4:] in (b"ftypheic", b"ftypheix")
-        if heif:
-            try:
-                import pillow_heif
-            except ImportError as error:
-                raise UserError(f"{path} is HEIC, which needs an extra: `pip install pillow-heif`.") from error
-            pillow_heif.register_heif_opener()
+        formats = list(_PILLOW_FORMATS)
+        if path.suffix.lower() in _HEIF_SUFFIXES or file.read(12)[4:] in _HEIF_SIGNATURES:
+            _register_heif(path)
+            formats.append("HEIF")
         Image.init()
-        formats = [it for it in _FORMATS + ["HEIF"] * heif if it in Image.OPEN]
+        available_formats = [name for name in formats if name in Image.OPEN]
         too_large = f"{path} has over {MAX_PIXELS // 10**6} million pixels. Reduce it."
         try:
-            with warnings.catch_warnings(action="ignore"), Image.open(file, formats=formats) as image:
+            with warnings.catch_warnings(action="ignore"), Image.open(file, formats=available_formats) as image:
                 require(image.width * image.height <= MAX_PIXELS, too_large)
                 yield image
         except Image.DecompressionBombError as error:
             raise UserError(too_large) from error
         except (EOFError, OSError, RuntimeError, SyntaxError, ValueError) as error:
-            raise Damaged(f"{path} is damaged or not an image. Replace or remove it.") from error
+            raise DamagedImage(f"{path} is damaged or not an image. Replace or remove it.") from error
+
+
+def _register_heif(path: Path) -> None:
+    try:
+        import pillow_heif
+    except ImportError as error:
+        raise UserError(f"{path} is HEIC, which needs an extra: `pip install pillow-heif`.") from error
+    pillow_heif.register_heif_opener()
 
 
 def image_sizes(paths: Iterable[Path]) -> list[Size]:
-    """As `read_image` would give them, without the damaged ones."""
+    """Reads from their headers the sizes at which `read_image` would return images. Damaged ones are left out."""
     sizes = []
     for path in paths:
-        with suppress(Damaged), _opened(path) as image:
-            sizes.append(image.size[:: -1 if image.getexif().get(_EXIF_ORIENTATION) in _SIDEWAYS else 1])
+        with suppress(DamagedImage), _open_image(path) as image:
+            width, height = image.size
+            is_sideways = image.getexif().get(_EXIF_ORIENTATION_TAG) in _SIDEWAYS_ORIENTATIONS
+            sizes.append((height, width) if is_sideways else (width, height))
     return sizes
 
 
-def _eight_bits(grey: np.ndarray) -> np.ndarray:
-    """Pillow's own conversion clips to white. Industrial cameras leave the top bits of 16 empty."""
-    if grey.dtype.kind == "f":
-        return np.rint(np.nan_to_num(grey) * (255 if grey.max() <= 1 else 1)).clip(0, 255).astype(np.uint8)
-    return (grey >> next((it - 8 for it in (8, 10, 12) if grey.max() < 2**it), 8)).astype(np.uint8)
-
-
 def read_image(path: Path) -> np.ndarray:
-    """The image as a viewer shows it: turned by its EXIF tag, and 8-bit RGB whatever it was."""
-    from PIL import Image, ImageCms, ImageOps
+    """Reads an image as a viewer shows it: rotated by its EXIF tag, and as (H, W, 3) uint8 RGB whatever it was."""
+    from PIL import Image, ImageOps
 
-    with _opened(path) as stored:
-        image: Any = ImageOps.exif_transpose(stored)
-        if image.mode.startswith(("I", "F")):
-            image = Image.fromarray(_eight_bits(np.asarray(image)))
-        elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-            with suppress(ImageCms.PyCMSError):
-                image = ImageCms.profileToProfile(
-                    image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
-                )
+    with _open_image(path) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith(("I", "F")):  # One channel of integers with more than 8 bits, or of floats.
+            image = Image.fromarray(_grey_to_eight_bits(np.asarray(image)))
+        elif image.mode == "CMYK":
+            image = _apply_colour_profile(image)
         return np.array(image.convert("RGB"))
 
 
+def _grey_to_eight_bits(grey: np.ndarray) -> np.ndarray:
+    """Scales an image by the range that it uses. Pillow's own conversion would clip it to white."""
+    brightest = grey.max()
+    if grey.dtype.kind == "f":
+        scale = 255 if brightest <= 1 else 1
+        return np.rint(np.nan_to_num(grey) * scale).clip(0, 255).astype(np.uint8)
+    # Industrial cameras leave the top bits of 16 empty.
+    used_bits = next((bits for bits in (8, 10, 12) if brightest < 2**bits), 16)
+    return (grey >> (used_bits - 8)).astype(np.uint8)
+
+
+def _apply_colour_profile(image: "PillowImage") -> "PillowImage":
+    """Converts an image to sRGB by its embedded ICC profile. Without a usable one, it is returned unchanged."""
+    from PIL import ImageCms
+
+    profile = image.info.get("icc_profile")
+    if not profile:
+        return image
+    try:
+        srgb = ImageCms.createProfile("sRGB")
+        return ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    except ImageCms.PyCMSError:
+        return image
+
+
 def read_images(paths: list[Path]) -> Iterator[tuple[Path, np.ndarray]]:
-    """The readable ones among `paths`. The others are named and counted."""
+    """Yields each readable image after its path. The damaged ones are reported at the end."""
     skipped = []
     for path in paths:
         try:
             image = read_image(path)
-        except Damaged:
+        except DamagedImage:
             skipped.append(path)
         else:
             yield path, image
     if skipped:
         require(len(skipped) < len(paths), f"{skipped[0]} and all images beside it are damaged. Replace them.")
-        say(f"Skipped {len(skipped)} damaged image(s): {', '.join(map(str, skipped[:3]))}")
+        names = ", ".join(str(path) for path in skipped[:_MAX_NAMED_IMAGES])
+        say(f"Skipped {len(skipped)} damaged image(s): {names}")
 
 
 def encode_image(image: np.ndarray, suffix: str, quality: int = 95) -> bytes:
-    """RGB (H, W, 3), or one channel (H, W) of 8 or 16 bits."""
-    options = [
-        cv2.IMWRITE_JPEG_QUALITY,
-        quality,
-        cv2.IMWRITE_JPEG_SAMPLING_FACTOR,
-        cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444,
-    ]
+    """Encodes (H, W, 3) RGB, or one (H, W) channel of 8 or 16 bits. A JPEG has `quality`, and no chroma subsampling."""
+    options = []
+    if suffix in (".jpg", ".jpeg"):
+        options += [cv2.IMWRITE_JPEG_QUALITY, quality]
+        options += [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444]
     stored = cv2.cvtColor(image, cv2.COLOR_RGB2BGR) if image.ndim == 3 else image
-    return cv2.imencode(suffix, stored, options if suffix in (".jpg", ".jpeg") else [])[1].tobytes()
+    _, encoded = cv2.imencode(suffix, stored, options)
+    return encoded.tobytes()
 
 
 def decode_image(content: bytes) -> np.ndarray:
@@ -135,12 +168,14 @@ def decode_image(content: bytes) -> np.ndarray:
 
 
 def write_image(path: Path, image: np.ndarray) -> None:
-    require(path.suffix.lower() in _WRITTEN, f"{path} does not name an image format. End it in .png or .jpg.")
-    write_bytes(path, encode_image(image, path.suffix.lower()))
+    """Writes any image that `encode_image` takes, in the format that the path's suffix names."""
+    suffix = path.suffix.lower()
+    require(suffix in _WRITABLE_SUFFIXES, f"{path} does not name an image format. End it in .png or .jpg.")
+    write_bytes(path, encode_image(image, suffix))
 
 
 def read_radiance(path: Path) -> np.ndarray:
-    """A Radiance .hdr file as (H, W, 3) float32 linear RGB."""
+    """Reads a Radiance .hdr file as (H, W, 3) float32 linear RGB."""
     content = np.frombuffer(path.read_bytes(), np.uint8)
     stored = cv2.imdecode(content, cv2.IMREAD_UNCHANGED) if len(content) else None
     require(
@@ -151,10 +186,11 @@ def read_radiance(path: Path) -> np.ndarray:
 
 
 def write_radiance(path: Path, image: np.ndarray) -> None:
+    """The inverse of `read_radiance`."""
     write_bytes(path, encode_image(image, ".hdr"))
 
 
-def write_figure(path: Path, figure: Any) -> None:
-    """A matplotlib figure, as PNG."""
+def write_figure(path: Path, figure: "Figure") -> None:
+    """Writes a matplotlib figure as a PNG file."""
     with atomic(path) as partial:
-        figure.savefig(partial, format="png", dpi=110)
+        figure.savefig(partial, format="png", dpi=_FIGURE_DPI)

@@ -7,40 +7,53 @@ from pathlib import Path
 import numpy as np
 
 from perception.console import say
-from perception.formats.cameras import check_frame_size, read_camera, states_size
+from perception.formats.cameras import CameraFile, check_frame_size
 from perception.formats.images import image_sizes
 from perception.geometry.camera import Camera
 
-_SAMPLED = 50
+_MAX_SAMPLED_PHOTOS = 50
 
 
 def photos_camera(path: Path, photos: Sequence[Path]) -> Camera:
-    """A file that states no size is taken to be for the size that most of the photos have."""
-    if states_size(path):
-        return read_camera(path)
-    sizes = image_sizes(photos[:: 1 + len(photos) // _SAMPLED])
-    return read_camera(path, max(sizes, key=sizes.count, default=None))
+    """Reads the camera file of some photos. One that states no size is taken to be for their most common size."""
+    camera_file = CameraFile(path)
+    if camera_file.size is not None:
+        return camera_file.camera()
+    stride = 1 + len(photos) // _MAX_SAMPLED_PHOTOS
+    sizes = image_sizes(photos[::stride])
+    most_common_size = max(sizes, key=sizes.count, default=None)
+    return camera_file.camera(most_common_size)
 
 
 class Lenses:
-    """Among photos of the camera's own size, one of the same shape is taken to be a resized copy.
+    """Gives each photo of a set its camera, at the photo's own resolution.
 
-    Where none has that size, the file is more likely another camera's, and is refused.
+    A photo of another size but the same aspect ratio is taken to be a resized copy, provided that some photo has the
+    camera's own size. If none has, the camera file is more likely another camera's, and the photo is refused.
     """
 
     def __init__(self, camera: Camera, photos: Sequence[Path]) -> None:
-        self._camera, self._photos, self._told = camera, photos, False
+        self._camera = camera
+        self._camera_size = (camera.width, camera.height)
+        self._photos = photos
+        self._has_reported_resizing = False
 
     @cached_property
-    def _some_match(self) -> bool:
-        return any(image_sizes([it]) == [(self._camera.width, self._camera.height)] for it in self._photos)
+    def _some_photo_has_camera_size(self) -> bool:
+        return any(self._camera_size in image_sizes([photo]) for photo in self._photos)
 
     def of(self, rgb: np.ndarray, name: object) -> Camera:
-        camera, (height, width) = self._camera, rgb.shape[:2]
-        if (width, height) != (camera.width, camera.height) and camera.has_shape_of(width, height) and self._some_match:
-            if not self._told:
-                say(f"{name} is {width}x{height}. It and any like it are taken to be resized copies.")
-            self._told = True
-            return camera.resized(width, height)
-        check_frame_size(rgb, camera, name)
-        return camera
+        """Returns the camera of an (H, W, 3) photo. `name` names the photo in messages."""
+        height, width = rgb.shape[:2]
+        is_resized_copy = (
+            (width, height) != self._camera_size
+            and self._camera.has_shape_of(width, height)
+            and self._some_photo_has_camera_size
+        )
+        if not is_resized_copy:
+            check_frame_size(rgb, self._camera, name)
+            return self._camera
+        if not self._has_reported_resizing:
+            say(f"{name} is {width}x{height}. It and any like it are taken to be resized copies.")
+            self._has_reported_resizing = True
+        return self._camera.resized(width, height)

@@ -1,142 +1,54 @@
-"""A mesh file as trimesh surfaces, each with one material."""
+"""Reads a mesh file of any supported format as trimesh surfaces, each with one material."""
 
+import codecs
 import io
 import re
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from perception.errors import UserError, require
-from perception.formats.files import require_file
+from perception.formats.files import UTF16_BOMS, require_file
+from perception.formats.images import IMAGE_SUFFIXES, DamagedImage, read_image
 
-USD_SUFFIXES, STEP_SUFFIXES = (".usd", ".usda", ".usdc", ".usdz"), (".step", ".stp")
-MESH_SUFFIXES = (".glb", ".gltf", ".obj", ".off", ".ply", ".stl", *USD_SUFFIXES, *STEP_SUFFIXES)
+if TYPE_CHECKING:
+    from trimesh import Scene, Trimesh
+
+USD_SUFFIXES = (".usd", ".usda", ".usdc", ".usdz")
+STEP_SUFFIXES = (".step", ".stp")
+_GLTF_SUFFIXES = (".glb", ".gltf")
+MESH_SUFFIXES = (*_GLTF_SUFFIXES, ".obj", ".off", ".ply", ".stl", *USD_SUFFIXES, *STEP_SUFFIXES)
+
 MAX_TRIANGLES = 5_000_000
+_MIN_TRIANGLES = 4  # A tetrahedron's.
 _MAX_BYTES = 400 * MAX_TRIANGLES  # ASCII STL is the longest form.
+
+# A binary STL file is a title, the number of triangles, and then the triangles.
+_STL_TITLE_BYTES = 80
+_STL_HEADER_BYTES = 84
+_STL_TRIANGLE_BYTES = 50
+
+_PLY_FORMAT_WITHIN = 200  # Bytes from the start of the file.
+_PLY_FACE_COUNT_WITHIN = 10_000
+
+_NO_MATERIAL_NAMES = (b"None", b"(null)")  # What exporters select for faces that have no material.
+_STEP_LINEAR_DEFLECTION = 0.05  # OpenCASCADE's limit on the distance between the triangles and the true surface.
+_STEP_ANGULAR_DEFLECTION = 0.3  # Radians.
 
 
 class MeshFile(NamedTuple):
-    surfaces: list[Any]
+    """The content of a mesh file."""
+
+    surfaces: list["Trimesh"]
     in_metres: bool = False
     """Whether the format fixes its units, and the surfaces have been brought to metres."""
     up: str = "z"
-
-
-def check_triangles(path: Path, count: int) -> None:
-    require(count <= MAX_TRIANGLES, f"{path} has {count:,} triangles, and the limit is {MAX_TRIANGLES:,}. Decimate it.")
-
-
-def find_beside(mesh: Path, name: str) -> Path | None:
-    """A file that a mesh names, perhaps with another machine's folders, slashes or letter case."""
-    parts, folder = PureWindowsPath(name.strip().strip('"')).parts, mesh.parent
-    for start in range(len(parts)):
-        place = folder
-        for part in parts[start:]:
-            alike = (it for it in (place.iterdir() if place.is_dir() else []) if it.name.lower() == part.lower())
-            place = place / part if (place / part).exists() and part != "\\" else next(alike, place / "?")
-        if place.is_file():
-            return place
-    return None
-
-
-def _plain_text(content: bytes) -> bytes:
-    text = content.decode("utf-16").encode() if content[:2] in (b"\xff\xfe", b"\xfe\xff") else content
-    return re.sub(
-        rb"(?m)^[ \t]+", b"", re.sub(rb"\r\n?", b"\n", text.removeprefix(b"\xef\xbb\xbf")).replace(b"\t", b" ")
-    )
-
-
-def _with_material_chosen(path: Path, content: bytes) -> bytes:
-    """Scanners often name a library of one material, and never select it."""
-    library = re.search(rb"(?m)^mtllib +(.+)", content)
-    found = library and find_beside(path, library[1].decode(errors="replace"))
-    if not library or not found:
-        return content
-    names = [it.strip() for it in re.findall(rb"(?m)^newmtl +(.+)", _plain_text(found.read_bytes()))]
-    if selected := {it.strip() for it in re.findall(rb"(?m)^usemtl +(.+)", content)}:
-        unknown = b", ".join(selected - {*names, b"None", b"(null)"}).decode(errors="replace")
-        require(not unknown, f"{path} selects the material {unknown}, which {found} lacks. Export the two again.")
-        return content
-    require(
-        len(names) < 2,
-        f"{found} has {len(names)} materials, and {path} never says which face has which. Export it again, or remove "
-        "its mtllib line to train on random colours.",
-    )
-    return content.replace(library[0], library[0] + b"\nusemtl " + names[0], 1) if names else content
-
-
-def _content(path: Path) -> bytes:
-    suffix, content = path.suffix.lower(), path.read_bytes()
-    declared = re.search(rb"element face (\d+)", content[:10_000]) if suffix == ".ply" else None
-    check_triangles(path, int(declared[1]) if declared else 0)
-    if suffix == ".stl" and len(content) == 84 + 50 * int.from_bytes(content[80:84], "little"):
-        check_triangles(path, (len(content) - 84) // 50)
-    elif suffix in (".obj", ".off", ".stl", ".gltf") or (suffix == ".ply" and b"format binary" not in content[:200]):
-        content = _plain_text(content)
-    return _with_material_chosen(path, content) if suffix == ".obj" else content
-
-
-def _step_as_glb(path: Path) -> bytes:
-    try:
-        import cascadio
-    except ImportError as error:
-        raise UserError(f"{path} is STEP, which needs an extra. Install it with `pip install cascadio`.") from error
-    content = cascadio.load(path.read_bytes(), tol_linear=0.05, tol_angular=0.3, include_materials=True)
-    require(content, f"{path} could not be read as STEP. Export it again, as solids or surfaces.")
-    return content
-
-
-def _with_trimesh(path: Path, content: bytes, kind: str) -> list[Any]:
-    import trimesh
-
-    lost: list[str] = []
-
-    class Resolver(trimesh.resolvers.FilePathResolver):
-        """trimesh goes on silently without a material or a texture that it cannot find or read."""
-
-        def get(self, name: str) -> bytes:
-            from perception.formats.images import IMAGE_SUFFIXES, Damaged, read_image
-
-            found = find_beside(path, name) or find_beside(path, name.replace("%20", " "))
-            for options in range(len(name.split())) if name.startswith("-") else ():
-                found = found or find_beside(path, name.split(maxsplit=options)[-1])
-            try:
-                if found and found.suffix.lower() in IMAGE_SUFFIXES:
-                    read_image(found)
-            except Damaged:
-                found = None
-            if found is None:
-                lost.append(name)
-                raise FileNotFoundError(name)
-            return _plain_text(found.read_bytes()) if found.suffix.lower() == ".mtl" else found.read_bytes()
-
-    try:
-        scene = trimesh.load_scene(io.BytesIO(content), kind, resolver=Resolver(str(path)), process=False)
-        check_triangles(
-            path,
-            sum(len(getattr(scene.geometry[scene.graph[it][1]], "faces", ())) for it in scene.graph.nodes_geometry),
-        )
-        pieces = scene.dump()
-    except UserError:
-        raise
-    except Exception as error:  # trimesh's parsers raise whatever they happen to meet.
-        if not lost:
-            raise UserError(f"{path} could not be read as a mesh ({error}). Export it again.") from error
-    require(
-        not lost,
-        f"{path} refers to {', '.join(dict.fromkeys(lost))}, which is damaged or not in its folder. Put it there, or "
-        "export the mesh without materials to train on random colours.",
-    )
-    surfaces = [it for it in pieces if len(getattr(it, "faces", ()))]
-    require(
-        surfaces or not any(len(it.vertices) for it in pieces),
-        f"{path} is a point cloud, with no triangles. Make a surface of it first, as MeshLab's Poisson filter does.",
-    )
-    return surfaces
+    """The axis that points up."""
 
 
 def read_mesh_file(path: Path) -> MeshFile:
+    """Reads a mesh file, and refuses one that is too large, empty or broken."""
     require_file(path)
     suffix = path.suffix.lower()
     require(
@@ -144,24 +56,210 @@ def read_mesh_file(path: Path) -> MeshFile:
         f"{path} is not a mesh format that can be read. Export it as one of {', '.join(MESH_SUFFIXES)}.",
     )
     require(path.stat().st_size <= _MAX_BYTES, f"{path} is over {_MAX_BYTES / 1e9:g} GB. Decimate it.")
+
     if suffix in USD_SUFFIXES:
         from perception.formats.usd_meshes import read_usd
 
-        found = MeshFile(*read_usd(path))
+        mesh_file = read_usd(path)
     elif suffix in STEP_SUFFIXES:
-        found = MeshFile(_with_trimesh(path, _step_as_glb(path), "glb"), True)
+        mesh_file = MeshFile(_load_surfaces(path, _step_as_glb(path), "glb"), in_metres=True)
     else:
-        gltf = suffix in (".glb", ".gltf")
-        found = MeshFile(_with_trimesh(path, _content(path), suffix[1:]), gltf, "y" if gltf else "z")
-    count = sum(len(it.faces) for it in found.surfaces)
-    check_triangles(path, count)
-    require(count >= 4, f"{path} has no triangles. Export a surface mesh, not points or curves.")
-    require(
-        all(
-            np.isfinite(it.vertices).all() and 0 <= it.faces.min() <= it.faces.max() < len(it.vertices)
-            for it in found.surfaces
-        )
-        and sum(it.area for it in found.surfaces) > 0,
-        f"{path} has broken vertices or faces. Export it again.",
+        surfaces = _load_surfaces(path, _prepared_content(path), suffix.removeprefix("."))
+        mesh_file = MeshFile(surfaces, in_metres=True, up="y") if suffix in _GLTF_SUFFIXES else MeshFile(surfaces)
+    _check_surfaces(path, mesh_file.surfaces)
+    return mesh_file
+
+
+def _check_triangle_count(path: Path, count: int) -> None:
+    require(count <= MAX_TRIANGLES, f"{path} has {count:,} triangles, and the limit is {MAX_TRIANGLES:,}. Decimate it.")
+
+
+def _check_surfaces(path: Path, surfaces: list["Trimesh"]) -> None:
+    count = sum(len(surface.faces) for surface in surfaces)
+    _check_triangle_count(path, count)
+    require(count >= _MIN_TRIANGLES, f"{path} has no triangles. Export a surface mesh, not points or curves.")
+    broken = f"{path} has broken vertices or faces. Export it again."
+    for surface in surfaces:
+        require(np.isfinite(surface.vertices).all(), broken)
+        require(surface.faces.min() >= 0 and surface.faces.max() < len(surface.vertices), broken)
+    require(sum(surface.area for surface in surfaces) > 0, broken)
+
+
+def _step_as_glb(path: Path) -> bytes:
+    try:
+        import cascadio
+    except ImportError as error:
+        raise UserError(f"{path} is STEP, which needs an extra. Install it with `pip install cascadio`.") from error
+    content = cascadio.load(
+        path.read_bytes(),
+        tol_linear=_STEP_LINEAR_DEFLECTION,
+        tol_angular=_STEP_ANGULAR_DEFLECTION,
+        include_materials=True,
     )
-    return found
+    require(content, f"{path} could not be read as STEP. Export it again, as solids or surfaces.")
+    return content
+
+
+def _prepared_content(path: Path) -> bytes:
+    """A file's bytes in a form that trimesh reads correctly. A header with too many triangles is refused at once."""
+    suffix = path.suffix.lower()
+    content = path.read_bytes()
+    if suffix == ".ply":
+        face_count = re.search(rb"element face (\d+)", content[:_PLY_FACE_COUNT_WITHIN])
+        if face_count:
+            _check_triangle_count(path, int(face_count[1]))
+        is_binary = b"format binary" in content[:_PLY_FORMAT_WITHIN]
+    elif suffix == ".stl":
+        triangle_count = int.from_bytes(content[_STL_TITLE_BYTES:_STL_HEADER_BYTES], "little")
+        is_binary = len(content) == _STL_HEADER_BYTES + _STL_TRIANGLE_BYTES * triangle_count
+        if is_binary:
+            _check_triangle_count(path, triangle_count)
+    else:
+        is_binary = suffix == ".glb"
+
+    if is_binary:
+        return content
+    text = _normalized_text(content)
+    return _with_material_selected(path, text) if suffix == ".obj" else text
+
+
+def _normalized_text(content: bytes) -> bytes:
+    """Converts UTF-16 to UTF-8, and removes the byte order mark, carriage returns, tabs and indentation."""
+    if content.startswith(UTF16_BOMS):
+        content = content.decode("utf-16").encode()
+    content = content.removeprefix(codecs.BOM_UTF8)
+    content = re.sub(rb"\r\n?", b"\n", content)
+    content = content.replace(b"\t", b" ")
+    return re.sub(rb"(?m)^ +", b"", content)
+
+
+def _with_material_selected(path: Path, obj_text: bytes) -> bytes:
+    """Checks an OBJ file against its material library, and adds a missing `usemtl` line if there is only one choice.
+
+    Scanners often name a library of one material, and never select it.
+    """
+    library_line = re.search(rb"(?m)^mtllib +(.+)", obj_text)
+    if library_line is None:
+        return obj_text
+    library = _find_beside(path, library_line[1].decode(errors="replace"))
+    if library is None:  # This is reported when trimesh asks for the file.
+        return obj_text
+
+    library_text = _normalized_text(library.read_bytes())
+    defined = [name.strip() for name in re.findall(rb"(?m)^newmtl +(.+)", library_text)]
+    selected = {name.strip() for name in re.findall(rb"(?m)^usemtl +(.+)", obj_text)}
+    if selected:
+        unknown = b", ".join(selected - {*defined, *_NO_MATERIAL_NAMES}).decode(errors="replace")
+        require(not unknown, f"{path} selects the material {unknown}, which {library} lacks. Export the two again.")
+        return obj_text
+    if not defined:
+        return obj_text
+    require(
+        len(defined) == 1,
+        f"{library} has {len(defined)} materials, and {path} never says which face has which. Export it again, or "
+        "remove its mtllib line to train on random colours.",
+    )
+    return obj_text.replace(library_line[0], library_line[0] + b"\nusemtl " + defined[0], 1)
+
+
+def _find_beside(mesh: Path, name: str) -> Path | None:
+    """Finds a file that a mesh names, perhaps with another machine's folders, slashes or letter case.
+
+    The name is tried from the mesh's folder, first whole and then without each of its leading folders in turn.
+    """
+    parts = PureWindowsPath(name.strip().strip('"')).parts
+    for start in range(len(parts)):
+        path = _follow_ignoring_case(mesh.parent, parts[start:])
+        if path is not None and path.is_file():
+            return path
+    return None
+
+
+def _follow_ignoring_case(folder: Path, parts: tuple[str, ...]) -> Path | None:
+    path = folder
+    for part in parts:
+        if part != "\\" and (path / part).exists():  # A lone backslash is the root of an absolute path.
+            path = path / part
+            continue
+        if not path.is_dir():
+            return None
+        matches = [entry for entry in path.iterdir() if entry.name.lower() == part.lower()]
+        if not matches:
+            return None
+        path = matches[0]
+    return path
+
+
+def _find_asset(mesh: Path, name: str) -> Path | None:
+    """Finds a material library, a texture or a buffer. A damaged image counts as missing."""
+    spellings = [name, name.replace("%20", " ")]
+    if name.startswith("-"):  # In an MTL file, options of unknown length may come before the file's name.
+        spellings += [name.split(maxsplit=words)[-1] for words in range(len(name.split()))]
+    for spelling in spellings:
+        path = _find_beside(mesh, spelling)
+        if path is not None:
+            return None if _is_damaged_image(path) else path
+    return None
+
+
+def _is_damaged_image(path: Path) -> bool:
+    if path.suffix.lower() not in IMAGE_SUFFIXES:
+        return False
+    try:
+        read_image(path)
+    except DamagedImage:
+        return True
+    return False
+
+
+def _load_surfaces(path: Path, content: bytes, file_type: str) -> list["Trimesh"]:
+    """Parses `content` with trimesh, and places each node of its scene. Other files are searched for beside `path`."""
+    import trimesh
+
+    missing_assets: list[str] = []
+
+    class Resolver(trimesh.resolvers.FilePathResolver):
+        """Notes each material or texture that cannot be found or read, since trimesh silently goes on without it."""
+
+        def get(self, name: str) -> bytes:
+            asset = _find_asset(path, name)
+            if asset is None:
+                missing_assets.append(name)
+                raise FileNotFoundError(name)
+            return _normalized_text(asset.read_bytes()) if asset.suffix.lower() == ".mtl" else asset.read_bytes()
+
+    try:
+        scene = trimesh.load_scene(io.BytesIO(content), file_type, resolver=Resolver(str(path)), process=False)
+        _check_triangle_count(path, _count_scene_triangles(scene))  # Before `dump` copies each instance.
+        geometries = scene.dump()
+    except UserError:
+        raise
+    except Exception as error:  # trimesh's parsers raise whatever they happen to meet.
+        if not missing_assets:
+            raise UserError(f"{path} could not be read as a mesh ({error}). Export it again.") from error
+    require(
+        not missing_assets,
+        f"{path} refers to {', '.join(dict.fromkeys(missing_assets))}, which is damaged or not in its folder. Put it "
+        "there, or export the mesh without materials to train on random colours.",
+    )
+
+    surfaces = [geometry for geometry in geometries if _count_faces(geometry)]
+    is_point_cloud = not surfaces and any(len(geometry.vertices) for geometry in geometries)
+    require(
+        not is_point_cloud,
+        f"{path} is a point cloud, with no triangles. Make a surface of it first, as MeshLab's Poisson filter does.",
+    )
+    return surfaces
+
+
+def _count_scene_triangles(scene: "Scene") -> int:
+    count = 0
+    for node in scene.graph.nodes_geometry:
+        _, geometry_name = scene.graph[node]
+        count += _count_faces(scene.geometry[geometry_name])
+    return count
+
+
+def _count_faces(geometry: object) -> int:
+    """Point clouds and curves have none."""
+    return len(getattr(geometry, "faces", ()))

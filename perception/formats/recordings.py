@@ -1,12 +1,10 @@
-"""Frames from wherever they are: a folder, a video, a ROS bag or a live camera."""
+"""Reads frames from any source: an image, a folder, a video, a ROS bag or a live camera. Also writes videos."""
 
 import hashlib
-import itertools
 import math
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import cv2
@@ -14,109 +12,157 @@ import numpy as np
 
 from perception.console import say, track
 from perception.errors import require
-from perception.formats.bags import count_bag, is_bag, read_bag, split_topic
-from perception.formats.cameras import Size, open_capture
+from perception.formats.bags import RecordingLength, bag_length, is_bag, read_bag, split_topic
+from perception.formats.cameras import open_capture
 from perception.formats.files import write_bytes
 from perception.formats.images import list_images, read_images, write_image
+from perception.formats.intrinsics import Size
 
 VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpg", ".mts", ".webm", ".wmv"}
-_MAX_EXTRACTED = 400
+
+_MAX_EXTRACTED_FRAMES = 400
+_MIN_DELIVERED_FRACTION = 0.9  # Of the frames that a video's header states, which is often only an estimate.
 
 
 def is_recording(source: Path) -> bool:
+    """Whether a source is a video or a ROS bag."""
     return is_bag(source) or (source.suffix.lower() in VIDEO_SUFFIXES and source.is_file())
 
 
 def is_live(source: Path) -> bool:
-    """A source that is a number, and no file, is that camera."""
-    live = str(source).isdecimal() and not source.exists()
+    """Whether a source is a live camera: a number that names no file. Any other source must exist."""
+    is_camera_number = str(source).isdecimal() and not source.exists()
     require(
-        live or source.exists() or is_bag(source),
+        is_camera_number or source.exists() or is_bag(source),
         f"{source} does not exist. Give an image, a folder, a video, a ROS bag or a camera's number.",
     )
-    return live
-
-
-def _length(source: Path) -> tuple[int, float]:
-    """The frames that a recording says it has, and how many in a second."""
-    if is_bag(source):
-        return count_bag(source)
-    capture = cv2.VideoCapture(str(source))
-    length, hz = int(capture.get(cv2.CAP_PROP_FRAME_COUNT)), capture.get(cv2.CAP_PROP_FPS)
-    capture.release()
-    return max(length, 1), hz
+    return is_camera_number
 
 
 def read_video(source: Path | int, size: Size | None = None) -> Iterator[np.ndarray]:
-    """The frames of a recording, or of the live camera with that number."""
-    if isinstance(source, Path) and is_bag(source):
+    """Yields the (H, W, 3) uint8 RGB frames of a recording, or of the live camera with that number.
+
+    A live camera is asked for `size`.
+    """
+    if isinstance(source, int):
+        yield from _read_capture(open_capture(source, size), f"Camera {source}")
+    elif is_bag(source):
         yield from read_bag(source)
-        return
-    capture = open_capture(source if isinstance(source, int) else str(source), size)
-    stated = capture.get(cv2.CAP_PROP_FRAME_COUNT)
+    else:
+        yield from _read_capture(open_capture(str(source), size), str(source))
+
+
+def _read_capture(capture: cv2.VideoCapture, name: str) -> Iterator[np.ndarray]:
+    stated_frames = capture.get(cv2.CAP_PROP_FRAME_COUNT)
+    delivered_frames = 0
     try:
-        for count in itertools.count():
-            delivered, frame = capture.read()
-            if not delivered:
-                name = f"Camera {source}" if isinstance(source, int) else str(source)
-                require(count, f"{name} gives no frames. Check that another program can show it.")
-                if count < 0.9 * stated:
-                    say(f"{name} ends after {count} of its {stated:.0f} frames. It may be damaged.")
-                return
-            yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
+        while True:
+            has_frame, bgr = capture.read()
+            if not has_frame:
+                break
+            yield cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)
+            delivered_frames += 1
     finally:
         capture.release()
+    require(delivered_frames, f"{name} gives no frames. Check that another program can show it.")
+    if delivered_frames < _MIN_DELIVERED_FRACTION * stated_frames:
+        say(f"{name} ends after {delivered_frames} of its {stated_frames:.0f} frames. It may be damaged.")
 
 
 def read_frames(
-    source: Path, title: str, most_hz: float = math.inf, size: Size | None = None
+    source: Path, title: str, max_hz: float = math.inf, size: Size | None = None
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """Named images. A live camera is asked for `size`."""
+    """Yields each (H, W, 3) uint8 RGB image of any source, after a name for it that messages can use.
+
+    Args:
+        source: An image, a folder, a video, a ROS bag or a camera's number.
+        title: The label of the progress bar.
+        max_hz: Frames of a recording are skipped, to bring it down to about this rate.
+        size: What a live camera is asked for.
+    """
     if is_live(source):
-        yield from ((f"Camera {source}", rgb) for rgb in read_video(int(str(source)), size))
+        for rgb in read_video(int(str(source)), size):
+            yield f"Camera {source}", rgb
     elif is_recording(source):
-        length, hz = _length(source)
-        for number, rgb in enumerate(track(read_video(source), title, length)):
-            if number % max(1, int(hz / most_hz)) == 0:
+        length = _stated_length(source)
+        for number, rgb in enumerate(track(read_video(source), title, length.frames)):
+            stride = max(1, int(length.hz / max_hz))
+            if number % stride == 0:
                 yield f"Frame {number} of {source}", rgb
     else:
         paths = list_images(source) if source.is_dir() else [source]
-        yield from ((str(path), rgb) for path, rgb in track(read_images(paths), title, len(paths)))
+        for path, rgb in track(read_images(paths), title, len(paths)):
+            yield str(path), rgb
 
 
 def photo_folder(source: Path) -> Path:
-    """A folder as it is. Of a recording, frames from all along it are written once, to the user's cache."""
+    """Returns a folder with a source's photos.
+
+    A folder is returned as it is. Evenly spaced frames of a recording are written to the user's cache, once.
+    """
     if not is_recording(source):
         return source
-    path, topic = split_topic(source)
-    states = [
-        (it.stat().st_size, it.stat().st_mtime_ns) for it in (sorted(path.iterdir()) if path.is_dir() else [path])
-    ]
-    key = hashlib.sha256(repr((path.resolve(), topic, states)).encode()).hexdigest()[:16]
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sim2real/frames", key)
+    folder = _cache_folder(source)
     if not folder.is_dir():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        length = _length(source)[0]
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            for number, rgb in enumerate(track(read_video(source), f"Taking frames from {path.name}", length)):
-                if number % -(-length // _MAX_EXTRACTED) == 0:
-                    write_image(Path(scratch, f"frames/{number:06d}.png"), rgb)
-            require(Path(scratch, "frames").is_dir(), f"{source} has no frames. Give another recording.")
-            with suppress(*[OSError] * folder.is_dir()):  # Another job got there first.
-                Path(scratch, "frames").rename(folder)
+        _extract_frames(source, folder)
         say(f"Frames of {source} are kept in {folder}.")
     return folder
 
 
+def _cache_folder(recording: Path) -> Path:
+    """Its name changes whenever the recording does."""
+    path, topic = split_topic(recording)
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    sizes_and_times = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    identity = repr((path.resolve(), topic, sizes_and_times))
+    name = hashlib.sha256(identity.encode()).hexdigest()[:16]
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(cache, "sim2real/frames", name)
+
+
+def _extract_frames(recording: Path, folder: Path) -> None:
+    """The folder appears only when it is complete."""
+    path, _ = split_topic(recording)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    frame_count = _stated_length(recording).frames
+    stride = math.ceil(frame_count / _MAX_EXTRACTED_FRAMES)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        partial = Path(scratch, "frames")
+        for number, rgb in enumerate(track(read_video(recording), f"Taking frames from {path.name}", frame_count)):
+            if number % stride == 0:
+                write_image(partial / f"{number:06d}.png", rgb)
+        require(partial.is_dir(), f"{recording} has no frames. Give another recording.")
+        try:
+            partial.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # If it is there, another job has extracted the same frames.
+                raise
+
+
+def _stated_length(recording: Path) -> RecordingLength:
+    """The length that a recording's header or index gives."""
+    if is_bag(recording):
+        return bag_length(recording)
+    capture = cv2.VideoCapture(str(recording))
+    frames = int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
+    hz = capture.get(cv2.CAP_PROP_FPS)
+    capture.release()
+    return RecordingLength(max(frames, 1), hz)
+
+
 def write_video(path: Path, frames: Sequence[np.ndarray], hz: float) -> None:
-    """MP4, from RGB frames of one size."""
-    with tempfile.TemporaryDirectory() as scratch:  # OpenCV takes the format from the name.
-        name, size = Path(scratch, "video.mp4"), frames[0].shape[1::-1]
-        writer = cv2.VideoWriter(str(name), cv2.VideoWriter.fourcc(*"mp4v"), hz, size)
+    """Writes (H, W, 3) uint8 RGB frames of one size as an MP4 file."""
+    height, width = frames[0].shape[:2]
+    with tempfile.TemporaryDirectory() as scratch:
+        scratch_video = Path(scratch, "video.mp4")  # OpenCV takes the format from the name.
+        writer = cv2.VideoWriter(str(scratch_video), cv2.VideoWriter.fourcc(*"mp4v"), hz, (width, height))
         require(writer.isOpened(), f"This build of OpenCV cannot write {path}. Install opencv-python-headless.")
         for frame in frames:
             writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
         writer.release()
-        # OpenCV ignores a write that fails.
-        require(_length(name)[1] > 0, f"{path} could not be written. Free some space in {Path(scratch).parent}.")
-        write_bytes(path, name.read_bytes())
+        # OpenCV ignores a write that fails, so check that the result can be opened.
+        require(
+            _stated_length(scratch_video).hz > 0,
+            f"{path} could not be written. Free some space in {Path(scratch).parent}.",
+        )
+        write_bytes(path, scratch_video.read_bytes())

@@ -1,4 +1,7 @@
-"""BOP-webdataset tar shards."""
+"""Tar shards in the BOP-webdataset layout, in which each frame is seven members named `KEY.SUFFIX`.
+
+The tar headers are written and read here, because the `tarfile` module takes ten times as long.
+"""
 
 import io
 import json
@@ -6,117 +9,209 @@ import tarfile
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, NamedTuple, TypedDict
 
 import numpy as np
 
-from perception.formats.bop import Frame, Instance, Target, camera_record, info_record, pose_from_record, pose_record
+from perception.formats.bop import (
+    MM_PER_METRE,
+    CameraRecord,
+    Frame,
+    InfoRecord,
+    Instance,
+    PoseRecord,
+    Target,
+    camera_record,
+    info_record,
+    pose_from_record,
+    pose_record,
+)
 from perception.formats.images import decode_image, encode_image
 from perception.geometry.camera import NO_DISTORTION, Camera
 
-_BLOCK = tarfile.BLOCKSIZE
+FrameFiles = dict[str, bytes]
+"""The content of one frame's members, by suffix, such as "rgb.jpg"."""
+
+_MAX_DEPTH_COUNT = 65535  # The largest value in a 16-bit PNG.
+
+# The layout of a ustar header. Its other fields are the same for all members, and are copied from a blank one.
+_NAME_LENGTH = 100
+_SIZE_START = 124  # Eleven octal digits and a zero byte.
+_SIZE_END = 136
+_CHECKSUM_START = 148
+_CHECKSUM_END = 156
 _BLANK_HEADER = tarfile.TarInfo().tobuf(tarfile.USTAR_FORMAT)
-_REST_OF_CHECKSUM = sum(b" " * 8 + _BLANK_HEADER[156:])
+_MODE_AND_OWNER = _BLANK_HEADER[_NAME_LENGTH:_SIZE_START]
+_MODIFICATION_TIME = _BLANK_HEADER[_SIZE_END:_CHECKSUM_START]
+_HEADER_TAIL = _BLANK_HEADER[_CHECKSUM_END:]
+_TAIL_CHECKSUM = sum(b" " * 8 + _HEADER_TAIL)  # The checksum's own field counts as spaces.
 
 
-def encode_mask(mask: np.ndarray) -> dict[str, list[int]]:
-    """COCO's uncompressed run lengths: column by column, starting with a run of zeros."""
-    flat = mask.ravel(order="F")
-    ends = np.concatenate([[0] * (1 + bool(flat[0])), np.flatnonzero(flat[1:] != flat[:-1]) + 1, [flat.size]])
-    return {"counts": (ends[1:] - ends[:-1]).tolist(), "size": list(mask.shape)}
+class RunLengths(TypedDict):
+    """A mask in COCO's uncompressed run-length encoding."""
+
+    counts: list[int]
+    """The lengths of alternating runs, column by column. The first is a run of zeros, and may be empty."""
+    size: list[int]
+    """The height and the width."""
 
 
-def decode_mask(runs: dict[str, list[int]]) -> np.ndarray:
-    return np.repeat(np.arange(len(runs["counts"])) % 2 == 1, runs["counts"]).reshape(runs["size"], order="F")
+class FrameLocation(NamedTuple):
+    """The range of bytes that one frame takes up in a shard."""
+
+    shard: Path
+    start: int
+    end: int
 
 
-def _encode(frame: Frame, depth_step: float) -> dict[str, bytes]:
-    steps = np.rint(frame.depth / depth_step)
-    records: dict[str, Any] = {
-        "camera": camera_record(frame.camera) | {"depth_scale": depth_step * 1000},
-        "gt": [pose_record(instance) for instance in frame.instances],
-        "gt_info": [info_record(instance) for instance in frame.instances],
-        "mask": {index: encode_mask(instance.mask) for index, instance in enumerate(frame.instances)},
-        "mask_visib": {index: encode_mask(instance.visible) for index, instance in enumerate(frame.instances)},
-    }
-    return {
-        "rgb.jpg": encode_image(frame.rgb, ".jpg"),
-        "depth.png": encode_image(np.where(steps <= 65535, steps, 0).astype(np.uint16), ".png"),
-        **{f"{name}.json": json.dumps(value, separators=(",", ":")).encode() for name, value in records.items()},
-    }
+class _Member(NamedTuple):
+    offset: int
+    """Of its header, in bytes."""
+    key: str
+    suffix: str
+    content: bytes
 
 
-def _decode(files: dict[str, bytes]) -> Frame:
-    rgb = decode_image(files["rgb.jpg"])
-    camera, poses, masks, visible = (
-        json.loads(files[f"{name}.json"]) for name in ("camera", "gt", "mask", "mask_visib")
-    )
-    return Frame(
-        rgb,
-        decode_image(files["depth.png"]) * np.float32(camera["depth_scale"] / 1000),
-        Camera.from_matrix(camera["cam_K"], rgb.shape[1], rgb.shape[0], camera.get("distortion", NO_DISTORTION)),
-        [
-            Instance(pose["obj_id"], pose_from_record(pose), decode_mask(masks[str(at)]), decode_mask(visible[str(at)]))
-            for at, pose in enumerate(poses)
-        ],
-    )
+def encode_mask(mask: np.ndarray) -> RunLengths:
+    """Encodes an (H, W) bool mask."""
+    pixels = mask.ravel(order="F")
+    changes = np.flatnonzero(pixels[1:] != pixels[:-1]) + 1
+    first_boundaries = [0, 0] if pixels[0] else [0]
+    boundaries = np.concatenate([first_boundaries, changes, [pixels.size]])
+    return {"counts": (boundaries[1:] - boundaries[:-1]).tolist(), "size": list(mask.shape)}
 
 
-def _header(name: str, size: int) -> bytes:
-    """As tarfile writes it, in a tenth of the time."""
-    start = name.encode().ljust(100, b"\0") + _BLANK_HEADER[100:124] + b"%011o\0" % size + _BLANK_HEADER[136:148]
-    return start + b"%06o\0 " % (sum(start) + _REST_OF_CHECKSUM) + _BLANK_HEADER[156:]
+def decode_mask(runs: RunLengths) -> np.ndarray:
+    """The inverse of `encode_mask`."""
+    run_values = np.arange(len(runs["counts"])) % 2 == 1
+    return np.repeat(run_values, runs["counts"]).reshape(runs["size"], order="F")
 
 
 def encode_shard(number: int, frames: Iterable[Frame], depth_step: float) -> bytes:
-    """Keys are `SHARD_FRAME`, as BOP's are `SCENE_IMAGE`. `depth_step` is the metres in one depth count."""
+    """Packs frames into a tar file. Their keys are `SHARD_FRAME`, as BOP's are `SCENE_IMAGE`.
+
+    Args:
+        number: The shard's number in its dataset.
+        frames: The shard's frames, in order.
+        depth_step: The metres in one count of the 16-bit depth images.
+    """
     shard = io.BytesIO()
     for index, frame in enumerate(frames):
-        for suffix, content in _encode(frame, depth_step).items():
-            name = f"{number:06d}_{index:06d}.{suffix}"
-            shard.writelines([_header(name, len(content)), content, bytes(-len(content) % _BLOCK)])
-    shard.write(bytes(2 * _BLOCK + -(shard.tell() + 2 * _BLOCK) % tarfile.RECORDSIZE))
+        for suffix, content in _encode_frame(frame, depth_step).items():
+            shard.write(_tar_header(f"{number:06d}_{index:06d}.{suffix}", len(content)))
+            shard.write(content)
+            shard.write(bytes(_padding(len(content), tarfile.BLOCKSIZE)))
+    shard.write(bytes(2 * tarfile.BLOCKSIZE))  # Two empty blocks end an archive.
+    shard.write(bytes(_padding(shard.tell(), tarfile.RECORDSIZE)))
     return shard.getvalue()
 
 
-def _members(file: BinaryIO) -> Iterator[tuple[int, str, str, bytes]]:
-    """Offset, key, suffix and content of each member. Ten times as fast as tarfile, for our plain headers."""
-    while (header := file.read(_BLOCK))[:1].strip(b"\0"):
-        offset = file.tell() - _BLOCK
-        key, _, suffix = header[:100].rstrip(b"\0").decode().partition(".")
-        size = int(header[124:135], 8)
-        yield offset, key, suffix, file.read(size + -size % _BLOCK)[:size]
-
-
-def frame_files(path: Path) -> Iterator[tuple[str, dict[str, bytes]]]:
-    """Each frame's key, and its members by suffix."""
+def frame_files(path: Path) -> Iterator[tuple[str, FrameFiles]]:
+    """Yields the key and the members of each frame in a shard."""
     with path.open("rb") as file:
-        for key, members in groupby(_members(file), lambda member: member[1]):
-            yield key, {suffix: content for _, _, suffix, content in members}
+        for key, members in groupby(_read_members(file), lambda member: member.key):
+            yield key, {member.suffix: member.content for member in members}
 
 
 def frame_offsets(path: Path) -> list[int]:
-    """Where each frame starts, and where the last ends."""
+    """The byte at which each frame of a shard starts, and then the shard's size."""
     starts: dict[str, int] = {}
     with path.open("rb") as file:
-        for offset, key, _, _ in _members(file):
-            starts.setdefault(key, offset)
+        for member in _read_members(file):
+            starts.setdefault(member.key, member.offset)
     return [*starts.values(), path.stat().st_size]
 
 
-def _read_files(path: Path, start: int, end: int) -> dict[str, bytes]:
-    with path.open("rb") as file:
-        file.seek(start)
-        span = io.BytesIO(file.read(end - start))
-    return {suffix: content for _, _, suffix, content in _members(span)}
+def read_frame(location: FrameLocation) -> Frame:
+    files = _read_frame_files(location)
+    rgb = decode_image(files["rgb.jpg"])
+    height, width = rgb.shape[:2]
+
+    intrinsics: CameraRecord = json.loads(files["camera.json"])
+    camera = Camera.from_matrix(intrinsics["cam_K"], width, height, intrinsics.get("distortion", NO_DISTORTION))
+    depth = decode_image(files["depth.png"]) * np.float32(intrinsics["depth_scale"] / MM_PER_METRE)
+
+    poses: list[PoseRecord] = json.loads(files["gt.json"])
+    full_masks: dict[str, RunLengths] = json.loads(files["mask.json"])
+    visible_masks: dict[str, RunLengths] = json.loads(files["mask_visib.json"])
+    instances = [
+        Instance(
+            object_id=pose["obj_id"],
+            camera_from_part=pose_from_record(pose),
+            mask=decode_mask(full_masks[str(index)]),
+            visible=decode_mask(visible_masks[str(index)]),
+        )
+        for index, pose in enumerate(poses)
+    ]
+    return Frame(rgb, depth, camera, instances)
 
 
-def read_frame(path: Path, start: int, end: int) -> Frame:
-    return _decode(_read_files(path, start, end))
+def read_poses(location: FrameLocation) -> list[Target]:
+    """Reads a frame's poses and visible fractions, without the cost of decoding its images."""
+    files = _read_frame_files(location)
+    poses: list[PoseRecord] = json.loads(files["gt.json"])
+    infos: list[InfoRecord] = json.loads(files["gt_info.json"])
+    return [
+        Target(pose["obj_id"], pose_from_record(pose), info["visib_fract"], visible_mask=None)
+        for pose, info in zip(poses, infos, strict=True)
+    ]
 
 
-def read_poses(path: Path, start: int, end: int) -> list[Target]:
-    """A frame's poses and visible shares, without the cost of decoding its images."""
-    files = _read_files(path, start, end)
-    records = zip(json.loads(files["gt.json"]), json.loads(files["gt_info.json"]), strict=True)
-    return [Target(pose["obj_id"], pose_from_record(pose), info["visib_fract"], None) for pose, info in records]
+def _encode_frame(frame: Frame, depth_step: float) -> FrameFiles:
+    depth_counts = np.rint(frame.depth / depth_step)
+    depth_image = np.where(depth_counts <= _MAX_DEPTH_COUNT, depth_counts, 0).astype(np.uint16)
+    intrinsics = camera_record(frame.camera)
+    intrinsics["depth_scale"] = depth_step * MM_PER_METRE
+    instances = frame.instances
+    return {
+        "rgb.jpg": encode_image(frame.rgb, ".jpg"),
+        "depth.png": encode_image(depth_image, ".png"),
+        "camera.json": _compact_json(intrinsics),
+        "gt.json": _compact_json([pose_record(instance) for instance in instances]),
+        "gt_info.json": _compact_json([info_record(instance) for instance in instances]),
+        "mask.json": _encode_masks([instance.mask for instance in instances]),
+        "mask_visib.json": _encode_masks([instance.visible for instance in instances]),
+    }
+
+
+def _encode_masks(masks: list[np.ndarray]) -> bytes:
+    return _compact_json({index: encode_mask(mask) for index, mask in enumerate(masks)})
+
+
+def _compact_json(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _padding(size: int, multiple: int) -> int:
+    """The number of bytes that bring `size` up to a multiple."""
+    return -size % multiple
+
+
+def _tar_header(name: str, size: int) -> bytes:
+    """The same bytes as `tarfile` writes for a member."""
+    name_field = name.encode().ljust(_NAME_LENGTH, b"\0")
+    size_field = b"%011o\0" % size
+    head = name_field + _MODE_AND_OWNER + size_field + _MODIFICATION_TIME
+    checksum_field = b"%06o\0 " % (sum(head) + _TAIL_CHECKSUM)
+    return head + checksum_field + _HEADER_TAIL
+
+
+def _read_members(file: BinaryIO) -> Iterator[_Member]:
+    """Reads members up to the end of the archive or of the file. It knows only the headers that `_tar_header` makes."""
+    while True:
+        header = file.read(tarfile.BLOCKSIZE)
+        if not header or header[0] == 0:
+            return
+        offset = file.tell() - tarfile.BLOCKSIZE
+        name = header[:_NAME_LENGTH].rstrip(b"\0").decode()
+        key, _, suffix = name.partition(".")
+        size = int(header[_SIZE_START : _SIZE_END - 1], 8)
+        padded_content = file.read(size + _padding(size, tarfile.BLOCKSIZE))
+        yield _Member(offset, key, suffix, padded_content[:size])
+
+
+def _read_frame_files(location: FrameLocation) -> FrameFiles:
+    with location.shard.open("rb") as file:
+        file.seek(location.start)
+        content = file.read(location.end - location.start)
+    return {member.suffix: member.content for member in _read_members(io.BytesIO(content))}
