@@ -1,3 +1,3 @@
-"""Visual sim-to-real: from a mesh and unlabelled photos to ONNX models."""
+"""Visual sim-to-real transfer: domain-randomized rendering, domain adaptation, pose estimation and policy learning."""
 
 __version__ = "0.1.0"

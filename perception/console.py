@@ -21,6 +21,7 @@ def quiet() -> AbstractContextManager[object]:
 
 
 def clock(seconds: float) -> str:
+    """A duration as minutes and seconds, such as 12:05."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes}:{rest:02d}"
 
@@ -32,8 +33,11 @@ class Progress:
         from rich.console import Console
         from rich.progress import Progress as Bar
 
-        self._title, self._total, self._first = title, total, done
-        self._started = self._last_line = time.monotonic()
+        self._title = title
+        self._total = total
+        self._done_at_start = done
+        self._start_time = time.monotonic()
+        self._last_log_time = self._start_time
         self._bar = Bar(console=Console(stderr=True), disable=not sys.stderr.isatty(), speed_estimate_period=300)
         self._task = self._bar.add_task(title, total=total, completed=done)
 
@@ -48,13 +52,16 @@ class Progress:
     def update(self, done: int, note: str = "") -> None:
         self._bar.update(self._task, completed=done, description=f"{self._title} {note}")
         now = time.monotonic()
-        if self._bar.disable and done > self._first and now - self._last_line > _SECONDS_BETWEEN_LOG_LINES:
-            left = (now - self._started) / (done - self._first) * (self._total - done)
-            say(f"{self._title}: {done}/{self._total}, {clock(left)} left {note}".rstrip())
-            self._last_line = now
+        line_is_due = now - self._last_log_time > _SECONDS_BETWEEN_LOG_LINES
+        if self._bar.disable and line_is_due and done > self._done_at_start:
+            seconds_each = (now - self._start_time) / (done - self._done_at_start)
+            seconds_left = seconds_each * (self._total - done)
+            say(f"{self._title}: {done}/{self._total}, {clock(seconds_left)} left {note}".rstrip())
+            self._last_log_time = now
 
 
 def track(items: Iterable[T], title: str, total: int) -> Iterator[T]:
+    """Yields `items`, and shows progress meanwhile."""
     with Progress(title, total) as progress:
         for done, item in enumerate(items, 1):
             yield item

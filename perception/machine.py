@@ -5,6 +5,10 @@ import os
 import platform
 from pathlib import Path
 
+# Parameters of glibc's mallopt, from malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
 
 def cores() -> int:
     """Cores that this process may use, which in a container can be fewer than the host has."""
@@ -17,11 +21,11 @@ def cores() -> int:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns each large block to the system, and a training step then pays to fault its pages in again."""
+    """Stops glibc from returning large blocks to the system, since each training step would fault them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
 
 
 def cpu_has_bfloat16() -> bool:

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 
 from perception import __version__
 from perception.cli import data, hardware, models, project, robots
+from perception.cli.options import Subcommands
 from perception.errors import DISK_FULL, UserError
 
 _LIGHTNING_COMMANDS = {
-    "fit": "Train an encoder and adapt it to the photos",
+    "fit": "Train an encoder, with domain adaptation to unlabelled photos",
     "validate": "Score a checkpoint on held-out renders",
     "test": "Score a checkpoint on a labelled BOP scene",
 }
@@ -23,38 +24,58 @@ _LIGHTNING_EPILOG = (
 )
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("sim2real", description="From a mesh and unlabelled photos to ONNX models.")
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    project.add_commands(commands)
-    data.add_commands(commands)
+def _add_lightning_help(commands: Subcommands) -> None:
+    """These parsers only serve a quick --help. LightningCLI does the parsing, and takes seconds to import."""
     for name, summary in _LIGHTNING_COMMANDS.items():
-        # Only for a quick --help: LightningCLI does the parsing, and takes seconds to import.
         command = commands.add_parser(name, help=summary, description=f"{summary}.", epilog=_LIGHTNING_EPILOG)
         command.add_argument("-c", "--config", help="such as configs/dann.yaml; may repeat")
         command.add_argument("--ckpt_path", help="(default: last.ckpt in trainer.default_root_dir)")
         command.add_argument("--print_config", action="store_true", help="print every key with its value, and stop")
         command.add_argument("--help-all", action="store_true", help="describe every key")
+
+
+def _parser() -> argparse.ArgumentParser:
+    description = "Sim-to-real pose estimation and control: from a mesh and unlabelled photos to ONNX models."
+    parser = argparse.ArgumentParser("sim2real", description=description)
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    project.add_commands(commands)
+    data.add_commands(commands)
+    _add_lightning_help(commands)
     robots.add_commands(commands)
     models.add_commands(commands)
     hardware.add_commands(commands)
     return parser
 
 
+def _run_lightning_command(arguments: Sequence[str]) -> None:
+    from perception.training.cli import run_command
+    from perception.training.selection import BEST
+
+    last_checkpoint = run_command(["--help" if argument == "--help-all" else argument for argument in arguments])
+    is_first_process = os.environ.get("LOCAL_RANK", "0") == "0"
+    if arguments[0] == "fit" and is_first_process:
+        best_checkpoint = last_checkpoint.with_name(BEST)
+        print(f"The encoder is in {best_checkpoint}. Next: sim2real export {best_checkpoint}")
+
+
 def _dispatch(arguments: Sequence[str]) -> None:
     started = time.monotonic()
-    if arguments and arguments[0] in _LIGHTNING_COMMANDS and not {"-h", "--help"} & set(arguments):
-        from perception.training.cli import run_command
-        from perception.training.selection import BEST
-
-        checkpoint = run_command(["--help" if argument == "--help-all" else argument for argument in arguments])
-        if arguments[0] == "fit" and os.environ.get("LOCAL_RANK", "0") == "0":
-            best = checkpoint.with_name(BEST)
-            print(f"The encoder is in {best}. Next: sim2real export {best}")
+    wants_help = "-h" in arguments or "--help" in arguments
+    if arguments and arguments[0] in _LIGHTNING_COMMANDS and not wants_help:
+        _run_lightning_command(arguments)
     else:
         options = _parser().parse_args(arguments, argparse.Namespace(started=started))
         options.handler(options)
+
+
+def _describe_os_error(error: OSError) -> str:
+    if error.errno not in DISK_FULL:
+        return f"{error}. Check the path and its permissions."
+    return (
+        f"There is no room for {error.filename or 'a file'} ({error.strerror}). "
+        "Finished work is kept: free some space, and give the same command again."
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -66,10 +87,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except OSError as error:
         if error.errno is None:
             raise
-        full = f"There is no room for {error.filename or 'a file'} ({error.strerror}). Finished work is kept: free "
-        full += "some space, and give the same command again."
-        other = f"{error}. Check the path and its permissions."
-        print(f"error: {full if error.errno in DISK_FULL else other}", file=sys.stderr)
+        print(f"error: {_describe_os_error(error)}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         print("Stopped. Finished work is kept.", file=sys.stderr)

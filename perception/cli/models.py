@@ -1,8 +1,8 @@
 """export, predict and evaluate."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from perception.cli import options as shared
 from perception.errors import require
@@ -10,31 +10,41 @@ from perception.errors import require
 if TYPE_CHECKING:
     from perception.runtime import PoseEstimator
 
+_MAX_SWEEP_EPISODES = 50
+
 
 def _export(options: Namespace) -> None:
     from perception.export.checkpoint import export_checkpoint
 
-    source = options.checkpoint
-    if not options.int8:
+    if options.int8:
+        _export_int8(options)
+    else:
         require(not (options.real or options.camera or options.scene), "--real, --camera and --scene need --int8.")
-        export_checkpoint(source, options.out)
-        return
+        export_checkpoint(options.checkpoint, options.out)
+
+
+def _export_int8(options: Namespace) -> None:
     from perception.evaluate.scene import score_scene
+    from perception.export.checkpoint import export_checkpoint
     from perception.export.quantize import quantize_encoder
-    from perception.report import text as summary
+    from perception.report import text
     from perception.runtime import load_pose_estimator
 
-    exact = source if source.suffix.lower() == ".onnx" else export_checkpoint(source)
-    out = options.out or exact.with_suffix(".int8.onnx")
-    cost = quantize_encoder(exact, out, options.real or Path("datasets/real"), options.camera)
-    lines = [f"Wrote {out}.", *summary.describe_quantization(cost)]
-    for name, path in {"float": exact, "int8": out}.items() if options.scene else []:
-        cost[name] = score_scene(load_pose_estimator(path), options.scene)
-        lines.append(f"{name}: {summary.describe_scene(cost[name])[0]}")
-    shared.report(options, lines, cost)
+    is_onnx = options.checkpoint.suffix.lower() == ".onnx"
+    float_encoder = options.checkpoint if is_onnx else export_checkpoint(options.checkpoint)
+    int8_encoder = options.out or float_encoder.with_suffix(".int8.onnx")
+    cost = quantize_encoder(float_encoder, int8_encoder, options.real or Path("datasets/real"), options.camera)
+    lines = [f"Wrote {int8_encoder}.", *text.describe_quantization(cost)]
+    figures: dict[str, object] = dict(cost)
+    if options.scene:
+        for name, path in (("float", float_encoder), ("int8", int8_encoder)):
+            scores = score_scene(load_pose_estimator(path), options.scene)
+            figures[name] = scores
+            lines.append(f"{name}: {text.describe_scene(scores)[0]}")
+    shared.report(options, lines, figures)
 
 
-def _threshold(options: Namespace) -> float:
+def _min_confidence(options: Namespace) -> float:
     from perception.runtime.pose.estimator import MIN_CONFIDENCE
 
     value = MIN_CONFIDENCE if options.min_confidence is None else options.min_confidence
@@ -42,73 +52,91 @@ def _threshold(options: Namespace) -> float:
     return value
 
 
-def _estimator(options: Namespace) -> "PoseEstimator":
+def _load_estimator(options: Namespace) -> "PoseEstimator":
     from perception.runtime import load_pose_estimator
 
-    error = options.plane_error
-    require(0 <= error < 1, f"--plane-error is {error}. It must be from 0 up to 1, in metres.")
-    require(options.plane is not None or not error, "--plane-error needs --plane.")
+    plane_error = options.plane_error
+    require(0 <= plane_error < 1, f"--plane-error is {plane_error}. It must be from 0 up to 1, in metres.")
+    require(options.plane is not None or not plane_error, "--plane-error needs --plane.")
     estimator = load_pose_estimator(options.model)
-    estimator.plane_error = error
+    estimator.plane_error = plane_error
     return estimator
 
 
 def _predict(options: Namespace) -> None:
     from perception.evaluate.predict import predict
 
-    estimator, outputs = _estimator(options), (options.csv, options.overlay)
-    for shot, found in predict(
-        estimator, options.source, options.camera, *outputs, _threshold(options), options.plane, options.masks
-    ):
-        if not found:
-            print(f"{shot.name}: not found", flush=True)
-        for estimate in found:
-            (x, y, z), which = estimate.camera_from_part[:3, 3], f"part {estimate.object_id}, " * estimator.reports_all
-            place = f"origin at {x:.3f} {y:.3f} {z:.3f} m"
-            print(f"{shot.name}: {which}{place}, confidence {estimate.confidence:.2f}", flush=True)
+    estimator = _load_estimator(options)
+    results = predict(
+        estimator,
+        options.source,
+        options.camera,
+        options.csv,
+        options.overlay,
+        _min_confidence(options),
+        options.plane,
+        options.masks,
+    )
+    for image, estimates in results:
+        if not estimates:
+            print(f"{image.name}: not found", flush=True)
+        for estimate in estimates:
+            x, y, z = estimate.camera_from_part[:3, 3]
+            part = f"part {estimate.object_id}, " if estimator.reports_all else ""
+            origin = f"origin at {x:.3f} {y:.3f} {z:.3f} m"
+            print(f"{image.name}: {part}{origin}, confidence {estimate.confidence:.2f}", flush=True)
 
 
-def _evaluate_policy(options: Namespace, task: str) -> None:
-    from perception.report import text as summary
+def _evaluate_encoder(options: Namespace) -> None:
+    from perception.evaluate.scene import score_scene
+    from perception.report.text import describe_scene
 
-    model, target, pictures = options.model, options.target, options.overlay
-    if target != task:
-        require(Path(target).is_dir(), f"{model} is a policy for {task}, not {target}. Give {task}, or a BOP scene.")
-        from perception.evaluate.replay import replay_policy
+    estimator = _load_estimator(options)
+    scene = Path(options.target)
+    scores = score_scene(estimator, scene, options.overlay, _min_confidence(options), options.object_id, options.plane)
+    shared.report(options, describe_scene(scores), scores)
 
-        scores = replay_policy(model, options.encoder, Path(target), options.object_id, options.seed)
-        shared.report(options, summary.describe_replay(scores), scores)
-        return
+
+def _evaluate_policy_in_simulation(options: Namespace) -> None:
     from perception.evaluate.episodes import score_policy
     from perception.evaluate.sweep import sweep_policy
+    from perception.report.text import describe_policy
 
-    video = pictures and pictures / "episodes.mp4"
-    scores = score_policy(model, options.encoder, options.episodes, options.seed, pictures, video=video)
+    pictures = options.overlay
+    video = pictures / "episodes.mp4" if pictures else None
+    scores = score_policy(options.model, options.encoder, options.episodes, options.seed, pictures, video=video)
     if not options.no_sweep:
-        scores["sweep"] = sweep_policy(
-            model, min(options.episodes, 50), options.seed, pictures and pictures / "sweep.png"
-        )
-    shared.report(options, summary.describe_policy(scores), scores)
+        plot = pictures / "sweep.png" if pictures else None
+        episodes = min(options.episodes, _MAX_SWEEP_EPISODES)
+        scores["sweep"] = sweep_policy(options.model, episodes, options.seed, plot)
+    shared.report(options, describe_policy(scores), scores)
+
+
+def _evaluate_policy_on_photos(options: Namespace, task: str) -> None:
+    scene = Path(options.target)
+    require(
+        scene.is_dir(), f"{options.model} is a policy for {task}, not {options.target}. Give {task}, or a BOP scene."
+    )
+    from perception.evaluate.replay import replay_policy
+    from perception.report.text import describe_replay
+
+    scores = replay_policy(options.model, options.encoder, scene, options.object_id, options.seed)
+    shared.report(options, describe_replay(scores), scores)
 
 
 def _evaluate(options: Namespace) -> None:
     from perception.formats.models import open_model
-    from perception.report import text as summary
 
-    metadata = open_model(options.model)[1]
-    if metadata["kind"] == "policy":
-        _evaluate_policy(options, metadata["task"])
+    _, metadata = open_model(options.model)
+    if metadata["kind"] != "policy":
+        _evaluate_encoder(options)
+    elif options.target == metadata["task"]:
+        _evaluate_policy_in_simulation(options)
     else:
-        from perception.evaluate.scene import score_scene
-
-        estimator = _estimator(options)
-        scores = score_scene(
-            estimator, Path(options.target), options.overlay, _threshold(options), options.object_id, options.plane
-        )
-        shared.report(options, summary.describe_scene(scores), scores)
+        _evaluate_policy_on_photos(options, metadata["task"])
 
 
-def add_commands(commands: Any) -> None:
+def _add_export(commands: shared.Subcommands) -> None:
     export = shared.add_command(commands, "export", "Write a checkpoint as ONNX, checked in onnxruntime", _export)
     export.add_argument("checkpoint", type=Path, help="with --int8, an encoder.onnx will do")
     export.add_argument("--out", type=Path, help="(default: encoder.onnx or policy.onnx beside the checkpoint)")
@@ -118,13 +146,33 @@ def add_commands(commands: Any) -> None:
     export.add_argument("--scene", type=Path, help="a labelled BOP scene, to score both encoders on")
     shared.add_json(export)
 
-    predict = shared.add_command(commands, "predict", "Estimate the part's pose in images", _predict)
+
+def _add_estimator_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--overlay", type=Path, metavar="DIR", help="write pictures with the poses drawn on")
+    parser.add_argument("--min-confidence", type=float, help="below this, an encoder's estimate is not reported")
+    parser.add_argument(
+        "--plane",
+        type=float,
+        nargs=4,
+        metavar=("A", "B", "C", "D"),
+        help="the table, Ax + By + Cz + D = 0 in the camera's frame and in metres; poses near it are moved onto it",
+    )
+    parser.add_argument(
+        "--plane-error", type=float, default=0.0, metavar="M", help="how far off its height may be (default: 0)"
+    )
+
+
+def _add_predict(commands: shared.Subcommands) -> None:
+    predict = shared.add_command(commands, "predict", "Estimate the part's 6D pose in images", _predict)
     predict.add_argument("model", type=Path, help="encoder.onnx")
     predict.add_argument("source", type=Path, help="an image, folder, BOP scene, video, or a live camera's number")
     predict.add_argument("--camera", type=Path, help="intrinsics (default: the scene's, or a camera.json nearby)")
     predict.add_argument("--csv", type=Path, metavar="FILE", help="write poses in BOP's results format")
     predict.add_argument("--masks", type=Path, metavar="DIR", help="write PNGs that are N on a frame's Nth result")
+    _add_estimator_options(predict)
 
+
+def _add_evaluate(commands: shared.Subcommands) -> None:
     evaluate = shared.add_command(commands, "evaluate", "Score an encoder on a scene, or a policy on a task", _evaluate)
     evaluate.add_argument("model", type=Path, help="encoder.onnx or policy.onnx")
     evaluate.add_argument("target", help="a labelled BOP scene, or a policy's task")
@@ -132,18 +180,12 @@ def add_commands(commands: Any) -> None:
     evaluate.add_argument("--encoder", type=Path, help="for a policy (default: beside it, or where it was trained)")
     evaluate.add_argument("--episodes", type=int, default=100, help="for a policy (default: %(default)s)")
     evaluate.add_argument("--seed", type=shared.at_least(0), default=0, help="for a policy's episodes")
-    evaluate.add_argument("--no-sweep", action="store_true", help="for a policy: do not look for where it breaks")
+    evaluate.add_argument("--no-sweep", action="store_true", help="for a policy: leave out the sweep of the dynamics")
     shared.add_json(evaluate)
-    for parser in (predict, evaluate):
-        parser.add_argument("--overlay", type=Path, metavar="DIR", help="write pictures with the poses drawn on")
-        parser.add_argument("--min-confidence", type=float, help="below this, an encoder's estimate is not reported")
-        parser.add_argument(
-            "--plane",
-            type=float,
-            nargs=4,
-            metavar=("A", "B", "C", "D"),
-            help="the table, Ax + By + Cz + D = 0 in the camera's frame and in metres; poses near it are set on it",
-        )
-        parser.add_argument(
-            "--plane-error", type=float, default=0.0, metavar="M", help="how far off its height may be (default: 0)"
-        )
+    _add_estimator_options(evaluate)
+
+
+def add_commands(commands: shared.Subcommands) -> None:
+    _add_export(commands)
+    _add_predict(commands)
+    _add_evaluate(commands)

@@ -1,23 +1,28 @@
-"""Arguments that several commands share."""
+"""Arguments and printing that several commands share."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
+
+Subcommands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+_JSON_FORMAT_VERSION = 1
 
 
 def add_command(
-    commands: Any, name: str, summary: str, handler: Callable[[argparse.Namespace], None]
+    commands: Subcommands, name: str, summary: str, handler: Callable[[argparse.Namespace], None]
 ) -> argparse.ArgumentParser:
     parser = commands.add_parser(name, help=summary, description=f"{summary}.")
     parser.set_defaults(handler=handler)
     return parser
 
 
-def at_least(low: int) -> Callable[[str], int]:
+def at_least(minimum: int) -> Callable[[str], int]:
+    """An argparse type for whole numbers from `minimum` up."""
+
     def whole_number(text: str) -> int:
-        if int(text) < low:
-            raise argparse.ArgumentTypeError(f"{text} is too small; give at least {low}")
+        if int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"{text} is too small; give at least {minimum}")
         return int(text)
 
     return whole_number
@@ -30,7 +35,7 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 
 def printed_config(options: argparse.Namespace, config: Any) -> bool:
-    """Prints the config if that is all that was asked for."""
+    """Prints a config dataclass if --print-config was given, and returns whether it was."""
     from perception.formats.configs import to_dict, to_yaml
 
     if options.print_config:
@@ -39,6 +44,7 @@ def printed_config(options: argparse.Namespace, config: Any) -> bool:
 
 
 def add_part(parser: argparse.ArgumentParser, without: str) -> None:
+    """`without` says in the help what happens without --mesh."""
     parser.add_argument(
         "--mesh", type=Path, nargs="+", help=f"the part, or several: OBJ, PLY, STL, GLB, USD or STEP ({without})"
     )
@@ -50,9 +56,12 @@ def add_part(parser: argparse.ArgumentParser, without: str) -> None:
 
 
 def part_flags(options: argparse.Namespace) -> dict[str, Any]:
+    """The keys of a render config that `add_part`'s flags set."""
     flags = {name: getattr(options, name, None) for name in ("units", "up", "object_id", "symmetry", "seed")}
-    if getattr(options, "mesh", None):
-        flags |= {"mesh": options.mesh[0], "more_meshes": options.mesh[1:] or None}
+    meshes = getattr(options, "mesh", None)
+    if meshes:
+        flags["mesh"] = meshes[0]
+        flags["more_meshes"] = meshes[1:] or None
     return {name: value for name, value in flags.items() if value is not None}
 
 
@@ -64,14 +73,14 @@ def add_workcell(parser: argparse.ArgumentParser) -> None:
 
 
 def workcell_values(options: argparse.Namespace) -> dict[str, Any]:
-    """What --cell adds to a policy's config."""
+    """The keys of a policy config that --workcell sets."""
     from perception.formats.configs import build, read_yaml
     from perception.robot.config import WorkcellConfig
 
     if not getattr(options, "workcell", None):
         return {}
     values = read_yaml(options.workcell)
-    build(WorkcellConfig, values, str(options.workcell))
+    build(WorkcellConfig, values, str(options.workcell))  # Checked here, so that a message names this file.
     return {"workcell": values}
 
 
@@ -79,17 +88,21 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
 
 
-def report(options: argparse.Namespace, lines: list[str], figures: dict[str, Any]) -> None:
+def report(options: argparse.Namespace, lines: list[str], figures: Mapping[str, object]) -> None:
+    """Prints `lines`, and writes `figures` to the --json file if there is one."""
     from perception.formats.files import announce_replacing, write_json
 
     print("\n".join(lines))
     if options.json:
         announce_replacing(options.json)
-        write_json(options.json, {"format_version": 1, **figures})
+        write_json(options.json, {"format_version": _JSON_FORMAT_VERSION, **figures})
 
 
 def aligned(rows: list[list[str]]) -> list[str]:
+    """A table's rows as lines of text, with the columns padded to line up."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(workcell.ljust(width) for workcell, width in zip(row, widths, strict=True)).rstrip() for row in rows
-    ]
+    lines = []
+    for row in rows:
+        padded = [text.ljust(width) for text, width in zip(row, widths, strict=True)]
+        lines.append("  ".join(padded).rstrip())
+    return lines

@@ -3,10 +3,28 @@
 import math
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 from perception.cli import options as shared
 from perception.errors import require
+
+
+def _write_signals(options: Namespace) -> None:
+    import numpy as np
+
+    from perception.robot.sysid.signals import write_signals
+
+    paths = write_signals(options.signals, options.robot, np.random.default_rng(options.seed))
+    print(f"Wrote {', '.join(map(str, paths))}. Play them on the robot, and log its positions beside them.")
+
+
+def _bench_load(options: Namespace) -> tuple[float, float] | None:
+    """The test bench's mass in kilograms and its lever in metres, or None for no load."""
+    require((options.load_kg is None) == (options.load_m is None), "Give both --load-kg and --load-m, or neither.")
+    for flag, value in (("--load-kg", options.load_kg), ("--load-m", options.load_m)):
+        require(value is None or 0 <= value < math.inf, f"{flag} is {value}. It must be 0 or more.")
+    if options.load_kg and options.load_m:
+        return options.load_kg, options.load_m
+    return None
 
 
 def _identify(options: Namespace) -> None:
@@ -14,25 +32,19 @@ def _identify(options: Namespace) -> None:
         bool(options.logs) != bool(options.signals), "Give LOGS to fit, or --signals DIR to get commands to record."
     )
     if options.signals:
-        import numpy as np
-
-        from perception.robot.sysid.signals import write_signals
-
-        paths = write_signals(options.signals, options.robot, np.random.default_rng(options.seed))
-        print(f"Wrote {', '.join(map(str, paths))}. Play them on the robot, and log its positions beside them.")
+        _write_signals(options)
         return
-    load = options.load_kg, options.load_m
-    require(load.count(None) != 1, "Give both --load-kg and --load-m, or neither.")
-    for flag, value in zip(("--load-kg", "--load-m"), load, strict=True):
-        require(value is None or 0 <= value < math.inf, f"{flag} is {value}. It must be 0 or more.")
+    load = _bench_load(options)
     from perception.report.text import describe_identification, servo_table
     from perception.robot.sysid.job import identify
 
-    found = identify(
-        options.logs, options.out, options.holdout, options.robot, load if all(load) else None, options.seed
-    )
-    written = f"robot.xml and fit.png are in {options.out}. Next: sim2real policy -c {options.out / 'policy.yaml'}"
-    shared.report(options, [*shared.aligned(servo_table(found)), *describe_identification(found), written], found)
+    result = identify(options.logs, options.out, options.holdout, options.robot, load, options.seed)
+    lines = [
+        *shared.aligned(servo_table(result)),
+        *describe_identification(result),
+        f"robot.xml and fit.png are in {options.out}. Next: sim2real policy -c {options.out / 'policy.yaml'}",
+    ]
+    shared.report(options, lines, result)
 
 
 def _policy(options: Namespace) -> None:
@@ -40,19 +52,23 @@ def _policy(options: Namespace) -> None:
     from perception.policy.config import make_policy_config
 
     flags = {name: getattr(options, name) for name in ("encoder", "dataset", "camera", "out")}
-    flags |= {"task": options.task and {"name": options.task}, "workcell": options.robot and {"robot": options.robot}}
-    values = load_values(options.config, options.set, flags, shared.workcell_values(options), "policy")
+    if options.task:
+        flags["task"] = {"name": options.task}
+    if options.robot:
+        flags["workcell"] = {"robot": options.robot}
+    values = load_values(options.config, options.set, flags, shared.workcell_values(options), section="policy")
     config = make_policy_config(values, str(options.config or options.workcell or "the command line"))
     if shared.printed_config(options, config):
         return
     from perception.policy.train import train_policy
 
-    checkpoint = train_policy(config)
+    checkpoint = train_policy(config).checkpoint
     print(f"The policy is in {checkpoint}. Next: sim2real export {checkpoint}")
 
 
-def add_commands(commands: Any) -> None:
-    identify = shared.add_command(commands, "identify", "Fit the servos' model to joint logs", _identify)
+def _add_identify(commands: shared.Subcommands) -> None:
+    summary = "System identification: fit the servo model to joint logs"
+    identify = shared.add_command(commands, "identify", summary, _identify)
     identify.add_argument("logs", type=Path, nargs="?", metavar="LOGS", help="a CSV file, or a folder of them")
     identify.add_argument("--holdout", metavar="NAME", help="the log that only scores the fit (default: the last)")
     identify.add_argument("--load-kg", type=float, metavar="M", help="on a test bench: a mass that hangs down at zero")
@@ -65,11 +81,18 @@ def add_commands(commands: Any) -> None:
     identify.add_argument("--seed", type=shared.at_least(0), default=0)
     shared.add_json(identify)
 
+
+def _add_policy(commands: shared.Subcommands) -> None:
     policy = shared.add_command(commands, "policy", "Train a policy on an encoder, or resume one", _policy)
     policy.add_argument("--task", help="reach or lift (default: reach)")
     policy.add_argument("--encoder", type=Path, help="its ONNX file (default: runs/dann/encoder.onnx)")
     policy.add_argument("--dataset", type=Path, help="the encoder's dataset (default: datasets/synthetic)")
-    policy.add_argument("--camera", type=Path, help="a camera file for the simulated cell")
+    policy.add_argument("--camera", type=Path, help="a camera file for the simulated workcell")
     policy.add_argument("--out", type=Path, help="(default: runs/TASK)")
     shared.add_workcell(policy)
     shared.add_config(policy)
+
+
+def add_commands(commands: shared.Subcommands) -> None:
+    _add_identify(commands)
+    _add_policy(commands)
