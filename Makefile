@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-e2e lint
 
 install: .venv/installed
 
@@ -14,7 +15,10 @@ demo: install
 	$(BIN)/sim2real demo
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup
+	$(PYTEST) -m "not e2e"
+
+test-e2e: install
+	$(PYTEST) -m e2e
 
 lint: install
 	$(BIN)/ruff check .

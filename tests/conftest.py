@@ -22,10 +22,8 @@ from perception.robot.envs.layout import lay_out_workcell
 from perception.robot.envs.workcell_renderer import WorkcellRenderer
 from perception.robot.tasks.lift import Lift
 from perception.robot.tasks.reach import Reach
-from perception.runtime import load_pose_estimator
 from perception.scene.assets import built_in_mesh
 from perception.scene.config import MaterialRanges, SceneConfig, ViewRanges
-
 
 RELEASED = Path(__file__).parent / "artifacts/v1"
 
@@ -81,6 +79,19 @@ def dataset(tiny_config, tmp_path_factory):
 def tiny_network():
     """A `fit` argument for a network that trains in milliseconds, and downloads nothing."""
     return "--model.network={backbone: test_resnet, pretrained: false, width: 16, points: 64}"
+
+
+@pytest.fixture(scope="session")
+def tiny_demo_arguments():
+    """A demo that goes through every stage in seconds, and learns nothing."""
+    return [
+        "demo",
+        "--set=counts={frames: 64, steps: 12, photos: 2, policy_iterations: 12, episodes: 2}",
+        "--set=render={shard_size: 16, scene: {view: {size: 48}, materials: {texture_count: 4}}}",
+        "--set=fit.model.network={backbone: test_resnet, pretrained: false, width: 16, points: 64}",
+        "--set=fit.data={batch_size: 4, photos: {pseudo_label_rounds: [0.3]}}",
+        "--set=policy={perception_noise_frames: 2, ppo: {num_envs: 8}, task: {seconds: 0.5}}",
+    ]
 
 
 @pytest.fixture(scope="session")

@@ -1,31 +1,44 @@
 """demo, run, report, init and doctor."""
 
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from perception.cli import options as shared
 from perception.errors import require
 
+if TYPE_CHECKING:
+    from perception.pipeline.config import RunConfig
+    from perception.report.schema import RunMetrics
+
 _DEMO_MINUTES = 13.0
 
 
-def _run(options: Namespace) -> None:
+def _run_config(options: Namespace) -> "RunConfig":
     from perception.formats.configs import load_config
     from perception.pipeline.config import RunConfig
 
     flags = {name: getattr(options, name, None) for name in ("real", "camera", "minutes", "task")}
+    flags["render"] = shared.part_flags(options)
+    if options.robot:
+        flags["policy"] = {"workcell": {"robot": str(options.robot)}}
     defaults: dict[str, Any] = {}
     if options.is_demo:
         defaults = {"minutes": _DEMO_MINUTES, "fit": {"data": {"photos": {"pseudo_label_rounds": [0.3, 0.65]}}}}
         if options.minutes is None and options.task != "lift":
             defaults["counts"] = {"episodes": 100}
-    flags["render"] = shared.part_flags(options)
-    flags["policy"] = options.robot and {"workcell": {"robot": str(options.robot)}}
     defaults["policy"] = shared.workcell_values(options)
-    config = load_config(RunConfig, options.config, options.set, flags, defaults)
-    if shared.printed_config(options, config):
+    return load_config(RunConfig, options.config, options.set, flags, defaults)
+
+
+def _run(options: Namespace) -> None:
+    config = _run_config(options)
+    if options.print_config:
+        from perception.formats.configs import to_yaml
+        from perception.pipeline.stage_configs import printable_settings
+
+        print(to_yaml(printable_settings(config)), end="")
         return
     if not options.is_demo:
         for flag, value in (("--mesh", config.render.mesh), ("--real", config.real), ("--out", options.out)):
@@ -33,25 +46,26 @@ def _run(options: Namespace) -> None:
     from perception.pipeline.run import run_pipeline
 
     metrics = run_pipeline(config, options.out, options.started)
+    _print_results(options.out, metrics)
     models = "encoder.onnx and policy.onnx are" if "policy" in metrics else "encoder.onnx is"
-    _conclude(options.out, metrics, f"{models} in {options.out}. ")
+    print(f"{models} in {options.out}. Open {options.out / 'report.html'}.")
 
 
-def _conclude(run: Path, metrics: dict[str, Any], lead: str = "") -> None:
+def _print_results(run: Path, metrics: "RunMetrics") -> None:
     from perception.report.page import verdict_on
     from perception.report.text import describe_run
 
     verdict = verdict_on(run, metrics)
-    print("", *describe_run(metrics), "", verdict.headline, *(f"- {step}" for step in verdict.steps), sep="\n")
-    print(f"{lead}Open {run / 'report.html'}.")
+    next_steps = [f"- {step}" for step in verdict.steps]
+    print("", *describe_run(metrics), "", verdict.headline, *next_steps, sep="\n")
 
 
 def _report(options: Namespace) -> None:
     from perception.pipeline.review import review_run
 
-    _conclude(
-        options.run, review_run(options.run, options.scene, options.object_id, options.deployment, options.features)
-    )
+    metrics = review_run(options.run, options.scene, options.object_id, options.deployment, options.features)
+    _print_results(options.run, metrics)
+    print(f"Open {options.run / 'report.html'}.")
 
 
 def _init(options: Namespace) -> None:
@@ -62,31 +76,40 @@ def _init(options: Namespace) -> None:
 
 
 def _doctor(_: Namespace) -> None:
-    from perception.pipeline.doctor import examine
+    from perception.pipeline.doctor import check_machine
 
-    findings = examine()
-    print("\n".join(shared.aligned([[finding.state, finding.name, finding.detail] for finding in findings])))
+    findings = check_machine()
+    rows = [[finding.state, finding.name, finding.detail] for finding in findings]
+    print("\n".join(shared.aligned(rows)))
     sys.exit(1 if any(finding.state == "FAIL" for finding in findings) else 0)
 
 
-def add_commands(commands: Any) -> None:
+def _add_pipeline_options(parser: ArgumentParser, is_demo: bool) -> None:
+    parser.set_defaults(is_demo=is_demo)
+    parser.add_argument("--task", help="the policy to train: reach, lift or none (default: reach)")
+    shared.add_workcell(parser)
+    shared.add_config(parser)
+
+
+def _add_demo(commands: shared.Subcommands) -> None:
     demo = shared.add_command(commands, "demo", "Run the whole pipeline on a built-in part, in simulation", _run)
     demo.add_argument("--out", type=Path, default=Path("runs/demo"), help="(default: %(default)s)")
     demo.add_argument("--minutes", type=float, help=f"time to spend (default: {_DEMO_MINUTES:g})")
     demo.add_argument("--seed", type=int, help="(default: 0)")
+    _add_pipeline_options(demo, is_demo=True)
 
+
+def _add_run(commands: shared.Subcommands) -> None:
     run = shared.add_command(commands, "run", "Run the whole pipeline on your part, or resume it", _run)
     shared.add_part(run, "required")
     run.add_argument("--real", type=Path, metavar="DIR", help="unlabelled photos from the robot's camera (required)")
     run.add_argument("--camera", type=Path, help="their intrinsics, as BOP's camera.json (required)")
     run.add_argument("--out", type=Path, metavar="RUN", help="the folder to write (required)")
     run.add_argument("--minutes", type=float, help="time to spend (default: 30)")
-    for parser in (demo, run):
-        parser.set_defaults(is_demo=parser is demo)
-        parser.add_argument("--task", help="the policy to train: reach, lift or none (default: reach)")
-        shared.add_workcell(parser)
-        shared.add_config(parser)
+    _add_pipeline_options(run, is_demo=False)
 
+
+def _add_report(commands: shared.Subcommands) -> None:
     report = shared.add_command(commands, "report", "Add real results to a finished run's report.html", _report)
     report.add_argument("run", type=Path, metavar="RUN")
     report.add_argument("--scene", type=Path, help="a labelled BOP scene, to score the encoder on")
@@ -96,6 +119,11 @@ def add_commands(commands: Any) -> None:
     )
     report.add_argument("--features", help="measure the photos' gap again with these, as `gap` does: inception for FID")
 
+
+def add_commands(commands: shared.Subcommands) -> None:
+    _add_demo(commands)
+    _add_run(commands)
+    _add_report(commands)
     init = shared.add_command(commands, "init", "Write editable configs; files that exist are kept", _init)
     init.add_argument("folder", type=Path, nargs="?", default=Path(), metavar="DIR")
     shared.add_command(commands, "doctor", "Say what this machine can run, and what is missing", _doctor)

@@ -1,4 +1,4 @@
-"""What decides a run."""
+"""The config of `run` and `demo`."""
 
 from dataclasses import dataclass, field
 from math import inf
@@ -11,17 +11,23 @@ from perception.formats.configs import check_bounds
 from perception.render.config import RenderConfig
 from perception.robot.tasks import TASKS
 
+Overrides = dict[str, Any]
+"""Nested keys of a stage's own config, as the user gave them. `stage_configs` checks them and adds the defaults."""
+
 
 @dataclass(frozen=True)
 class Counts:
-    """How much work each stage does. What is None is set from `minutes` by a speed probe."""
+    """How much work each stage does. A count that is None is planned from `minutes` and the machine's speed."""
 
     frames: int | None = None
+    """Renders in the dataset."""
     steps: int | None = None
+    """Training steps of the encoder."""
     photos: int | None = None
-    """Most photos used."""
+    """The most unlabelled photos that are used."""
     policy_iterations: int | None = None
     episodes: int | None = None
+    """Rendered episodes on which the policy is scored."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 1, inf, "steps", "photos", "policy_iterations")
@@ -31,35 +37,28 @@ class Counts:
 @dataclass(frozen=True)
 class RunConfig:
     real: Path | None = None
-    """Unlabelled photos. Without them, a simulated stand-in camera takes some."""
+    """Unlabelled photos. Without them, the held-out simulated camera takes some."""
     camera: Path | None = None
+    """The photos' intrinsics."""
     minutes: float = 30.0
     task: str = "reach"
     """A task's name, or none."""
     counts: Counts = field(default_factory=Counts)
     render: RenderConfig = field(default_factory=RenderConfig)
-    fit: dict[str, Any] = field(default_factory=dict)
-    """Keys of a `fit` config. The run sets the paths and the steps; `data.real: null` trains without photos."""
-    policy: dict[str, Any] = field(default_factory=dict)
+    fit: Overrides = field(default_factory=dict)
+    """Keys of a `fit` config. The run sets the paths and the steps; `data.real: null` trains source-only."""
+    policy: Overrides = field(default_factory=dict)
     """Keys of a `policy` config, likewise."""
-
-    @property
-    def source_only(self) -> bool:
-        return self.fit.get("data", {}).get("real", "") is None
-
-    @property
-    def inputs(self) -> str:
-        return self.fit.get("data", {}).get("inputs", "rgb")
 
     def __post_init__(self) -> None:
         require(self.task in (*TASKS, "none"), f"task is {self.task}. Choose among {', '.join(TASKS)} and none.")
-        require(self.render.camera is None, "render.camera is set, but a run draws only small views. Leave it out.")
+        require(self.render.camera is None, "render.camera is set, but a run renders only crops. Leave it out.")
         require(
-            self.inputs == "rgb" or (self.task == "none" and self.real),
-            f"fit.data.inputs is {self.inputs}, but the simulated cell has no depth. Give --real and --task none.",
+            self.inputs == "rgb" or (not self.has_policy and self.real),
+            f"fit.data.inputs is {self.inputs}, but the simulated workcell has no depth. Give --real and --task none.",
         )
         check_bounds(self, 0.1, inf, "minutes")
-        devices = self.fit.get("trainer", {}).get("devices", 1)
+        devices = self._fit_value("trainer.devices", default=1)
         require(
             not isinstance(devices, int) or devices <= 1,
             f"fit.trainer.devices is {devices}, but a run is one process. For several devices, use `render` and `fit`.",
@@ -67,3 +66,30 @@ class RunConfig:
         if self.real and not self.camera and is_bag(self.real):
             object.__setattr__(self, "camera", self.real)
         require(self.real is None or self.camera, "camera is not set. Give the photos' camera file with --camera.")
+
+    @property
+    def has_policy(self) -> bool:
+        return self.task != "none"
+
+    @property
+    def source_only(self) -> bool:
+        return self._fit_value("data.real", default="") is None
+
+    @property
+    def inputs(self) -> str:
+        """What the encoder sees: rgb, depth or rgbd."""
+        return self._fit_value("data.inputs", default="rgb")
+
+    @property
+    def pretrained(self) -> bool:
+        """Whether the encoder starts from downloaded weights."""
+        return self._fit_value("model.network.pretrained", default=True)
+
+    def _fit_value(self, dotted_key: str, default: object) -> Any:
+        """One of the `fit` overrides. Building the whole config would import the classes that it names."""
+        value = self.fit
+        for key in dotted_key.split("."):
+            if not isinstance(value, dict) or key not in value:
+                return default
+            value = value[key]
+        return value

@@ -42,10 +42,11 @@ def _rendering() -> str:
 
     config = RenderConfig()
     frames = list(FrameGenerator(config, load_assets(config)).frames(range(4)))
-    require(any(seen.visible.any() for frame in frames for seen in frame.instances), "the part is not in its frames")
-    where = (
-        f"{cuda_devices()} CUDA device(s), which this release has never been tested on" if cuda_devices() else "the CPU"
-    )
+    instances = [instance for frame in frames for instance in frame.instances]
+    require(any(instance.visible.any() for instance in instances), "the part is not in its frames")
+    where = "the CPU"
+    if cuda_devices():
+        where = f"{cuda_devices()} CUDA device(s), which this release has never been tested on"
     return f"MuJoCo Warp {version('mujoco-warp')} drew labelled frames on {where}"
 
 
@@ -85,21 +86,30 @@ def _onnx() -> str:
     return f"onnxruntime {onnxruntime.__version__} on the CPU"
 
 
+def _dinov2() -> Finding:
+    if find_spec("transformers") is None:
+        return Finding("no", "DINOv2", "for gap: pip install transformers")
+    return Finding("ok", "DINOv2", "for gap")
+
+
 def _replicator() -> Finding:
     isaac = find_isaac()
-    if isaac is None or not isaac.gpus:
-        return Finding("no", "Replicator", "Isaac Sim is here, but no RTX card is" if isaac else NOT_FOUND)
+    if isaac is None:
+        return Finding("no", "Replicator", NOT_FOUND)
+    if not isaac.gpus:
+        return Finding("no", "Replicator", "Isaac Sim is here, but no RTX card is")
     return Finding("ok", "Replicator", f"{isaac.python} and {len(isaac.gpus)} RTX card(s); try `check-replicator`")
 
 
 def attempt(name: str, check: Callable[[], str]) -> Finding:
+    """Runs a check, which returns what it found or raises."""
     try:
         return Finding("ok", name, check())
     except Exception as error:  # Whatever is broken, the other checks are still worth having.
         return Finding("FAIL", name, " ".join(str(error).split()) or type(error).__name__)
 
 
-def examine() -> list[Finding]:
+def check_machine() -> list[Finding]:
     checks = {
         "System": _system,
         "Disk": _disk,
@@ -109,9 +119,5 @@ def examine() -> list[Finding]:
         "Weights": _weights,
         "ONNX": _onnx,
     }
-    dinov2 = find_spec("transformers") is not None
-    return [
-        *(attempt(name, check) for name, check in checks.items()),
-        Finding("ok" if dinov2 else "no", "DINOv2", "for gap" if dinov2 else "for gap: pip install transformers"),
-        _replicator(),
-    ]
+    findings = [attempt(name, check) for name, check in checks.items()]
+    return [*findings, _dinov2(), _replicator()]

@@ -1,9 +1,18 @@
-"""Where a run keeps things."""
+"""Where a run keeps its files, and how it reads its photos."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
+from perception.data.photos import Photo, list_photos, load_photos
+from perception.formats.depth import depth_files
+from perception.formats.lenses import photos_camera
+from perception.geometry.camera import Camera
 from perception.pipeline.config import RunConfig
+
+CONFIG_FILE = "config.yaml"
+METRICS_FILE = "metrics.json"
+HELD_OUT_FOLDER = "stand_in"
+"""Holds what the held-out simulated camera rendered."""
 
 
 @dataclass(frozen=True)
@@ -15,31 +24,51 @@ class RunFolder:
         return self.root / name
 
     @property
+    def seed(self) -> int:
+        return self.config.render.seed
+
+    @property
     def simulated(self) -> bool:
-        """Whether the photos come from the stand-in camera."""
+        """Whether the photos come from the held-out simulated camera."""
         return self.config.real is None
 
     @property
     def photos(self) -> Path:
-        return self.config.real or self.root / "stand_in" / "unlabelled"
+        return self.config.real or self.root / HELD_OUT_FOLDER / "unlabelled"
 
     @property
     def camera(self) -> Path:
-        return self.config.camera or self.root / "stand_in" / "camera.json"
+        return self.config.camera or self.root / HELD_OUT_FOLDER / "camera.json"
 
     @property
     def sized_camera(self) -> Path:
-        """For the stages that have no photo to take the size from."""
-        return self.root / "camera.json" if (self.root / "camera.json").is_file() else self.camera
+        """A camera file that states its image size, for the stages that have no photo to take the size from."""
+        completed_copy = self.root / "camera.json"
+        return completed_copy if completed_copy.is_file() else self.camera
 
     @property
     def held_out_scene(self) -> Path:
-        return self.root / "stand_in" / "test" / "000000"
+        """A labelled BOP scene from the held-out simulated camera."""
+        return self.root / HELD_OUT_FOLDER / "test" / "000000"
 
     @property
     def dataset(self) -> Path:
         return self.root / "synthetic"
 
     @property
+    def encoder_onnx(self) -> Path:
+        return self.root / "encoder.onnx"
+
+    @property
+    def policy_onnx(self) -> Path:
+        return self.root / "policy.onnx"
+
+    @property
     def pictures(self) -> Path:
         return self.root / "pictures"
+
+    def read_camera(self) -> Camera:
+        return photos_camera(self.camera, list_photos(self.photos))
+
+    def read_photos(self, max_photos: int) -> list[Photo]:
+        return load_photos(self.photos, self.read_camera(), max_photos, depth_files(self.config.inputs, self.camera))

@@ -1,49 +1,48 @@
-"""metrics.json: a run's results, and which of its stages are done."""
+"""A run's results so far, and which of its stages are done. Both are kept in metrics.json."""
 
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import cast
 
-from perception.formats.files import check_version, expecting, read_json, sha256, write_json
-
-FORMAT_VERSION = 1
+from perception.formats.files import sha256, write_json
+from perception.report.schema import FORMAT_VERSION, RunMetrics, read_metrics
 
 
 class RunState:
+    """A stage is done once `metrics["seconds"]` has its name. A stage's result is in `metrics` under the same name."""
+
     def __init__(self, path: Path, started: float) -> None:
-        self._path, self._last = path, started
-        self.values: dict[str, Any] = {"format_version": FORMAT_VERSION, "seconds": {}}
+        """`started` is the `time.monotonic()` from which the first stage's time counts."""
+        self._path = path
+        self._stage_start = started
+        self.metrics: RunMetrics = {"format_version": FORMAT_VERSION, "seconds": {}}
         if path.is_file():
-            self.values = read_json(path)
-            with expecting(path, "what `sim2real run` wrote"):
-                check_version(path, self.values.get("format_version"), FORMAT_VERSION)
-                self.values["seconds"] = dict(self.values["seconds"])
+            self.metrics = read_metrics(path)
 
-    def stage(self, name: str, work: Callable[[], Any], again: bool = False) -> bool:
-        """Does `work` unless it was done before, and returns whether it did."""
-        due = again or name not in self.values["seconds"]
-        if due:
-            result = work()
-            self.values["seconds"][name] = round(self.values["seconds"].get(name, 0) + time.monotonic() - self._last, 1)
-            self.note(name, result if isinstance(result, dict) else None)
-        self._last = time.monotonic()
-        return due
+    def is_done(self, stage: str) -> bool:
+        return stage in self.metrics["seconds"]
 
-    def forget(self, *names: str) -> None:
-        for name in names:
-            self.values.pop(name, None)
-            self.values["seconds"].pop(name, None)
+    def finish(self, stage: str) -> None:
+        """Marks the stage as done, charges it the time since the last one finished, and saves."""
+        now = time.monotonic()
+        seconds = self.metrics["seconds"]
+        seconds[stage] = round(seconds.get(stage, 0) + now - self._stage_start, 1)
+        self._stage_start = now
+        self.save()
+
+    def forget(self, *stages: str) -> None:
+        """Drops the stages' results, so that they are done again. It reaches the file with the next save."""
+        for stage in stages:
+            cast(dict[str, object], self.metrics).pop(stage, None)
+            self.metrics["seconds"].pop(stage, None)
 
     def has_changed(self, model: Path) -> bool:
-        """Since the last call. Like `forget`, it reaches the file with the next `note`."""
-        checksums, now = self.values.setdefault("sha256", {}), sha256(model)
-        before, checksums[model.name] = checksums.get(model.name, now), now
-        return before != now
+        """Whether an ONNX file differs from the one of the last call. That too reaches the file with the next save."""
+        checksums = self.metrics.setdefault("sha256", {})
+        current = sha256(model)
+        previous = checksums.get(model.name, current)
+        checksums[model.name] = current
+        return previous != current
 
-    def note(self, name: str, result: dict[str, Any] | None) -> None:
-        """None takes an earlier result away."""
-        self.values[name] = result
-        if result is None:
-            del self.values[name]
-        write_json(self._path, self.values)
+    def save(self) -> None:
+        write_json(self._path, self.metrics)

@@ -1,108 +1,158 @@
-"""The work of each stage of a run."""
+"""A run's stages in order. Each leaves its result in the run's folder, and is skipped if that is there."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from lightning import Callback
-
-from perception.console import track
-from perception.data.photos import Photo, list_photos, load_photos
-from perception.evaluate.stored_policy import StoredPolicy
+from perception.console import say
+from perception.evaluate.episodes import score_policy
+from perception.evaluate.results import Sweep
+from perception.evaluate.scene import score_scene
 from perception.evaluate.sweep import sweep_policy
-from perception.formats.bop import write_scene
-from perception.formats.cameras import read_camera, write_camera
-from perception.formats.checkpoints import read_checkpoint
-from perception.formats.configs import merged, write_yaml
-from perception.formats.dataset import Dataset
-from perception.formats.depth import depth_files
-from perception.formats.images import write_image
-from perception.formats.lenses import photos_camera
-from perception.geometry.camera import Camera
-from perception.pipeline.folder import RunFolder
-from perception.policy.config import PolicyConfig, make_policy_config
-from perception.policy.train import train_policy
-from perception.robot.envs.layout import lay_out_workcell
-from perception.robot.envs.workcell_renderer import WorkcellRenderer
+from perception.export.checkpoint import export_checkpoint
+from perception.formats.checkpoints import is_intact
+from perception.formats.configs import to_stored, write_yaml
+from perception.formats.files import set_aside
+from perception.formats.models import DamagedModel, open_model
+from perception.pipeline.budget import sweep_episodes
+from perception.pipeline.folder import CONFIG_FILE, RunFolder
+from perception.pipeline.pacer import Pacer
+from perception.pipeline.run_state import RunState
+from perception.pipeline.stage_configs import fit_config, policy_config
+from perception.pipeline.unlabelled_evaluation import evaluate_unlabelled
+from perception.policy.train import CHECKPOINT, train_policy
+from perception.render.job import render_dataset
+from perception.report.schema import TrainingSummary
 from perception.robot.model.workcell import Workcell
-from perception.training.cli import run_command
+from perception.runtime import load_pose_estimator
+from perception.scene.assets import Assets
+from perception.training.fit import fit
+from perception.training.selection import BEST
+
+_RESULTS_OF_THE_ENCODER = ("photos", "stand_in_scene", "labelled_scene")
+_RESULTS_OF_THE_POLICY = ("policy", "sweep", "deployment", "transfer")
+_PICTURED_EPISODES = 3
 
 
-def _stand_in_count(run: RunFolder) -> int:
-    return (run.simulated and run.config.counts.photos) or int(np.clip(3 * run.config.minutes, 8, 40))
+def run_stages(run: RunFolder, assets: Assets, workcell: Workcell, state: RunState, pacer: Pacer | None) -> None:
+    """The run's counts must all be set."""
+    _render(run, assets, state)
+    _set_aside_if_damaged(run.encoder_onnx)
+    _set_aside_if_damaged(run.policy_onnx)
+    _make_encoder(run, state, pacer)
+    _score_encoder(run, state)
+    if run.config.has_policy:
+        _make_policy(run, workcell, state)
+        _score_policy(run, state)
 
 
-def render_held_out_scene(run: RunFolder, stage: WorkcellRenderer, rng: np.random.Generator) -> None:
-    count = _stand_in_count(run)
-    write_scene(run.held_out_scene, (stage.snapshot(rng) for _ in track(range(count), "Simulating a scene", count)))
-
-
-def render_held_out_photos(run: RunFolder, workcell: Workcell) -> None:
-    """Unlabelled photos to adapt to, and a labelled scene of others for scoring."""
-    rng, count = np.random.default_rng([run.config.render.seed, 6]), _stand_in_count(run)
-    stage = WorkcellRenderer(workcell, None, rng)
-    for number in track(range(count), "Taking stand-in photos", count):
-        write_image(run.photos / f"{number:06d}.jpg", stage.snapshot(rng).rgb)
-    render_held_out_scene(run, stage, rng)
-    write_camera(run.camera, stage.workcell.camera)  # Last, so that it marks the stage as done.
-
-
-def own_stage(run: RunFolder, rng: np.random.Generator) -> WorkcellRenderer:
-    """A finished run's cell, in simulation."""
-    if run.config.task != "none":
-        return WorkcellRenderer(StoredPolicy(run / "policy.onnx").workcell, None, rng)
-    policy, mesh = policy_config(run), Dataset(run.dataset).mesh
-    return WorkcellRenderer(
-        lay_out_workcell(policy.workcell, policy.task, mesh, read_camera(run.sized_camera), checks=False), None, rng
-    )
-
-
-def own_camera(run: RunFolder) -> Camera:
-    return photos_camera(run.camera, list_photos(run.photos))
-
-
-def own_photos(run: RunFolder, most: int) -> list[Photo]:
-    return load_photos(run.photos, own_camera(run), most, depth_files(run.config.inputs, run.camera))
-
-
-def fit_encoder(
-    run: RunFolder, dataset: Path, out: Path, steps: int, photos: int, callbacks: Sequence[Callback]
-) -> Path:
-    real = None if run.config.source_only else str(run.photos)
-    paths = {"synthetic": str(dataset), "real": real, "camera": str(run.camera)}
-    config = merged(
-        {"seed_everything": run.config.render.seed, "data": {"seed": run.config.render.seed}},
-        merged(
-            run.config.fit,
-            {
-                "trainer": {"max_steps": steps, "default_root_dir": str(out)},
-                "data": paths | {"photos": {"max_photos": photos}},
-            },
-        ),
-    )
-    write_yaml(out / "fit.yaml", config)
-    return run_command(["fit", "-c", str(out / "fit.yaml")], callbacks)
-
-
-def policy_config(run: RunFolder) -> PolicyConfig:
-    paths = {"encoder": run / "encoder.onnx", "dataset": run.dataset, "camera": run.sized_camera, "out": run / "policy"}
-    iterations = run.config.counts.policy_iterations
-    values = {"seed": run.config.render.seed, **run.config.policy, **paths}
-    values = merged(values, {"task": {"name": run.config.task}} if run.config.task != "none" else {})
-    return make_policy_config(values | ({"iterations": iterations} if iterations else {}), "the config", "policy.")
-
-
-def train_own_policy(run: RunFolder) -> dict[str, Any]:
-    stored = read_checkpoint(train_policy(policy_config(run)))
-    return {"success_percent": stored["success"], "earlier_success": stored.get("earlier_success", {})}
-
-
-def sweep_episodes(episodes: int) -> int:
-    """For each point of the sweep, in a run that scores its policy on `episodes`."""
-    return int(np.clip(episodes, 8, 20))
-
-
-def sweep(run: RunFolder) -> dict[str, Any]:
+def sweep_dynamics(run: RunFolder) -> Sweep:
     episodes = sweep_episodes(run.config.counts.episodes or 0)
-    return sweep_policy(run / "policy.onnx", episodes, run.config.render.seed, run.pictures / "sweep.png")
+    return sweep_policy(run.policy_onnx, episodes, run.seed, run.pictures / "sweep.png")
+
+
+def _render(run: RunFolder, assets: Assets, state: RunState) -> None:
+    """Also called on a finished dataset, since it checks the shards, and that they show this mesh."""
+    assert run.config.counts.frames
+    render_dataset(run.config.render, run.config.counts.frames, run.dataset, assets=assets)
+    if not state.is_done("render"):
+        state.finish("render")
+
+
+def _make_encoder(run: RunFolder, state: RunState, pacer: Pacer | None) -> None:
+    checkpoint = run / "encoder" / BEST
+    needs_training = not state.is_done("training") or _is_lost(run.encoder_onnx, checkpoint)
+    if needs_training:
+        state.metrics["training"] = _train_encoder(run, pacer)
+        state.finish("training")
+    _export(state, "encoder_export", checkpoint, run.encoder_onnx, needs_training)
+
+
+def _train_encoder(run: RunFolder, pacer: Pacer | None) -> TrainingSummary:
+    callbacks = [pacer] if pacer else []
+    result = fit(fit_config(run), callbacks)
+    if pacer and pacer.revised_steps and not result.diverged:
+        say(f"At the pace so far, there is time for {pacer.revised_steps:,} steps.")
+        counts = replace(run.config.counts, steps=pacer.revised_steps)
+        run = RunFolder(run.root, replace(run.config, counts=counts))
+        write_yaml(run / CONFIG_FILE, to_stored(run.config))
+        result = fit(fit_config(run), callbacks)
+    counts = run.config.counts
+    assert counts.frames and counts.steps
+    if result.diverged:
+        say(result.divergence_message)
+    elif result.steps < counts.steps:
+        say(f"Training stopped at step {result.steps:,} of {counts.steps:,}, to end on time.")
+    return {
+        "frames": counts.frames,
+        "steps": result.steps,
+        "planned_steps": counts.steps,
+        "diverged": result.diverged,
+        "candidates": result.candidates,
+    }
+
+
+def _score_encoder(run: RunFolder, state: RunState) -> None:
+    estimator = load_pose_estimator(run.encoder_onnx)
+    if state.has_changed(run.encoder_onnx):
+        say(f"{run.encoder_onnx} has been replaced, so the later stages are done again.")
+        state.forget(*_RESULTS_OF_THE_ENCODER, *_RESULTS_OF_THE_POLICY)
+        set_aside(run.policy_onnx)
+        set_aside(run / "policy")
+    if not state.is_done("photos"):
+        state.metrics["photos"] = evaluate_unlabelled(run, estimator)
+        state.finish("photos")
+    if run.simulated and not state.is_done("stand_in_scene"):
+        state.metrics["stand_in_scene"] = score_scene(estimator, run.held_out_scene)
+        state.finish("stand_in_scene")
+
+
+def _make_policy(run: RunFolder, workcell: Workcell, state: RunState) -> None:
+    checkpoint = run / "policy" / CHECKPOINT
+    needs_training = not state.is_done("policy_training") or _is_lost(run.policy_onnx, checkpoint)
+    if needs_training:
+        result = train_policy(policy_config(run), workcell)
+        state.metrics["policy_training"] = {
+            "success_percent": result.success_percent,
+            "earlier_success": result.earlier_success,
+        }
+        state.finish("policy_training")
+    _export(state, "policy_export", checkpoint, run.policy_onnx, needs_training)
+
+
+def _score_policy(run: RunFolder, state: RunState) -> None:
+    if state.has_changed(run.policy_onnx):
+        state.forget(*_RESULTS_OF_THE_POLICY)
+    if not state.is_done("policy"):
+        episodes = run.config.counts.episodes
+        assert episodes
+        pictures = run.pictures / "episodes"
+        state.metrics["policy"] = score_policy(run.policy_onnx, None, episodes, run.seed, pictures, _PICTURED_EPISODES)
+        state.finish("policy")
+    if not state.is_done("sweep"):
+        state.metrics["sweep"] = sweep_dynamics(run)
+        state.finish("sweep")
+
+
+def _export(state: RunState, stage: str, checkpoint: Path, model: Path, just_trained: bool) -> None:
+    """The ONNX file itself shows whether to export, since a kill can come between writing it and saving the state."""
+    needs_export = just_trained or not model.is_file()
+    if needs_export:
+        export_checkpoint(checkpoint, model)
+    if needs_export or not state.is_done(stage):
+        state.finish(stage)
+
+
+def _is_lost(model: Path, checkpoint: Path) -> bool:
+    """Whether there is neither an ONNX file, nor a checkpoint to export it from."""
+    can_export = checkpoint.is_file() and is_intact(checkpoint)
+    return not model.is_file() and not can_export
+
+
+def _set_aside_if_damaged(model: Path) -> None:
+    if not model.is_file():
+        return
+    try:
+        open_model(model)
+    except DamagedModel:
+        say(f"{model} is damaged, and will be exported again.")
+        set_aside(model)

@@ -1,9 +1,10 @@
-"""What can be said without labels: how often the part is found, and how far the photos are from the renders."""
+"""What can be measured without labels: how often the part is detected, and the domain gap to the photos."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from perception.errors import UserError
 from perception.evaluate.features import RESNET, load_extractor
 from perception.evaluate.gap import MIN_IMAGES, compare, embed_all
 from perception.evaluate.overlay import overlay
+from perception.evaluate.results import Gap
 from perception.formats.dataset import Dataset
 from perception.formats.files import read_json
 from perception.formats.images import write_figure, write_image
@@ -21,123 +23,181 @@ from perception.geometry.poses import transform
 from perception.geometry.views import cut_view
 from perception.metrics.transfer import remoteness
 from perception.pipeline.folder import RunFolder
-from perception.pipeline.stages import own_photos
 from perception.report.plots import feature_map
-from perception.runtime.pose.estimate import Estimate
-from perception.runtime.pose.estimator import PoseEstimator
+from perception.report.schema import REAL_CAMERA, SIMULATED_CAMERA, CoverageExample, PoseExample, UnlabelledEvaluation
+from perception.runtime import Estimate, PoseEstimator
 from perception.training.selection import CHOICE, candidate_path
 
 GAP_IMAGES = 200
-_WORST, _BEST, _REMOTEST = 9, 3, 8
-Sides = tuple[np.ndarray, np.ndarray]
-"""The features (n, D) of the renders, and (m, D) of the crops."""
+"""The most renders that the gap is measured on."""
+_LEAST_CONFIDENT_SHOWN = 9
+_MOST_CONFIDENT_SHOWN = 3
+_LEAST_COVERED_SHOWN = 8
+_IMAGES_ON_A_SHEET = 15
+_OVERLAY_WIDTH = 560  # Pixels.
+
+
+class _Features(NamedTuple):
+    renders: np.ndarray
+    """(n, D)"""
+    crops: np.ndarray
+    """(m, D)"""
 
 
 @dataclass(frozen=True)
 class _Images:
+    """Both domains, framed alike: renders of the part, and crops around it in the photos."""
+
     renders: list[np.ndarray]
     crops: list[np.ndarray]
-    names: list[str]
-    """Of the crops' photos."""
+    photo_names: list[str]
+    """Of each crop's photo."""
 
-    def embedded(self, features: str) -> tuple[str, Sides]:
-        extractor = load_extractor(features)
-        return Path(extractor.name).name, (embed_all(self.renders, extractor), embed_all(self.crops, extractor))
+    def embed(self, network: str) -> tuple[str, _Features]:
+        """The network's short name, and its features."""
+        extractor = load_extractor(network)
+        features = _Features(embed_all(self.renders, extractor), embed_all(self.crops, extractor))
+        return Path(extractor.name).name, features
 
 
-def _close_renders(dataset: Dataset, estimator: PoseEstimator) -> list[np.ndarray]:
-    """The dataset's last close views: framed as the photos' crops are, and the least trained on."""
-    part, input_spec, found = estimator.part, estimator.input_spec, []
+def evaluate_unlabelled(run: RunFolder, estimator: PoseEstimator, features: str | None = None) -> UnlabelledEvaluation:
+    """Also writes the report's pictures. `features` names the network that measures the gap, as `gap` takes it."""
+    photos = run.read_photos(run.config.counts.photos or GAP_IMAGES)
+    estimates = [
+        estimator.estimate_pose(photo.rgb, photo.camera, depth=photo.depth)
+        for photo in track(photos, "Estimating poses in the photos", len(photos))
+    ]
+    images = _Images(_rendered_crops(Dataset(run.dataset), estimator), [], [])
+    for photo, estimate in zip(photos, estimates, strict=True):
+        if estimate:
+            images.crops.append(cut_view(photo.rgb, photo.camera, estimate.view))
+            images.photo_names.append(photo.name)
+    _write_sheet(run.pictures / "renders.jpg", images.renders)
+    _write_sheet(run.pictures / "crops.jpg", images.crops)
+
+    evaluation: UnlabelledEvaluation = {
+        "source": SIMULATED_CAMERA if run.simulated else REAL_CAMERA,
+        "count": len(photos),
+        "found": len(images.crops),
+        "median_confidence": float(np.median(_confidences(estimates))),
+        "poses": _draw_poses(run, estimator, photos, estimates),
+        "gap": {},
+    }
+    has_enough_images = min(len(images.crops), len(images.renders)) >= MIN_IMAGES
+    if has_enough_images and estimator.input_spec.inputs == "rgb":
+        _add_gaps(evaluation, run, images, features)
+    return evaluation
+
+
+def _confidences(estimates: Sequence[Estimate | None]) -> list[float]:
+    return [estimate.confidence if estimate else 0.0 for estimate in estimates]
+
+
+def _rendered_crops(dataset: Dataset, estimator: PoseEstimator) -> list[np.ndarray]:
+    """Renders that the part fills as it does a crop. They are taken from the dataset's end, which is held out."""
+    part = estimator.part
+    min_diameter_px = 0.8 * estimator.input_spec.span * estimator.input_spec.size
+    crops = []
     for index in reversed(range(len(dataset))):
         frame = dataset[index]
-        for instance in (it for it in frame.instances[:1] if it.object_id == part.object_id):
-            size = frame.camera.fx * part.diameter / transform(instance.camera_from_part, part.centre)[2]
-            found += [frame.rgb] * bool(size > 0.8 * input_spec.span * input_spec.size)
-        if len(found) >= GAP_IMAGES:
+        if not frame.instances or frame.instances[0].object_id != part.object_id:
+            continue
+        depth = transform(frame.instances[0].camera_from_part, part.centre)[2]
+        if frame.camera.fx * part.diameter / depth > min_diameter_px:
+            crops.append(frame.rgb)
+        if len(crops) >= GAP_IMAGES:
             break
-    return found
+    return crops
+
+
+def _write_sheet(path: Path, images: list[np.ndarray]) -> None:
+    if images:
+        stride = math.ceil(len(images) / _IMAGES_ON_A_SHEET)
+        write_image(path, contact_sheet(images[::stride], 5, 124))
 
 
 def _draw_poses(
     run: RunFolder, estimator: PoseEstimator, photos: Sequence[Photo], estimates: Sequence[Estimate | None]
-) -> list[dict[str, Any]]:
-    """The least confident first, and at the end the most."""
-    order = np.argsort([it.confidence if it else 0 for it in estimates], kind="stable").tolist()
-    rows = []
-    for place, at in enumerate(order[:_WORST] + order[_WORST:][-_BEST:]):
-        photo, estimate, picture = photos[at], estimates[at], f"pose_{place}.jpg"
+) -> list[PoseExample]:
+    """Draws the least confident estimates, and then the most confident."""
+    order = np.argsort(_confidences(estimates), kind="stable").tolist()
+    least_confident = order[:_LEAST_CONFIDENT_SHOWN]
+    most_confident = order[_LEAST_CONFIDENT_SHOWN:][-_MOST_CONFIDENT_SHOWN:]
+    rows: list[PoseExample] = []
+    for number, index in enumerate(least_confident + most_confident):
+        photo = photos[index]
+        estimate = estimates[index]
         drawn = overlay(photo.rgb, photo.camera, estimator.part, estimate)
-        write_image(run.pictures / picture, contact_sheet([drawn], 1, 560, 560 * drawn.shape[0] // drawn.shape[1]))
-        rows.append({"name": photo.name, "confidence": estimate and estimate.confidence, "picture": picture})
+        height = _OVERLAY_WIDTH * drawn.shape[0] // drawn.shape[1]
+        picture = f"pose_{number}.jpg"
+        write_image(run.pictures / picture, contact_sheet([drawn], 1, _OVERLAY_WIDTH, height))
+        rows.append({"name": photo.name, "confidence": estimate.confidence if estimate else None, "picture": picture})
     return rows
 
 
-def _least_covered(run: RunFolder, images: _Images, sides: Sides) -> list[dict[str, Any]]:
-    (distances, nearest), rows = remoteness(*sides), []
-    for place, at in enumerate(np.argsort(-distances)[:_REMOTEST]):
-        picture = f"remote_{place}.jpg"
-        write_image(run.pictures / picture, contact_sheet([images.crops[at], images.renders[nearest[at]]], 2, 128))
-        rows.append({"name": images.names[at], "remoteness": float(distances[at]), "picture": picture})
+def _add_gaps(evaluation: UnlabelledEvaluation, run: RunFolder, images: _Images, network: str | None) -> None:
+    """Measures the gap in a generic network's features, and in the encoder's before and after adaptation."""
+    by_network = _generic_features(run, images, network)
+    encoder_name, encoder_features = images.embed(str(run.encoder_onnx))
+    by_network[encoder_name] = encoder_features
+
+    by_stage = {}
+    source_only = _source_only_checkpoint(run)
+    if source_only:
+        _, source_only_features = images.embed(str(source_only))
+        by_stage["before"] = _standardized(source_only_features)
+    by_stage["after"] = _standardized(encoder_features)
+    write_figure(run.pictures / "features.png", feature_map(by_stage))
+
+    def gap(name: str, features: _Features) -> Gap:
+        return compare(features.renders, features.crops, name, np.random.default_rng(run.seed))
+
+    evaluation["gap"] = {name: gap(name, features) for name, features in by_network.items()}
+    evaluation["adaptation"] = {stage: gap(stage, features) for stage, features in by_stage.items()}
+    evaluation["least_covered"] = _least_covered(run, images, next(iter(by_network.values())))
+
+
+def _generic_features(run: RunFolder, images: _Images, network: str | None) -> dict[str, _Features]:
+    """Those of the given network, or else of ResNet-18 in a run that downloads weights anyway."""
+    if network:
+        return dict([images.embed(network)])
+    if not run.config.pretrained:
+        return {}
+    try:
+        return dict([images.embed(RESNET)])
+    except UserError as error:  # A run on another backbone may have no connection to download this one over.
+        say(f"{error} The report does without it.")
+        return {}
+
+
+def _source_only_checkpoint(run: RunFolder) -> Path | None:
+    """The last weights that had seen no photo, if the chosen ones are adapted."""
+    folder = run / "encoder"
+    if not (folder / CHOICE).is_file():
+        return None
+    candidates = read_json(folder / CHOICE)["candidates"]
+    source_only_steps = [candidate["step"] for candidate in candidates if candidate["source_only"]]
+    is_adapted = any(candidate["chosen"] and not candidate["source_only"] for candidate in candidates)
+    if not source_only_steps or not is_adapted:
+        return None
+    path = candidate_path(folder, source_only_steps[-1])
+    return path if path.is_file() else None
+
+
+def _standardized(features: _Features) -> _Features:
+    """Scaled by the renders' spread. Two encoders differ in scale, which Fréchet and KID would take for a gap."""
+    mean = features.renders.mean(axis=0)
+    spread = max(float(np.sqrt(features.renders.var(axis=0).mean())), 1e-9)
+    return _Features((features.renders - mean) / spread, (features.crops - mean) / spread)
+
+
+def _least_covered(run: RunFolder, images: _Images, features: _Features) -> list[CoverageExample]:
+    """Draws the crops that are furthest from every render, each beside its nearest one."""
+    distances, nearest_renders = remoteness(features.renders, features.crops)
+    rows: list[CoverageExample] = []
+    for number, index in enumerate(np.argsort(-distances)[:_LEAST_COVERED_SHOWN]):
+        picture = f"remote_{number}.jpg"
+        pair = [images.crops[index], images.renders[nearest_renders[index]]]
+        write_image(run.pictures / picture, contact_sheet(pair, 2, 128))
+        rows.append({"name": images.photo_names[index], "remoteness": float(distances[index]), "picture": picture})
     return rows
-
-
-def _control(run: RunFolder) -> Path | None:
-    """The last weights that had seen no photo, if those in use have."""
-    choice = run / "encoder" / CHOICE
-    candidates = read_json(choice)["candidates"] if choice.is_file() else []
-    steps = [it["step"] for it in candidates if it["source_only"]]
-    adapted = any(it["chosen"] and not it["source_only"] for it in candidates)
-    return path if steps and adapted and (path := candidate_path(choice.parent, steps[-1])).is_file() else None
-
-
-def _in_own_spread(sides: Sides) -> Sides:
-    """Two encoders' features have other scales, which the Fréchet distance and KID would take for a gap."""
-    mean, spread = sides[0].mean(axis=0), max(float(np.sqrt(sides[0].var(axis=0).mean())), 1e-9)
-    return (sides[0] - mean) / spread, (sides[1] - mean) / spread
-
-
-def _measure_gaps(run: RunFolder, images: _Images, features: str | None) -> dict[str, Any]:
-    def gap(name: str, sides: Sides) -> dict[str, Any]:
-        return compare(*sides, name, np.random.default_rng(run.config.render.seed))
-
-    pretrained = run.config.fit.get("model", {}).get("network", {}).get("pretrained", True)
-    spaces = dict([images.embedded(features)] if features else [])
-    if pretrained and not features:
-        try:
-            spaces = dict([images.embedded(RESNET)])
-        except UserError as error:  # A run on another backbone may have no network to get this one from.
-            say(f"{error} The report does without it.")
-    name, own = images.embedded(str(run / "encoder.onnx"))
-    spaces[name], control = own, _control(run)
-    stages = {"before": images.embedded(str(control))[1]} if control else {}
-    stages = {key: _in_own_spread(sides) for key, sides in (stages | {"after": own}).items()}
-    write_figure(run.pictures / "features.png", feature_map(stages))
-    return {
-        "gap": {name: gap(name, sides) for name, sides in spaces.items()},
-        "adaptation": {key: gap(key, sides) for key, sides in stages.items()},
-        "least_covered": _least_covered(run, images, next(iter(spaces.values()))),
-    }
-
-
-def evaluate_unlabelled(run: RunFolder, estimator: PoseEstimator, features: str | None = None) -> dict[str, Any]:
-    """`features` names the network that measures the look of the images, as `gap` takes it."""
-    photos = own_photos(run, run.config.counts.photos or GAP_IMAGES)
-    estimates = [
-        estimator.estimate_pose(it.rgb, it.camera, depth=it.depth)
-        for it in track(photos, "Examining photos", len(photos))
-    ]
-    found = [(photo, it) for photo, it in zip(photos, estimates, strict=True) if it]
-    crops = [cut_view(photo.rgb, photo.camera, it.view) for photo, it in found]
-    images = _Images(_close_renders(Dataset(run.dataset), estimator), crops, [photo.name for photo, _ in found])
-    for name, some in (("renders", images.renders), ("crops", crops)):
-        if some:
-            write_image(run.pictures / f"{name}.jpg", contact_sheet(some[:: -(-len(some) // 15)], 5, 124))
-    measurable = min(len(crops), len(images.renders)) >= MIN_IMAGES and estimator.input_spec.inputs == "rgb"
-    return {
-        "source": "simulated stand-in" if run.simulated else "camera",
-        "count": len(photos),
-        "found": len(crops),
-        "median_confidence": float(np.median([it.confidence if it else 0.0 for it in estimates])),
-        "poses": _draw_poses(run, estimator, photos, estimates),
-        **(_measure_gaps(run, images, features) if measurable else {"gap": {}}),
-    }

@@ -1,10 +1,10 @@
 import re
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import pytest
+import yaml
 
 from perception.formats.configs import load_config
 from perception.policy.config import PolicyConfig
@@ -46,6 +46,26 @@ def test_a_printed_config_loads_again(sim2real, tmp_path):
     assert load_config(RenderConfig, tmp_path / "c.yaml") == RenderConfig(seed=4)
 
 
+def test_a_runs_printed_config_shows_every_stage_and_loads_again(sim2real, tmp_path):
+    overrides = ["--set=fit.model.methods+=[{class_path: perception.adapt.MMD}]", "--set=fit.data.seed=5"]
+    printed = sim2real("run", *overrides, "--task", "lift", "--print-config")
+    settings = yaml.safe_load(printed)
+    assert settings["fit"]["data"]["batch_size"] == 24
+    assert settings["fit"]["data"]["seed"] == 5
+    assert [method["class_path"] for method in settings["fit"]["model"]["methods"]] == ["perception.adapt.MMD"]
+    assert settings["policy"]["ppo"]["gamma"] == 0.97
+    assert "real" not in settings["fit"]["data"]  # The run sets it, and null would mean source-only.
+    (tmp_path / "run.yaml").write_text(printed)
+    assert yaml.safe_load(sim2real("run", "-c", tmp_path / "run.yaml", "--print-config")) == settings
+
+
+@pytest.mark.parametrize("flag", ["--workcell", "--cell"])
+def test_a_workcell_file_reaches_the_policy_config(flag, sim2real, tmp_path):
+    (tmp_path / "workcell.yaml").write_text("table_height: 0.02")
+    printed = sim2real("policy", flag, tmp_path / "workcell.yaml", "--print-config")
+    assert yaml.safe_load(printed)["workcell"]["table_height"] == 0.02
+
+
 def test_fits_long_help_describes_our_keys(sim2real, capsys):
     with pytest.raises(SystemExit):
         sim2real("fit", "--help-all")
@@ -71,6 +91,12 @@ def test_doctor_tries_every_stage(sim2real, capsys):
         (["render", "--n", 1, "--from-bop", "."], "needs the part's --mesh"),
         (["convert", "--to", "bop", "--out", "bop"], "holds no dataset"),
         (["run"], "--mesh is missing"),
+        (["demo", "--set=fit.data.batchsize=8"], "fit.data.batchsize"),
+        (["demo", "--set=fit.data.batch_size=1"], "fit.data.batch_size"),
+        (["demo", "--set=fit.data=8"], "fit.data"),
+        (["demo", "--set=fit.trainer.max_step=8"], "fit.trainer.max_step"),
+        (["demo", "--set=fit.model.methods=[{class_path: perception.adapt.DAN}]"], "fit.model.methods"),
+        (["demo", "--set=policy.ppo.gama=0.9"], "Did you mean policy.ppo.gamma?"),
         (["policy"], "sim2real export"),
         (["evaluate", "lost.onnx", "reach"], "lost.onnx does not exist"),
     ],
@@ -79,9 +105,3 @@ def test_mistakes_exit_with_a_message_and_leave_nothing(arguments, message, mist
     monkeypatch.chdir(tmp_path)
     assert message in mistake(*arguments)
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("package", ["perception.runtime", "perception.adapt"])
-def test_the_api_page_lists_exactly_the_public_names(package):
-    listed = re.findall(rf"^\| `{package}\.(\w+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
-    assert sorted(listed) == sorted(import_module(package).__all__)

@@ -1,0 +1,48 @@
+"""Checks that a run's folder is new, or was begun with the same settings."""
+
+from dataclasses import asdict, replace
+
+from perception.console import say
+from perception.data.photos import list_photos
+from perception.errors import require
+from perception.formats.configs import load_config, to_stored
+from perception.formats.files import visible_entries
+from perception.formats.settings import differences, require_same_settings
+from perception.pipeline.config import RunConfig
+from perception.pipeline.folder import CONFIG_FILE, HELD_OUT_FOLDER, RunFolder
+from perception.pipeline.run_state import RunState
+from perception.pipeline.stage_configs import resolved_settings
+from perception.report.schema import RunInputs
+
+
+def with_stored_counts(run: RunFolder) -> RunFolder:
+    """The run with the counts that were planned when its folder was begun. A new run is returned as it is."""
+    path = run / CONFIG_FILE
+    if not path.is_file():
+        other_files = [entry for entry in visible_entries(run.root) if entry.name != HELD_OUT_FOLDER]
+        require(not other_files, f"{run.root} holds other files. Give an empty or new folder with --out.")
+        return run
+    stored = RunFolder(run.root, load_config(RunConfig, path))
+    given_counts = {name: count for name, count in asdict(run.config.counts).items() if count is not None}
+    resumed = RunFolder(run.root, replace(run.config, counts=replace(stored.config.counts, **given_counts)))
+    require_same_settings(
+        resolved_settings(stored),
+        resolved_settings(resumed),
+        subject=f"{run.root} was started",
+        fix="Choose another --out.",
+    )
+    say(f"Resuming {run.root}.")
+    return resumed
+
+
+def warn_of_changed_inputs(run: RunFolder, state: RunState) -> None:
+    """The config only names the photos and the camera file, so a change in their content is noticed here."""
+    paths = list_photos(run.photos)
+    current: RunInputs = {
+        "camera": to_stored(run.read_camera()),
+        "photos": len(paths),
+        "photo_bytes": sum(path.stat().st_size for path in paths),
+    }
+    changes = differences(state.metrics.setdefault("inputs", current), current)
+    if changes:
+        say(f"Since the run began: {'; '.join(changes)}. Finished stages are not redone for that: use another --out.")

@@ -1,0 +1,106 @@
+"""Times a little rendering, training and simulation, so that a run can be planned for this machine."""
+
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lightning import Callback, LightningModule, Trainer
+
+from perception.console import quiet
+from perception.formats.configs import merged
+from perception.machine import cpu_has_bfloat16
+from perception.pipeline.config import Counts
+from perception.pipeline.folder import RunFolder
+from perception.pipeline.stage_configs import fit_config, policy_config
+from perception.render.frame_generator import FrameGenerator
+from perception.render.job import render_dataset
+from perception.render.warp_backend import cuda_devices
+from perception.robot.envs.preflight import expert_rollout
+from perception.robot.model.workcell import Workcell
+from perception.scene.assets import Assets
+from perception.training.fit import fit
+
+_FRAMES = 64
+_PHOTOS = 4
+_NUM_ENVS = 128
+_WARM_UP_STEPS = 5
+_FRACTION_OF_THE_RUN = 0.012
+_MAX_TRAINING_SECONDS = 40.0
+_BFLOAT16_TIME = 0.65  # Of the same step in float32.
+_LAPTOP_SECONDS_PER_IMAGE = 0.012
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """All in seconds."""
+
+    pixel: float
+    """To render and label one pixel, in one process."""
+    step: float
+    """For one training step of the encoder."""
+    image: float
+    """To train on one image on the CPU in bfloat16. It is the unit of the work that is not timed."""
+    env_step: float = 0.0
+    """For one control step of one environment among many."""
+
+
+class _StepTimer(Callback):
+    """Stops training after `seconds`, once there are enough steps to average."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._times = [time.monotonic()]
+        self.images_per_step = 1
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, *_: Any) -> None:
+        self._times.append(time.monotonic())
+        self.images_per_step = len(batch["image"])
+        has_enough_steps = len(self._times) > 2 * _WARM_UP_STEPS
+        trainer.should_stop = has_enough_steps and self._times[-1] - self._times[0] > self._seconds
+
+    @property
+    def seconds_per_step(self) -> float:
+        first = min(_WARM_UP_STEPS, len(self._times) - 2)  # Training may have diverged during the warm-up.
+        return float(np.diff(self._times[first:]).mean())
+
+
+def measure_speeds(run: RunFolder, assets: Assets, workcell: Workcell) -> Speeds:
+    pixel = _time_rendering(run, assets)
+    timer = _time_training(run, assets)
+    image = timer.seconds_per_step / timer.images_per_step
+    if cuda_devices():  # A step on a GPU says nothing of the stages that run on the CPU.
+        image = _LAPTOP_SECONDS_PER_IMAGE
+    elif not cpu_has_bfloat16():  # The other stages gain nothing from bfloat16.
+        image *= _BFLOAT16_TIME
+    env_step = _time_simulation(run, workcell) if run.config.has_policy else 0.0
+    return Speeds(pixel, timer.seconds_per_step, image, env_step)
+
+
+def _time_rendering(run: RunFolder, assets: Assets) -> float:
+    generator = FrameGenerator(run.config.render, assets)
+    list(generator.frames(range(1)))  # Compiles the kernels, the first time on a machine.
+    frames = max(_FRAMES, generator.batch)
+    started = time.monotonic()
+    list(generator.frames(range(frames)))
+    return (time.monotonic() - started) / frames / run.config.render.scene.view.size**2
+
+
+def _time_training(run: RunFolder, assets: Assets) -> _StepTimer:
+    # With no pseudo-labelling round to wait for, the photos are mixed in from the first step, as in most of a run.
+    overrides = merged(run.config.fit, {"data": {"photos": {"pseudo_label_rounds": []}}})
+    probe = RunFolder(run.root, replace(run.config, fit=overrides, counts=Counts(steps=10**6, photos=_PHOTOS)))
+    with tempfile.TemporaryDirectory() as scratch, quiet():
+        dataset = Path(scratch, "data")
+        render_dataset(run.config.render, _FRAMES, dataset, workers=1, assets=assets)
+        timer = _StepTimer(min(_MAX_TRAINING_SECONDS, _FRACTION_OF_THE_RUN * 60 * run.config.minutes))
+        fit(fit_config(probe, dataset, Path(scratch, "fit")), [timer])
+    return timer
+
+
+def _time_simulation(run: RunFolder, workcell: Workcell) -> float:
+    rollout = expert_rollout(workcell, policy_config(run).task, _NUM_ENVS, np.random.default_rng(0))
+    times = [time.monotonic() for _ in rollout]
+    return float(np.diff(times).mean() / _NUM_ENVS)
