@@ -12,8 +12,6 @@ if TYPE_CHECKING:
     from perception.pipeline.config import RunConfig
     from perception.report.schema import RunMetrics
 
-_DEMO_MINUTES = 13.0
-
 
 def _run_config(options: Namespace) -> "RunConfig":
     from perception.formats.configs import load_config
@@ -25,10 +23,11 @@ def _run_config(options: Namespace) -> "RunConfig":
         flags["policy"] = {"workcell": {"robot": str(options.robot)}}
     defaults: dict[str, Any] = {}
     if options.is_demo:
-        defaults = {"minutes": _DEMO_MINUTES, "fit": {"data": {"photos": {"pseudo_label_rounds": [0.3, 0.65]}}}}
-        if options.minutes is None and options.task != "lift":
-            defaults["counts"] = {"episodes": 100}
-    defaults["policy"] = shared.workcell_values(options)
+        from perception.pipeline.demo import demo_defaults
+
+        is_built_in_reach = options.task in (None, "reach") and not options.robot and not options.workcell
+        defaults = demo_defaults(options.out, options.minutes is not None, is_built_in_reach)
+    defaults = defaults | {"policy": shared.workcell_values(options)}
     return load_config(RunConfig, options.config, options.set, flags, defaults)
 
 
@@ -45,7 +44,7 @@ def _run(options: Namespace) -> None:
             require(value, f"{flag} is missing. A run needs --mesh, --real, --camera and --out; `demo` needs none.")
     from perception.pipeline.run import run_pipeline
 
-    metrics = run_pipeline(config, options.out, options.started)
+    metrics = run_pipeline(config, options.out, options.started, always_probe=options.is_demo)
     _print_results(options.out, metrics)
     models = "encoder.onnx and policy.onnx are" if "policy" in metrics else "encoder.onnx is"
     print(f"{models} in {options.out}. Open {options.out / 'report.html'}.")
@@ -94,7 +93,7 @@ def _add_pipeline_options(parser: ArgumentParser, is_demo: bool) -> None:
 def _add_demo(commands: shared.Subcommands) -> None:
     demo = shared.add_command(commands, "demo", "Run the whole pipeline on a built-in part, in simulation", _run)
     demo.add_argument("--out", type=Path, default=Path("runs/demo"), help="(default: %(default)s)")
-    demo.add_argument("--minutes", type=float, help=f"time to spend (default: {_DEMO_MINUTES:g})")
+    demo.add_argument("--minutes", type=float, help="time to spend (default: as long as enough training takes)")
     demo.add_argument("--seed", type=int, help="(default: 0)")
     _add_pipeline_options(demo, is_demo=True)
 

@@ -30,6 +30,7 @@ _RENDER_FRACTION = 0.12  # Of the time that rendering and training have between 
 _SWEEP_POINTS = 110
 _OVERHEAD_IN_ENVS = 20  # A step of a few environments costs as much as if there were this many more.
 
+_MIN_USEFUL_IMAGES = 12_000  # Training images, below which an encoder misses its part in many photos.
 _MIN_FRAMES = 200
 _MIN_STEPS = 100
 _MIN_PHOTOS = 8
@@ -48,6 +49,7 @@ class _Fractions(NamedTuple):
 
 _REACH_FRACTIONS = _Fractions(0.08, 0.15, 0.27)
 _GRASP_FRACTIONS = _Fractions(0.08, 0.25, 0.12)
+_LEAN_SCORING = 0.06  # The fraction for scoring, where the encoder would otherwise get too few steps.
 
 
 def sweep_episodes(episodes: int) -> int:
@@ -68,7 +70,9 @@ class Budget:
         self._run = run
         self._speeds = speeds
         self._policy = policy_config(run)
-        photo_config = fit_config(run).data.photos
+        fit = fit_config(run)
+        self.min_useful_steps = 0 if fit.model.start_from else math.ceil(_MIN_USEFUL_IMAGES / fit.data.batch_size)
+        photo_config = fit.data.photos
         self._max_photos = min(photos, photo_config.max_photos)
         self._rounds = [] if run.config.source_only else photo_config.pseudo_label_rounds
 
@@ -87,7 +91,29 @@ class Budget:
 
     def plan(self, seconds: float) -> Counts:
         """Counts that fill `seconds`. Those that the config gives are kept."""
-        return self._plan(seconds, _GRASP_FRACTIONS if self._policy.task.grasps else _REACH_FRACTIONS)
+        fractions = _GRASP_FRACTIONS if self._policy.task.grasps else _REACH_FRACTIONS
+        counts = self._plan(seconds, fractions)
+        if self._run.config.counts.steps or self.is_enough(counts):
+            return counts
+        return self._plan(seconds, fractions._replace(policy_scoring=_LEAN_SCORING))
+
+    def is_enough(self, counts: Counts) -> bool:
+        """Whether the encoder gets the steps that a useful model needs."""
+        return (counts.steps or 0) >= self.min_useful_steps
+
+    def seconds_for_enough(self) -> float:
+        """About the least time whose plan gives the encoder enough steps. The config must leave the steps open."""
+        seconds = 60.0
+        while not self.is_enough(self.plan(seconds)):
+            seconds *= 1.05
+        return seconds
+
+    def total(self, counts: Counts) -> float:
+        """The seconds of every stage from rendering on."""
+        assert counts.frames and counts.steps and counts.photos
+        rounds_seconds = len(self._rounds) * counts.photos * self._round_seconds_per_photo
+        encoder_seconds = counts.frames * self._frame_seconds + counts.steps * self._speeds.step + rounds_seconds
+        return encoder_seconds + self.after_training(counts)
 
     def pacer(self, counts: Counts, deadline: float) -> Pacer:
         round_seconds = (counts.photos or 0) * self._round_seconds_per_photo

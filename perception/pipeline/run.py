@@ -1,5 +1,6 @@
 """`run` and `demo`: checks the inputs, plans the counts, runs the stages and writes the report."""
 
+import math
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -33,8 +34,15 @@ from perception.scene.assets import Assets, describe
 _PHOTOS_TO_CHECK = 50
 
 
-def run_pipeline(config: RunConfig, out: Path, started: float | None = None) -> RunMetrics:
-    """Runs or resumes the pipeline in `out`. `started` is the `time.monotonic()` from which the minutes count."""
+def run_pipeline(config: RunConfig, out: Path, started: float | None = None, always_probe: bool = False) -> RunMetrics:
+    """Runs the pipeline in the folder `out`, or resumes it there.
+
+    Args:
+        config: Counts that it leaves open are planned to fill its minutes.
+        out: A new folder, or one that was begun with the same config.
+        started: The `time.monotonic()` from which the minutes count. By default, now.
+        always_probe: Say how long a new run will take, even if every count is given.
+    """
     if started is None:
         started = time.monotonic()
     run = RunFolder(out, _with_absolute_paths(config))
@@ -53,7 +61,10 @@ def run_pipeline(config: RunConfig, out: Path, started: float | None = None) -> 
         if run.simulated and not run.camera.is_file():
             say("There are no real photos here: a held-out simulated camera takes their place.")
             render_held_out_photos(run, workcell)
-        run, pacer = _plan(run, assets, workcell, deadline=started + 60 * config.minutes)
+        pacer = None
+        has_open_counts = None in asdict(run.config.counts).values()
+        if has_open_counts or (always_probe and not (run / CONFIG_FILE).is_file()):
+            run, pacer = _plan(run, assets, workcell, started)
         write_yaml(run / CONFIG_FILE, to_stored(run.config))
         if not states_size(run.camera):
             write_camera(run / "camera.json", run.read_camera())
@@ -65,7 +76,8 @@ def run_pipeline(config: RunConfig, out: Path, started: float | None = None) -> 
             state.finish("preparation")
         run_stages(run, assets, workcell, state, pacer)
         write_report(out, state.metrics)
-    say(f"Done in {clock(time.monotonic() - started)}, of {config.minutes:g} minutes.")
+    allowed = f", of {config.minutes:g} minutes" if pacer else ""
+    say(f"Done in {clock(time.monotonic() - started)}{allowed}.")
     return state.metrics
 
 
@@ -101,13 +113,25 @@ def _check_inputs(run: RunFolder, assets: Assets) -> Workcell:
     return lay_out_workcell(policy.workcell, policy.task, assets.mesh, camera, checks=False)
 
 
-def _plan(run: RunFolder, assets: Assets, workcell: Workcell, deadline: float) -> tuple[RunFolder, Pacer | None]:
+def _plan(run: RunFolder, assets: Assets, workcell: Workcell, started: float) -> tuple[RunFolder, Pacer | None]:
     """The run with every count set, and a pacer if the training steps were planned and not given."""
-    if None not in asdict(run.config.counts).values():
-        return run, None
     say("Measuring this machine's speed.")
     budget = Budget(run, measure_speeds(run, assets, workcell), workcell, len(list_photos(run.photos)))
-    counts = budget.plan(deadline - time.monotonic())
-    say(f"Plan: {counts.frames:,} renders, {counts.steps:,} training steps, {counts.photos} photos.")
-    pacer = None if run.config.counts.steps else budget.pacer(counts, deadline)
-    return RunFolder(run.root, replace(run.config, counts=counts)), pacer
+    seconds_used = time.monotonic() - started
+    counts = budget.plan(60 * run.config.minutes - seconds_used)
+    expected_minutes = math.ceil((seconds_used + budget.total(counts)) / 60)
+    say(
+        f"Plan: {counts.frames:,} renders, {counts.steps:,} training steps, {counts.photos} photos. "
+        f"On this machine that takes about {expected_minutes} minutes."
+    )
+    planned = RunFolder(run.root, replace(run.config, counts=counts))
+    if run.config.counts.steps:
+        return planned, None
+    if not budget.is_enough(counts):
+        needed_minutes = math.ceil((seconds_used + budget.seconds_for_enough()) / 60)
+        say(
+            f"Warning: {run.config.minutes:g} minutes are too few for a useful model on this machine. The encoder "
+            f"needs at least {budget.min_useful_steps:,} steps. Stop now, and give --minutes {needed_minutes} or "
+            "more, with a new --out."
+        )
+    return planned, budget.pacer(counts, deadline=started + 60 * run.config.minutes)

@@ -31,6 +31,23 @@ def test_a_plan_fills_its_minutes_on_fast_and_slow_machines(slowness, workcell):
     assert with_few_frames.steps > counts.steps
 
 
+@pytest.mark.parametrize("slowness", [1, 8])
+def test_the_time_that_is_named_as_enough_is_the_least_that_is(slowness, workcell):
+    budget = make_budget(machine(slowness), workcell)
+    seconds = budget.seconds_for_enough()
+    assert budget.plan(seconds).steps >= 500
+    assert budget.plan(0.9 * seconds).steps < 500
+    assert budget.total(budget.plan(seconds)) == pytest.approx(0.97 * seconds, rel=0.01)
+
+
+def test_short_of_time_scoring_gives_way_to_training(workcell):
+    speeds = machine(8)
+    counts = make_budget(speeds, workcell).plan(780)
+    with_full_scoring = make_budget(speeds, workcell, counts=Counts(episodes=30)).plan(780)
+    assert counts.episodes < 10
+    assert counts.steps > with_full_scoring.steps
+
+
 @pytest.mark.parametrize(("rounds", "seconds_ahead"), [([0.12, 0.5, 0.8], 2 * 1.3 * 20.5), ([0.5], 50)])
 def test_the_pacer_revises_once_and_later_cuts_only_the_tail(rounds, seconds_ahead, monkeypatch):
     trainer = SimpleNamespace(global_step=0, max_steps=1000, should_stop=False)

@@ -1,0 +1,44 @@
+"""The demo's defaults. They fix the amount of training, so that its result does not depend on the machine's speed."""
+
+from pathlib import Path
+
+from perception.formats.configs import merged, read_yaml
+from perception.formats.migrations import current_keys
+from perception.pipeline.config import Overrides
+from perception.pipeline.folder import CONFIG_FILE
+
+_DEFAULTS: Overrides = {
+    "minutes": 13.0,
+    # Small crops, from the elevations at which the demo's camera sees the table, are learnt in few steps.
+    "render": {"scene": {"view": {"size": 64, "elevation_deg": [30.0, 65.0]}}},
+    "fit": {"data": {"batch_size": 16, "photos": {"pseudo_label_rounds": [0.4, 0.7]}}},
+}
+_ENCODER_COUNTS: Overrides = {"counts": {"frames": 3000, "steps": 600, "photos": 24}}
+_REACH_COUNTS: Overrides = {"counts": {"policy_iterations": 120, "episodes": 100}}
+
+
+def demo_defaults(out: Path, is_timed: bool, is_built_in_reach: bool) -> Overrides:
+    """The keys of a run's config that `demo` sets, unless the user does.
+
+    Args:
+        out: The demo's folder. One that is begun keeps the defaults that it began with, whichever release that was.
+        is_timed: Whether --minutes was given. Every count is then planned from it, as in `run`.
+        is_built_in_reach: Whether the policy is for reach with the built-in arm. Another's counts are planned.
+    """
+    if (out / CONFIG_FILE).is_file():
+        return _same_keys(current_keys(read_yaml(out / CONFIG_FILE)), _DEFAULTS)
+    if is_timed:
+        return _DEFAULTS
+    defaults = merged(_DEFAULTS, _ENCODER_COUNTS)
+    return merged(defaults, _REACH_COUNTS) if is_built_in_reach else defaults
+
+
+def _same_keys(stored: Overrides, defaults: Overrides) -> Overrides:
+    """The stored values of those nested keys that `defaults` has."""
+    kept = {}
+    for key, default in defaults.items():
+        if key not in stored:
+            continue
+        is_section = isinstance(default, dict) and isinstance(stored[key], dict)
+        kept[key] = _same_keys(stored[key], default) if is_section else stored[key]
+    return kept
