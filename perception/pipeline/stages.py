@@ -78,7 +78,7 @@ def _train_encoder(run: RunFolder, pacer: Pacer | None) -> TrainingSummary:
         result = fit(fit_config(run), callbacks)
     counts = run.config.counts
     assert counts.frames and counts.steps
-    if result.diverged:
+    if result.divergence_message:
         say(result.divergence_message)
     elif result.steps < counts.steps:
         say(f"Training stopped at step {result.steps:,} of {counts.steps:,}, to end on time.")
