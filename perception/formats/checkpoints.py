@@ -1,10 +1,10 @@
-"""Checkpoints. They hold only plain values and tensors, so loading one runs no code."""
+"""Reads and writes checkpoints. They hold only plain values and tensors, so loading one runs no code."""
 
 import io
 import shutil
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,17 @@ from perception.formats.migrations import upgrade_checkpoint
 
 FORMAT_VERSION = 1
 
+Checkpoint = dict[str, Any]
+"""What `torch.load` returns. Besides the keys of `stamp`, each kind has its own, and Lightning adds more."""
 
-def stamp(kind: str) -> dict[str, Any]:
+
+def stamp(kind: str) -> Checkpoint:
+    """The keys by which `read_checkpoint` knows a checkpoint of this package. Add the content to them."""
     return {"kind": kind, "format_version": FORMAT_VERSION}
 
 
 def is_intact(path: Path) -> bool:
-    """torch stores a checksum of each tensor, and reads none of them."""
+    """Verifies the checksums in a checkpoint's zip archive. torch writes them, but does not check them on loading."""
     with path.open("rb") as file:
         try:
             return zipfile.ZipFile(file).testzip() is None
@@ -29,8 +33,8 @@ def is_intact(path: Path) -> bool:
             return False
 
 
-def read_checkpoint(path: Path, kind: str | None = None) -> dict[str, Any]:
-    """`kind` is "encoder" or "policy", or None for either."""
+def read_checkpoint(path: Path, kind: str | None = None) -> Checkpoint:
+    """Loads a checkpoint onto the CPU. It must be of `kind`, such as "encoder" or "policy", unless that is None."""
     import torch
 
     require_file(path)
@@ -49,42 +53,49 @@ def read_checkpoint(path: Path, kind: str | None = None) -> dict[str, Any]:
     return upgrade_checkpoint(stored)
 
 
+def write_checkpoint(path: Path, content: Mapping[str, object], spare: bool = False) -> None:
+    """Writes a checkpoint atomically. With `spare`, a second copy is kept, as by `resumable`."""
+    import torch
+
+    buffer = io.BytesIO()  # On a full disk, torch's own file writer raises an error that does not say so.
+    torch.save(content, buffer)
+    writing = resumable if spare else atomic
+    with writing(path) as partial:
+        partial.write_bytes(buffer.getbuffer())
+
+
 def copy_checkpoint(source: Path, path: Path) -> None:
     with atomic(path) as partial:
         shutil.copyfile(source, partial)
 
 
-def _spare(path: Path) -> Path:
-    return path.with_name(f".{path.name}.spare")
-
-
 @contextmanager
 def resumable(path: Path) -> Iterator[Path]:
-    """As `atomic`, for a checkpoint that work resumes from. It is kept twice, for `mend`."""
+    """Like `atomic`, for a checkpoint that work resumes from. A hidden spare copy is kept for `restore_from_spare`."""
     with atomic(path) as partial:
         yield partial
-    copy_checkpoint(path, _spare(path))
+    copy_checkpoint(path, _spare_path(path))
 
 
 def restore_from_spare(path: Path) -> None:
-    """Replaces a damaged checkpoint by its spare. One that was deleted stays so: that is how to start afresh."""
+    """Replaces a damaged checkpoint by its spare copy.
+
+    A checkpoint that was deleted is not restored, and loses its spare: deleting it is how a user starts afresh.
+    """
+    spare = _spare_path(path)
     if not path.is_file():
-        with suppress(FileNotFoundError):
-            _spare(path).unlink()
-    elif not is_intact(path):
-        require(
-            _spare(path).is_file() and is_intact(_spare(path)),
-            f"{path} is damaged, and there is no spare. Restore it, or move it away to train from the start.",
-        )
-        say(f"{path} is damaged, so its spare takes its place.")
-        set_aside(path)
-        copy_checkpoint(_spare(path), path)
+        spare.unlink(missing_ok=True)
+        return
+    if is_intact(path):
+        return
+    require(
+        spare.is_file() and is_intact(spare),
+        f"{path} is damaged, and there is no spare. Restore it, or move it away to train from the start.",
+    )
+    say(f"{path} is damaged, so its spare takes its place.")
+    set_aside(path)
+    copy_checkpoint(spare, path)
 
 
-def write_checkpoint(path: Path, content: dict[str, Any], spare: bool = False) -> None:
-    import torch
-
-    stored = io.BytesIO()  # On a full disk, torch's own writer raises an error that does not say so.
-    torch.save(content, stored)
-    with resumable(path) if spare else atomic(path) as partial:
-        partial.write_bytes(stored.getbuffer())
+def _spare_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.spare")

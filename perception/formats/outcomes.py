@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 import numpy as np
 
@@ -54,7 +54,8 @@ class DeploymentRecord(TypedDict):
     folder: str
     attempts: list[AttemptRecord]
     task: str
-    policy_sha256: str
+    policy_sha256: str | None
+    """None in files from before it was recorded."""
     driver: str
     simulated: bool
     moved: bool
@@ -93,20 +94,28 @@ class Deployment:
 
 def read_outcomes(path: Path, grasps: bool) -> Deployment:
     """Reads outcomes.json. `grasps` says whether the task moves the part."""
-    record: DeploymentRecord = read_json(path)
+    stored = read_json(path)
     with expecting(path, "what `sim2real deploy` wrote"):
-        check_version(path, record["format_version"], FORMAT_VERSION)
+        check_version(path, stored["format_version"], FORMAT_VERSION)
+        record = cast(DeploymentRecord, upgrade_outcomes(stored, grasps))
         attempts = []
         if record["moved"]:
-            attempts = [_read_attempt(attempt, grasps) for attempt in record["attempts"]]
-        return Deployment(bool(record["simulated"]), record.get("policy_sha256"), attempts)
+            attempts = [_read_attempt(attempt) for attempt in record["attempts"]]
+        return Deployment(bool(record["simulated"]), record["policy_sha256"], attempts)
 
 
-def _read_attempt(record: AttemptRecord, grasps: bool) -> Attempted:
+def upgrade_outcomes(outcomes: dict[str, Any], grasps: bool) -> dict[str, Any]:
+    """Of outcomes.json. `grasps` says whether the task moves the part."""
+    # The earliest files hold only the part's last pose, which is also its first unless the task moves the part.
+    for attempt in outcomes["attempts"]:
+        attempt.setdefault("first_base_from_part", None if grasps else attempt["base_from_part"])
+    return {"policy_sha256": None} | outcomes
+
+
+def _read_attempt(record: AttemptRecord) -> Attempted:
     succeeded = record["succeeded"]
     if succeeded not in (True, False, None):
         raise ValueError(f"succeeded is {succeeded!r}, and not true, false or null")
-    # The earliest files hold only the part's last pose, which is also its first unless the task moves the part.
-    first_pose = record.get("first_base_from_part", None if grasps else record["base_from_part"])
+    first_pose = record["first_base_from_part"]
     base_from_part = numbers(first_pose, 4, 4) if first_pose else None
     return Attempted(succeeded, base_from_part, numbers(record["tool_path"] or [], -1, 3))

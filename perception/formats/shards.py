@@ -128,7 +128,8 @@ def read_frame(location: FrameLocation) -> Frame:
     height, width = rgb.shape[:2]
 
     intrinsics: CameraRecord = json.loads(files["camera.json"])
-    camera = Camera.from_matrix(intrinsics["cam_K"], width, height, intrinsics.get("distortion", NO_DISTORTION))
+    matrix = np.array(intrinsics["cam_K"])
+    camera = Camera.from_matrix(matrix, width, height, intrinsics.get("distortion", NO_DISTORTION))
     depth = decode_image(files["depth.png"]) * np.float32(intrinsics["depth_scale"] / MM_PER_METRE)
 
     poses: list[PoseRecord] = json.loads(files["gt.json"])

@@ -1,4 +1,4 @@
-"""A box of 10 x 6 x 4 cm, red at its low x end and blue at the other, in the forms that people have."""
+"""A box of 10 x 6 x 4 cm, red at its low x end and blue at the other, in the file formats that people have."""
 
 import struct
 import sys
@@ -17,271 +17,384 @@ from perception.scene.assets import describe
 from perception.scene.config import PartRanges
 from perception.scene.layout import lying_pose
 
-SIZE, RED, BLUE = np.array([0.1, 0.06, 0.04]), (255, 0, 0), (0, 0, 255)
+SIZE = np.array([0.1, 0.06, 0.04])
 BOX = trimesh.creation.box(SIZE)
-LOW_END = BOX.face_normals[:, 0] < -0.5
+IS_LOW_END = BOX.face_normals[:, 0] < -0.5  # For each face.
+RED = (255, 0, 0)
+BLUE = (0, 0, 255)
 
 
-def end_colours(mesh):
-    """As the renderer would draw the two ends."""
-    corners, colours = mesh.part.vertices[mesh.part.faces], []
-    for face in mesh.part.faces[[corners[..., 0].sum(axis=1).argmin(), corners[..., 0].sum(axis=1).argmax()]]:
-        if mesh.texture is None:
-            colours.append(mesh.colours[face].mean(axis=0))
-        else:
-            colours.append(mesh.texture[*(mesh.uv[face].mean(axis=0)[::-1] % 1 * mesh.texture.shape[:2]).astype(int)])
-    return np.array(colours, float)
+def face_colour(mesh, face):
+    """The colour at a face's centre, as the renderer would draw it."""
+    if mesh.texture is None:
+        return mesh.colours[face].mean(axis=0)
+    u, v = mesh.uv[face].mean(axis=0) % 1
+    height, width = mesh.texture.shape[:2]
+    return mesh.texture[int(v * height), int(u * width)]
 
 
-def check(path, ends=(RED, BLUE), units=None):
-    mesh = read_mesh(path, units)
-    assert np.ptp(mesh.part.vertices, axis=0) == pytest.approx(SIZE, abs=1e-6)
-    assert trimesh.Trimesh(mesh.part.vertices, mesh.part.faces).volume == pytest.approx(SIZE.prod(), rel=1e-4)
-    assert mesh.colours is None if ends is None else end_colours(mesh) == pytest.approx(np.array(ends), abs=3)
-    return mesh
+def assert_is_the_box(mesh, end_colours=(RED, BLUE)):
+    """`end_colours` is None for a box that should have no colours."""
+    vertices = mesh.part.vertices
+    faces = mesh.part.faces
+    assert np.ptp(vertices, axis=0) == pytest.approx(SIZE, abs=1e-6)
+    assert trimesh.Trimesh(vertices, faces).volume == pytest.approx(SIZE.prod(), rel=1e-4)
+    if end_colours is None:
+        assert mesh.colours is None
+        return
+    face_x = vertices[faces, 0].mean(axis=1)
+    colours = [face_colour(mesh, faces[face_x.argmin()]), face_colour(mesh, faces[face_x.argmax()])]
+    assert np.array(colours, float) == pytest.approx(np.array(end_colours), abs=3)
 
 
-def two_tone(path):
+def write_two_tone_texture(path):
+    """Its left half is red, and its right half blue."""
+    texture = np.empty((16, 16, 3), np.uint8)
+    texture[:, :8] = RED
+    texture[:, 8:] = BLUE
     path.parent.mkdir(exist_ok=True)
-    Image.fromarray(np.array([[RED] * 8 + [BLUE] * 8] * 16, np.uint8)).save(path)
+    Image.fromarray(texture).save(path)
 
 
-def obj(folder, materials, low="", rest="", shift=0):
-    """The low end is on the left half of a texture, and the other faces are on the right."""
-    lines = [
-        "mtllib box.mtl",
-        *(f"v {x} {y} {z}" for x, y, z in BOX.vertices),
-        f"vt {0.25 + shift} 0.5",
-        f"vt {0.75 + shift} 0.5",
-    ]
-    for choice, faces, place in ((low, BOX.faces[LOW_END], 1), (rest, BOX.faces[~LOW_END], 2)):
-        lines += [f"usemtl {choice}"] * bool(choice) + [
-            "f " + " ".join(f"{it + 1}/{place}" for it in face) for face in faces
-        ]
-    (folder / "box.mtl").write_text(materials)
+# OBJ, PLY, STL and glTF
+
+
+def obj_face_lines(faces, material, uv_number):
+    lines = [f"usemtl {material}"] if material else []
+    for face in faces:
+        corners = [f"{vertex + 1}/{uv_number}" for vertex in face]
+        lines.append("f " + " ".join(corners))
+    return lines
+
+
+def write_obj(folder, library, low_end_material=None, other_material=None, u_shift=0):
+    """Writes the box with the MTL text `library`. The low end maps to a texture's left half, the rest to its right."""
+    lines = ["mtllib box.mtl"]
+    lines += [f"v {x} {y} {z}" for x, y, z in BOX.vertices]
+    lines += [f"vt {0.25 + u_shift} 0.5", f"vt {0.75 + u_shift} 0.5"]
+    lines += obj_face_lines(BOX.faces[IS_LOW_END], low_end_material, uv_number=1)
+    lines += obj_face_lines(BOX.faces[~IS_LOW_END], other_material, uv_number=2)
     (folder / "box.obj").write_text("\n".join(lines) + "\n")
-    two_tone(folder / "Textures/two tone.png")
+    (folder / "box.mtl").write_text(library)
+    write_two_tone_texture(folder / "Textures/two tone.png")
     return folder / "box.obj"
 
 
-TEXTURED = "newmtl a\nKd 1 1 1\nmap_Kd Textures/two tone.png\n"
+def textured_material(name, texture="Textures/two tone.png"):
+    return f"newmtl {name}\nKd 1 1 1\nmap_Kd {texture}\n"
+
+
+RED_MATERIAL = "newmtl red\nKd 1 0 0\n"
+BLUE_MATERIAL = "newmtl blue\nKd 0 0 1\n"
 
 
 @pytest.mark.parametrize(
-    ("materials", "low", "rest"),
+    ("library", "low_end_material", "other_material"),
     [
-        (TEXTURED, "a", ""),
-        (TEXTURED, "", ""),
-        (TEXTURED.replace("Textures/", "C:\\Users\\me\\textures\\").replace(".png", ".PNG"), "a", ""),
-        (TEXTURED.replace("map_Kd", "map_Kd -bm 1.0 -clamp off"), "a", ""),
-        ("newmtl a\nKd 1 0 0\nnewmtl b\nKd 0 0 1\n", "a", "b"),
-        (TEXTURED + "newmtl b\nKd 0 0 1\n", "a", "b"),
-        (TEXTURED + TEXTURED.replace("mtl a", "mtl b"), "a", "b"),
+        pytest.param(textured_material("a"), "a", None, id="plain"),
+        pytest.param(textured_material("a"), None, None, id="never selected"),
+        pytest.param(textured_material("a", r"C:\Users\me\textures\two tone.PNG"), "a", None, id="windows path"),
+        pytest.param(textured_material("a", "-bm 1.0 -clamp off Textures/two tone.png"), "a", None, id="options"),
+        pytest.param(RED_MATERIAL + BLUE_MATERIAL, "red", "blue", id="two colours"),
+        pytest.param(textured_material("a") + BLUE_MATERIAL, "a", "blue", id="texture and colour"),
+        pytest.param(textured_material("a") + textured_material("b"), "a", "b", id="shared texture"),
     ],
-    ids=["plain", "never selected", "windows path", "options", "two colours", "texture and colour", "shared texture"],
 )
-def test_obj_materials(materials, low, rest, tmp_path):
-    check(obj(tmp_path, materials, low, rest))
+def test_an_obj_file_keeps_its_materials(library, low_end_material, other_material, tmp_path):
+    path = write_obj(tmp_path, library, low_end_material, other_material)
+    assert_is_the_box(read_mesh(path))
 
 
-def test_a_texture_that_wraps_still_does_in_an_atlas(tmp_path):
-    check(obj(tmp_path, "newmtl b\nKd 1 0 0\n" + TEXTURED, "b", "a", shift=3))
+def test_a_texture_that_wraps_around_still_does_in_an_atlas(tmp_path):
+    path = write_obj(tmp_path, RED_MATERIAL + textured_material("a"), "red", "a", u_shift=3)
+    assert_is_the_box(read_mesh(path))
 
 
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-8", "\r"), ("utf-16", "\r\n"), ("cp1252", "\n")]
+    ("encoding", "newline"),
+    [("utf-8-sig", "\r\n"), ("utf-8", "\r"), ("utf-16", "\r\n"), ("cp1252", "\n")],
 )
-def test_text_formats_however_they_were_saved(encoding, newline, tmp_path):
-    obj(tmp_path, TEXTURED, "a")
-    (tmp_path / "box.ply").write_bytes(BOX.export(file_type="ply", encoding="ascii"))
-    (tmp_path / "box.stl").write_text(BOX.export(file_type="stl_ascii"))
-    for name in ("box.obj", "box.mtl", "box.ply", "box.stl"):
-        text = "# pièce\n" * (name[-3:] in ("obj", "mtl")) + (tmp_path / name).read_text()
+def test_text_formats_are_read_however_they_were_saved(encoding, newline, tmp_path):
+    write_obj(tmp_path, textured_material("a"), "a")
+    texts = {
+        "box.obj": "# pièce\n" + (tmp_path / "box.obj").read_text(),
+        "box.mtl": "# pièce\n" + (tmp_path / "box.mtl").read_text(),
+        "Boîte 1.PLY": BOX.export(file_type="ply", encoding="ascii").decode(),
+        "box.stl": BOX.export(file_type="stl_ascii"),
+    }
+    for name, text in texts.items():
         (tmp_path / name).write_text(text, encoding, newline=newline)
-    check(tmp_path / "box.obj")
-    check((tmp_path / "box.ply").rename(tmp_path / "Boîte 1.PLY"), None)
-    check(tmp_path / "box.stl", None)
+
+    assert_is_the_box(read_mesh(tmp_path / "box.obj"))
+    assert_is_the_box(read_mesh(tmp_path / "Boîte 1.PLY"), end_colours=None)
+    assert_is_the_box(read_mesh(tmp_path / "box.stl"), end_colours=None)
 
 
-def test_what_would_lose_the_look_is_named(tmp_path):
+def test_several_materials_that_are_never_selected_are_refused(tmp_path):
+    path = write_obj(tmp_path, textured_material("a") + "newmtl b\n")
     with pytest.raises(UserError, match="never says which face"):
-        read_mesh(obj(tmp_path, TEXTURED + "newmtl b\n"))
+        read_mesh(path)
+
+
+def test_an_unknown_material_is_named(tmp_path):
+    path = write_obj(tmp_path, textured_material("a"), "c")
     with pytest.raises(UserError, match="selects the material c"):
-        read_mesh(obj(tmp_path, TEXTURED, "c"))
-    path = obj(tmp_path, TEXTURED, "a")
+        read_mesh(path)
+
+
+def test_a_damaged_texture_is_named(tmp_path):
+    path = write_obj(tmp_path, textured_material("a"), "a")
     (tmp_path / "Textures/two tone.png").write_bytes(b"\x89PNG")
     with pytest.raises(UserError, match=r"two tone\.png, which is damaged"):
         read_mesh(path)
 
 
 @pytest.mark.parametrize("suffix", ["ply", "obj", "glb"])
-def test_vertex_colours(suffix, tmp_path):
+def test_vertex_colours_are_kept(suffix, tmp_path):
+    path = tmp_path / f"box.{suffix}"
     colours = np.where(BOX.vertices[:, :1] < 0, RED, BLUE)
-    trimesh.Trimesh(BOX.vertices, BOX.faces, vertex_colors=colours).export(tmp_path / f"box.{suffix}")
-    check(tmp_path / f"box.{suffix}")
+    trimesh.Trimesh(BOX.vertices, BOX.faces, vertex_colors=colours).export(path)
+    assert_is_the_box(read_mesh(path))
 
 
-def test_a_glbs_nodes_are_placed_and_keep_their_materials(tmp_path):
+def test_the_nodes_of_a_glb_file_are_placed_and_keep_their_materials(tmp_path):
     scene = trimesh.Scene()
-    for side, colour in ((-1, RED), (1, BLUE)):
-        half = trimesh.creation.box(SIZE * (500, 1000, 1000))
-        half.visual = trimesh.visual.TextureVisuals(
-            material=trimesh.visual.material.PBRMaterial(baseColorFactor=colour)
-        )
-        place = np.diag([0.001 * side, 0.001, 0.001, 1])
-        place[0, 3] = side * 0.025
-        scene.add_geometry(half, transform=place)
+    for direction, colour in ((-1, RED), (1, BLUE)):
+        half_in_millimetres = trimesh.creation.box(SIZE * (500, 1000, 1000))
+        material = trimesh.visual.material.PBRMaterial(baseColorFactor=colour)
+        half_in_millimetres.visual = trimesh.visual.TextureVisuals(material=material)
+        transform = np.diag([0.001 * direction, 0.001, 0.001, 1])  # The red half is also mirrored.
+        transform[0, 3] = direction * SIZE[0] / 4
+        scene.add_geometry(half_in_millimetres, transform=transform)
     scene.export(tmp_path / "box.glb")
-    assert check(tmp_path / "box.glb").up == "y"
+
+    mesh = read_mesh(tmp_path / "box.glb")
+
+    assert_is_the_box(mesh)
+    assert mesh.up == "y"
 
 
-def usd_box(path):
-    """In centimetres, with y up, as a scaled instance."""
+@pytest.mark.parametrize("suffix", ["ply", "obj", "glb"])
+def test_a_point_cloud_is_called_one(suffix, tmp_path):
+    path = tmp_path / f"scan.{suffix}"
+    trimesh.PointCloud(BOX.vertices).export(path)
+    with pytest.raises(UserError, match="is a point cloud"):
+        read_mesh(path)
+
+
+def test_too_many_triangles_are_refused_from_the_header_alone(tmp_path):
+    ply = tmp_path / "a.ply"
+    ply.write_text("ply\nformat ascii 1.0\nelement vertex 9\nelement face 90000000\nend_header\n")
+    stl = tmp_path / "a.stl"
+    triangle_count = 6_000_000
+    with stl.open("wb") as file:
+        file.write(bytes(80) + struct.pack("<I", triangle_count))
+        file.truncate(84 + 50 * triangle_count)
+
+    for path in (ply, stl):
+        with pytest.raises(UserError, match="the limit is 5,000,000"):
+            read_mesh(path)
+
+
+def test_a_part_with_y_up_and_a_far_origin_is_pointed_out_and_stands_once_up_is_given(rng, tmp_path):
+    path = tmp_path / "cone.ply"
+    cone = trimesh.creation.cone(0.05, 0.08, sections=7)
+    vertices_with_y_up = cone.vertices[:, [1, 2, 0]]
+    trimesh.Trimesh(vertices_with_y_up + np.array([40, 0, 30]), cone.faces).export(path)
+
+    description = describe(load_assets(RenderConfig(path, symmetry="none")).mesh)
+    assert "give --up y" in description
+    assert "origin is 50.00 m away" in description
+
+    assets = load_assets(RenderConfig(path, symmetry="none", up="y"))
+    always_upright = PartRanges(upright=1, resting=0, any=0, tilt_deg=(0, 0))
+    world_from_part = lying_pose(assets.bodies[0], always_upright, np.zeros(2), rng)
+    assert world_from_part[2, :3] == pytest.approx([0, 1, 0], abs=1e-9)
+    assert "--up" not in describe(assets.mesh)
+
+
+# USD
+
+METRES_PER_USD_POINT = 0.02  # The stage is in centimetres, and the mesh's parent scales it by 2.
+
+
+def create_usd_box(path):
+    """Returns an unsaved stage with y up and its mesh. The stage also has a collider, which is not rendered."""
     stage = Usd.Stage.CreateNew(str(path))
     UsdGeom.SetStageMetersPerUnit(stage, 0.01)
     UsdGeom.SetStageUpAxis(stage, "Y")
     UsdGeom.Xform.Define(stage, "/Part").AddScaleOp().Set((2, 2, 2))
-    mesh = UsdGeom.Mesh.Define(stage, "/Part/Box")
-    mesh.CreatePointsAttr((BOX.vertices * 50).tolist())
-    mesh.CreateFaceVertexCountsAttr([3] * 12)
-    mesh.CreateFaceVertexIndicesAttr(BOX.faces.ravel().tolist())
+    usd_mesh = UsdGeom.Mesh.Define(stage, "/Part/Box")
+    usd_mesh.CreatePointsAttr((BOX.vertices / METRES_PER_USD_POINT).tolist())
+    usd_mesh.CreateFaceVertexCountsAttr([3] * len(BOX.faces))
+    usd_mesh.CreateFaceVertexIndicesAttr(BOX.faces.ravel().tolist())
     UsdGeom.Cube.Define(stage, "/Collider").CreatePurposeAttr("guide")
-    return stage, mesh
+    return stage, usd_mesh
 
 
-def usd_material(stage, name, colour=None):
-    material, shader = UsdShade.Material.Define(stage, f"/{name}"), UsdShade.Shader.Define(stage, f"/{name}/Surface")
+def define_usd_material(stage, name, colour=None, texture=None):
+    material = UsdShade.Material.Define(stage, f"/{name}")
+    shader = UsdShade.Shader.Define(stage, f"/{name}/Surface")
     shader.CreateIdAttr("UsdPreviewSurface")
     material.CreateSurfaceOutput().ConnectToSource(shader.ConnectableAPI(), "surface")
     diffuse = shader.CreateInput("diffuseColor", Sdf.ValueTypeNames.Color3f)
-    if colour:
+    if texture is None:
         diffuse.Set(colour)
     else:
-        image = UsdShade.Shader.Define(stage, f"/{name}/Image")
-        image.CreateInput("file", Sdf.ValueTypeNames.Asset).Set("./skin.png")
-        diffuse.ConnectToSource(image.CreateOutput("rgb", Sdf.ValueTypeNames.Float3))
+        texture_node = UsdShade.Shader.Define(stage, f"/{name}/Image")
+        texture_node.CreateInput("file", Sdf.ValueTypeNames.Asset).Set(texture)
+        diffuse.ConnectToSource(texture_node.CreateOutput("rgb", Sdf.ValueTypeNames.Float3))
     return material
 
 
-def test_usd_with_display_colours_its_units_and_its_up_axis(tmp_path):
-    stage, mesh = usd_box(tmp_path / "box.usdc")
-    mesh.CreateDisplayColorPrimvar("uniform").Set(np.where(LOW_END[:, None], (1, 0, 0), (0, 0, 0.214)).tolist())
+def test_usd_brings_its_display_colours_its_units_and_its_up_axis(tmp_path):
+    stage, usd_mesh = create_usd_box(tmp_path / "box.usdc")
+    linear_colours = np.where(IS_LOW_END[:, None], (1, 0, 0), (0, 0, 0.214))
+    usd_mesh.CreateDisplayColorPrimvar("uniform").Set(linear_colours.tolist())
     stage.Save()
-    assert check(tmp_path / "box.usdc", (RED, (0, 0, 127)), "cm").up == "y"
+
+    mesh = read_mesh(tmp_path / "box.usdc", units="cm")
+
+    assert_is_the_box(mesh, end_colours=(RED, (0, 0, 127)))
+    assert mesh.up == "y"
 
 
-def test_usd_with_a_texture_and_a_subset_packed_or_not(tmp_path):
-    stage, mesh = usd_box(tmp_path / "box.usda")
-    two_tone(tmp_path / "skin.png")
-    places = UsdGeom.PrimvarsAPI(mesh).CreatePrimvar("st", Sdf.ValueTypeNames.TexCoord2fArray, "faceVarying")
-    places.Set([(0.75, 0.5)] * 36)
-    binding = UsdShade.MaterialBindingAPI.Apply(mesh.GetPrim())
-    binding.Bind(usd_material(stage, "Skin"))
-    subset = binding.CreateMaterialBindSubset("end", np.flatnonzero(LOW_END).tolist())
-    UsdShade.MaterialBindingAPI.Apply(subset.GetPrim()).Bind(usd_material(stage, "Paint", (1, 0, 0)))
+def test_usd_brings_a_texture_and_a_subsets_material_whether_packaged_or_not(tmp_path):
+    loose = tmp_path / "box.usda"
+    package = tmp_path / "box.usdz"
+    stage, usd_mesh = create_usd_box(loose)
+    write_two_tone_texture(tmp_path / "skin.png")
+    uv = UsdGeom.PrimvarsAPI(usd_mesh).CreatePrimvar("st", Sdf.ValueTypeNames.TexCoord2fArray, "faceVarying")
+    uv.Set([(0.75, 0.5)] * BOX.faces.size)
+    binding = UsdShade.MaterialBindingAPI.Apply(usd_mesh.GetPrim())
+    binding.Bind(define_usd_material(stage, "Skin", texture="./skin.png"))
+    low_end = binding.CreateMaterialBindSubset("end", np.flatnonzero(IS_LOW_END).tolist())
+    UsdShade.MaterialBindingAPI.Apply(low_end.GetPrim()).Bind(define_usd_material(stage, "Paint", colour=(1, 0, 0)))
     stage.Save()
-    UsdUtils.CreateNewUsdzPackage(str(tmp_path / "box.usda"), str(tmp_path / "box.usdz"))
-    check(tmp_path / "box.usda")
+    UsdUtils.CreateNewUsdzPackage(str(loose), str(package))
+
+    assert_is_the_box(read_mesh(loose))
+
     (tmp_path / "skin.png").unlink()
-    check(tmp_path / "box.usdz")
+    assert_is_the_box(read_mesh(package))
     with pytest.raises(UserError, match=r"skin\.png, which is not there"):
-        read_mesh(tmp_path / "box.usda")
+        read_mesh(loose)
+
+
+def random_star_polygon(rng):
+    """(corners, 3) in the xy plane. It is usually concave, and never crosses itself."""
+    count = int(rng.integers(6, 14))
+    angles = (np.arange(count) + rng.uniform(0, 0.9, count)) * 2 * np.pi / count
+    radii = rng.uniform(0.2, 2, count)
+    return np.column_stack([radii * np.cos(angles), radii * np.sin(angles), np.zeros(count)])
 
 
 def test_usd_polygons_keep_their_area_whatever_their_shape(rng, tmp_path):
     for number in range(10):
-        count = int(rng.integers(6, 14))
-        angles, radii = (np.arange(count) + rng.uniform(0, 0.9, count)) * 2 * np.pi / count, rng.uniform(0.2, 2, count)
-        ring = np.column_stack([radii * np.cos(angles), radii * np.sin(angles), 0 * angles])
-        stage, mesh = usd_box(tmp_path / f"{number}.usda")
-        mesh.GetPointsAttr().Set(ring.tolist())
-        mesh.GetFaceVertexCountsAttr().Set([count])
-        mesh.GetFaceVertexIndicesAttr().Set(list(range(count)))
+        path = tmp_path / f"{number}.usda"
+        corners = random_star_polygon(rng)
+        stage, usd_mesh = create_usd_box(path)
+        usd_mesh.GetPointsAttr().Set(corners.tolist())
+        usd_mesh.GetFaceVertexCountsAttr().Set([len(corners)])
+        usd_mesh.GetFaceVertexIndicesAttr().Set(list(range(len(corners))))
         stage.Save()
-        part, area = read_mesh(tmp_path / f"{number}.usda").part, np.cross(ring, np.roll(ring, -1, 0))[:, 2].sum() / 2
-        assert trimesh.Trimesh(part.vertices, part.faces).area == pytest.approx(area * 0.02**2, rel=1e-5)
+
+        part = read_mesh(path).part
+
+        shoelace_area = np.cross(corners, np.roll(corners, -1, axis=0))[:, 2].sum() / 2
+        area = trimesh.Trimesh(part.vertices, part.faces).area
+        assert area == pytest.approx(shoelace_area * METRES_PER_USD_POINT**2, rel=1e-5)
 
 
-def test_usd_that_is_not_whole_is_refused(tmp_path):
-    stage, _ = usd_box(tmp_path / "box.usda")
+def test_usd_with_a_shape_that_is_not_a_mesh_is_refused(tmp_path):
+    stage, _ = create_usd_box(tmp_path / "box.usda")
     UsdGeom.Sphere.Define(stage, "/Knob")
     stage.Save()
     with pytest.raises(UserError, match="/Knob is a Sphere"):
         read_mesh(tmp_path / "box.usda")
+
+
+def test_usd_with_a_missing_reference_is_refused(tmp_path):
+    stage, _ = create_usd_box(tmp_path / "box.usda")
     stage.DefinePrim("/Lid").GetReferences().AddReference("./lid.usda")
     stage.Save()
     with pytest.raises(UserError, match=r"incomplete.*lid\.usda"):
         read_mesh(tmp_path / "box.usda")
 
 
-def step_box(prefix, scale):
-    rows = []
+# STEP
 
-    def row(text):
-        rows.append(f"#{len(rows) + 1}={text};")
-        return f"#{len(rows)}"
+STEP_TEMPLATE = """\
+ISO-10303-21;
+HEADER;
+FILE_DESCRIPTION((''),'2;1');
+FILE_NAME('','',(''),(''),'','','');
+FILE_SCHEMA(('AUTOMOTIVE_DESIGN'));
+ENDSEC;
+DATA;
+{entities}
+ENDSEC;
+END-ISO-10303-21;
+"""
 
-    def triple(kind, values):
-        return row(f"{kind}('',({','.join(f'{it:.6f}' for it in values)}))")
 
-    points, faces = [triple("CARTESIAN_POINT", it * scale) for it in BOX.vertices], []
+def step_box_text(unit_prefix, units_per_metre):
+    """The box as a faceted solid, with the least product structure that a STEP reader accepts."""
+    entities = []
+
+    def add(entity):
+        """Returns the reference by which other entities name it."""
+        reference = f"#{len(entities) + 1}"
+        entities.append(f"{reference}={entity};")
+        return reference
+
+    def add_vector(kind, vector):
+        coordinates = ",".join(f"{value:.6f}" for value in vector)
+        return add(f"{kind}('',({coordinates}))")
+
+    points = [add_vector("CARTESIAN_POINT", vertex * units_per_metre) for vertex in BOX.vertices]
+    faces = []
     for face, normal in zip(BOX.faces, BOX.face_normals, strict=True):
-        axes = ",".join(triple("DIRECTION", it) for it in (normal, np.roll(normal, 1)))
-        plane = row(f"PLANE('',{row(f'AXIS2_PLACEMENT_3D({QUOTES},{points[face[0]]},{axes})')})")
-        loop = row(f"POLY_LOOP('',({','.join(points[it] for it in face)}))")
-        faces.append(row(f"FACE_SURFACE('',({row(f'FACE_OUTER_BOUND({QUOTES},{loop},.T.)')}),{plane},.T.)"))
-    shell = row(f"CLOSED_SHELL('',({','.join(faces)}))")
-    solid, unit = row(f"FACETED_BREP('',{shell})"), row(f"(LENGTH_UNIT()NAMED_UNIT(*)SI_UNIT({prefix},.METRE.))")
-    space = row(
+        z_axis = add_vector("DIRECTION", normal)
+        x_axis = add_vector("DIRECTION", np.roll(normal, 1))
+        placement = add(f"AXIS2_PLACEMENT_3D('',{points[face[0]]},{z_axis},{x_axis})")
+        plane = add(f"PLANE('',{placement})")
+        corners = ",".join(points[vertex] for vertex in face)
+        loop = add(f"POLY_LOOP('',({corners}))")
+        bound = add(f"FACE_OUTER_BOUND('',{loop},.T.)")
+        faces.append(add(f"FACE_SURFACE('',({bound}),{plane},.T.)"))
+    shell = add(f"CLOSED_SHELL('',({','.join(faces)}))")
+    solid = add(f"FACETED_BREP('',{shell})")
+
+    unit = add(f"(LENGTH_UNIT()NAMED_UNIT(*)SI_UNIT({unit_prefix},.METRE.))")
+    space = add(
         f"(GEOMETRIC_REPRESENTATION_CONTEXT(3)GLOBAL_UNIT_ASSIGNED_CONTEXT(({unit}))REPRESENTATION_CONTEXT('',''))"
     )
-    shape, use = row(f"FACETED_BREP_SHAPE_REPRESENTATION('',({solid}),{space})"), row("APPLICATION_CONTEXT('')")
-    product = row(f"PRODUCT('box','box','',({row(f'PRODUCT_CONTEXT({QUOTES},{use},{QUOTES})')}))")
-    version, stage = (
-        row(f"PRODUCT_DEFINITION_FORMATION('','',{product})"),
-        row(f"PRODUCT_DEFINITION_CONTEXT('',{use},'')"),
-    )
-    defined = row(f"PRODUCT_DEFINITION('','',{version},{stage})")
-    row(f"SHAPE_DEFINITION_REPRESENTATION({row(f'PRODUCT_DEFINITION_SHAPE({QUOTES},{QUOTES},{defined})')},{shape})")
-    header = "FILE_DESCRIPTION((''),'2;1');FILE_NAME('','',(''),(''),'','','');FILE_SCHEMA(('AUTOMOTIVE_DESIGN'));"
-    return "\n".join(["ISO-10303-21;", "HEADER;", header, "ENDSEC;", "DATA;", *rows, "ENDSEC;", "END-ISO-10303-21;"])
+    representation = add(f"FACETED_BREP_SHAPE_REPRESENTATION('',({solid}),{space})")
+
+    application = add("APPLICATION_CONTEXT('')")
+    product_context = add(f"PRODUCT_CONTEXT('',{application},'')")
+    product = add(f"PRODUCT('box','box','',({product_context}))")
+    formation = add(f"PRODUCT_DEFINITION_FORMATION('','',{product})")
+    definition_context = add(f"PRODUCT_DEFINITION_CONTEXT('',{application},'')")
+    definition = add(f"PRODUCT_DEFINITION('','',{formation},{definition_context})")
+    shape = add(f"PRODUCT_DEFINITION_SHAPE('','',{definition})")
+    add(f"SHAPE_DEFINITION_REPRESENTATION({shape},{representation})")
+    return STEP_TEMPLATE.format(entities="\n".join(entities))
 
 
-QUOTES = "''"
+@pytest.mark.parametrize(("unit_prefix", "units_per_metre"), [(".MILLI.", 1000), (".CENTI.", 100)])
+def test_step_brings_its_own_units(unit_prefix, units_per_metre, tmp_path):
+    (tmp_path / "box.STP").write_text(step_box_text(unit_prefix, units_per_metre))
+
+    mesh = read_mesh(tmp_path / "box.STP", units="mm")
+
+    assert_is_the_box(mesh, end_colours=None)
+    assert mesh.up == "z"
 
 
-@pytest.mark.parametrize(("prefix", "scale"), [(".MILLI.", 1000), (".CENTI.", 100)])
-def test_step_brings_its_own_units(prefix, scale, tmp_path, monkeypatch):
-    (tmp_path / "box.STP").write_text(step_box(prefix, scale))
-    assert check(tmp_path / "box.STP", None, "mm").up == "z"
+def test_step_without_its_extra_says_what_to_install(tmp_path, monkeypatch):
+    (tmp_path / "box.STP").write_text(step_box_text(".MILLI.", 1000))
     monkeypatch.setitem(sys.modules, "cascadio", None)
     with pytest.raises(UserError, match="pip install cascadio"):
         read_mesh(tmp_path / "box.STP")
-
-
-@pytest.mark.parametrize("suffix", ["ply", "obj", "glb"])
-def test_a_point_cloud_is_called_one(suffix, tmp_path):
-    trimesh.PointCloud(BOX.vertices).export(tmp_path / f"scan.{suffix}")
-    with pytest.raises(UserError, match="is a point cloud"):
-        read_mesh(tmp_path / f"scan.{suffix}")
-
-
-def test_too_many_triangles_are_refused_by_the_header(tmp_path):
-    (tmp_path / "a.ply").write_text("ply\nformat ascii 1.0\nelement vertex 9\nelement face 90000000\nend_header\n")
-    with (tmp_path / "a.stl").open("wb") as file:
-        file.write(bytes(80) + struct.pack("<I", 6_000_000))
-        file.truncate(84 + 50 * 6_000_000)
-    for name in ("a.ply", "a.stl"):
-        with pytest.raises(UserError, match="the limit is 5,000,000"):
-            read_mesh(tmp_path / name)
-
-
-def test_a_part_with_y_up_and_a_far_origin_is_noticed_and_stands_once_told(rng, tmp_path):
-    cone = trimesh.creation.cone(0.05, 0.08, sections=7)
-    trimesh.Trimesh(cone.vertices[:, [1, 2, 0]] + (40, 0, 30), cone.faces).export(tmp_path / "cone.ply")
-    told = describe(load_assets(RenderConfig(tmp_path / "cone.ply", symmetry="none")).mesh)
-    assert all(it in told for it in ("give --up y", "origin is 50.00 m away"))
-    assets = load_assets(RenderConfig(tmp_path / "cone.ply", symmetry="none", up="y"))
-    pose = lying_pose(assets.bodies[0], PartRanges(upright=1, resting=0, any=0, tilt_deg=(0, 0)), np.zeros(2), rng)
-    assert pose[2, :3] == pytest.approx([0, 1, 0], abs=1e-9)
-    assert "--up" not in describe(assets.mesh)
