@@ -1,6 +1,6 @@
 """Trains configs/bin_picking.yaml, and scores it on other piles through a simulated stereo camera. It resumes.
 
-That camera's depth faults are not those of training. It is a stand-in, and no figure here is from real images.
+That camera's depth noise is not that of training. No figure here is from real images.
 """
 
 import argparse
@@ -30,10 +30,13 @@ _FROM_ABOVE = [
 _KEYS = ("foreground_iou", "mask_iou", "add_recall", "targets", "found", "reported")
 
 
-def sensed(config: RenderConfig, count: int, folder: Path) -> Iterator[Frame]:
+def stereo_frames(config: RenderConfig, count: int, folder: Path) -> Iterator[Frame]:
     render_dataset(config, count, folder)
-    dataset, rng = Dataset(folder), np.random.default_rng(config.seed)
-    return (replace(frame, depth=stereo_depth(frame, rng)) for frame in map(dataset.__getitem__, range(count)))
+    dataset = Dataset(folder)
+    rng = np.random.default_rng(config.seed)
+    for index in range(count):
+        frame = dataset[index]
+        yield replace(frame, depth=stereo_depth(frame, rng))
 
 
 def main() -> None:
@@ -45,15 +48,26 @@ def main() -> None:
     parser.add_argument("--control", action="store_true", help="also train without DANN")
     parser.add_argument("--out", type=Path, default=Path("runs/bin_picking_bench"))
     options = parser.parse_args()
-    out, piles, camera = options.out, _CONFIGS / "piles.yaml", options.out / "camera.json"
+    out = options.out
+    piles = _CONFIGS / "piles.yaml"
+    camera = out / "camera.json"
     write_camera(camera, _CAMERA)
     render_dataset(load_config(RenderConfig, piles, flags={"mesh": options.mesh}), options.frames, out / "synthetic")
-    whole = load_config(RenderConfig, piles, _FROM_ABOVE, {"mesh": options.mesh, "camera": camera, "shard_size": 5})
-    for number, frame in enumerate(sensed(replace(whole, seed=1), options.piles, out / "unlabelled_clean")):
+    whole_frames = load_config(
+        RenderConfig, piles, _FROM_ABOVE, {"mesh": options.mesh, "camera": camera, "shard_size": 5}
+    )
+    for number, frame in enumerate(
+        stereo_frames(replace(whole_frames, seed=1), options.piles, out / "unlabelled_clean")
+    ):
         write_depth(out / f"unlabelled/{number:06d}.png", frame.depth)
-    write_scene(out / "test/000000", sensed(replace(whole, seed=3), options.piles, out / "test_clean"), with_depth=True)
+    write_scene(
+        out / "test/000000",
+        stereo_frames(replace(whole_frames, seed=3), options.piles, out / "test_clean"),
+        with_depth=True,
+    )
     runs = {"DANN": ["-c", _CONFIGS / "bin_picking.yaml", "--data.real", out / "unlabelled", "--data.camera", camera]}
-    runs |= {"Source-only": ["--data.inputs=depth", "--data.real=null"]} if options.control else {}
+    if options.control:
+        runs["Source-only"] = ["--data.inputs=depth", "--data.real=null"]
     rows = [["", *_KEYS]]
     for name, settings in runs.items():
         run = out / f"{name.lower()}_{options.steps}"

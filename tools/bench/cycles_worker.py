@@ -16,19 +16,25 @@ def seconds_to_draw(path: Path, size: int) -> float:
     bpy.context.scene.world = bpy.data.worlds.new("dome")
     bpy.ops.wm.usd_import(filepath=str(path), import_visible_only=True)
     scene = bpy.context.scene
-    scene.camera = next(it for it in scene.objects if it.type == "CAMERA")
-    scene.render.engine, scene.render.filepath = "CYCLES", str(path.with_suffix(".png"))
+    scene.camera = next(item for item in scene.objects if item.type == "CAMERA")
+    scene.render.engine = "CYCLES"
+    scene.render.filepath = str(path.with_suffix(".png"))
     scene.render.resolution_x = scene.render.resolution_y = size
-    scene.render.threads_mode, scene.render.threads = "FIXED", 1
-    scene.cycles.samples, scene.cycles.use_denoising, scene.cycles.use_adaptive_sampling = 16, False, False
+    scene.render.threads_mode = "FIXED"
+    scene.render.threads = 1
+    scene.cycles.samples = 16
+    scene.cycles.use_denoising = False
+    scene.cycles.use_adaptive_sampling = False
     # By default it would rebuild a far larger map of the dome for each scene, which takes most of the time.
-    scene.world.cycles.sampling_method, scene.world.cycles.sample_map_resolution = "MANUAL", 64
+    scene.world.cycles.sampling_method = "MANUAL"
+    scene.world.cycles.sample_map_resolution = 64
     started = time.perf_counter()
     bpy.ops.render.render(write_still=True)
     return time.perf_counter() - started
 
 
 if __name__ == "__main__":
-    folder, side = Path(sys.argv[1]), int(sys.argv[2])
+    folder = Path(sys.argv[1])
+    side = int(sys.argv[2])
     seconds = [seconds_to_draw(path, side) for path in sorted(folder.glob("scene*.usdc"))]
     (folder / "seconds.json").write_text(json.dumps(seconds))

@@ -17,34 +17,39 @@ from perception.geometry.part import Mesh
 from perception.geometry.raster import draw_depth
 from perception.runtime import load_pose_estimator
 
-_PATCHES_PER_PHOTO = 2
+_CROPS_PER_PHOTO = 2
 
 
 def sim2real(*arguments: object) -> None:
     subprocess.run([sys.executable, "-m", "perception", *map(str, arguments)], check=True)
 
 
-def false_report_percent(encoder: Path, test: Path, rng: np.random.Generator) -> float:
-    """Of patches half as wide and high as the photos, which the labelled part does not touch."""
-    estimator, scene, reported = load_pose_estimator(encoder), find_scene(test), []
+def false_positive_percent(encoder: Path, test: Path, rng: np.random.Generator) -> float:
+    """Of crops half as wide and high as the photos, which the labelled part does not touch."""
+    estimator = load_pose_estimator(encoder)
+    part = estimator.part
+    scene = find_scene(test)
     targets = read_targets(scene)
+    detected = []
     for image in read_scene_images(scene):
-        poses = [it.camera_from_part for it in targets[image.image_id] if it.object_id == estimator.part.object_id]
+        poses = [target.camera_from_part for target in targets[image.image_id] if target.object_id == part.object_id]
         if not poses:  # The part may be there all the same, unlabelled.
             continue
         rgb, camera = image.read()
-        taken = sum(draw_depth(estimator.part, pose, camera) for pose in poses) > 0
-        height, width = camera.height // 2, camera.width // 2
+        part_mask = np.any([draw_depth(part, pose, camera) > 0 for pose in poses], axis=0)
+        height = camera.height // 2
+        width = camera.width // 2
         corners = rng.integers((height + 1, width + 1), size=(50, 2)).tolist()
-        free = [(top, left) for top, left in corners if not np.any(np.asarray(taken)[top:, left:][:height, :width])]
-        for top, left in free[:_PATCHES_PER_PHOTO]:
-            lens = camera.window(left, top, width, height)
-            reported.append(estimator.estimate_pose(rgb[top:, left:][:height, :width], lens) is not None)
-    return 100 * float(np.mean(reported))
+        free = [(top, left) for top, left in corners if not part_mask[top : top + height, left : left + width].any()]
+        for top, left in free[:_CROPS_PER_PHOTO]:
+            crop = rgb[top : top + height, left : left + width]
+            detected.append(estimator.estimate_pose(crop, camera.window(left, top, width, height)) is not None)
+    return 100 * float(np.mean(detected))
 
 
 def replay(run: Path, desk: Path) -> None:
-    policy, inputs = run / "reach", ["--encoder", run / "encoder.onnx", "--dataset", run / "synthetic"]
+    policy = run / "reach"
+    inputs = ["--encoder", run / "encoder.onnx", "--dataset", run / "synthetic"]
     sim2real("policy", *inputs, "--camera", desk / "camera.json", "--out", policy)
     sim2real("export", policy / "policy.ckpt")
     sim2real("evaluate", policy / "policy.onnx", desk / "test", "--json", run / "replay.json")
@@ -60,25 +65,30 @@ def main() -> None:
     parser.add_argument("--replay", action="store_true", help="then train a reach policy, and test it on the photos")
     parser.add_argument("--out", type=Path, default=Path("runs/desk"))
     options = parser.parse_args()
-    desk, out, rows = options.data / "desk", options.out / options.variant, {}
+    desk = options.data / "desk"
+    out = options.out / options.variant
+    rows = {}
     for number in options.objects:
-        run, mesh = out / f"{number:06d}", options.data / f"models/obj_{number:06d}.ply"
+        run = out / f"{number:06d}"
+        mesh = options.data / f"models/obj_{number:06d}.ply"
         if options.variant == "colourless":
             mesh = write_models(out / f"mesh_{number:06d}", Mesh(read_mesh(mesh).part))
         inputs = ["--mesh", mesh, "--real", desk / "unlabelled", "--camera", desk / "camera.json"]
-        inputs += ["--set=fit.data.real=null"] * (options.variant == "source_only")
+        if options.variant == "source_only":
+            inputs.append("--set=fit.data.real=null")
         sim2real("run", *inputs, "--minutes", options.minutes, "--task", options.task, "--out", run)
         sim2real("evaluate", run / "encoder.onnx", desk / "test", "--json", run / "test.json")
         if options.replay:
             replay(run, desk)
-        scores, metrics = (json.loads((run / name).read_text()) for name in ("test.json", "metrics.json"))
+        scores = json.loads((run / "test.json").read_text())
+        metrics = json.loads((run / "metrics.json").read_text())
         rows[str(number)] = [
             sum(metrics["seconds"].values()) / 60,
             *(scores[f"{key}_recall"] for key in ("add", "mssd", "mspd")),
-            false_report_percent(run / "encoder.onnx", desk / "test", np.random.default_rng(0)),
+            false_positive_percent(run / "encoder.onnx", desk / "test", np.random.default_rng(0)),
         ]
     rows["Mean"] = np.mean(list(rows.values()), axis=0).tolist()
-    print("| Object | Minutes | ADD(-S) | MSSD | MSPD | False reports, % |\n|---|---|---|---|---|---|")
+    print("| Object | Minutes | ADD(-S) | MSSD | MSPD | False positives, % |\n|---|---|---|---|---|---|")
     for name, figures in rows.items():
         print(f"| {name} | {' | '.join(f'{figure:.1f}' for figure in figures)} |")
 

@@ -14,7 +14,7 @@ from perception.policy.config import make_policy_config
 from perception.policy.train import train_policy
 from perception.robot.sim.dynamics import NOMINAL, Ranges
 
-_WAYS = {
+_VARIANTS = {  # The randomization's mode, and the actor's memory.
     "Nominal": ("none", "none"),
     "Fixed ranges": ("fixed", "none"),
     "Adaptive": ("adaptive", "none"),
@@ -32,18 +32,24 @@ def main() -> None:
     parser.add_argument("--robot", type=Path)
     parser.add_argument("--task", default="lift")
     parser.add_argument("--iterations", type=int, default=150)
-    parser.add_argument("--arms", type=int, default=128)
+    parser.add_argument("--num-envs", "--arms", type=int, default=128)
     parser.add_argument("--episodes", type=int, default=300)
     parser.add_argument("--out", type=Path, default=Path("runs/bench_dynamics"))
     options = parser.parse_args()
-    shared = {"encoder": options.run / "encoder.onnx", "dataset": options.run / "synthetic"}
-    shared |= {"iterations": options.iterations, "task": {"name": options.task}, "cell": {"robot": options.robot}}
-    shared |= {"ppo": {"arms": options.arms}}
+    common = {
+        "encoder": options.run / "encoder.onnx",
+        "dataset": options.run / "synthetic",
+        "iterations": options.iterations,
+        "task": {"name": options.task},
+        "workcell": {"robot": options.robot},
+        "ppo": {"num_envs": options.num_envs},
+    }
     rows = [f"| Trained on | {' | '.join(_TESTS)} |", "|---" * (1 + len(_TESTS)) + "|"]
-    for title, (mode, memory) in _WAYS.items():
+    for title, (mode, memory) in _VARIANTS.items():
         out = options.out / f"{mode}_{memory}"
-        values = shared | {"out": out, "randomization": {"mode": mode}, "memory": memory}
-        export_checkpoint(train_policy(make_policy_config(values, title)), out / "policy.onnx")
+        values = common | {"out": out, "randomization": {"mode": mode}, "memory": memory}
+        result = train_policy(make_policy_config(values, title))
+        export_checkpoint(result.checkpoint, out / "policy.onnx")
         trials = Trials(StoredPolicy(out / "policy.onnx"), options.episodes, np.random.default_rng(0))
         scores = [f"{trials.score(ranges)['success_percent']:.0f}" for ranges in _TESTS.values()]
         rows.append(f"| {title} | {' | '.join(scores)} |")

@@ -8,7 +8,9 @@ from PIL import Image
 
 from perception.formats.files import read_json, write_json
 
-_SCENE, _BLOCK, _QUALITY = Path("test/000002"), 10, 96
+_SCENE = Path("test/000002")
+_FRAMES_PER_BLOCK = 10
+_JPEG_QUALITY = 96
 
 
 def main() -> None:
@@ -16,18 +18,21 @@ def main() -> None:
     parser.add_argument("lmo", type=Path, help="a folder with camera.json, models/ and test/000002/")
     parser.add_argument("data", type=Path, help="a new folder")
     options = parser.parse_args()
-    scene, desk, held_back = options.lmo / _SCENE, options.data / "desk", []
+    scene = options.lmo / _SCENE
+    desk = options.data / "desk"
+    test_ids = []
     shutil.copytree(options.lmo / "models", options.data / "models")
     # Neighbouring frames are nearly alike, so the two sides take turns by blocks.
     for number, path in enumerate(sorted((scene / "rgb").iterdir())):
-        is_test = number // _BLOCK % 2
+        is_test = number // _FRAMES_PER_BLOCK % 2 == 1
         folder = desk / (_SCENE / "rgb" if is_test else "unlabelled")
         folder.mkdir(parents=True, exist_ok=True)
-        Image.open(path).save(folder / f"{path.stem}.jpg", quality=_QUALITY, subsampling=0)
-        held_back += [str(int(path.stem))] * is_test
+        Image.open(path).save(folder / f"{path.stem}.jpg", quality=_JPEG_QUALITY, subsampling=0)
+        if is_test:
+            test_ids.append(str(int(path.stem)))
     for name in ("scene_camera.json", "scene_gt.json", "scene_gt_info.json"):
         rows = read_json(scene / name)
-        write_json(desk / _SCENE / name, {key: rows[key] for key in held_back})
+        write_json(desk / _SCENE / name, {key: rows[key] for key in test_ids})
     shutil.copy(options.lmo / "camera.json", desk)
 
 

@@ -1,26 +1,71 @@
-"""The runtime's frame rates, tracking and searching, against `locate` on the same frames; and its memory."""
+"""The tracker's frame rates in each state, against `estimate_pose` on the same frames; and its memory."""
 
 import argparse
 import itertools
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 
 from perception.console import track
 from perception.formats.images import list_images, read_image
-from perception.runtime import CameraFrame, Tracker, load_pose_estimator, read_camera
+from perception.runtime import Camera, CameraFrame, PoseEstimator, Tracker, load_pose_estimator, read_camera
 
-_REPEATS, _HIDDEN, _CYCLE = 30, 10, 500
+_CAMERA_HZ = 30
+_TRACKED_FRAMES = 30
+_HIDDEN_FRAMES = 10
+_FRAMES_PER_PHOTO = 500
+_COVER_MARGIN = 15  # Pixels.
 
 
-def rate(work: Callable[[], object], count: int) -> float:
+class Rates(NamedTuple):
+    """Frames a second."""
+
+    estimate_pose: float
+    tracking: float
+    searching: float
+    hidden: float
+
+
+class FrameFeeder:
+    """Gives a tracker frames as a camera would."""
+
+    def __init__(self, estimator: PoseEstimator, camera: Camera) -> None:
+        self.tracker = Tracker(estimator, camera)
+        self._frame_numbers = itertools.count()
+
+    def show(self, rgb: np.ndarray) -> bool:
+        """Returns whether the part is tracked."""
+        frame = CameraFrame(rgb, "rgb", next(self._frame_numbers) / _CAMERA_HZ)
+        return self.tracker.update(frame).state == "tracking"
+
+
+def rate(work: Callable[[np.ndarray], object], rgb: np.ndarray, count: int) -> float:
     started = time.perf_counter()
     for _ in range(count):
-        work()
+        work(rgb)
     return count / (time.perf_counter() - started)
+
+
+def painted_over(rgb: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    ys, xs = np.nonzero(mask)
+    rows = slice(max(ys.min() - _COVER_MARGIN, 0), ys.max() + _COVER_MARGIN)
+    columns = slice(max(xs.min() - _COVER_MARGIN, 0), xs.max() + _COVER_MARGIN)
+    covered = rgb.copy()
+    covered[rows, columns] = 110
+    return covered
+
+
+def watch_memory(feeder: FrameFeeder, photos: list[tuple[np.ndarray, np.ndarray]], frames: int) -> None:
+    """Each of `photos` is a frame with the part, and that frame with the part painted over."""
+    for number in track(range(1, frames + 1), "Tracking", frames):
+        visible, covered = photos[number // _FRAMES_PER_PHOTO % len(photos)]
+        feeder.show(covered if number % _FRAMES_PER_PHOTO < _HIDDEN_FRAMES else visible)
+        if number % max(1, frames // 10) == 0:
+            print(f"{number} frames: {psutil.Process().memory_info().rss / 1e6:.1f} MB", flush=True)
 
 
 def main() -> None:
@@ -31,38 +76,37 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=10, help="photos to time")
     parser.add_argument("--frames", type=int, default=0, help="then watch the memory over this many")
     options = parser.parse_args()
-    estimator, camera, paths = (
-        load_pose_estimator(options.encoder),
-        read_camera(options.camera),
-        list_images(options.photos),
-    )
-    tracker, clock, rows, pairs = Tracker(estimator, camera), itertools.count(), [], []
+    estimator = load_pose_estimator(options.encoder)
+    camera = read_camera(options.camera)
+    paths = list_images(options.photos)
+    feeder = FrameFeeder(estimator, camera)
 
-    def show(rgb: np.ndarray) -> bool:
-        return tracker.update(CameraFrame(rgb, "rgb", next(clock) / 30)).state == "tracking"
-
+    photos = []
+    rates = []
+    frames_to_recover = []
     for rgb in map(read_image, paths[:: max(1, len(paths) // options.count)]):
-        if (found := estimator.estimate_pose(rgb, camera)) is None:
+        estimate = estimator.estimate_pose(rgb, camera)
+        if estimate is None:
             continue
-        hidden, (ys, xs) = rgb.copy(), np.nonzero(found.mask)
-        hidden[max(ys.min() - 15, 0) : ys.max() + 15, max(xs.min() - 15, 0) : xs.max() + 15] = 110
-        tracker.reset()
-        pairs.append((rgb, hidden))
-        phases = ((hidden, _HIDDEN), (rgb, 4), (rgb, _REPEATS), (hidden, _HIDDEN))
-        searching, _, tracking, carried = (rate(lambda it=it: show(it), count) for it, count in phases)  # type: ignore[misc]
-        back = next((number for number in range(1, 10) if show(rgb)), np.inf)
-        rows.append([rate(lambda it=rgb: estimator.estimate_pose(it, camera), 2), tracking, searching, carried, back])  # type: ignore[misc]
-    if not rows:
-        parser.error(f"{options.encoder} finds the part in none of the photos tried, so there is nothing to track")
-    whole, *rates = np.median(rows, axis=0)[:4]
-    print(f"{camera.width}x{camera.height}, medians over {len(rows)} photos. locate: {whole:.1f} Hz")
-    for name, hz in zip(("tracking", "searching", "hidden"), rates, strict=True):
-        print(f"{name}: {hz:.1f} Hz, {hz / whole:.1f} times that")
-    print(f"Frames until it is tracked again, after {_HIDDEN} hidden ones: {sorted(row[-1] for row in rows)}")
-    for number in track(range(1, options.frames + 1), "Tracking", options.frames):
-        show(pairs[number // _CYCLE % len(pairs)][number % _CYCLE < _HIDDEN])
-        if number % max(1, options.frames // 10) == 0:
-            print(f"{number} frames: {psutil.Process().memory_info().rss / 1e6:.1f} MB", flush=True)
+        covered = painted_over(rgb, estimate.mask)
+        photos.append((rgb, covered))
+        feeder.tracker.reset()
+        searching = rate(feeder.show, covered, _HIDDEN_FRAMES)
+        rate(feeder.show, rgb, 4)  # The tracker detects the part.
+        tracking = rate(feeder.show, rgb, _TRACKED_FRAMES)
+        hidden = rate(feeder.show, covered, _HIDDEN_FRAMES)
+        frames_to_recover.append(next((number for number in range(1, 10) if feeder.show(rgb)), np.inf))
+        single_frame = rate(lambda frame: estimator.estimate_pose(frame, camera), rgb, 2)
+        rates.append(Rates(single_frame, tracking, searching, hidden))
+    if not rates:
+        parser.error(f"{options.encoder} detects the part in none of the photos tried, so there is nothing to track")
+
+    medians = Rates(*np.median(rates, axis=0))
+    print(f"{camera.width}x{camera.height}, medians over {len(rates)} photos.")
+    for name, hz in medians._asdict().items():
+        print(f"{name}: {hz:.1f} Hz, {hz / medians.estimate_pose:.1f} times estimate_pose")
+    print(f"Frames until it is tracked again, after {_HIDDEN_FRAMES} hidden ones: {sorted(frames_to_recover)}")
+    watch_memory(feeder, photos, options.frames)
 
 
 if __name__ == "__main__":

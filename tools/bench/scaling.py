@@ -24,7 +24,7 @@ def cost(*arguments: object) -> np.ndarray:
     return np.array([usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000])
 
 
-def scan(triangles: int, path: Path) -> Path:
+def scanned_mesh(triangles: int, path: Path) -> Path:
     """A lumpy, coloured ring, with its triangles as even as a scanner's."""
     side = round((triangles / 2) ** 0.5)
     mesh = trimesh.creation.torus(0.04, 0.02, side, side)
@@ -36,13 +36,14 @@ def scan(triangles: int, path: Path) -> Path:
 
 
 def fit(dataset: Path, out: Path, *flags: str) -> np.ndarray:
-    brief = "--trainer.max_steps=5", "--data.photos.pseudo_label_rounds=[]", f"--trainer.default_root_dir={out}"
+    brief = ["--trainer.max_steps=5", "--data.photos.pseudo_label_rounds=[]", f"--trainer.default_root_dir={out}"]
     return cost("fit", f"--data.synthetic={dataset}", *brief, *flags)
 
 
 def measure(kind: str, count: int, folder: Path, photos: Path, camera: Path) -> dict[str, np.ndarray]:
-    data, run = folder / "data", folder / "fit"
-    render = "render", "--workers", 1, "--out", data, "--n"
+    data = folder / "data"
+    run = folder / "fit"
+    render = ["render", "--workers", 1, "--out", data, "--n"]
     if kind == "frames":
         return {
             "render": cost(*render, count),
@@ -51,12 +52,13 @@ def measure(kind: str, count: int, folder: Path, photos: Path, camera: Path) -> 
         }
     if kind == "triangles":
         return {
-            "render": cost(*render, 200, "--mesh", scan(count, folder / "part.ply")),
+            "render": cost(*render, 200, "--mesh", scanned_mesh(count, folder / "part.ply")),
             "fit": fit(data, run, "--data.real=null"),
             "export": cost("export", run / "best.ckpt"),
             "predict": cost("predict", run / "encoder.onnx", list_images(photos)[0], "--camera", camera),
         }
-    paths, many = list_images(photos), folder / "photos"
+    paths = list_images(photos)
+    many = folder / "photos"
     many.mkdir()
     for number in range(count):
         (many / f"{number:06d}{paths[0].suffix}").symlink_to(paths[number % len(paths)].resolve())
@@ -74,13 +76,13 @@ def main() -> None:
     print("| From | Command | CPU seconds | Ratio | Peak MB |\n|---|---|---|---|---|")
     for kind in options.of:
         with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
-            sizes = (_USUAL[kind], Path(first)), (10 * _USUAL[kind], Path(second))
-            usual, large = (measure(kind, *size, options.photos, options.camera) for size in sizes)
-        for name, (seconds, memory) in usual.items():
-            figures = f"{seconds:.0f} to {large[name][0]:.0f} | {large[name][0] / seconds:.1f}"
-            print(
-                f"| {_USUAL[kind]:,} {kind} | `{name}` | {figures} | {memory:.0f} to {large[name][1]:.0f} |", flush=True
-            )
+            usual = measure(kind, _USUAL[kind], Path(first), options.photos, options.camera)
+            large = measure(kind, 10 * _USUAL[kind], Path(second), options.photos, options.camera)
+        for name, (seconds, megabytes) in usual.items():
+            large_seconds, large_megabytes = large[name]
+            times = f"{seconds:.0f} to {large_seconds:.0f} | {large_seconds / seconds:.1f}"
+            memory = f"{megabytes:.0f} to {large_megabytes:.0f}"
+            print(f"| {_USUAL[kind]:,} {kind} | `{name}` | {times} | {memory} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,12 +15,12 @@ def main() -> None:
     print("| Logs | Ideal servo | Fitted | With the residual network | Ratio |\n|---|---|---|---|---|")
     for folder in sorted(filter(Path.is_dir, (parser.parse_args().data / "servo").iterdir())):
         with tempfile.TemporaryDirectory() as out:
-            found = identify(folder, Path(out), "sin_sin", None, _LOAD)
-        ideal, to_stored, best = (
-            found[it] for it in ("ideal_servo_rmse", "holdout_rmse_without_residual", "holdout_rmse")
-        )
-        residual = f"{best:.3f}" if found["residual"] else "not kept"
-        print(f"| {folder.name} | {ideal:.3f} | {to_stored:.3f} | {residual} | {best / ideal:.3f} |", flush=True)
+            result = identify(folder, Path(out), "sin_sin", None, _LOAD)
+        ideal = result["ideal_servo_rmse"]
+        fitted = result["holdout_rmse_without_residual"]
+        best = result["holdout_rmse"]
+        with_residual = f"{best:.3f}" if result["residual"] else "not kept"
+        print(f"| {folder.name} | {ideal:.3f} | {fitted:.3f} | {with_residual} | {best / ideal:.3f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,12 +8,12 @@ import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import mujoco_warp
 import numpy as np
 import torch
 from lightning import Callback, Trainer
+from timing import timed_calls
 
 from perception.data.augment import to_float
 from perception.encoder.targets import supervised_losses
@@ -28,22 +28,17 @@ from perception.scene.assets import Assets
 from perception.scene.sampler import Sampler
 from perception.training.cli import run_command
 
-_SETTLING_STEPS, _TIMED_STEPS = 6, 12
+_WARM_UP_STEPS = 6
+_TIMED_STEPS = 12
 
 
 def warp_rates(config: RenderConfig, assets: Assets, frames: int, out: Path) -> tuple[float, float]:
     """Frames a second in one process: of the calls of `mujoco_warp.render` alone, and of the whole job."""
-    render, calls = mujoco_warp.render, []
-
-    def timed(model: Any, data: Any, context: Any) -> None:
-        started = time.perf_counter()
-        render(model, data, context)
-        calls.append((started, time.perf_counter() - started))
-
     render_dataset(config, 16, out.with_name("warm"), 1, assets, Warp())  # Compiles the kernels.
-    with mock.patch.object(mujoco_warp, "render", timed):
+    with timed_calls(mujoco_warp, "render") as calls:
         render_dataset(config, frames, out, 1, assets, Warp())
-    return frames / sum(seconds for _, seconds in calls), frames / (time.perf_counter() - calls[0][0])
+    job_seconds = time.perf_counter() - calls[0].started
+    return frames / sum(call.seconds for call in calls), frames / job_seconds
 
 
 def cycles_rate(python: Path, config: RenderConfig, assets: Assets, scenes: int, folder: Path) -> float:
@@ -63,7 +58,7 @@ def cycles_rate(python: Path, config: RenderConfig, assets: Assets, scenes: int,
 
 
 class StepRates(Callback):
-    """Times `fit`'s steps and the network's alone (forward, loss, backward and update on one batch), turn about."""
+    """Times `fit`'s steps and the network's alone (forward, loss, backward and update on one batch), in alternation."""
 
     def __init__(self, turns: int) -> None:
         self._turns = turns
@@ -71,9 +66,9 @@ class StepRates(Callback):
         self.bare: list[float] = []
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, *_: Any) -> None:
-        if trainer.global_step % (_SETTLING_STEPS + _TIMED_STEPS) == _SETTLING_STEPS:
+        if trainer.global_step % (_WARM_UP_STEPS + _TIMED_STEPS) == _WARM_UP_STEPS:
             self._started = time.perf_counter()
-        elif trainer.global_step % (_SETTLING_STEPS + _TIMED_STEPS) == 0:
+        elif trainer.global_step % (_WARM_UP_STEPS + _TIMED_STEPS) == 0:
             self.fit.append((time.perf_counter() - self._started) / _TIMED_STEPS)
             self.bare.append(self._bare_step(trainer.optimizers[0], module, batch))
             trainer.should_stop = len(self.fit) == self._turns
@@ -82,17 +77,19 @@ class StepRates(Callback):
     @torch.enable_grad()
     def _bare_step(optimizer: Any, module: Any, batch: Any) -> float:
         time.sleep(0.5)  # Any loader processes fill their queues, and then rest.
-        images, started = to_float(batch["image"]), time.perf_counter()
+        images = to_float(batch["image"])
+        started = time.perf_counter()
         for _ in range(_TIMED_STEPS):
             optimizer.zero_grad()
-            cells = module(images).decoder[: len(batch["mask"])]
-            torch.stack(list(supervised_losses(module.encoder, cells, batch).values())).sum().backward()
+            features = module(images).decoder[: len(batch["mask"])]
+            torch.stack(list(supervised_losses(module.encoder, features, batch).values())).sum().backward()
             optimizer.step()
         return (time.perf_counter() - started) / _TIMED_STEPS
 
 
 def step_rates(data: Path, real: Path | None, turns: int, out: Path, *more: str) -> tuple[float, float]:
-    rates, inputs = StepRates(turns), [f"--data.synthetic={data}", f"--data.real={real or 'null'}"]
+    rates = StepRates(turns)
+    inputs = [f"--data.synthetic={data}", f"--data.real={real or 'null'}"]
     run_command(
         ["fit", *inputs, "--data.photos.pseudo_label_rounds=[]", f"--trainer.default_root_dir={out}", *more], [rates]
     )
@@ -102,7 +99,7 @@ def step_rates(data: Path, real: Path | None, turns: int, out: Path, *more: str)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mesh", type=Path)
-    parser.add_argument("--real", type=Path, help="photos, to time `fit` with their patches mixed in")
+    parser.add_argument("--real", type=Path, help="photos, to time `fit` with cut-paste augmentation")
     parser.add_argument("--bpy-python", type=Path, help="the python of an environment with bpy")
     parser.add_argument("--frames", type=int, default=2000)
     parser.add_argument("--turns", type=int, default=6, help="of timing `fit` and then the network")

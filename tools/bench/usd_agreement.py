@@ -37,7 +37,7 @@ def with_ramp(mesh: Mesh) -> Mesh:
     return replace(mesh, texture=ramp, uv=0.1 + 0.8 * across / across.max(axis=0))
 
 
-def film(scenes: list[Path], path: Path) -> None:
+def write_sequence(scenes: list[Path], path: Path) -> None:
     """One stage with a scene at each time code. The part glows in its own colours, and all else is black.
 
     Nothing is lit, because in software usdrecord takes minutes over one lit frame.
@@ -68,16 +68,24 @@ def record(assets: Assets, scenes: list[Scene], config: RenderConfig, folder: Pa
     """usdrecord's pictures of the scenes, through their own cameras."""
     domes = make_domes(None, np.random.default_rng(0))
     writer = SceneWriter(folder, assets, domes, Sampler(config.scene, assets).capacity, gain=0)
-    lenses = [covering_lens(scene.camera) for scene in scenes]
-    paths = [writer.write(scene, lenses[number][0], f"{number}.usda") for number, scene in enumerate(scenes)]
+    cameras = []
+    pixel_maps = []
+    paths = []
+    for number, scene in enumerate(scenes):
+        camera, pixel_map = covering_lens(scene.camera)
+        cameras.append(camera)
+        pixel_maps.append(pixel_map)
+        paths.append(writer.write(scene, camera, f"{number}.usda"))
     for path in paths:
         subprocess.run(["usdchecker", path], check=True, stdout=subprocess.DEVNULL)
-    film(paths, folder / "film.usdc")
-    options = ["--camera", usd_base.CAMERA, "--imageWidth", str(lenses[0][0].width), "--disableCameraLight"]
+    write_sequence(paths, folder / "sequence.usdc")
+    options = ["--camera", usd_base.CAMERA, "--imageWidth", str(cameras[0].width), "--disableCameraLight"]
     options += ["--frames", f"0:{len(scenes) - 1}"]
-    subprocess.run(["usdrecord", *options, folder / "film.usdc", folder / "###.png"], check=True)
-    pictures = (read_image(folder / f"{number:03d}.png") for number in range(len(scenes)))
-    return [cv2.remap(picture, lens[1], None, cv2.INTER_LINEAR) for picture, lens in zip(pictures, lenses, strict=True)]
+    subprocess.run(["usdrecord", *options, folder / "sequence.usdc", folder / "###.png"], check=True)
+    return [
+        cv2.remap(read_image(folder / f"{number:03d}.png"), pixel_map, None, cv2.INTER_LINEAR)
+        for number, pixel_map in enumerate(pixel_maps)
+    ]
 
 
 def main() -> None:
@@ -107,7 +115,8 @@ def main() -> None:
     ]
     pictures = record(ramped, flat, config, options.out / "scenes")
     frames = WarpRenderer(ramped, sampler.capacity).draw(flat)
-    overlaps, errors = [], []
+    overlaps = []
+    errors = []
     for picture, frame in zip(pictures, frames, strict=True):
         visible = frame.instances[0].visible
         overlaps.append(iou(picture[..., 2] > 187, visible))  # Half the light, in sRGB.
