@@ -1,4 +1,8 @@
-"""Trains an encoder on renders and adapts it to unlabelled photos."""
+"""Domain adaptation methods, one in each file, all behind the `Method` interface.
+
+A config lists those exported here under `model.methods`. Cut-paste augmentation, pseudo-labelling and training on a few
+labels are always present, and the `data` keys control them: see `schedule.py`.
+"""
 
 from perception.adapt.contrastive import Contrastive
 from perception.adapt.coral import CORAL

@@ -1,28 +1,34 @@
-"""Dense InfoNCE (van den Oord et al., 2018) between two looks of one scene, and of one photo."""
+"""Dense InfoNCE (van den Oord et al., 2018) between two appearances of a scene, and two augmentations of a photo."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from perception.adapt.method import Method, Step
+from perception.adapt.context import Step
+from perception.adapt.method import Method
 from perception.errors import require
+
+_HIDDEN_CHANNELS = 128
+_EMBEDDING_CHANNELS = 64
+_MIN_PART_COVERAGE = 0.3  # Of a patch that counts as showing the part.
 
 
 def info_nce(first: Tensor, second: Tensor, temperature: float) -> Tensor:
-    """Row i of each (N, C) should pick out row i of the other."""
+    """Returns the symmetric InfoNCE loss of two sets of embeddings (N, C), whose rows i are a positive pair."""
     logits = functional.normalize(first, dim=1) @ functional.normalize(second, dim=1).T / temperature
-    own = torch.arange(len(logits), device=logits.device)
-    forth, back = (functional.cross_entropy(side, own, reduction="sum") for side in (logits, logits.T))
-    return (forth + back) / max(2 * len(own), 1)
+    positives = torch.arange(len(logits), device=logits.device)
+    first_to_second = functional.cross_entropy(logits, positives, reduction="sum")
+    second_to_first = functional.cross_entropy(logits.T, positives, reduction="sum")
+    return (first_to_second + second_to_first) / max(2 * len(positives), 1)
 
 
 class Contrastive(Method):
-    """Each patch must recognise itself in another look, which makes the features ignore the look.
+    """Each patch must match itself in another appearance, which makes the features invariant to appearance.
 
     Args:
-        weight: Scale of the loss.
-        warm_up: Share of the run over which that scale rises from zero.
-        temperature: Of the softmax over cosine similarities.
+        weight: The scale of the loss.
+        warm_up: The fraction of training over which that scale rises from zero.
+        temperature: The temperature of the softmax over cosine similarities.
     """
 
     uses_pairs = True
@@ -33,17 +39,24 @@ class Contrastive(Method):
         self.temperature = temperature
 
     def build(self, channels: int) -> None:
-        self.project = nn.Sequential(nn.Linear(channels, 128), nn.ReLU(), nn.Linear(128, 64))
-
-    def loss(self, deep: Tensor, step: Step) -> Tensor:
-        paired, patches = 2 * int(step.batch["pairs"]), deep.permute(0, 2, 3, 1)
-        rendered, real = self.project(patches[:paired]), self.project(patches[step.labelled :])
-        # Two looks share only the part: each has its own background and occluders.
-        on_part = functional.adaptive_avg_pool2d(step.batch["mask"][:paired], (deep.shape[2], deep.shape[3])) > 0.3
-        shared = on_part[0::2] & on_part[1::2]
-        # Kept apart, since negatives from the other domain would push the domains away from each other.
-        losses = (
-            info_nce(rendered[0::2][shared], rendered[1::2][shared], self.temperature),
-            info_nce(real[0::2].flatten(0, 2), real[1::2].flatten(0, 2), self.temperature),
+        self.project = nn.Sequential(
+            nn.Linear(channels, _HIDDEN_CHANNELS), nn.ReLU(), nn.Linear(_HIDDEN_CHANNELS, _EMBEDDING_CHANNELS)
         )
-        return self.strength(step.progress) * (losses[0] + losses[1]) / 2
+
+    def loss(self, features: Tensor, step: Step) -> Tensor:
+        # The two images of a pair are neighbours, both at the start of the batch and among the unlabelled images.
+        num_paired = 2 * int(step.batch["pairs"])
+        patches = features.permute(0, 2, 3, 1)
+        rendered = self.project(patches[:num_paired])
+        real = self.project(patches[step.labelled :])
+
+        # Two appearances have only the part in common: each has its own background and occluders.
+        height, width = features.shape[2:]
+        coverage = functional.adaptive_avg_pool2d(step.batch["mask"][:num_paired], (height, width))
+        on_part = coverage > _MIN_PART_COVERAGE
+        in_both = on_part[0::2] & on_part[1::2]
+
+        # Each domain has its own loss, since negatives from the other would push the domains apart.
+        rendered_loss = info_nce(rendered[0::2][in_both], rendered[1::2][in_both], self.temperature)
+        real_loss = info_nce(real[0::2].flatten(0, 2), real[1::2].flatten(0, 2), self.temperature)
+        return self.strength(step.progress) * (rendered_loss + real_loss) / 2

@@ -1,54 +1,162 @@
-"""Patches of the photos, as backgrounds and occluders for the labelled images."""
+"""Cut-paste augmentation: patches of the photos as backgrounds, occluders and hard negatives."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
-from perception.data.photos import ENOUGH_PHOTOS, Photo, PseudoLabel
+from perception.adapt.context import PhaseContext
+from perception.adapt.method import Method
+from perception.adapt.pseudo_labels import PseudoLabel
+from perception.data.config import PhotoConfig
+from perception.data.hooks import Background, BatchHook, Occluder
+from perception.data.photos import ENOUGH_PHOTOS, Photo
+from perception.data.warps import Warper, random_patch, resize_patch
 from perception.geometry.part import Part
 from perception.geometry.raster import draw_depth
 
-_UNSURE_WEIGHT = 0.3  # Of "not the part", on a patch that may show it.
-_DECOY_SHARE = 0.35
-_FAINT_DECOY = 0.05  # Added to a decoy's confidence, which is its weight in a draw.
+_PHOTO_BACKGROUND_FACTOR = 0.5  # Scales `background_prob` for an image that already has a real background.
+_UNLABELLED_PATCH_WEIGHT = 0.3  # Of the label "background", on a patch that may show the part.
+_NEGATIVE_IN_PATCH_PROB = 0.35
+_MIN_NEGATIVE_WEIGHT = 0.05  # Added to a hard negative's confidence, to give its weight in a draw.
+_NEGATIVE_ZOOM = 1.4
+_NEGATIVE_SHIFT = 0.15
+# One uniform draw chooses an occluder's shape.
+_BLOB_BELOW = 0.35
+_ROD_BELOW = 0.55
 
 
-def random_patch(rgb: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
-    """(size, size, 3) of a random place, at any zoom that the encoder meets. A photo that small is taken whole."""
-    height, width = rgb.shape[:2]
-    least = size if min(height, width) <= size else size // 2
-    side = min(height, width, max(least, int(max(height, width) * 0.1 * 6 ** rng.random())))
-    top, left = rng.integers(height - side + 1), rng.integers(width - side + 1)
-    return _resized(rgb[top : top + side, left : left + side], size)
+class CutPaste(Method):
+    """Pastes patches of the photos behind and in front of the part, and shows false detections as negatives."""
+
+    aligns = False
+
+    def __init__(self, config: PhotoConfig) -> None:
+        super().__init__(weight=1.0, warm_up=0.0)
+        self._config = config
+
+    def batch_hook(self, phase: PhaseContext) -> BatchHook | None:
+        if not phase.photos:
+            return None
+        trusted = phase.trusted_labels(self._config.trusted_confidence)
+        patches = PatchSampler(phase.photos, trusted, phase.mesh.part)
+        return _CutPasteHook(self._config, patches, phase.input_spec.span)
 
 
-def _patch_with(rgb: np.ndarray, decoy: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
-    """(size, size, 3) with the decoy (x, y, diameter, ...) somewhere in it."""
-    height, width = rgb.shape[:2]
-    side = int(min(height, width, max(size / 4, decoy[2] * 3 ** rng.random())))
-    left, top = (decoy[:2] - rng.uniform(0.15, 0.85, 2) * side).clip(0, (width - side, height - side)).astype(int)
-    return _resized(rgb[top : top + side, left : left + side], size)
+class HardNegative(NamedTuple):
+    """Something in a photo that the teacher mistook for the part."""
+
+    rgb: np.ndarray
+    """(H, W, 3) the whole photo, with the part erased."""
+    centre: np.ndarray
+    """(2,) x and y, in pixels."""
+    diameter: float
+    """The apparent diameter of the false detection, in pixels."""
+    confidence: float
 
 
-def _resized(patch: np.ndarray, size: int) -> np.ndarray:
-    if len(patch) > 1.5 * size:  # Halving is the one reduction that INTER_AREA does fast.
-        return cv2.resize(cv2.resize(patch, (2 * size, 2 * size)), (size, size), interpolation=cv2.INTER_AREA)
-    return cv2.resize(patch, (size, size))
+class _PatchSource(NamedTuple):
+    rgb: np.ndarray
+    is_part_erased: bool
 
 
-def without_part(photo: Photo, sighting: PseudoLabel, part: Part) -> np.ndarray:
-    """The photo with another piece of itself over the part, so that it is safe to call background."""
-    outline = draw_depth(part.coarse, sighting.camera_from_part, photo.camera) > 0
-    margin = 3 + int(0.25 * np.sqrt(outline.sum()))
-    covered = cv2.dilate(outline.astype(np.uint8), np.ones((margin, margin), np.uint8)) > 0
-    half = (photo.camera.height // 2, photo.camera.width // 2)
-    filler = np.roll(photo.rgb * ~covered[..., None], half, axis=(0, 1))
-    return np.where(covered[..., None], filler, photo.rgb)
+class PatchSampler:
+    """Draws background patches from the photos, and from those with the part erased if there are enough of them."""
+
+    def __init__(self, photos: Sequence[Photo], trusted: Sequence[PseudoLabel], part: Part) -> None:
+        self._sources = []
+        self._negatives = []
+        for label in trusted:
+            rgb = erase_part(photos[label.photo_index], label, part)
+            self._sources.append(_PatchSource(rgb, is_part_erased=True))
+            self._negatives += [HardNegative(rgb, row[:2], row[2], row[3]) for row in label.hard_negatives]
+        if len(trusted) < ENOUGH_PHOTOS:
+            labelled = {label.photo_index for label in trusted}
+            others = [photo for index, photo in enumerate(photos) if index not in labelled]
+            self._sources += [_PatchSource(photo.rgb, is_part_erased=False) for photo in others]
+
+        weights = np.array([negative.confidence + _MIN_NEGATIVE_WEIGHT for negative in self._negatives])
+        self._negative_probs = weights / weights.sum()
+        self.negative_supply = min(1.0, len(self._negatives) / ENOUGH_PHOTOS)
+        """From 0 to 1. It scales their probability, since a few hard negatives must not be shown as often as many."""
+
+    def draw_negative(self, rng: np.random.Generator) -> HardNegative:
+        """Draws a hard negative. The more confident the false detection was, the likelier it is."""
+        return self._negatives[rng.choice(len(self._negatives), p=self._negative_probs)]
+
+    def draw_patch(self, size: int, rng: np.random.Generator) -> Background:
+        if rng.random() < _NEGATIVE_IN_PATCH_PROB * self.negative_supply:
+            return Background(_patch_around(self.draw_negative(rng), size, rng), weight=1.0)
+        source = self._sources[rng.integers(len(self._sources))]
+        patch = random_patch(source.rgb, size, rng)
+        if source.is_part_erased:
+            if rng.random() < 0.5:
+                patch = cv2.flip(patch, 1)
+            return Background(patch, weight=1.0)
+        # Upside down and recoloured, a real part in the patch does little to teach that real parts are background.
+        patch = cv2.flip(patch, 0)
+        if rng.random() < 0.5:
+            patch = np.ascontiguousarray(patch[..., rng.permutation(3)])
+        return Background(patch, _UNLABELLED_PATCH_WEIGHT)
 
 
-def occluder(visible: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """(S, S) float32 cover of a random shape over the part, whose visible pixels are (S, S) float32.
+class _CutPasteHook(BatchHook):
+    def __init__(self, config: PhotoConfig, patches: PatchSampler, crop_span: float) -> None:
+        self._config = config
+        self._patches = patches
+        self._crop_span = crop_span
+
+    def negative_image(self, warper: Warper, rng: np.random.Generator) -> np.ndarray | None:
+        """Frames a hard negative as a crop frames the part.
+
+        Without these, nearly every crop has the part at its centre, and the network sees it in whatever is there.
+        """
+        probability = self._config.hard_negative_prob * self._patches.negative_supply
+        if probability == 0 or rng.random() >= probability:
+            return None
+        negative = self._patches.draw_negative(rng)
+        scale = self._crop_span * warper.size / negative.diameter
+        image_from_photo = warper.random_warp(negative.centre, _NEGATIVE_ZOOM, _NEGATIVE_SHIFT, rng, scale)
+        return warper.cut(negative.rgb, image_from_photo)
+
+    def background(self, size: int, is_rendered: bool, rng: np.random.Generator) -> Background | None:
+        probability = self._config.background_prob
+        if not is_rendered:
+            probability *= _PHOTO_BACKGROUND_FACTOR
+        if rng.random() >= probability:
+            return None
+        return self._patches.draw_patch(size, rng)
+
+    def occluder(self, visible: np.ndarray, range_width: float, rng: np.random.Generator) -> Occluder | None:
+        if rng.random() >= range_width * self._config.occluder_prob:
+            return None
+        alpha = occluder_mask(visible, rng)
+        return Occluder(self._patches.draw_patch(len(visible), rng).rgb, alpha)
+
+
+def erase_part(photo: Photo, label: PseudoLabel, part: Part) -> np.ndarray:
+    """Returns the photo (H, W, 3) with another piece of itself over the part, so that all of it is background."""
+    silhouette = draw_depth(part.coarse, label.camera_from_part, photo.camera) > 0
+    kernel_side = 3 + int(0.25 * np.sqrt(silhouette.sum()))  # A margin for the error of the pose.
+    erased = cv2.dilate(silhouette.astype(np.uint8), np.ones((kernel_side, kernel_side), np.uint8)) > 0
+    half_size = (photo.camera.height // 2, photo.camera.width // 2)
+    filler = np.roll(photo.rgb * ~erased[..., None], half_size, axis=(0, 1))
+    return np.where(erased[..., None], filler, photo.rgb)
+
+
+def _patch_around(negative: HardNegative, size: int, rng: np.random.Generator) -> np.ndarray:
+    """Returns (size, size, 3) with the hard negative somewhere in it. It spans 1 to 3 of its diameters."""
+    height, width = negative.rgb.shape[:2]
+    drawn_side = negative.diameter * 3 ** rng.random()
+    side = int(min(height, width, max(size / 4, drawn_side)))
+    corner = negative.centre - rng.uniform(0.15, 0.85, 2) * side
+    left, top = corner.clip(0, (width - side, height - side)).astype(int)
+    return resize_patch(negative.rgb[top : top + side, left : left + side], size)
+
+
+def occluder_mask(visible: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Returns the alpha (S, S) float32 of a random convex shape over the part, whose visible pixels are (S, S).
 
     Many hide most of it. A network that has seldom seen that takes what is left for a whole part, further away.
     """
@@ -56,46 +164,39 @@ def occluder(visible: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     pixels = np.argwhere(visible > 0.5)[:, ::-1]
     if len(pixels) < 2:
         pixels = rng.integers(size, size=(2, 2))
-    reach, cover = max(np.ptp(pixels, axis=0).max(), size / 8), np.zeros((size, size), np.uint8)
-    place, kind, turn = pixels[rng.integers(len(pixels))], rng.random(), rng.uniform(0, 2 * np.pi)
-    along = np.array([np.cos(turn), np.sin(turn)])
-    if kind < 0.35:  # Something small.
-        corners = place + rng.normal(size=(rng.integers(4, 10), 2)) * rng.uniform(0.05, 0.25) * reach
-    elif kind < 0.55:  # A rod.
-        ends = place + np.array([[-2], [2]]) * along * reach
-        corners = ends.repeat(3, axis=0) + rng.normal(size=(6, 2)) * rng.uniform(0.05, 0.3) * reach
-    else:  # The rounded side of something large.
-        radius, angles = rng.uniform(0.5, 2) * reach, rng.uniform(0, 2 * np.pi, 24)
-        middle = pixels.mean(axis=0) + along * (radius + rng.uniform(-0.25, 0.1) * reach)
-        corners = middle + radius * np.stack([np.cos(angles), np.sin(angles)], axis=1)
-    cv2.fillConvexPoly(cover, cv2.convexHull(corners.astype(np.int32)), 255, cv2.LINE_AA)
-    return cover / np.float32(255)
+    extent = max(np.ptp(pixels, axis=0).max(), size / 8)
+    anchor = pixels[rng.integers(len(pixels))]
+    shape_draw = rng.random()
+    angle = rng.uniform(0, 2 * np.pi)
+    direction = np.array([np.cos(angle), np.sin(angle)])
+    if shape_draw < _BLOB_BELOW:
+        points = _blob_points(anchor, extent, rng)
+    elif shape_draw < _ROD_BELOW:
+        points = _rod_points(anchor, direction, extent, rng)
+    else:
+        points = _disc_points(pixels.mean(axis=0), direction, extent, rng)
+    alpha = np.zeros((size, size), np.uint8)
+    cv2.fillConvexPoly(alpha, cv2.convexHull(points.astype(np.int32)), 255, cv2.LINE_AA)
+    return alpha / np.float32(255)
 
 
-class Patches:
-    def __init__(self, photos: Sequence[Photo], trusted: Sequence[PseudoLabel], part: Part) -> None:
-        cleared = {sighting.photo: without_part(photos[sighting.photo], sighting, part) for sighting in trusted}
-        self._sources = [(rgb, True) for rgb in cleared.values()]
-        self._decoys = [(cleared[sighting.photo], decoy) for sighting in trusted for decoy in sighting.decoys]
-        weights = np.array([decoy[3] + _FAINT_DECOY for _, decoy in self._decoys])
-        self._chances = weights / weights.sum()
-        self.decoy_supply = min(1.0, len(self._decoys) / ENOUGH_PHOTOS)
-        """0 to 1: a few decoys must not be shown as often as many."""
-        if len(cleared) < ENOUGH_PHOTOS:
-            self._sources += [(photo.rgb, False) for index, photo in enumerate(photos) if index not in cleared]
+def _blob_points(centre: np.ndarray, extent: float, rng: np.random.Generator) -> np.ndarray:
+    """Returns (N, 2) pixels whose hull is small beside a part that is `extent` pixels across."""
+    count = rng.integers(4, 10)
+    offsets = rng.normal(size=(count, 2))
+    return centre + offsets * rng.uniform(0.05, 0.25) * extent
 
-    def decoy(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """A photo without the part, and one of its sighting's decoys."""
-        return self._decoys[rng.choice(len(self._decoys), p=self._chances)]
 
-    def draw(self, size: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
-        """A patch, and how sure it is that the part is not in it."""
-        if rng.random() < _DECOY_SHARE * self.decoy_supply:
-            return _patch_with(*self.decoy(rng), size, rng), 1.0
-        rgb, cleared = self._sources[rng.integers(len(self._sources))]
-        patch = random_patch(rgb, size, rng)
-        if cleared:
-            return cv2.flip(patch, 1) if rng.random() < 0.5 else patch, 1.0
-        # Upside down and recoloured, a real part in the patch does little to teach that real parts are background.
-        patch = cv2.flip(patch, 0)
-        return np.ascontiguousarray(patch[..., rng.permutation(3)]) if rng.random() < 0.5 else patch, _UNSURE_WEIGHT
+def _rod_points(centre: np.ndarray, direction: np.ndarray, extent: float, rng: np.random.Generator) -> np.ndarray:
+    """Returns (6, 2) pixels whose hull is a rod that crosses the whole part."""
+    ends = centre + np.array([[-2], [2]]) * direction * extent
+    offsets = rng.normal(size=(6, 2))
+    return ends.repeat(3, axis=0) + offsets * rng.uniform(0.05, 0.3) * extent
+
+
+def _disc_points(part_centre: np.ndarray, direction: np.ndarray, extent: float, rng: np.random.Generator) -> np.ndarray:
+    """Returns (24, 2) pixels on a large circle whose edge passes near the part's centre."""
+    radius = rng.uniform(0.5, 2) * extent
+    angles = rng.uniform(0, 2 * np.pi, 24)
+    centre = part_centre + direction * (radius + rng.uniform(-0.25, 0.1) * extent)
+    return centre + radius * np.stack([np.cos(angles), np.sin(angles)], axis=1)

@@ -1,60 +1,54 @@
-"""Trains on renders that a CycleGAN has made to look like the photos, where it left the part in place."""
+"""Trains on renders that a CycleGAN has translated to the real domain, where it left the part in place."""
 
 import copy
+import functools
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
 import torch
 from torch import Tensor
 
-from perception.adapt.method import Method, Step
-from perception.adapt.pictures import log_sheet, wants_pictures
+from perception.adapt.context import Step
+from perception.adapt.method import Method
 from perception.adapt.translator import Translator, train_translator
 from perception.errors import require
+from perception.formats.migrations import current_keys
 
-_BATCH = 4
-_MIN_LIKENESS = 0.5  # Correlation of the edges, under which the part has been painted over.
-
-
-def _edges(image: np.ndarray) -> np.ndarray:
-    smooth = cv2.GaussianBlur(image, (0, 0), 0.8)
-    slopes = cv2.magnitude(cv2.Sobel(smooth, cv2.CV_32F, 1, 0), cv2.Sobel(smooth, cv2.CV_32F, 0, 1))
-    return np.sqrt(slopes.max(axis=2))  # So that a change of contrast matters little.
+_TRANSLATOR_BATCH_SIZE = 4  # Images of each domain.
+_MIN_EDGE_CORRELATION = 0.5  # Below it, the generator has painted over the part.
+_ECC_CRITERIA = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 20, 1e-3)
+_ECC_BLUR_SIZE = 3  # Pixels.
+_DROPPED_BRIGHTNESS = 0.3  # In the logged images.
 
 
-def movement(before: np.ndarray, after: np.ndarray, mask: np.ndarray) -> float:
-    """Mean distance in pixels by which the part moved between two images (S, S, 3) float32; inf if it is lost.
+def _accepting_both_spellings(constructor: Callable[..., None]) -> Callable[..., None]:
+    """Lets a constructor take its keyword arguments by their stored names too, which stay out of its signature."""
 
-    `mask` (S, S) bool is where it was. An affine fit of the edges there sees shifts, turns and changes of size.
-    """
-    if not mask.any():
-        return 0.0
-    around = cv2.dilate(mask.astype(np.uint8), np.ones((5, 5), np.uint8))
-    start, until = np.eye(2, 3, dtype=np.float32), (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 20, 1e-3)
-    try:
-        likeness, warp = cv2.findTransformECC(_edges(after), _edges(before), start, cv2.MOTION_AFFINE, until, around, 3)
-    except cv2.error:  # Its way of saying that the images have nothing in common.
-        return np.inf
-    pixels = np.argwhere(mask)[:, ::-1]
-    moved = np.linalg.norm(pixels @ warp[:, :2].T + warp[:, 2] - pixels, axis=1).mean()
-    return float(moved) if likeness >= _MIN_LIKENESS else np.inf
+    @functools.wraps(constructor)
+    def construct(self: "CycleGAN", *arguments: Any, **keywords: Any) -> None:
+        constructor(self, *arguments, **current_keys(keywords, "CycleGAN"))
+
+    return construct
 
 
 class CycleGAN(Method):
-    """Translates renders into the photos' look.
+    """Translates renders so that they look like the photos.
 
     Args:
-        prob: Of the renders that are translated.
-        start: Share of the run at which the translator is trained. The encoder so far holds it to the labels.
-        steps: Of the translator's own training.
-        consistency: Weight of that encoder's mask and surface losses on the translated images.
-        max_movement: Pixels. A translation that moves the part further is dropped, and the render used.
+        prob: The probability that a render is translated.
+        start: The fraction of training at which the translator is trained. The teacher so far holds it to the labels.
+        steps: The length of the translator's own training.
+        consistency: The weight of the teacher's mask and surface losses on the translated images.
+        max_movement: Pixels. A translation that moves the part further is dropped, and the render is used.
         translator: Its file. One that exists is used as it is. By default, translator.ckpt in the trainer's folder.
     """
 
     aligns = False
 
+    @_accepting_both_spellings
     def __init__(
         self,
         prob: float = 0.5,
@@ -67,43 +61,123 @@ class CycleGAN(Method):
         require(0 <= prob <= 1 and 0 <= start < 1, "CycleGAN's prob and start must lie between 0 and 1.")
         require(min(steps, max_movement) > 0, "CycleGAN's steps and max_movement must be above 0.")
         require(consistency >= 0, f"CycleGAN's consistency is {consistency}. It must be at least 0.")
-        super().__init__(prob, 0)
-        self.start, self.steps, self.consistency, self.max_movement = start, steps, consistency, max_movement
-        self._path = translator
-        self._trained: list[Translator] = []  # In a list, to stay out of the encoder's checkpoint and optimizer.
+        super().__init__(weight=prob, warm_up=0)
+        self.start = start
+        self.steps = steps
+        self.consistency = consistency
+        self.max_movement = max_movement
+        self._translator_path = translator
+        # Holding only the translator's method keeps its weights out of the encoder's checkpoint and optimizer.
+        self._translate: Callable[[Tensor, torch.Generator], Tensor] | None = None
 
-    def _translator(self, step: Step) -> Translator:
-        module, trainer = step.module, step.module.trainer
-        if not self._trained:
-            path, stream = self._path or Path(trainer.default_root_dir, "translator.ckpt"), module.data.stream(_BATCH)
+    @property
+    def prob(self) -> float:
+        return self.weight
 
-            def batch(number: int) -> dict[str, Tensor]:
-                return {name: torch.as_tensor(array, device=module.device) for name, array in stream(number).items()}
+    @prob.setter
+    def prob(self, value: float) -> None:
+        self.weight = value
 
-            teacher = copy.deepcopy(module.teacher).eval()
-            for turn in (True, False):  # One process trains it, and the others then read it.
-                if trainer.is_global_zero == turn:
-                    settings = teacher, self.consistency, module.fast_dtype, module.data.seed
-                    self._trained.append(train_translator(path, self.steps, batch, *settings))
-                trainer.strategy.barrier()
-        return self._trained[0]
+    share = prob
+
+    @property
+    def most_movement(self) -> float:
+        """Another name for `max_movement`, as `share` is for `prob`."""
+        return self.max_movement
+
+    @most_movement.setter
+    def most_movement(self, value: float) -> None:
+        self.max_movement = value
 
     def restyle(self, images: Tensor, step: Step) -> Tensor:
         if step.progress < self.start:
             return images
-        translator, rendered = self._translator(step), step.batch["rendered"]
-        drawn = torch.rand(len(rendered), generator=step.generator, device=images.device) < self.weight
-        chosen = (drawn & rendered).nonzero()[:, 0]
+        if self._translate is None:
+            self._translate = self._shared_translator(step, images.device).to_real
+
+        is_rendered = step.batch["rendered"]
+        is_drawn = torch.rand(len(is_rendered), generator=step.generator, device=images.device) < self.prob
+        chosen = (is_drawn & is_rendered).nonzero()[:, 0]
         if not len(chosen):
             return images
-        before, after = images[chosen], translator(images[chosen], step.generator)
-        old, new = (side.permute(0, 2, 3, 1).cpu().numpy() for side in (before, after))
-        masks = (cv2.resize(mask, images.shape[2:]) > 0.5 for mask in step.batch["mask"][chosen].cpu().numpy())
-        moved = images.new_tensor(list(map(movement, old, new, masks)))
-        kept = moved <= self.max_movement
-        step.module.log("cyclegan/dropped_share", 1 - kept.float().mean())
-        step.module.log("cyclegan/median_movement_px", moved.clamp(max=images.shape[2]).median())
-        if wants_pictures(step.module):
-            dimmed = after * torch.where(kept, 1, 0.3)[:, None, None, None]
-            log_sheet(step.module, "cyclegan: before, after (dark if dropped)", [before, dimmed])
-        return images.index_put((chosen[kept],), after[kept])
+        originals = images[chosen]
+        translated = self._translate(originals, step.generator)
+        movements = _part_movements(originals, translated, step.batch["mask"][chosen])
+        is_kept = movements <= self.max_movement
+
+        step.logger.log_scalar("cyclegan/dropped_share", 1 - is_kept.float().mean())
+        step.logger.log_scalar("cyclegan/median_movement_px", movements.clamp(max=images.shape[2]).median())
+        if step.logger.wants_images:
+            brightness = torch.where(is_kept, 1, _DROPPED_BRIGHTNESS)[:, None, None, None]
+            step.logger.log_images("cyclegan: before, after (dark if dropped)", [originals, translated * brightness])
+        return images.index_put((chosen[is_kept],), translated[is_kept])
+
+    def _shared_translator(self, step: Step, device: torch.device) -> Translator:
+        """The first process trains the translator, and the others then read its file."""
+        strategy = step.run.strategy
+        if strategy.is_global_zero:
+            translator = self._train_or_read_translator(step, device)
+            strategy.barrier()
+        else:
+            strategy.barrier()
+            translator = self._train_or_read_translator(step, device)
+        strategy.barrier()
+        return translator
+
+    def _train_or_read_translator(self, step: Step, device: torch.device) -> Translator:
+        batches = step.run.batches(_TRANSLATOR_BATCH_SIZE, _TRANSLATOR_BATCH_SIZE)
+
+        def batch_on_device(number: int) -> dict[str, Tensor]:
+            return {name: torch.as_tensor(array, device=device) for name, array in batches(number).items()}
+
+        return train_translator(
+            path=self._translator_path or step.run.folder / "translator.ckpt",
+            steps=self.steps,
+            batches=batch_on_device,
+            teacher=copy.deepcopy(step.teacher).eval(),
+            consistency=self.consistency,
+            dtype=step.run.dtype,
+            seed=step.run.seed,
+        )
+
+
+def part_movement(before: np.ndarray, after: np.ndarray, mask: np.ndarray) -> float:
+    """Returns the mean distance in pixels by which the part moved between two images, or inf if it is gone.
+
+    It fits an affine warp to the edges around the part, which detects shifts, rotations and changes of size.
+
+    Args:
+        before: (S, S, 3) float32, as is `after`.
+        mask: (S, S) bool, the part's pixels in `before`.
+    """
+    if not mask.any():
+        return 0.0
+    near_part = cv2.dilate(mask.astype(np.uint8), np.ones((5, 5), np.uint8))
+    identity = np.eye(2, 3, dtype=np.float32)
+    try:
+        correlation, warp = cv2.findTransformECC(
+            _edges(after), _edges(before), identity, cv2.MOTION_AFFINE, _ECC_CRITERIA, near_part, _ECC_BLUR_SIZE
+        )
+    except cv2.error:  # It fails to converge on images that have nothing in common.
+        return np.inf
+    pixels = np.argwhere(mask)[:, ::-1]
+    displacements = pixels @ warp[:, :2].T + warp[:, 2] - pixels
+    mean_distance = float(np.linalg.norm(displacements, axis=1).mean())
+    return mean_distance if correlation >= _MIN_EDGE_CORRELATION else np.inf
+
+
+def _part_movements(before: Tensor, after: Tensor, masks: Tensor) -> Tensor:
+    """Returns (B,) pixels, for images (B, 3, S, S) and the part's masks (B, h, w) on the feature map."""
+    images_before = before.permute(0, 2, 3, 1).cpu().numpy()
+    images_after = after.permute(0, 2, 3, 1).cpu().numpy()
+    movements = []
+    for image_before, image_after, mask in zip(images_before, images_after, masks.cpu().numpy(), strict=True):
+        full_size_mask = cv2.resize(mask, before.shape[2:]) > 0.5
+        movements.append(part_movement(image_before, image_after, full_size_mask))
+    return before.new_tensor(movements)
+
+
+def _edges(image: np.ndarray) -> np.ndarray:
+    blurred = cv2.GaussianBlur(image, (0, 0), 0.8)
+    gradient = cv2.magnitude(cv2.Sobel(blurred, cv2.CV_32F, 1, 0), cv2.Sobel(blurred, cv2.CV_32F, 0, 1))
+    return np.sqrt(gradient.max(axis=2))  # The root makes a change of contrast matter little.

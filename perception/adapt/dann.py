@@ -5,33 +5,46 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from perception.adapt.method import Method
+from perception.errors import require
+from perception.formats.migrations import DANN_DISCRIMINATOR
 
 
 def reverse_gradient(features: Tensor, strength: float) -> Tensor:
-    """The same values, with the gradient multiplied by -strength."""
+    """Returns the same values, with their gradient multiplied by -strength."""
     return features.detach() - strength * (features - features.detach())
 
 
 class DANN(Method):
-    """A critic learns to tell renders from photos, and its reversed gradient makes them alike.
+    """A discriminator learns to tell rendered features from real ones, and its reversed gradient makes them alike.
 
     Args:
-        weight: Scale of the reversed gradient. The critic itself always learns at full rate.
-        warm_up: Share of the run over which that scale rises from zero.
-        hidden: Width of the critic.
+        weight: The scale of the reversed gradient. The discriminator itself always learns at the full rate.
+        warm_up: The fraction of training over which that scale rises from zero.
+        hidden: The width of the discriminator.
     """
 
     def __init__(self, weight: float = 0.1, warm_up: float = 0.5, hidden: int = 128) -> None:
         super().__init__(weight, warm_up)
+        require(hidden >= 1, f"DANN's hidden is {hidden}. It must be at least 1.")
         self.hidden = hidden
 
+    @property
+    def discriminator(self) -> nn.Module:
+        """Gives patch features (N, C) logits (N, 1) for being real."""
+        return self.get_submodule(DANN_DISCRIMINATOR)
+
     def build(self, channels: int) -> None:
-        # Without the norm, the encoder could beat the critic just by scaling its features up.
-        self.critic = nn.Sequential(
-            nn.LayerNorm(channels), nn.Linear(channels, self.hidden), nn.LeakyReLU(0.2), nn.Linear(self.hidden, 1)
+        discriminator = nn.Sequential(
+            nn.LayerNorm(channels),  # Without it, the encoder could win just by scaling its features up.
+            nn.Linear(channels, self.hidden),
+            nn.LeakyReLU(0.2),
+            nn.Linear(self.hidden, 1),
         )
+        self.add_module(DANN_DISCRIMINATOR, discriminator)
 
     def forward(self, rendered: Tensor, real: Tensor, progress: float) -> Tensor:
-        logits = self.critic(reverse_gradient(torch.cat([rendered, real]), self.strength(progress)))
-        on_rendered, on_real = logits.split([len(rendered), len(real)])
-        return (functional.softplus(on_rendered).mean() + functional.softplus(-on_real).mean()) / 2
+        features = reverse_gradient(torch.cat([rendered, real]), self.strength(progress))
+        rendered_logits, real_logits = self.discriminator(features).split([len(rendered), len(real)])
+        rendered_loss = functional.softplus(rendered_logits).mean()
+        real_loss = functional.softplus(-real_logits).mean()
+        return (rendered_loss + real_loss) / 2

@@ -1,73 +1,84 @@
-"""What an adaptation method must offer. A config lists any number of them, and their losses add."""
+"""The base class of adaptation methods. A config lists any number of them, and their losses add."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from perception.adapt.context import PhaseContext, Step
+from perception.data.hooks import BatchHook
 from perception.errors import require
 
-_PATCHES = 256  # Of each domain, given to `forward` in one step.
-
-
-@dataclass(frozen=True)
-class Step:
-    """One training step. Its images are the labelled ones, and then the unlabelled real ones."""
-
-    module: Any
-    """The Lightning module."""
-    batch: dict[str, Tensor]
-    progress: float
-    generator: torch.Generator
-
-    @property
-    def labelled(self) -> int:
-        return len(self.batch["mask"])
+_PATCHES_PER_DOMAIN = 256  # The most that `forward` is given in one step.
 
 
 class Method(nn.Module):
-    """One that aligns features needs only `forward`. The other hooks are for those that change the images."""
+    """An adaptation method. One that aligns features needs only `forward`, and `build` if it has layers.
+
+    The other hooks, in the order in which they act: `batch_hook` changes what goes into the batches, `restyle` and
+    `perturb` change a step's images, and `loss` sees the features of all of them.
+
+    Args:
+        weight: The scale of the loss.
+        warm_up: The fraction of training over which that scale rises from zero.
+    """
 
     uses_photos: ClassVar[bool] = True
-    """Such a method rests while the control trains."""
+    """Whether it needs real images. If so, it is disabled during the source-only warm-up."""
     aligns: ClassVar[bool] = True
-    """Whether `loss` is called, on batches that hold unlabelled real images."""
+    """Whether `loss` is called. If so, batches hold unlabelled real images."""
     uses_pairs: ClassVar[bool] = False
-    """Whether batches should hold some scenes twice, in two looks."""
+    """Whether batches should hold some scenes twice, in two appearances."""
 
     def __init__(self, weight: float, warm_up: float) -> None:
         super().__init__()
         name = type(self).__name__
         require(weight >= 0, f"{name}'s weight is {weight}. It must be at least 0.")
-        require(0 <= warm_up <= 1, f"{name}'s warm_up is {warm_up}. It is a share of the run, between 0 and 1.")
-        self.weight, self.warm_up = weight, warm_up
+        require(0 <= warm_up <= 1, f"{name}'s warm_up is {warm_up}. It is a fraction of training, between 0 and 1.")
+        self.weight = weight
+        self.warm_up = warm_up
 
     def strength(self, progress: float) -> float:
-        """Rises smoothly from 0 to `weight`, since early features are not yet worth aligning."""
-        share = min(1.0, progress / self.warm_up) if self.warm_up else 1.0
-        return self.weight * share * share * (3 - 2 * share)
+        """Rises smoothly from 0 to `weight` during the warm-up, since early features are not yet worth aligning."""
+        ramp = min(1.0, progress / self.warm_up) if self.warm_up else 1.0
+        return self.weight * ramp * ramp * (3 - 2 * ramp)
 
     def build(self, channels: int) -> None:
-        """Makes any layers, once the length of the features is known."""
+        """Makes any layers, once the number of feature channels is known."""
 
     def forward(self, rendered: Tensor, real: Tensor, progress: float) -> Tensor:
-        """The loss, from patch features (N, C) and (M, C). `progress` runs from 0 to 1 over the training."""
+        """Returns the loss, from patch features (N, C) and (M, C). `progress` runs from 0 to 1 over the training."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(rendered, real, progress).")
 
+    def batch_hook(self, phase: PhaseContext) -> BatchHook | None:
+        """Returns what it contributes to the batches of one phase, which lasts until the next pseudo-labelling."""
+        return None
+
     def restyle(self, images: Tensor, step: Step) -> Tensor:
-        """Changes the images (B, 3, S, S), in 0 to 1, before their colours are augmented."""
+        """Changes the images (B, 3, S, S), from 0 to 1, before their colours are augmented."""
         return images
 
     def perturb(self, images: Tensor, step: Step) -> Tensor:
-        """Changes them last, just before the network."""
+        """Changes the network's input (B, C, S, S), after all augmentation."""
         return images
 
-    def loss(self, deep: Tensor, step: Step) -> Tensor:
-        """From the backbone's features (B, C, h, w) of all the step's images."""
-        labelled, rendered = deep[: step.labelled], step.batch["rendered"]
-        sides = []
-        for images in (labelled[rendered] if rendered.any() else labelled, deep[step.labelled :]):
-            patches = images.permute(0, 2, 3, 1).flatten(0, 2)
-            sides.append(patches[torch.randperm(len(patches), generator=step.generator, device=deep.device)[:_PATCHES]])
-        return self(*sides, step.progress)
+    def loss(self, features: Tensor, step: Step) -> Tensor:
+        """Returns the loss, from the backbone's features (B, C, h, w) of all the step's images.
+
+        By default it calls `forward` with a random sample of each domain's patches.
+        """
+        source = features[: step.labelled]
+        is_rendered = step.batch["rendered"]
+        if is_rendered.any():
+            source = source[is_rendered]
+        target = features[step.labelled :]
+        rendered_patches = _sample_patches(source, step.generator)
+        real_patches = _sample_patches(target, step.generator)
+        return self(rendered_patches, real_patches, step.progress)
+
+
+def _sample_patches(features: Tensor, generator: torch.Generator) -> Tensor:
+    """Returns (N, C) at random positions of feature maps (B, C, h, w)."""
+    patches = features.permute(0, 2, 3, 1).flatten(0, 2)
+    order = torch.randperm(len(patches), generator=generator, device=features.device)
+    return patches[order[:_PATCHES_PER_DOMAIN]]

@@ -8,17 +8,17 @@ from perception.metrics.distances import BANDWIDTHS, mmd
 
 
 class MMD(Method):
-    """Residuals the distributions of rendered and real features together.
+    """Minimizes the maximum mean discrepancy between rendered and real features.
 
     Args:
-        weight: Scale of the loss.
-        warm_up: Share of the run over which that scale rises from zero.
-        bandwidths: Of the Gaussian kernels, as multiples of the median squared distance.
+        weight: The scale of the loss.
+        warm_up: The fraction of training over which that scale rises from zero.
+        bandwidths: The bandwidths of the Gaussian kernels, as multiples of the median squared distance.
     """
 
     def __init__(self, weight: float = 1.0, warm_up: float = 0.3, bandwidths: tuple[float, ...] = BANDWIDTHS) -> None:
         super().__init__(weight, warm_up)
-        require(bandwidths and min(bandwidths) > 0, f"MMD's bandwidths are {bandwidths}. Give positive numbers.")
+        require(min(bandwidths, default=0) > 0, f"MMD's bandwidths are {bandwidths}. Give positive numbers.")
         self.bandwidths = bandwidths
 
     def forward(self, rendered: Tensor, real: Tensor, progress: float) -> Tensor:

@@ -3,41 +3,48 @@
 import torch
 from torch import Tensor
 
-from perception.adapt.method import Method, Step
-from perception.encoder.targets import TARGETS, supervised_losses
+from perception.adapt.context import Step
+from perception.adapt.method import Method
 from perception.errors import require
+
+_PATH_LENGTH = 1.5  # Radii that all the steps of an attack cover together.
 
 
 class PGD(Method):
-    """Nudges the pixels of some labelled images in the direction that misleads the network most.
+    """Moves the pixels of some labelled images in the direction that raises the supervised loss most.
 
     Args:
-        radius: Largest change of a pixel, where 1 is white.
-        warm_up: Share of the run over which that radius rises from zero.
-        steps: Of gradient ascent. Each costs nearly a training pass over the attacked images.
-        share: Of the labelled images that are attacked.
+        radius: The largest change of a pixel, where 1 is white.
+        warm_up: The fraction of training over which that radius rises from zero.
+        steps: Steps of gradient ascent. Each costs nearly a training pass over the attacked images.
+        share: The fraction of the labelled images that are attacked.
     """
 
-    uses_photos = aligns = False
+    uses_photos = False
+    aligns = False
 
     def __init__(self, radius: float = 0.008, warm_up: float = 0.3, steps: int = 2, share: float = 0.25) -> None:
         require(0 <= radius <= 1 and 0 < share <= 1, "PGD's radius and share must lie between 0 and 1.")
         require(steps >= 1, f"PGD's steps is {steps}. It must be at least 1.")
         super().__init__(radius, warm_up)
-        self.steps, self.share = steps, share
+        self.steps = steps
+        self.share = share
 
     def perturb(self, images: Tensor, step: Step) -> Tensor:
-        module, radius = step.module, self.strength(step.progress)
+        radius = self.strength(step.progress)
+        step_size = _PATH_LENGTH * radius / self.steps
         count = max(1, round(self.share * step.labelled))
-        clean, targets = images[:count], {name: step.batch[name][:count] for name in TARGETS}
+        clean = images[:count]
+        targets = {name: values[:count] for name, values in step.batch.items() if values.ndim > 0}
+
         noise = torch.rand(clean.shape, generator=step.generator, device=clean.device)
         attacked = (clean + radius * (2 * noise - 1)).clamp(0, 1)
-        module.encoder.eval()  # The attack's few images must not reach the batch statistics.
+        step.encoder.eval()  # The attack's few images must not reach the batch statistics.
         for _ in range(self.steps):
             attacked.requires_grad_()
-            losses = supervised_losses(module.encoder, module(attacked).decoder, targets)
-            (slope,) = torch.autograd.grad(list(losses.values()), attacked)
-            moved = attacked.detach() + 1.5 * radius / self.steps * slope.sign()
+            losses = step.task_losses(attacked, targets)
+            (gradient,) = torch.autograd.grad(list(losses.values()), attacked)
+            moved = attacked.detach() + step_size * gradient.sign()
             attacked = moved.clamp(clean - radius, clean + radius).clamp(0, 1)
-        module.encoder.train()
+        step.encoder.train()
         return torch.cat([attacked, images[count:]]).contiguous(memory_format=torch.channels_last)

@@ -1,79 +1,164 @@
-"""Self-training: the teacher's poses in the photos, redrawn from the mesh as dense labels."""
+"""Self-training: the teacher estimates poses in the photos, and the mesh is rendered at them to give dense labels."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-import cv2
 import numpy as np
 
-from perception.data.photos import Photo, PseudoLabel
-from perception.formats.bop import Frame, Instance
+from perception.adapt.context import PhaseContext
+from perception.adapt.learned_texture import LearnedTexture
+from perception.adapt.method import Method
+from perception.adapt.pseudo_labels import PseudoLabel, labelled_views
+from perception.adapt.viewpoint_sampling import ViewpointSampler
+from perception.console import say
+from perception.data.config import PhotoConfig
+from perception.data.hooks import BatchHook
+from perception.data.photos import ENOUGH_PHOTOS, Photo
+from perception.data.warps import WarpedFrame, Warper
+from perception.encoder.inference import torch_pose_estimator
+from perception.encoder.pose import PoseEncoder
+from perception.formats.bop import Frame
+from perception.formats.dataset import Dataset
 from perception.geometry.camera import Camera
 from perception.geometry.part import Part
-from perception.geometry.poses import invert, rigid, transform
-from perception.geometry.raster import draw_depth
-from perception.geometry.views import View, crop_view, cut_view
+from perception.geometry.poses import transform
 from perception.runtime.pose.estimate import Estimate
 from perception.runtime.pose.estimator import PoseEstimator
-from perception.runtime.pose.maps import InputSpec, warp_map
 
-_WIDE_ZOOM = 0.42
-
-
-def _decoys(rivals: Sequence[Estimate], centre: np.ndarray, part: Part, camera: Camera) -> np.ndarray:
-    """As in `PseudoLabel`, without the rivals that are just the part at `centre` (3,) again."""
-    decoys = []
-    for rival in rivals:
-        place = transform(rival.camera_from_part, part.centre)
-        if np.linalg.norm(place * centre[2] / place[2] - centre) > 0.7 * part.diameter:
-            decoys.append([*camera.project(place), camera.fx * part.diameter / place[2], rival.confidence])
-    return np.reshape(decoys, (-1, 4))
+_LABELLING_STREAM = 7
+_MIN_VIEWS_FOR_TEXTURE = 4
+_MAX_CENTRED_PROB = 0.9  # Of an unlabelled image being centred on the part. The rest are random patches.
+_MIN_NEGATIVE_OFFSET = 0.7  # Diameters across the line of sight. A detection any nearer is the part itself.
 
 
-def _guesses_in_a_window(estimator: PoseEstimator, photo: Photo, rng: np.random.Generator) -> list[Estimate]:
-    """Half the photo's sides are searched more finely, and what the part outshines in the whole comes forward."""
-    height, width = photo.camera.height // 2, photo.camera.width // 2
+class PseudoLabelling(Method):
+    """Trains on the photos with the teacher's labels, which also choose the renders' viewpoints and texture."""
+
+    uses_photos = False  # With no labels yet, it leaves the batches to the renders.
+    aligns = False
+
+    def __init__(self, config: PhotoConfig, seed: int) -> None:
+        super().__init__(weight=1.0, warm_up=0.0)
+        self._config = config
+        self._seed = seed
+        self.labels: list[PseudoLabel] = []
+        self.last_round_step = -1
+
+    @property
+    def has_run(self) -> bool:
+        return self.last_round_step >= 0
+
+    def is_due(self, step: int, round_steps: Sequence[int]) -> bool:
+        if step in round_steps and step > self.last_round_step:
+            return True
+        # A resumed training may have another length, and so have jumped over its first round.
+        return not self.has_run and any(round_step < step for round_step in round_steps)
+
+    def run_round(self, step: int, teacher: PoseEncoder, photos: Sequence[Photo]) -> None:
+        rng = np.random.default_rng([self._seed, _LABELLING_STREAM, step])
+        self.labels = label_photos(torch_pose_estimator(teacher), photos, self.labels, rng)
+        self.last_round_step = step
+        trusted = sum(label.confidence >= self._config.trusted_confidence for label in self.labels)
+        say(f"Step {step}: part found in {len(self.labels)} of {len(photos)} photos, {trusted} trusted.")
+
+    def batch_hook(self, phase: PhaseContext) -> BatchHook:
+        return _PseudoLabelHook(self._config, phase)
+
+
+class _PseudoLabelHook(BatchHook):
+    def __init__(self, config: PhotoConfig, phase: PhaseContext) -> None:
+        self._config = config
+        part = phase.mesh.part
+        trusted = phase.trusted_labels(config.trusted_confidence)
+        self._views = [
+            labelled_views(phase.photos[label.photo_index], label.camera_from_part, label.mask, part, phase.input_spec)
+            for label in trusted
+        ]
+
+        self._texture = None
+        if phase.mesh.colours is None and config.learned_texture_prob:
+            close_views = [views.close for views in self._views if views.close.instances[0].visible.any()]
+            if len(close_views) >= _MIN_VIEWS_FOR_TEXTURE:
+                self._texture = LearnedTexture(part, close_views)
+
+        self._viewpoints = None
+        if len(trusted) >= ENOUGH_PHOTOS and config.unseen_view_prob < 1:
+            # Labels that are not trusted count too: they are the viewpoints that most need training.
+            poses = [label.camera_from_part for label in phase.pseudo_labels]
+            self._viewpoints = ViewpointSampler(part, poses, config.unseen_view_prob)
+
+    def labelled_photo(self, warper: Warper, progress: float, rng: np.random.Generator) -> WarpedFrame | None:
+        supply = min(1, len(self._views) / ENOUGH_PHOTOS)  # A few photos must not be shown as often as many.
+        if rng.random() < self._config.pseudo_label_prob * supply:
+            return warper.warp_photo(self._views, rng)
+        return None
+
+    def accepts_render(self, dataset: Dataset, index: int, rng: np.random.Generator) -> bool:
+        if self._viewpoints is None:
+            return True
+        targets = dataset.poses(index)
+        if not targets:
+            return True
+        return rng.random() < self._viewpoints.keep_prob(targets[0].camera_from_part)
+
+    def edit_render(self, frame: Frame, rng: np.random.Generator) -> Frame:
+        if self._texture is not None and rng.random() < self._config.learned_texture_prob:
+            return self._texture.apply(frame, rng)
+        return frame
+
+    def unlabelled_image(self, warper: Warper, photo: Photo, rng: np.random.Generator) -> np.ndarray | None:
+        """Centres most unlabelled images on the part, as the renders are."""
+        is_already_a_crop = min(photo.rgb.shape[:2]) <= warper.size
+        if is_already_a_crop:
+            return None
+        if rng.random() < min(_MAX_CENTRED_PROB, len(self._views) / ENOUGH_PHOTOS):
+            frame, image_from_frame = warper.warp_photo(self._views, rng)
+            return warper.cut(frame.rgb, image_from_frame)
+        return None
+
+
+def label_photos(
+    estimator: PoseEstimator, photos: Sequence[Photo], earlier_labels: Sequence[PseudoLabel], rng: np.random.Generator
+) -> list[PseudoLabel]:
+    """Returns a pseudo-label for each photo in which the part is detected.
+
+    The hard negatives of the earlier labels are kept, or what was learned from them would fade.
+    """
+    earlier_negatives = {label.photo_index: label.hard_negatives for label in earlier_labels}
+    labels = []
+    for index, photo in enumerate(photos):
+        detections = estimator.detect(photo.rgb, photo.camera)
+        estimate = estimator.finalize(photo.rgb, photo.camera, detections)
+        if estimate is None:
+            continue
+        centre = transform(estimate.camera_from_part, estimator.part.centre)
+        (maps,) = estimator.run_network(photo.rgb, photo.camera, [estimator.crop_view(centre)])
+        other_detections = detections[1:] + _detect_in_random_window(estimator, photo, rng)
+        negatives = _hard_negatives(other_detections, centre, estimator.part, photo.camera)
+        if index in earlier_negatives:
+            negatives = np.concatenate([earlier_negatives[index], negatives])
+        labels.append(PseudoLabel(index, estimate.camera_from_part, estimate.confidence, maps.mask, negatives))
+    return labels
+
+
+def _detect_in_random_window(estimator: PoseEstimator, photo: Photo, rng: np.random.Generator) -> list[Estimate]:
+    """Searches a random half-size crop for false positives that the real part suppresses in the full image."""
+    height = photo.camera.height // 2
+    width = photo.camera.width // 2
     if min(height, width) < estimator.input_spec.size:
         return []
     top, left = rng.integers((height + 1, width + 1)).tolist()
-    return estimator.detect(photo.rgb[top:, left:][:height, :width], photo.camera.window(left, top, width, height))
+    window = photo.rgb[top : top + height, left : left + width]
+    return estimator.detect(window, photo.camera.window(left, top, width, height))
 
 
-def survey(
-    estimator: PoseEstimator, photos: Sequence[Photo], earlier: Sequence[PseudoLabel], rng: np.random.Generator
-) -> list[PseudoLabel]:
-    """The part in each photo where it is found. The confidence is how well the posed mesh explains the network.
-
-    The decoys of the `earlier` survey are kept, or what was learnt from them would fade.
-    """
-    sightings, known = [], {sighting.photo: [sighting.decoys] for sighting in earlier}
-    for index, photo in enumerate(photos):
-        guesses = estimator.detect(photo.rgb, photo.camera)
-        estimate = estimator.finalize(photo.rgb, photo.camera, guesses)
-        if estimate is not None:
-            centre = transform(estimate.camera_from_part, estimator.part.centre)
-            (maps,) = estimator.run_network(photo.rgb, photo.camera, [estimator.crop_view(centre)])
-            rivals = guesses[1:] + _guesses_in_a_window(estimator, photo, rng)
-            decoys = np.concatenate([*known.get(index, []), _decoys(rivals, centre, estimator.part, photo.camera)])
-            sightings.append(PseudoLabel(index, estimate.camera_from_part, estimate.confidence, maps.mask, decoys))
-    return sightings
-
-
-def redraw(photo: Photo, sighting: PseudoLabel, part: Part, input_spec: InputSpec) -> tuple[Frame, Frame]:
-    """A close and a wide view of the part, with dense labels drawn from the sighting's pose.
-
-    Both are twice the training size, which leaves room to turn and shift them.
-    """
-    centre = transform(sighting.camera_from_part, part.centre)
-    seen_in = crop_view(centre, part.diameter, input_spec.size, input_spec.span)
-
-    def frame(zoom: float) -> Frame:
-        side = 2 * input_spec.size
-        view: View = replace(seen_in, lens=Camera.centred(side, side, seen_in.lens.fx * zoom))
-        view_from_part = invert(rigid(view.camera_from_view)) @ sighting.camera_from_part
-        depth = draw_depth(part, view_from_part, view.lens).astype(np.float32)
-        seen = warp_map(sighting.mask, seen_in, view, cv2.BORDER_REPLICATE)
-        instance = Instance(part.object_id, view_from_part, depth > 0, (depth > 0) & (seen > 0.3))
-        return Frame(cut_view(photo.rgb, photo.camera, view), depth, view.lens, [instance])
-
-    return frame(1.0), frame(_WIDE_ZOOM)
+def _hard_negatives(detections: Sequence[Estimate], part_centre: np.ndarray, part: Part, camera: Camera) -> np.ndarray:
+    """Returns (N, 4), as in `PseudoLabel`, for the detections that are not the part at `part_centre` (3,) again."""
+    rows = []
+    for detection in detections:
+        centre = transform(detection.camera_from_part, part.centre)
+        centre_at_part_depth = centre * part_centre[2] / centre[2]
+        if np.linalg.norm(centre_at_part_depth - part_centre) > _MIN_NEGATIVE_OFFSET * part.diameter:
+            x, y = camera.project(centre)
+            apparent_diameter = camera.fx * part.diameter / centre[2]
+            rows.append([x, y, apparent_diameter, detection.confidence])
+    return np.reshape(rows, (-1, 4))

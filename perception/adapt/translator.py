@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,97 +14,156 @@ from perception.data.augment import to_float
 from perception.encoder.pose import PoseEncoder
 from perception.encoder.targets import supervised_losses
 from perception.formats.checkpoints import read_checkpoint, restore_from_spare, stamp, write_checkpoint
-from perception.training import callbacks
+from perception.formats.migrations import CYCLEGAN_DISCRIMINATORS, CYCLEGAN_GENERATORS
 
-_THERE_AND_BACK, _BACK_AND_THERE = 5.0, 0.5  # A render has less in it than a photo, so only its cycle can close.
-_VARIETY = 10.0  # A briefly trained painter would otherwise ignore its noise, and paint one background.
-_RATE, _NOISE = 1e-3, 8
+_RENDERED_CYCLE_WEIGHT = 5.0
+_REAL_CYCLE_WEIGHT = 0.5  # A render holds less information than a photo, so a photo's cycle cannot close.
+_DIVERSITY_WEIGHT = 10.0  # A briefly trained generator would otherwise ignore its noise, and paint one background.
+_DIVERSITY_SCALES = 4
+_NOISE_CHANNELS = 8
+_LEARNING_RATE = 1e-3
+_ADAM_BETAS = (0.5, 0.99)
+_SECONDS_BETWEEN_SAVES = 60
 
 
-def _layer(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
-    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1), nn.GroupNorm(4, outputs), nn.LeakyReLU(0.2))
+class TranslatorLosses(NamedTuple):
+    generators: Tensor
+    discriminators: Tensor
 
 
-class Painter(nn.Module):
-    """Gives each pixel a gain and an offset. It starts as the identity, and finds recolouring easier than moving.
+def _conv_block(in_channels: int, out_channels: int, stride: int = 1) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(in_channels, out_channels, 3, stride, 1), nn.GroupNorm(4, out_channels), nn.LeakyReLU(0.2)
+    )
 
-    It is fed noise, since nothing else can turn a blank background into varied clutter.
+
+class Generator(nn.Module):
+    """A U-Net that gives each pixel a gain and an offset. It starts as the identity, and recolours rather than moves.
+
+    Its decoder is fed noise, since nothing else can turn a blank background into varied clutter.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.down = nn.ModuleList([_layer(3, 16, 2), _layer(16, 32, 2), _layer(32, 32, 2)])
-        self.up = nn.ModuleList([_layer(32 + _NOISE, 32), _layer(64 + _NOISE, 32), _layer(48 + _NOISE, 16)])
+        self.down = nn.ModuleList([_conv_block(3, 16, 2), _conv_block(16, 32, 2), _conv_block(32, 32, 2)])
+        self.up = nn.ModuleList(
+            [
+                _conv_block(32 + _NOISE_CHANNELS, 32),
+                _conv_block(64 + _NOISE_CHANNELS, 32),
+                _conv_block(48 + _NOISE_CHANNELS, 16),
+            ]
+        )
         self.out = nn.Conv2d(16, 6, 3, padding=1)
-        for values in self.out.parameters():
-            nn.init.zeros_(values)
+        for parameter in self.out.parameters():
+            nn.init.zeros_(parameter)
 
-    def forward(self, images: Tensor, generator: torch.Generator) -> Tensor:
-        levels = [2 * images - 1]
-        for layer in self.down:
-            levels.append(layer(levels[-1]))
-        coarser: list[Tensor] = []
-        for layer, level in zip(self.up, levels[:0:-1], strict=True):
-            noise = torch.randn(len(level), _NOISE, *level.shape[2:], generator=generator, device=level.device)
-            enlarged = [functional.interpolate(features, level.shape[2:], mode="bilinear") for features in coarser]
-            coarser = [layer(torch.cat([level, noise.to(level), *enlarged], dim=1))]
-        changes = functional.interpolate(self.out(coarser[0]).float(), images.shape[2:], mode="bilinear")
+    def forward(self, images: Tensor, rng: torch.Generator) -> Tensor:
+        """Translates images (B, 3, S, S) from 0 to 1. The result may leave that range."""
+        features = 2 * images - 1
+        skips = []
+        for block in self.down:
+            features = block(features)
+            skips.append(features)
+
+        for level, (block, skip) in enumerate(zip(self.up, reversed(skips), strict=True)):
+            size = skip.shape[2:]
+            noise = torch.randn(len(skip), _NOISE_CHANNELS, *size, generator=rng, device=skip.device)
+            inputs = [skip, noise.to(skip)]
+            if level > 0:
+                inputs.append(functional.interpolate(features, size, mode="bilinear"))
+            features = block(torch.cat(inputs, dim=1))
+
+        changes = functional.interpolate(self.out(features).float(), images.shape[2:], mode="bilinear")
         gain, offset = changes.tanh().chunk(2, dim=1)
         return images * (1 + gain) + offset
 
 
-def _critic() -> nn.Module:
-    # The first layer has no norm, which would hide a difference in brightness.
-    first = nn.Conv2d(3, 16, 4, 2, 1)
-    return nn.Sequential(first, nn.LeakyReLU(0.2), _layer(16, 32, 2), _layer(32, 64, 2), nn.Conv2d(64, 1, 3, padding=1))
-
-
-def _contrasts(images: Tensor) -> list[Tensor]:
-    """How much the images differ from each other, in each channel's detail at each of four scales."""
-    contrasts = []
-    for _ in range(4):
-        coarser = functional.avg_pool2d(images, 2)
-        detail = images - functional.interpolate(coarser, images.shape[2:])
-        detail = torch.cat([detail, detail - detail.roll(1, dims=1)], dim=1)
-        contrasts.append((detail - detail.roll(1, dims=0)).abs().mean(dim=(0, 2, 3)))
-        images = coarser
-    return contrasts
+def _patch_discriminator() -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 4, 2, 1),  # It has no norm, which would hide a difference in brightness.
+        nn.LeakyReLU(0.2),
+        _conv_block(16, 32, 2),
+        _conv_block(32, 64, 2),
+        nn.Conv2d(64, 1, 3, padding=1),
+    )
 
 
 class Translator(nn.Module):
+    """A generator into each domain, and a discriminator for each."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.painters = nn.ModuleDict({"to_real": Painter(), "to_rendered": Painter()})
-        self.critics = nn.ModuleDict({"real": _critic(), "rendered": _critic()})
+        generators = nn.ModuleDict({"to_real": Generator(), "to_rendered": Generator()})
+        discriminators = nn.ModuleDict({"real": _patch_discriminator(), "rendered": _patch_discriminator()})
+        self.add_module(CYCLEGAN_GENERATORS, generators)
+        self.add_module(CYCLEGAN_DISCRIMINATORS, discriminators)
 
-    def forward(self, rendered: Tensor, generator: torch.Generator) -> Tensor:
-        """(B, 3, S, S) in 0 to 1, made to look like the photos."""
-        return self.painters["to_real"](rendered, generator).clamp(0, 1)
+    @property
+    def generators(self) -> nn.ModuleDict:
+        return getattr(self, CYCLEGAN_GENERATORS)
 
-    def _verdict(self, domain: str, images: Tensor, wanted: float) -> Tensor:
-        return (self.critics[domain](2 * images - 1).float() - wanted).square().mean()
+    @property
+    def discriminators(self) -> nn.ModuleDict:
+        return getattr(self, CYCLEGAN_DISCRIMINATORS)
 
-    def losses(self, batch: dict[str, Tensor], teacher: PoseEncoder, consistency: float) -> tuple[Tensor, Tensor]:
-        """The painters' loss and the critics'."""
+    def to_real(self, rendered: Tensor, rng: torch.Generator) -> Tensor:
+        """Makes renders (B, 3, S, S), from 0 to 1, look like the photos."""
+        return self.generators["to_real"](rendered, rng).clamp(0, 1)
+
+    def losses(self, batch: dict[str, Tensor], teacher: PoseEncoder, consistency: float) -> TranslatorLosses:
         rendered, real = to_float(batch["image"]).tensor_split([len(batch["mask"])])
-        generator = torch.Generator(real.device).manual_seed(int(batch["seed"]))
-        to_real, to_rendered = (partial(painter, generator=generator) for painter in self.painters.values())
-        as_real, as_rendered = to_real(rendered), to_rendered(real)
-        fooling = self._verdict("real", as_real, 1) + self._verdict("rendered", as_rendered, 1)
-        fooling += _VARIETY * sum(
-            functional.l1_loss(made, seen) for made, seen in zip(_contrasts(as_real), _contrasts(real), strict=True)
+        rng = torch.Generator(real.device).manual_seed(int(batch["seed"]))
+        to_real = self.generators["to_real"]
+        to_rendered = self.generators["to_rendered"]
+        fake_real = to_real(rendered, rng)
+        fake_rendered = to_rendered(real, rng)
+
+        adversarial_loss = self._gan_loss("real", fake_real, 1) + self._gan_loss("rendered", fake_rendered, 1)
+        adversarial_loss += _DIVERSITY_WEIGHT * _diversity_loss(fake_real, real)
+        cycle_loss = _RENDERED_CYCLE_WEIGHT * functional.l1_loss(to_rendered(fake_real, rng), rendered)
+        cycle_loss += _REAL_CYCLE_WEIGHT * functional.l1_loss(to_real(fake_rendered, rng), real)
+        task_loss = _task_loss(teacher, rendered, fake_real, batch)
+
+        real_loss = self._gan_loss("real", real, 1) + self._gan_loss("real", fake_real.detach(), 0)
+        rendered_loss = self._gan_loss("rendered", rendered, 1) + self._gan_loss("rendered", fake_rendered.detach(), 0)
+        return TranslatorLosses(
+            generators=adversarial_loss + cycle_loss + consistency * task_loss,
+            discriminators=real_loss + rendered_loss,
         )
-        cycle = _THERE_AND_BACK * functional.l1_loss(to_rendered(as_real), rendered)
-        cycle += _BACK_AND_THERE * functional.l1_loss(to_real(as_rendered), real)
-        # The mask, the centre and the surface must still be where the labels say. The teacher is shown the new
-        # part on the old background, or it would forbid whatever clutter it has not learnt yet.
-        near = functional.interpolate(batch["mask"][:, None], rendered.shape[2:], mode="bilinear")
-        cells = teacher(torch.lerp(rendered, as_real.clamp(0, 1), near)).decoder.float()
-        with torch.autocast(cells.device.type, enabled=False):
-            truth = torch.stack(list(supervised_losses(teacher, cells, batch).values())).sum()
-        judging = self._verdict("real", real, 1) + self._verdict("real", as_real.detach(), 0)
-        judging += self._verdict("rendered", rendered, 1) + self._verdict("rendered", as_rendered.detach(), 0)
-        return fooling + cycle + consistency * truth, judging
+
+    def _gan_loss(self, domain: str, images: Tensor, target: float) -> Tensor:
+        """The least-squares GAN loss of one domain's discriminator. The target is 1 for genuine and 0 for fake."""
+        return (self.discriminators[domain](2 * images - 1).float() - target).square().mean()
+
+
+def _task_loss(teacher: PoseEncoder, rendered: Tensor, translated: Tensor, batch: dict[str, Tensor]) -> Tensor:
+    """The teacher's supervised loss: the mask, the centre and the surface must still be where the labels say.
+
+    It sees the translated part on the rendered background, or it would forbid any clutter that it has not learned yet.
+    """
+    on_part = functional.interpolate(batch["mask"][:, None], rendered.shape[2:], mode="bilinear")
+    features = teacher(torch.lerp(rendered, translated.clamp(0, 1), on_part)).decoder.float()
+    with torch.autocast(features.device.type, enabled=False):
+        return torch.stack(list(supervised_losses(teacher, features, batch).values())).sum()
+
+
+def _diversity_loss(fake: Tensor, real: Tensor) -> Tensor:
+    """Asks that the translated images differ from each other as much as the photos do."""
+    scales = zip(_diversity(fake), _diversity(real), strict=True)
+    first, *others = [functional.l1_loss(of_fake, of_real) for of_fake, of_real in scales]
+    return sum(others, start=first)
+
+
+def _diversity(images: Tensor) -> list[Tensor]:
+    """Returns (6,) for each scale: how much neighbours in the batch differ, in each channel and channel difference."""
+    by_scale = []
+    for _ in range(_DIVERSITY_SCALES):
+        coarser = functional.avg_pool2d(images, 2)
+        detail = images - functional.interpolate(coarser, images.shape[2:])
+        detail = torch.cat([detail, detail - detail.roll(1, dims=1)], dim=1)
+        by_scale.append((detail - detail.roll(1, dims=0)).abs().mean(dim=(0, 2, 3)))
+        images = coarser
+    return by_scale
 
 
 def train_translator(
@@ -116,33 +175,62 @@ def train_translator(
     dtype: torch.dtype,
     seed: int,
 ) -> Translator:
-    """Brings the translator in `path` to `steps` steps. `teacher` is frozen, and `batches` gives a step's batch."""
+    """Trains the translator in `path` up to `steps` steps, resuming if the file exists, and returns it frozen.
+
+    Args:
+        batches: Gives a step's batch of labelled and unlabelled images, on the teacher's device.
+        teacher: A frozen encoder.
+        consistency: The weight of the teacher's loss on the translated images.
+        dtype: The type in which convolutions run.
+    """
     device = teacher.points.device
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         translator = Translator().to(device).to(memory_format=torch.channels_last)
-    sides = translator.painters, translator.critics
-    optimizers = [torch.optim.Adam(side.parameters(), _RATE, betas=(0.5, 0.99)) for side in sides]
-    done, saved_at = 0, time.monotonic()
-    restore_from_spare(path)
-    if path.exists():
-        stored = read_checkpoint(path, "translator")
-        done = stored["steps"]
-        for target, state in zip([translator, *optimizers], stored["states"], strict=True):
-            target.load_state_dict(state)  # type: ignore[attr-defined]
-    with Progress("Training the translator", max(steps, done), done) as progress:
-        for number in range(done, steps):
+    optimizers = [
+        torch.optim.Adam(translator.generators.parameters(), _LEARNING_RATE, betas=_ADAM_BETAS),
+        torch.optim.Adam(translator.discriminators.parameters(), _LEARNING_RATE, betas=_ADAM_BETAS),
+    ]
+    first_step = _resume(path, translator, optimizers)
+    saved_at = time.monotonic()
+    with Progress("Training the translator", max(steps, first_step), first_step) as progress:
+        for step in range(first_step, steps):
             with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                losses = translator.losses(batches(number), teacher, consistency)
-            for loss, side, optimizer in zip(losses, sides, optimizers, strict=True):
-                optimizer.param_groups[0]["lr"] = _RATE * min(1, 2 * (1 - number / steps))
-                optimizer.zero_grad()
-                loss.backward(inputs=list(side.parameters()))
-            for optimizer in optimizers:
-                optimizer.step()
-            progress.update(number + 1)
-            if number + 1 == steps or time.monotonic() - saved_at > callbacks.SECONDS_BETWEEN_SAVES:
-                states = [translator.state_dict(), *(optimizer.state_dict() for optimizer in optimizers)]
-                write_checkpoint(path, stamp("translator") | {"steps": number + 1, "states": states}, spare=True)
+                losses = translator.losses(batches(step), teacher, consistency)
+            # The rate is constant for the first half, and then falls to zero.
+            _update(optimizers, losses, _LEARNING_RATE * min(1, 2 * (1 - step / steps)))
+            steps_done = step + 1
+            progress.update(steps_done)
+            if steps_done == steps or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+                _save(path, translator, optimizers, steps_done)
                 saved_at = time.monotonic()
     return translator.requires_grad_(False)
+
+
+def _update(optimizers: list[torch.optim.Adam], losses: TranslatorLosses, learning_rate: float) -> None:
+    # Both gradients are taken before either step, since the generators' loss passes through the discriminators.
+    for optimizer, loss in zip(optimizers, losses, strict=True):
+        (group,) = optimizer.param_groups
+        group["lr"] = learning_rate
+        optimizer.zero_grad()
+        loss.backward(inputs=group["params"])
+    for optimizer in optimizers:
+        optimizer.step()
+
+
+def _save(path: Path, translator: Translator, optimizers: list[torch.optim.Adam], steps_done: int) -> None:
+    states = [translator.state_dict(), *(optimizer.state_dict() for optimizer in optimizers)]
+    write_checkpoint(path, stamp("translator") | {"steps": steps_done, "states": states}, spare=True)
+
+
+def _resume(path: Path, translator: Translator, optimizers: list[torch.optim.Adam]) -> int:
+    """Loads what `_save` wrote, if there is such a file, and returns the number of steps that are done."""
+    restore_from_spare(path)
+    if not path.exists():
+        return 0
+    checkpoint = read_checkpoint(path, "translator")
+    weights, *optimizer_states = checkpoint["states"]
+    translator.load_state_dict(weights)
+    for optimizer, state in zip(optimizers, optimizer_states, strict=True):
+        optimizer.load_state_dict(state)
+    return checkpoint["steps"]

@@ -1,4 +1,4 @@
-"""Favours the renders whose viewpoints the photos have, since training time is too short for all of them."""
+"""Favours the renders whose viewpoints occur in the photos, since training is too short to learn all viewpoints."""
 
 from collections.abc import Sequence
 
@@ -7,19 +7,26 @@ import numpy as np
 from perception.geometry.part import Part
 from perception.geometry.poses import facing_rotation
 
-_REACH = np.radians(35)
+_KERNEL_WIDTH = np.radians(35)
 
 
-class Aim:
-    """`poses` are `camera_from_part` in the photos. A render unlike any of them is kept with the chance `floor`."""
+class ViewpointSampler:
+    """Rejection sampling of renders, by the angle to the nearest viewpoint in the photos.
 
-    def __init__(self, part: Part, poses: Sequence[np.ndarray], floor: float) -> None:
-        self._seen = np.array(
-            [facing_rotation(pose, part.centre) @ part.few_symmetry_rotations for pose in poses]
-        ).reshape(-1, 9)
-        self._centre, self._floor = part.centre, floor
+    Args:
+        poses: The `camera_from_part` (4, 4) in each photo.
+        min_prob: The probability of keeping a render that is unlike all of them.
+    """
 
-    def chance(self, camera_from_part: np.ndarray) -> float:
-        trace = (self._seen @ facing_rotation(camera_from_part, self._centre).ravel()).max()
-        nearest = np.arccos(np.clip((trace - 1) / 2, -1, 1))
-        return float(self._floor + (1 - self._floor) * np.exp(-((nearest / _REACH) ** 4)))
+    def __init__(self, part: Part, poses: Sequence[np.ndarray], min_prob: float) -> None:
+        rotations = [facing_rotation(pose, part.centre) @ part.few_symmetry_rotations for pose in poses]
+        self._flat_rotations = np.array(rotations).reshape(-1, 9)
+        self._centre = part.centre
+        self._min_prob = min_prob
+
+    def keep_prob(self, camera_from_part: np.ndarray) -> float:
+        rotation = facing_rotation(camera_from_part, self._centre)
+        largest_trace = (self._flat_rotations @ rotation.ravel()).max()  # Of the relative rotations.
+        nearest_angle = np.arccos(np.clip((largest_trace - 1) / 2, -1, 1))
+        similarity = np.exp(-((nearest_angle / _KERNEL_WIDTH) ** 4))
+        return float(self._min_prob + (1 - self._min_prob) * similarity)

@@ -1,1 +1,1 @@
-"""The data module, batches and augmentation."""
+"""The data module, batches and augmentation. Adaptation methods reach the batches only through `hooks.py`."""

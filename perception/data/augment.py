@@ -1,6 +1,7 @@
-"""Camera artefacts for each image (albumentations), and colour changes for whole batches (kornia)."""
+"""Photometric augmentation: camera artefacts for each image (albumentations), and colour for whole batches (kornia)."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import inf
 from typing import Self
@@ -14,94 +15,123 @@ from perception.formats.configs import check_bounds
 
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # Or importing it asks the network for a newer version.
 
-_AMOUNTS = ("shift", "blur_prob", "jpeg_prob", "noise", "vignetting")
-_FACTORS = ("zoom", "part_gain", "exposure", "white_balance", "gamma", "saturation")
+_FRACTIONS = ("shift", "blur_prob", "jpeg_prob", "noise", "vignetting")  # 0 turns these off.
+_FACTORS = ("zoom", "part_gain", "exposure", "white_balance", "gamma", "saturation")  # 1 turns these off.
 
 
-@dataclass
+@dataclass(frozen=True)
 class AugmentConfig:
+    """The ranges of the augmentation."""
+
     roll_deg: float = 15.0
-    """Largest turn of an image in its plane."""
+    """The largest rotation of an image in its plane."""
     zoom: float = 1.08
-    """Largest change of scale, in or out."""
+    """The largest change of scale, in or out."""
     shift: float = 0.04
-    """Largest shift, over the image's side."""
+    """The largest shift, as a fraction of the image's side."""
     part_gain: float = 1.45
-    """Largest change in the part's brightness against its surroundings, up or down."""
+    """The largest change in the part's brightness against its surroundings, up or down."""
     blur_prob: float = 0.45
-    """Share of images that are defocused or smeared."""
+    """Probability of defocus or motion blur."""
     jpeg_prob: float = 0.15
-    """Share of images with JPEG artefacts."""
+    """Probability of JPEG artefacts."""
     noise: float = 0.03
-    """Largest deviation of pixel noise, where 1 is white."""
+    """The largest standard deviation of pixel noise, where 1 is white."""
     exposure: float = 1.35
-    """Largest change of brightness, up or down."""
+    """The largest change of brightness, up or down."""
     white_balance: float = 1.1
-    """Largest change of one channel's gain."""
+    """The largest change of one channel's gain."""
     gamma: float = 1.35
-    """Largest gamma, or its inverse."""
+    """The largest gamma, or its inverse."""
     saturation: float = 1.45
-    """Largest change of saturation, up or down."""
+    """The largest change of saturation, up or down."""
     vignetting: float = 0.0
-    """Largest share of the light that is lost across an image. Small views see little of it, so it is off."""
+    """The largest fraction of the light that is lost across an image. Crops see little of it, so it is off."""
 
     def __post_init__(self) -> None:
-        check_bounds(self, 0, 1, *_AMOUNTS)
+        check_bounds(self, 0, 1, *_FRACTIONS)
         check_bounds(self, 1, inf, *_FACTORS)
         check_bounds(self, 0, 180, "roll_deg")
 
-    def narrowed(self, width: float) -> Self:
-        """With each range cut to the share `width` of itself."""
-        amounts = {name: getattr(self, name) * width for name in (*_AMOUNTS, "roll_deg")}
-        return replace(self, **amounts, **{name: getattr(self, name) ** width for name in _FACTORS})
+    def narrowed(self, range_width: float) -> Self:
+        """Returns the config with each range cut to the fraction `range_width` of itself. 0 turns all of it off."""
+        fractions = {name: getattr(self, name) * range_width for name in _FRACTIONS}
+        factors = {name: getattr(self, name) ** range_width for name in _FACTORS}
+        return replace(self, roll_deg=self.roll_deg * range_width, **fractions, **factors)
 
 
 class CameraArtefacts:
+    """Random blur and JPEG compression."""
+
     def __init__(self, config: AugmentConfig) -> None:
         import albumentations
 
-        softeners = [
+        blurs = [
             albumentations.GaussianBlur(sigma_limit=(0.4, 1.2), p=0.75),
-            # A smear that is not centred would move the part away from its labels.
+            # A kernel that is not centred would move the part away from its labels.
             albumentations.MotionBlur(blur_limit=(3, 5), allow_shifted=False, direction_range=(0, 0), p=0.25),
         ]
-        self._chain = albumentations.Compose(
+        self._transform = albumentations.Compose(
             [
-                albumentations.OneOf(softeners, p=config.blur_prob),
+                albumentations.OneOf(blurs, p=config.blur_prob),
                 albumentations.ImageCompression(quality_range=(50, 95), p=config.jpeg_prob),
             ]
         )
 
-    def __call__(self, images: list[np.ndarray], rng: np.random.Generator, share: float = 1.0) -> np.ndarray:
-        """(B, S, S, 3) uint8 from B such images, of which the share `share` may be changed."""
-        self._chain.set_random_seed(int(rng.integers(2**31)))
-        return np.stack([self._chain(image=image)["image"] if rng.random() < share else image for image in images])
+    def __call__(self, images: Sequence[np.ndarray], rng: np.random.Generator, prob: float = 1.0) -> np.ndarray:
+        """Returns (B, S, S, 3) uint8 from B such images. `prob` scales the config's probabilities."""
+        self._transform.set_random_seed(int(rng.integers(2**31)))
+        augmented = []
+        for image in images:
+            if rng.random() < prob:
+                image = self._transform(image=image)["image"]
+            augmented.append(image)
+        return np.stack(augmented)
 
 
 def to_float(images: Tensor) -> Tensor:
-    """(B, S, S, 3) uint8 to (B, 3, S, S) in 0 to 1, laid out channels last."""
+    """Turns (B, S, S, 3) uint8 into (B, 3, S, S) floats from 0 to 1, in the channels-last memory format."""
     return images.permute(0, 3, 1, 2) / 255
 
 
 def recolour(images: Tensor, config: AugmentConfig, generator: torch.Generator) -> Tensor:
-    """Random exposure, colour and noise on (B, 3, S, S) in 0 to 1, on the generator's device."""
-
-    def uniform(*shape: int) -> Tensor:
-        return torch.rand(len(images), *shape, generator=generator, device=images.device)
-
-    def factor(largest: float, *shape: int) -> Tensor:
-        return largest ** (2 * uniform(*shape) - 1)
-
+    """Applies random exposure, colour and noise to images (B, 3, S, S) from 0 to 1, on the generator's device."""
     images = images.contiguous()  # Broadcasting over three interleaved channels is several times slower.
-    images = enhance.adjust_saturation_with_gray_subtraction(images, factor(config.saturation))
-    images = enhance.adjust_gamma(images.clamp(min=1e-3), factor(config.gamma), factor(config.exposure))
-    if config.vignetting:  # The lens's axis may be anywhere in a view, or beside it.
-        down, across = (
-            (torch.linspace(-1, 1, side, device=images.device) - 4 * uniform(1, 1) + 2).square()
-            for side in images.shape[2:]
-        )
-        off_axis = down[..., None] + across[:, :, None]
-        images = images * (1 - config.vignetting * uniform(1, 1, 1) * off_axis / off_axis.amax((2, 3), keepdim=True))
-    noise = torch.randn(images.shape, generator=generator, device=images.device) * config.noise * uniform(1, 1, 1) ** 2
-    images = (images * factor(config.white_balance, 3, 1, 1) + noise).clamp(0, 1)
+    saturation = _random_factor(config.saturation, images, generator)
+    images = enhance.adjust_saturation_with_gray_subtraction(images, saturation)
+
+    gamma = _random_factor(config.gamma, images, generator)
+    exposure = _random_factor(config.exposure, images, generator)
+    images = enhance.adjust_gamma(images.clamp(min=1e-3), gamma, exposure)
+    if config.vignetting:
+        images = _vignette(images, config.vignetting, generator)
+
+    unit_noise = torch.randn(images.shape, generator=generator, device=images.device)
+    noise = unit_noise * config.noise * _uniform(images, generator, (1, 1, 1)) ** 2
+    channel_gains = _random_factor(config.white_balance, images, generator, (3, 1, 1))
+    images = (images * channel_gains + noise).clamp(0, 1)
     return images.contiguous(memory_format=torch.channels_last)
+
+
+def _uniform(images: Tensor, generator: torch.Generator, shape: tuple[int, ...] = ()) -> Tensor:
+    """Returns (B, *shape) draws between 0 and 1."""
+    return torch.rand(len(images), *shape, generator=generator, device=images.device)
+
+
+def _random_factor(largest: float, images: Tensor, generator: torch.Generator, shape: tuple[int, ...] = ()) -> Tensor:
+    """Returns (B, *shape) log-uniform draws between 1 / largest and largest."""
+    return largest ** (2 * _uniform(images, generator, shape) - 1)
+
+
+def _vignette(images: Tensor, max_loss: float, generator: torch.Generator) -> Tensor:
+    """Darkens each image with the squared distance from an optical axis, which may be inside a crop or beside it."""
+
+    def squared_offsets(side: int) -> Tensor:
+        positions = torch.linspace(-1, 1, side, device=images.device)
+        return (positions - 4 * _uniform(images, generator, (1, 1)) + 2).square()
+
+    vertical = squared_offsets(images.shape[2])
+    horizontal = squared_offsets(images.shape[3])
+    off_axis = vertical[..., None] + horizontal[:, :, None]
+    light_lost = max_loss * _uniform(images, generator, (1, 1, 1))
+    return images * (1 - light_lost * off_axis / off_axis.amax((2, 3), keepdim=True))

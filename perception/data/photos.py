@@ -1,8 +1,9 @@
-"""The user's unlabelled photos, and what training has learnt about where the part is in them."""
+"""The user's unlabelled photos, held in memory."""
 
-from dataclasses import dataclass, field
-from itertools import compress
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -16,79 +17,92 @@ from perception.formats.lenses import Lenses, photos_camera
 from perception.formats.recordings import photo_folder
 from perception.geometry.camera import Camera
 
-_LONGEST_SIDE = 960  # Larger photos are reduced, which bounds memory.
-_FEW_SCORED = 8
 ENOUGH_PHOTOS = 20
-"""Fewer trusted photos than this are too little variety to lean on."""
+"""Fewer photos with trusted pseudo-labels than this have too little variety to rely on."""
+
+_MAX_SIDE = 960  # Pixels. Larger photos are reduced, which bounds memory.
+_EXCLUDED_FOLDERS = {"depth", "mask", "mask_visib", "test"}
+_HELD_OUT_RUN_LENGTH = 3  # Consecutive photos.
+_HELD_OUT_PERIOD = 7  # One run in this many is held out.
+_MAX_SCORED_OF_FEW = 8
 
 
 @dataclass(frozen=True)
 class Photo:
     rgb: np.ndarray
+    """(H, W, 3) uint8."""
     camera: Camera
     depth: np.ndarray | None = None
+    """(H, W) metres."""
     name: str = ""
     """Its path within the folder."""
 
 
-@dataclass(frozen=True)
-class PseudoLabel:
-    """The encoder's own estimate in one photo: a model's label, and possibly wrong."""
-
-    photo: int
-    camera_from_part: np.ndarray
-    confidence: float
-    mask: np.ndarray
-    """(h, w) chance that the part is visible, in the close view of this pose."""
-    decoys: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))
-    """(N, 4) other places that looked like the part: x, y and apparent diameter, in pixels, and the confidence."""
+class PhotoSplit(NamedTuple):
+    training: list[Photo]
+    scoring: list[Photo]
+    """Those on which the label-free score chooses a checkpoint."""
 
 
 def list_photos(folder: Path) -> list[Path]:
-    """The photos to adapt to. A BOP scene's masks and depth images are labels, and never among them."""
+    """Returns the photos to adapt to. Test images, and a BOP scene's masks and depth images, are never among them."""
     folder = photo_folder(folder)
-    paths = [
-        path
-        for path in list_images(folder)
-        if not {"depth", "mask", "mask_visib", "test"} & set(path.relative_to(folder).parts[:-1])
-    ]
+    paths = [path for path in list_images(folder) if _EXCLUDED_FOLDERS.isdisjoint(path.relative_to(folder).parts[:-1])]
     require(paths, f"{folder} holds only test images, masks or depth. Give a folder of unlabelled photos.")
     return paths
 
 
 def find_camera(folder: Path, camera: Path | None) -> Camera | None:
-    """The given camera file, or else the one among the photos."""
-    if (camera := camera or camera_among(folder)) is None:
+    """Reads the given camera file, or else the one among the photos. Returns None if there is neither."""
+    camera_file = camera or camera_among(folder)
+    if camera_file is None:
         say(f"There is no camera.json with {folder}, so the photos are taken to be from a 60 degree lens.")
         return None
-    return photos_camera(camera, list_photos(folder))
+    return photos_camera(camera_file, list_photos(folder))
 
 
-def load_photos(folder: Path, camera: Camera | None, most: int, depths: DepthFiles | None = None) -> list[Photo]:
-    """Up to `most` photos, evenly spread through the folder."""
+def load_photos(folder: Path, camera: Camera | None, max_photos: int, depths: DepthFiles | None = None) -> list[Photo]:
+    """Reads up to `max_photos` photos, evenly spread through the folder. With no camera, each gets a guessed one."""
     folder = photo_folder(folder)
-    paths, photos = list_photos(folder), []
-    chosen = np.unique(np.linspace(0, len(paths) - 1, min(most, len(paths))).round().astype(int))
-    lenses = camera and Lenses(camera, paths)
-    for path, rgb in read_images([paths[index] for index in chosen]):
-        lens = lenses.of(rgb, path) if lenses else guess_camera(rgb)
-        rgb, depth = depths.read(path, rgb) if depths else (rgb, None)
-        factor = _LONGEST_SIDE / max(lens.width, lens.height)
-        if factor < 1:
-            lens = lens.scaled(factor)
-            rgb = cv2.resize(rgb, (lens.width, lens.height), interpolation=cv2.INTER_AREA)
-            if depth is not None:
-                depth = cv2.resize(depth, (lens.width, lens.height), interpolation=cv2.INTER_NEAREST_EXACT)
-        photos.append(Photo(rgb, lens, depth, path.relative_to(folder).as_posix()))
+    paths = list_photos(folder)
+    count = min(max_photos, len(paths))
+    indices = np.unique(np.linspace(0, len(paths) - 1, count).round().astype(int))
+    lenses = Lenses(camera, paths) if camera else None
+    photos = []
+    for path, rgb in read_images([paths[index] for index in indices]):
+        photo_camera = lenses.of(rgb, path) if lenses else guess_camera(rgb)
+        depth = None
+        if depths:
+            rgb, depth = depths.read(path, rgb)
+        photo = Photo(rgb, photo_camera, depth, path.relative_to(folder).as_posix())
+        photos.append(_limit_size(photo))
     return photos
 
 
-def split_photos(photos: list[Photo]) -> tuple[list[Photo], list[Photo]]:
-    """Those to train on, and those to score on: a seventh, in short runs, since neighbours are often alike.
+def _limit_size(photo: Photo) -> Photo:
+    scale = _MAX_SIDE / max(photo.camera.width, photo.camera.height)
+    if scale >= 1:
+        return photo
+    camera = photo.camera.scaled(scale)
+    size = (camera.width, camera.height)
+    rgb = cv2.resize(photo.rgb, size, interpolation=cv2.INTER_AREA)
+    depth = None if photo.depth is None else cv2.resize(photo.depth, size, interpolation=cv2.INTER_NEAREST_EXACT)
+    return replace(photo, rgb=rgb, camera=camera, depth=depth)
 
-    Of too few to split, all are trained on and some scored.
+
+def split_photos(photos: list[Photo]) -> PhotoSplit:
+    """Holds out a seventh of the photos for scoring, in short runs, since neighbouring photos are often alike.
+
+    If there are too few to split, all are trained on and some of them are scored as well.
     """
     if len(photos) < 2 * ENOUGH_PHOTOS:
-        return photos, photos[:: -(-len(photos) // _FEW_SCORED) or 1]
-    scored = [index // 3 % 7 == 3 for index in range(len(photos))]
-    return list(compress(photos, np.logical_not(scored))), list(compress(photos, scored))
+        stride = max(1, math.ceil(len(photos) / _MAX_SCORED_OF_FEW))
+        return PhotoSplit(photos, photos[::stride])
+    split = PhotoSplit([], [])
+    for index, photo in enumerate(photos):
+        run = index // _HELD_OUT_RUN_LENGTH
+        if run % _HELD_OUT_PERIOD == _HELD_OUT_PERIOD // 2:
+            split.scoring.append(photo)
+        else:
+            split.training.append(photo)
+    return split

@@ -13,7 +13,13 @@ from perception.formats.checkpoints import resumable
 SECONDS_BETWEEN_SAVES = 60
 
 
+def last_checkpoint(folder: str | Path) -> Path:
+    return Path(folder) / "last.ckpt"
+
+
 class StepProgress(Callback):
+    """Shows one progress bar over all the steps. Lightning's own would start again at each epoch."""
+
     def __init__(self) -> None:
         self._progress: Progress | None = None
 
@@ -22,29 +28,26 @@ class StepProgress(Callback):
             self._progress = Progress("Training the encoder", trainer.max_steps, trainer.global_step).__enter__()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
-        if self._progress:
+        if self._progress is not None:
             self._progress.update(trainer.global_step, f"(loss {float(outputs['loss']):.2f})")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._progress:
+        if self._progress is not None:
             self._progress.__exit__()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.on_train_end(trainer, pl_module)
 
 
-def last_checkpoint(folder: str | Path) -> Path:
-    return Path(folder) / "last.ckpt"
-
-
 class SaveLast(Callback):
-    """Keeps one checkpoint in the trainer's folder, replaced every minute and at the end."""
+    """Keeps last.ckpt in the trainer's folder, and replaces it every minute and at the end."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_at = time.monotonic()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if trainer.strategy.broadcast(time.monotonic() - self._saved_at > SECONDS_BETWEEN_SAVES):
+        is_due = time.monotonic() - self._saved_at > SECONDS_BETWEEN_SAVES
+        if trainer.strategy.broadcast(is_due):  # Every process must take part, so the first one's clock decides.
             self._save(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -53,6 +56,7 @@ class SaveLast(Callback):
     def _save(self, trainer: Trainer) -> None:
         path = last_checkpoint(trainer.default_root_dir)
         # Lightning writes to the system's temporary folder and then copies, which a kill can cut short.
-        with resumable(path) if trainer.is_global_zero else nullcontext(path) as partial:
-            trainer.save_checkpoint(partial, weights_only=False)
+        destination = resumable(path) if trainer.is_global_zero else nullcontext(path)
+        with destination as partial_path:
+            trainer.save_checkpoint(partial_path, weights_only=False)
         self._saved_at = time.monotonic()

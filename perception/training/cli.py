@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jsonargparse import set_parsing_settings
 from lightning import Callback
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
@@ -24,6 +25,8 @@ class _CommandLine(LightningCLI):
     fit_config: FitConfig
 
     def __init__(self, arguments: Sequence[str]) -> None:
+        # The help shows the docstrings of the config's fields. Reading them takes a second, so nothing else does.
+        set_parsing_settings(docstring_parse_attribute_docstrings="--help" in arguments)
         super().__init__(
             args=list(arguments),
             seed_everything_default=FitConfig.seed,

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from jsonargparse import Namespace, set_parsing_settings
+from jsonargparse import Namespace
 from lightning import Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -145,7 +145,6 @@ def make_fit_config(values: Mapping[str, Any], source: str, prefix: str = "") ->
 
 def add_config_arguments(parser: FitParser) -> None:
     """Adds the keys that `fit`, `validate` and `test` share, other than `seed_everything` and `ckpt_path`."""
-    set_parsing_settings(docstring_parse_attribute_docstrings=True)  # --help-all shows the fields' docstrings.
     parser.add_lightning_class_args(Trainer, "trainer")
     trainer_defaults = TrainerConfig(other_arguments=_TRAINER_DEFAULTS).to_dict()
     parser.set_defaults({f"trainer.{key}": value for key, value in trainer_defaults.items()})

@@ -2,49 +2,62 @@
 
 import copy
 import math
-from typing import Any
 
-from lightning import Callback, Trainer
+from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from perception.errors import UserError
+from perception.training.module import EncoderModule, as_encoder_module
 
-_SMOOTHING = 0.05
-_HEALTHY, _DIVERGED = 1.2, 2.5  # Multiples of the lowest smoothed loss so far.
-_STEPS_BETWEEN_COPIES = 20
+_SMOOTHING = 0.05  # The weight of the latest loss in its moving average.
+_HEALTHY_FACTOR = 1.2  # Times the lowest smoothed loss so far.
+_DIVERGED_FACTOR = 2.5  # Likewise.
+_STEPS_BETWEEN_SNAPSHOTS = 20
 
 
 class Diverged(UserError):
-    pass
+    """The loss diverged. `fit` turns it into part of its result, and the command line into exit status 2."""
 
 
 class DivergenceGuard(Callback):
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self._smoothed: float | None = None
-        self._lowest = math.inf
-        self._keep(trainer, module)
+    """Takes a snapshot of the teacher while the loss is healthy. If it diverges, restores that and raises Diverged."""
 
-    def _keep(self, trainer: Trainer, module: Any) -> None:
-        self._good, self._good_step = copy.deepcopy(module.teacher.state_dict()), trainer.global_step
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._smoothed_loss: float | None = None
+        self._lowest_loss = math.inf
+        self._take_snapshot(trainer, as_encoder_module(pl_module))
 
-    def _stop_if(self, diverged: bool, trainer: Trainer, module: Any) -> None:
-        if trainer.strategy.reduce_boolean_decision(diverged, all=False):
-            module.teacher.load_state_dict(self._good)
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        module = as_encoder_module(pl_module)
+        # The methods' own losses rise by design as they warm up, so only the task's is followed.
+        if self._smoothed_loss is None:
+            self._smoothed_loss = module.task_loss
+        else:
+            self._smoothed_loss += _SMOOTHING * (module.task_loss - self._smoothed_loss)
+        has_diverged = not loss.isfinite() or self._smoothed_loss > _DIVERGED_FACTOR * self._lowest_loss
+        self._stop_if(has_diverged, trainer, module)
+
+        is_snapshot_due = trainer.global_step - self._snapshot_step >= _STEPS_BETWEEN_SNAPSHOTS
+        if is_snapshot_due and self._smoothed_loss < _HEALTHY_FACTOR * self._lowest_loss:
+            self._take_snapshot(trainer, module)
+            self._lowest_loss = min(self._lowest_loss, self._smoothed_loss)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Checks the weights themselves, since no later loss would show what the very last update did."""
+        module = as_encoder_module(pl_module)
+        is_finite = all(weight.isfinite().all() for weight in module.encoder.parameters())
+        self._stop_if(not is_finite, trainer, module)
+
+    def _take_snapshot(self, trainer: Trainer, module: EncoderModule) -> None:
+        self._snapshot = copy.deepcopy(module.teacher.state_dict())
+        self._snapshot_step = trainer.global_step
+
+    def _stop_if(self, has_diverged: bool, trainer: Trainer, module: EncoderModule) -> None:
+        """Stops every process if any of them has diverged."""
+        if trainer.strategy.reduce_boolean_decision(has_diverged, all=False):
+            module.teacher.load_state_dict(self._snapshot)
             raise Diverged(
                 f"The loss diverged at step {trainer.global_step}, so training stopped. best.ckpt in "
-                f"{trainer.default_root_dir} has good weights from step {self._good_step} or before. To train on, "
+                f"{trainer.default_root_dir} has good weights from step {self._snapshot_step} or before. To train on, "
                 "lower model.learning_rate or the methods' weights."
             )
-
-    def on_before_backward(self, trainer: Trainer, module: Any, loss: Tensor) -> None:
-        # The methods' own losses rise by design as they warm up, so only the task's is followed.
-        task = module.task_loss
-        self._smoothed = task if self._smoothed is None else self._smoothed + _SMOOTHING * (task - self._smoothed)
-        self._stop_if(not loss.isfinite() or self._smoothed > _DIVERGED * self._lowest, trainer, module)
-        if trainer.global_step - self._good_step >= _STEPS_BETWEEN_COPIES and self._smoothed < _HEALTHY * self._lowest:
-            self._keep(trainer, module)
-            self._lowest = min(self._lowest, self._smoothed)
-
-    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
-        """No later loss would show what the very last update did."""
-        self._stop_if(not all(weight.isfinite().all() for weight in module.encoder.parameters()), trainer, module)

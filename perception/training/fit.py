@@ -22,6 +22,7 @@ from perception.training.distributed import on_loopback
 from perception.training.divergence import Diverged, DivergenceGuard
 from perception.training.environment import training_environment
 from perception.training.module import EncoderModule
+from perception.training.pose_module import PoseModule
 from perception.training.selection import BEST, Candidate, ChooseBest, read_candidates, restore_best
 
 # The keys of `data` that must stay the same when a training is resumed. Its paths may change.
@@ -111,8 +112,8 @@ def _assemble(config: FitConfig, callbacks: Sequence[Callback]) -> _Components:
         built_in = [StepProgress(), DivergenceGuard(), ChooseBest(), SaveLast()]
         trainer = Trainer(callbacks=[*configured, *built_in, *callbacks], **arguments)
         methods = make_methods(config.model)
-    data = EncoderData(**vars(config.data))
-    return _Components(trainer, EncoderModule(**vars(config.model) | {"methods": methods}), data)
+    data = EncoderData(config.data)
+    return _Components(trainer, PoseModule(config.model, methods, data), data)
 
 
 def _rank_context(trainer: Trainer) -> AbstractContextManager[object]:

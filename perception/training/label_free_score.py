@@ -1,4 +1,4 @@
-"""How good an encoder is on the photos, judged without labels."""
+"""How good a pose encoder is on the photos, judged without labels."""
 
 from collections.abc import Sequence
 
@@ -10,25 +10,33 @@ from perception.geometry.poses import transform
 from perception.geometry.symmetry import pose_gap
 from perception.runtime.pose.estimator import PoseEstimator
 
-# Zoom and roll, further from the usual looks than those are from each other.
-_OTHER_LOOKS = ((0.85, 0.4), (1.2, -0.4))
-_STEADY = 0.06  # Diameters.
+# The zoom, and the roll in radians, of crops that are further from the usual ones than those are from each other.
+_PERTURBED_CROPS = ((0.85, 0.4), (1.2, -0.4))
+_STABILITY_SCALE = 0.06  # Diameters. A pose that moves this far in another crop has a stability of one half.
 
 
 def photo_score(estimator: PoseEstimator, photo: Photo) -> float:
-    """0 to 1: the geometric mean of how well the pose agrees with the network, with other views, and with the image."""
+    """Returns 0 to 1: the geometric mean of the estimate's confidence, its stability and its support in image edges."""
     estimate = estimator.estimate_pose(photo.rgb, photo.camera, min_confidence=0)
     if estimate is None:
         return 0.0
-    part, pose = estimator.part, estimate.camera_from_part
-    others = [
-        estimator.estimate_from_crops(photo.rgb, photo.camera, transform(pose, part.centre), [look])
-        for look in _OTHER_LOOKS
-    ]
-    gaps = np.array([pose_gap(part, estimator.probes, pose, it.camera_from_part) if it else np.inf for it in others])
-    stability = np.mean(1 / (1 + np.square(gaps / _STEADY)))
-    return float(np.cbrt(estimate.confidence * stability * edge_support(photo.rgb, photo.camera, part, pose)))
+    stability = _stability(estimator, photo, estimate.camera_from_part)
+    support = edge_support(photo.rgb, photo.camera, estimator.part, estimate.camera_from_part)
+    return float(np.cbrt(estimate.confidence * stability * support))
 
 
 def photo_scores(estimator: PoseEstimator, photos: Sequence[Photo]) -> np.ndarray:
     return np.array([photo_score(estimator, photo) for photo in photos])
+
+
+def _stability(estimator: PoseEstimator, photo: Photo, camera_from_part: np.ndarray) -> float:
+    """Returns 0 to 1: how well the poses from differently zoomed and rolled crops agree with this one."""
+    centre = transform(camera_from_part, estimator.part.centre)
+    distances = []
+    for crop in _PERTURBED_CROPS:
+        other = estimator.estimate_from_crops(photo.rgb, photo.camera, centre, [crop])
+        if other is None:
+            distances.append(np.inf)
+        else:
+            distances.append(pose_gap(estimator.part, estimator.probes, camera_from_part, other.camera_from_part))
+    return np.mean(1 / (1 + np.square(np.array(distances) / _STABILITY_SCALE)))

@@ -1,216 +1,202 @@
-"""The Lightning module."""
+"""The Lightning module that every kind of encoder shares: the methods, the teacher and the optimizer."""
 
 import copy
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from lightning import LightningModule
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
-from perception.adapt.method import Method, Step
-from perception.adapt.pictures import log_pictures, wants_pictures
+from perception.adapt.context import Encoder, RunContext, Step, StepLogger
+from perception.adapt.method import Method
+from perception.adapt.schedule import AdaptationSchedule
 from perception.console import say
 from perception.data.augment import recolour, to_float
 from perception.data.datamodule import EncoderData
-from perception.encoder.depth import relief
-from perception.encoder.inference import torch_pose_estimator
-from perception.encoder.pose import Activations, NetworkConfig, PoseEncoder
-from perception.encoder.targets import supervised_losses
-from perception.errors import require
-from perception.formats.bop import SceneImage, Target
-from perception.formats.checkpoints import read_checkpoint, stamp
-from perception.formats.files import fingerprint
+from perception.encoder.pose import Activations
+from perception.formats.checkpoints import stamp
 from perception.machine import cpu_has_bfloat16
-from perception.metrics.pose import PoseErrors, countable, match_targets, summarise
-from perception.training.optimizer import MuonAdamW, rate_factor
+from perception.training.config import ModelConfig
+from perception.training.optimizer import MuonAdamW, learning_rate_factor
+from perception.training.teacher import update_teacher
 
-_TEACHER_MEMORY = 0.08  # The share of the steps so far that the teacher averages over.
+_IMAGE_LOGS_PER_TRAINING = 10
 
 
-class EncoderModule(LightningModule):
-    """Trains the encoder on labelled images, and aligns its features to the photos.
+class EncoderModule(LightningModule, ABC):
+    """Trains an encoder on labelled images, and adapts it to the photos. A subclass supplies the network and its task.
 
-    Args:
-        network: The encoder's architecture.
-        methods: Adaptation methods, whose losses add.
-        start_from: A checkpoint of the same part, whose network and weights a new training starts with.
-        learning_rate: Peak rate of the backbone.
-        head_learning_rate: Peak rate of the decoder, the heads and the methods.
-        weight_decay: Decoupled, as in AdamW.
-        muon: Train the convolutions with Muon. false uses AdamW for everything.
-        bfloat16: Run the convolutions in bfloat16. By default, where the hardware has it.
+    Attributes:
+        encoder: The network that is trained. It exists once `setup` has run, as do the next two.
+        teacher: A running average of the encoder, which is much steadier while the learning rate is high.
+        schedule: Says which methods are active, and tells the data module how to put batches together.
+        checkpoint: The checkpoint that is resumed or scored, if any. The encoder is rebuilt from it.
+        settings: The config values that decide this training's result. Its checkpoints hold them.
+        task_loss: The supervised loss of the latest step, without the methods' losses.
     """
 
-    def __init__(
-        self,
-        network: NetworkConfig = NetworkConfig(),  # noqa: B008 - LightningCLI reads the defaults from it.
-        methods: list[Method] | None = None,
-        start_from: Path | None = None,
-        learning_rate: float = 3e-3,
-        head_learning_rate: float = 1e-2,
-        weight_decay: float = 0.05,
-        muon: bool = True,
-        bfloat16: bool | None = None,
-    ) -> None:
+    encoder: Encoder
+    teacher: Encoder
+    schedule: AdaptationSchedule
+
+    def __init__(self, config: ModelConfig, methods: Sequence[Method], data: EncoderData) -> None:
         super().__init__()
-        require(min(learning_rate, head_learning_rate) > 0, "model's learning rates must be above 0.")
-        self.network, self.methods = network, nn.ModuleList(methods)
-        self.learning_rate, self.head_learning_rate, self.weight_decay = learning_rate, head_learning_rate, weight_decay
-        self.start_from, self.muon, self._bfloat16 = start_from, muon, bfloat16
+        self.config = config
+        self.methods = nn.ModuleList(methods)
+        self.data = data
         self.checkpoint: dict[str, Any] | None = None
-        """The checkpoint to start from, if any."""
         self.settings: dict[str, Any] = {}
-        """What decided this training, kept in its checkpoints."""
+        self.task_loss = 0.0
+
+    @abstractmethod
+    def build_encoder(self) -> Encoder:
+        """Returns the encoder of `checkpoint`, or else that of `model.start_from`, or else a new one."""
+
+    @abstractmethod
+    def network_input(self, images: Tensor, batch: dict[str, Tensor]) -> Tensor:
+        """Returns the encoder's input (B, C, S, S), from a batch and its colour images (B, 3, S, S) from 0 to 1."""
+
+    @abstractmethod
+    def supervised_losses(self, features: Tensor, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the task's weighted losses by name, from the decoder's features of the labelled images."""
+
+    @abstractmethod
+    def log_predictions(self, inputs: Tensor, features: Tensor, step: Step) -> None:
+        """Logs images of the step's inputs, and of what the decoder's features say about them."""
+
+    @abstractmethod
+    def label_free_scores(self, encoder: Encoder) -> list[float]:
+        """Returns a score from 0 to 1 for each of the data's scoring photos, by which checkpoints are chosen."""
 
     @property
-    def data(self) -> EncoderData:
-        return self.trainer.datamodule  # type: ignore[attr-defined]
-
-    @property
-    def fast_dtype(self) -> torch.dtype:
-        native = torch.cuda.is_bf16_supported(False) if self.device.type == "cuda" else cpu_has_bfloat16()
-        return torch.bfloat16 if (native if self._bfloat16 is None else self._bfloat16) else torch.float32
-
-    @property
-    def active_methods(self) -> list[Method]:
-        photos_in_use = self.data.photos_from is not None
-        return [it for it in self.methods if isinstance(it, Method) and (photos_in_use or not it.uses_photos)]
-
-    def _first_encoder(self) -> PoseEncoder:
-        if self.checkpoint is not None:
-            return PoseEncoder.rebuild(self.checkpoint)
-        parts, input_spec = self.data.dataset.parts, self.data.input_spec
-        if self.start_from is None:
-            return PoseEncoder(self.network, parts, input_spec, np.random.default_rng(self.data.seed))
-        encoder = PoseEncoder.rebuild(read_checkpoint(self.start_from, "encoder"))
-        stored, wanted = (fingerprint(*(part.vertices for part in side)) for side in (encoder.parts, parts))
-        require(
-            encoder.input_spec == input_spec and stored == wanted,
-            f"{self.start_from} is for another mesh, other inputs or other views than {self.data.synthetic}. "
-            "Give model.start_from an encoder of the same part.",
-        )
-        return encoder
+    def compute_dtype(self) -> torch.dtype:
+        """The type in which the convolutions run."""
+        uses_bfloat16 = self.config.bfloat16
+        if uses_bfloat16 is None:
+            is_cuda = self.device.type == "cuda"
+            uses_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False) if is_cuda else cpu_has_bfloat16()
+        return torch.bfloat16 if uses_bfloat16 else torch.float32
 
     def setup(self, stage: str) -> None:
         if hasattr(self, "encoder"):
             return
-        self.encoder = self._first_encoder().train().to(memory_format=torch.channels_last)
-        inputs = self.encoder.input_spec.inputs
-        require(inputs == self.data.inputs, f"The checkpoint was trained on {inputs}. Set data.inputs to that.")
+        self.encoder = self.build_encoder().train().to(memory_format=torch.channels_last)
         self.teacher = copy.deepcopy(self.encoder).requires_grad_(False)
-        """A running average of the encoder: much steadier than it, while the learning rate is high."""
-        for method in self.methods:
-            assert isinstance(method, Method)
+        methods = [method for method in self.methods if isinstance(method, Method)]
+        for method in methods:
             method.build(self.encoder.deep_channels)
-            require(
-                stage != "fit" or self.data.real or not method.uses_photos,
-                f"{type(method).__name__} adapts to photos, but data.real is null. Give a folder.",
+        if stage != "fit":
+            return
+        if any(method.uses_pairs for method in methods) and self.data.dataset.appearances == 1:
+            say(
+                "The dataset has one appearance of each scene, so pairs differ only by augmentation. "
+                "See `appearances: 2`."
             )
-            require(
-                inputs == "rgb" or type(method).restyle is Method.restyle,
-                f"{type(method).__name__} translates colour alone. Leave it out, or set data.inputs to rgb.",
-            )
-            if stage == "fit" and method.uses_pairs and self.data.dataset.appearances == 1:
-                say("The dataset has one look of each scene, so pairs differ only by augmentation. See `looks: 2`.")
+        self.schedule = AdaptationSchedule(self.data, methods, self.teacher, self.trainer.max_steps)
+        self.data.schedule = self.schedule
 
-    def forward(self, images: Tensor) -> Activations:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.fast_dtype == torch.bfloat16):
-            deep, cells = self.encoder(images)
-        return Activations(deep.float(), cells.float())
-
-    def _with_depth(self, images: Tensor, batch: dict[str, Tensor]) -> Tensor:
-        if "depth" not in batch:
-            return images
-        channels = [images] * (self.data.inputs == "rgbd") + [relief(batch["depth"], batch["focal"])]
-        return torch.cat(channels, dim=1).contiguous(memory_format=torch.channels_last)
+    def forward(self, inputs: Tensor) -> Activations:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16):
+            activations = self.encoder(inputs)
+        return Activations(activations.deep.float(), activations.decoder.float())
 
     def training_step(self, batch: dict[str, Tensor], _: int) -> Tensor:
-        generator = torch.Generator(self.device).manual_seed(int(batch["seed"]))
-        step = Step(self, batch, self.global_step / self.trainer.max_steps, generator)
-        images, methods = to_float(batch["image"]), self.active_methods
-        for method in methods:
-            images = method.restyle(images, step)
-        images = recolour(images, self.data.augment.narrowed(float(batch["width"])), generator)
-        images = self._with_depth(images, batch)
-        for method in methods:
-            images = method.perturb(images, step)
+        step = self._step_context(batch)
+        methods = self.schedule.active_methods
+        inputs = self._augmented_inputs(step, methods)
         # Labelled and real images go through together, so that they share batch statistics.
-        deep, cells = self(images)
-        losses = supervised_losses(self.encoder, cells[: step.labelled], batch)
+        activations = self(inputs)
+        losses = self.supervised_losses(activations.decoder[: step.labelled], batch)
         self.task_loss = float(sum(loss.detach() for loss in losses.values()))
         for method in methods:
             if method.aligns:
                 name = type(method).__name__.lower()
-                losses[name] = losses.get(name, 0) + method.loss(deep, step)
+                losses[name] = losses.get(name, 0) + method.loss(activations.deep, step)
+
         total = torch.stack(list(losses.values())).sum()
-        if self.trainer.world_size > 1:  # DDP waits for a gradient of every weight, even of a method that rests.
+        if self.trainer.world_size > 1:  # DDP waits for a gradient of every weight, even of a disabled method.
             total = total + sum(0 * weight.sum() for weight in self.methods.parameters())
         self.log_dict({f"loss/{name}": value for name, value in (losses | {"total": total}).items()})
-        if wants_pictures(self):
-            log_pictures(self, images, cells, batch)
+        if step.logger.wants_images:
+            self.log_predictions(inputs, activations.decoder, step)
         return total
 
-    @torch.no_grad()
     def optimizer_step(self, *arguments: Any, **options: Any) -> None:
-        with torch.enable_grad():
-            super().optimizer_step(*arguments, **options)
-        pull = 1 / max(1, _TEACHER_MEMORY * (self.global_step - 1))
-        pairs = ((*model.parameters(), *model.buffers()) for model in (self.teacher, self.encoder))
-        for average, value in zip(*pairs, strict=True):
-            average.lerp_(value, pull) if value.is_floating_point() else average.copy_(value)
+        super().optimizer_step(*arguments, **options)
+        update_teacher(self.teacher, self.encoder, self.global_step)
 
-    def validation_step(self, batch: dict[str, Tensor], _: int) -> None:
-        cells = self(self._with_depth(to_float(batch["image"]), batch)).decoder
-        said, true = self.encoder.votes(cells).mask_logit > 0, batch["mask"] > 0.5
-        points = self.encoder.surface(cells[batch["on_part"]])[0]
-        close = (points - batch["surface"][batch["on_part"]]).norm(dim=-1) < 0.05
-        scores = {
-            "val/loss": torch.stack(list(supervised_losses(self.encoder, cells, batch).values())).sum(),
-            "val/mask_iou": (said & true).sum() / (said | true).sum().clamp(min=1),
-            "val/surface_within_5_percent": close.sum() / max(len(close), 1),
-        }
-        self.log_dict(scores, batch_size=len(cells), sync_dist=True)
-
-    def on_test_start(self) -> None:
-        self._estimator = torch_pose_estimator(self.encoder)
-        require(
-            not self._estimator.reports_all, "`test` scores one part in a frame. Use `export`, and then `evaluate`."
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        optimizer = MuonAdamW(self._parameter_groups(), self.config.weight_decay)
+        max_steps = self.trainer.max_steps
+        scheduler = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: learning_rate_factor((step + 0.5) / max_steps)
         )
-        self._errors: list[PoseErrors | None] = []
-
-    def test_step(self, batch: tuple[SceneImage, list[Target]], _: int) -> None:
-        image, targets = batch
-        part = self.encoder.part
-        truths = [target.camera_from_part for target in countable(targets, part)]
-        rgb, camera = image.read()
-        estimate = self._estimator.estimate_pose(rgb, camera, depth=image.read_depth(self.data.inputs, rgb))
-        self._errors += match_targets(estimate.camera_from_part if estimate else None, truths, part, camera)
-
-    def on_test_epoch_end(self) -> None:
-        require(self._errors, f"{self.data.test} has no visible object {self.encoder.part.object_id}. Give its scene.")
-        self.log_dict({f"test/{key}": float(v) for key, v in summarise(self._errors).items() if v is not None})
-
-    def configure_optimizers(self) -> Any:
-        groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
-        for name, weight in self.named_parameters():
-            if not weight.requires_grad:
-                continue
-            muon = (
-                self.muon and weight.ndim == 4 and weight.shape[1] > (6 if self.data.inputs == "rgbd" else 3)
-            )  # Not the first convolution.
-            groups.setdefault((name.startswith("encoder.backbone"), muon), []).append(weight)
-        optimizer = MuonAdamW(
-            (
-                {"params": weights, "lr": self.learning_rate if backbone else self.head_learning_rate, "muon": muon}
-                for (backbone, muon), weights in groups.items()
-            ),
-            self.weight_decay,
-        )
-        steps = self.trainer.max_steps
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate_factor((step + 0.5) / steps))
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(stamp("encoder"), encoder=self.encoder.blueprint(), settings=self.settings)
+
+    def _step_context(self, batch: dict[str, Tensor]) -> Step:
+        run = RunContext(
+            folder=Path(self.trainer.default_root_dir),
+            seed=self.data.config.seed,
+            dtype=self.compute_dtype,
+            strategy=self.trainer.strategy,
+            batches=self.data.batches,
+        )
+        return Step(
+            batch=batch,
+            progress=self.global_step / self.trainer.max_steps,
+            generator=torch.Generator(self.device).manual_seed(int(batch["seed"])),
+            encoder=self.encoder,
+            teacher=self.teacher,
+            task_losses=self._task_losses,
+            logger=self._step_logger(),
+            run=run,
+        )
+
+    def _step_logger(self) -> StepLogger:
+        steps_between_images = max(1, self.trainer.max_steps // _IMAGE_LOGS_PER_TRAINING)
+        if isinstance(self.logger, TensorBoardLogger) and self.global_step % steps_between_images == 0:
+            return StepLogger(self.log, self.logger.experiment, self.global_step)
+        return StepLogger(self.log)
+
+    def _task_losses(self, inputs: Tensor, targets: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self.supervised_losses(self(inputs).decoder, targets)
+
+    def _augmented_inputs(self, step: Step, methods: Sequence[Method]) -> Tensor:
+        images = to_float(step.batch["image"])
+        for method in methods:
+            images = method.restyle(images, step)
+        augment = self.data.config.augment.narrowed(float(step.batch["range_width"]))
+        images = recolour(images, augment, step.generator)
+        inputs = self.network_input(images, step.batch)
+        for method in methods:
+            inputs = method.perturb(inputs, step)
+        return inputs
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        """Groups the weights by learning rate and update rule. Checkpoints rely on the order of the groups."""
+        input_channels = 6 if self.data.config.inputs == "rgbd" else 3
+        groups: dict[tuple[bool, bool], dict[str, Any]] = {}
+        for name, weight in self.named_parameters():
+            if not weight.requires_grad:
+                continue
+            is_backbone = name.startswith("encoder.backbone")
+            is_hidden_convolution = weight.ndim == 4 and weight.shape[1] > input_channels
+            uses_muon = self.config.muon and is_hidden_convolution
+            rate = self.config.learning_rate if is_backbone else self.config.head_learning_rate
+            group = groups.setdefault((is_backbone, uses_muon), {"params": [], "lr": rate, "muon": uses_muon})
+            group["params"].append(weight)
+        return list(groups.values())
+
+
+def as_encoder_module(module: LightningModule) -> EncoderModule:
+    """Narrows the type of the module that Lightning gives to a callback."""
+    assert isinstance(module, EncoderModule)
+    return module

@@ -1,0 +1,96 @@
+"""What a method is told about the training that it is part of."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from lightning.pytorch.strategies import Strategy
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+from torchvision.utils import make_grid
+
+from perception.adapt.pseudo_labels import PseudoLabel
+from perception.data.batches import Batches
+from perception.data.photos import Photo
+from perception.encoder.pose import PoseEncoder
+from perception.geometry.part import Mesh
+from perception.runtime.pose.maps import InputSpec
+
+Encoder = PoseEncoder
+"""Any kind of encoder that can be trained. Code that works only with poses names `PoseEncoder` itself."""
+
+_IMAGES_PER_ROW = 8
+
+
+@dataclass(frozen=True)
+class PhaseContext:
+    """The real data that one phase of training may use. It is empty during the source-only warm-up."""
+
+    photos: Sequence[Photo]
+    pseudo_labels: Sequence[PseudoLabel]
+    """From the latest round, whatever their confidence."""
+    mesh: Mesh
+    input_spec: InputSpec
+
+    def trusted_labels(self, min_confidence: float) -> list[PseudoLabel]:
+        return [label for label in self.pseudo_labels if label.confidence >= min_confidence]
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """What a method needs in order to train a network of its own."""
+
+    folder: Path
+    """The trainer's folder."""
+    seed: int
+    dtype: torch.dtype
+    """The type in which convolutions run."""
+    strategy: Strategy
+    """Coordinates the processes of a distributed training."""
+    batches: Callable[[int, int], Batches]
+    """Gives batches with that many labelled and unlabelled images, put together as the present ones are."""
+
+
+@dataclass(frozen=True)
+class StepLogger:
+    log_scalar: Callable[[str, Tensor], None]
+    image_writer: SummaryWriter | None = None
+    """None at most steps, since images are logged only a few times in a training."""
+    global_step: int = 0
+
+    @property
+    def wants_images(self) -> bool:
+        return self.image_writer is not None
+
+    def log_images(self, tag: str, rows: Sequence[Tensor]) -> None:
+        """Logs a grid of the first images of each row. Rows are (B, 3, H, W) from 0 to 1."""
+        columns = min(_IMAGES_PER_ROW, len(rows[0]))
+        if self.image_writer is None or not columns:
+            return
+        grid = make_grid(torch.cat([row[:columns] for row in rows]), nrow=columns)
+        self.image_writer.add_image(tag, grid, self.global_step)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One training step. Its images are the labelled ones, followed by the unlabelled real ones."""
+
+    batch: dict[str, Tensor]
+    """As `data.batches.Batch`, on the device."""
+    progress: float
+    """Runs from 0 to 1 over the training."""
+    generator: torch.Generator
+    """The source of every random draw, so that a resumed training repeats them."""
+    encoder: Encoder
+    teacher: Encoder
+    """The running average of the encoder's weights."""
+    task_losses: Callable[[Tensor, dict[str, Tensor]], dict[str, Tensor]]
+    """Runs the encoder on images (B, C, S, S), and returns its supervised losses against their targets."""
+    logger: StepLogger
+    run: RunContext
+
+    @property
+    def labelled(self) -> int:
+        """The number of labelled images."""
+        return len(self.batch["mask"])

@@ -1,0 +1,80 @@
+"""A pose of the part in a photo, and the dense labels that follow from it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from perception.data.photos import Photo
+from perception.data.warps import PhotoViews
+from perception.formats.bop import Frame, Instance
+from perception.geometry.camera import Camera
+from perception.geometry.part import Part
+from perception.geometry.poses import invert, rigid, transform
+from perception.geometry.raster import draw_depth
+from perception.geometry.views import crop_view, cut_view
+from perception.runtime.pose.maps import InputSpec, warp_map
+
+_WIDE_VIEW_ZOOM = 0.42
+_VISIBLE_THRESHOLD = 0.3
+
+
+@dataclass(frozen=True)
+class PseudoLabel:
+    """The teacher's estimate in one photo, which may be wrong."""
+
+    photo_index: int
+    camera_from_part: np.ndarray
+    """(4, 4)"""
+    confidence: float
+    """From 0 to 1: how well the posed mesh explains the network's output."""
+    mask: np.ndarray
+    """(h, w) the probability that the part is visible, in the crop around this pose."""
+    hard_negatives: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))
+    """(N, 4) false detections in the photo: x, y and apparent diameter, in pixels, and the confidence."""
+
+    def to_stored(self) -> tuple[int, Tensor, float, Tensor, Tensor]:
+        """Returns the fields as a checkpoint holds them."""
+        return (
+            self.photo_index,
+            torch.tensor(self.camera_from_part),
+            self.confidence,
+            torch.tensor(self.mask),
+            torch.tensor(self.hard_negatives),
+        )
+
+    @classmethod
+    def from_stored(
+        cls, photo_index: int, camera_from_part: Tensor, confidence: float, mask: Tensor, hard_negatives: Tensor
+    ) -> Self:
+        return cls(photo_index, camera_from_part.numpy(), confidence, mask.numpy(), hard_negatives.numpy())
+
+
+def labelled_views(
+    photo: Photo, camera_from_part: np.ndarray, mask: np.ndarray, part: Part, input_spec: InputSpec
+) -> PhotoViews:
+    """Cuts a close and a wide view of the part from a photo, with depth and masks rendered from its pose.
+
+    Both are twice the training size, which leaves room to rotate and shift them.
+
+    Args:
+        mask: (h, w) the probability that the part is visible, in the crop around the pose.
+    """
+    centre = transform(camera_from_part, part.centre)
+    crop = crop_view(centre, part.diameter, input_spec.size, input_spec.span)
+    side = 2 * input_spec.size
+
+    def labelled_view(zoom: float) -> Frame:
+        view = replace(crop, lens=Camera.centred(side, side, crop.lens.fx * zoom))
+        view_from_part = invert(rigid(view.camera_from_view)) @ camera_from_part
+        depth = draw_depth(part, view_from_part, view.lens).astype(np.float32)
+        silhouette = depth > 0
+        visible_prob = warp_map(mask, crop, view, cv2.BORDER_REPLICATE)
+        visible = silhouette & (visible_prob > _VISIBLE_THRESHOLD)
+        instance = Instance(part.object_id, view_from_part, silhouette, visible)
+        return Frame(cut_view(photo.rgb, photo.camera, view), depth, view.lens, [instance])
+
+    return PhotoViews(close=labelled_view(1.0), wide=labelled_view(_WIDE_VIEW_ZOOM))

@@ -1,0 +1,123 @@
+"""The Lightning module of the pose encoder: its inputs, losses, validation and test."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from perception.adapt.context import Step
+from perception.data.augment import to_float
+from perception.encoder.depth import relief
+from perception.encoder.inference import torch_pose_estimator
+from perception.encoder.pose import PoseEncoder
+from perception.encoder.targets import supervised_losses
+from perception.errors import require
+from perception.formats.bop import SceneImage, Target
+from perception.formats.checkpoints import read_checkpoint
+from perception.formats.files import fingerprint
+from perception.metrics.pose import PoseErrors, countable, match_targets, summarise
+from perception.training.label_free_score import photo_scores
+from perception.training.module import EncoderModule
+
+_SURFACE_TOLERANCE = 0.05  # Diameters. The validation metric is named after it.
+_COLOUR_PER_DIAMETER = 1.3  # In the logged images of surface points.
+
+
+class PoseModule(EncoderModule):
+    """Trains a `PoseEncoder` to predict masks, votes for the part's centre and dense correspondences."""
+
+    def build_encoder(self) -> PoseEncoder:
+        if self.checkpoint is not None:
+            encoder = PoseEncoder.rebuild(self.checkpoint)
+            inputs = encoder.input_spec.inputs
+            require(
+                inputs == self.data.config.inputs, f"The checkpoint was trained on {inputs}. Set data.inputs to that."
+            )
+            return encoder
+        if self.config.start_from is not None:
+            return self._read_starting_encoder(self.config.start_from)
+        rng = np.random.default_rng(self.data.config.seed)
+        return PoseEncoder(self.config.network, self.data.dataset.parts, self.data.input_spec, rng)
+
+    def _read_starting_encoder(self, path: Path) -> PoseEncoder:
+        encoder = PoseEncoder.rebuild(read_checkpoint(path, "encoder"))
+        encoder_meshes = fingerprint(*(part.vertices for part in encoder.parts))
+        dataset_meshes = fingerprint(*(part.vertices for part in self.data.dataset.parts))
+        require(
+            encoder.input_spec == self.data.input_spec and encoder_meshes == dataset_meshes,
+            f"{path} is for another mesh, other inputs or other views than {self.data.config.synthetic}. "
+            "Give model.start_from an encoder of the same part.",
+        )
+        return encoder
+
+    def network_input(self, images: Tensor, batch: dict[str, Tensor]) -> Tensor:
+        if self.data.config.inputs == "rgb":
+            return images
+        channels = relief(batch["depth"], batch["focal"])
+        if self.data.config.inputs == "rgbd":
+            channels = torch.cat([images, channels], dim=1)
+        return channels.contiguous(memory_format=torch.channels_last)
+
+    def supervised_losses(self, features: Tensor, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        return supervised_losses(self.encoder, features, batch)
+
+    def label_free_scores(self, encoder: PoseEncoder) -> list[float]:
+        return photo_scores(torch_pose_estimator(encoder), self.data.scoring_photos).tolist()
+
+    @torch.no_grad()
+    def log_predictions(self, inputs: Tensor, features: Tensor, step: Step) -> None:
+        images = inputs[:, -3:]  # The depth channels, if there are any.
+        surface, _ = self.encoder.surface(features)
+        mask = self.encoder.votes(features).mask_logit.sigmoid()
+        predicted = self._surface_as_colours(surface, mask, images.shape[2:])
+        truth = self._surface_as_colours(step.batch["surface"], step.batch["on_part"], images.shape[2:])
+        count = step.labelled
+        step.logger.log_images("labelled: input, output, truth", [images[:count], predicted[:count], truth])
+        step.logger.log_images("unlabelled: input, output", [images[count:], predicted[count:]])
+
+    def _surface_as_colours(self, surface: Tensor, mask: Tensor, size: torch.Size) -> Tensor:
+        """Turns points (B, h, w, 3) of the atlas into images (B, 3, H, W) that are black outside the mask (B, h, w)."""
+        _, points = self.encoder.from_atlas(surface)
+        colours = (0.5 + _COLOUR_PER_DIAMETER * points).clamp(0, 1) * mask[..., None]
+        return functional.interpolate(colours.permute(0, 3, 1, 2), size)
+
+    def validation_step(self, batch: dict[str, Tensor], _: int) -> None:
+        features = self(self.network_input(to_float(batch["image"]), batch)).decoder
+        predicted_mask = self.encoder.votes(features).mask_logit > 0
+        true_mask = batch["mask"] > 0.5
+        on_part = batch["on_part"]
+        predicted_points = self.encoder.surface(features[on_part])[0]
+        is_close = (predicted_points - batch["surface"][on_part]).norm(dim=-1) < _SURFACE_TOLERANCE
+        scores = {
+            "val/loss": torch.stack(list(self.supervised_losses(features, batch).values())).sum(),
+            "val/mask_iou": (predicted_mask & true_mask).sum() / (predicted_mask | true_mask).sum().clamp(min=1),
+            "val/surface_within_5_percent": is_close.sum() / max(len(is_close), 1),
+        }
+        self.log_dict(scores, batch_size=len(features), sync_dist=True)
+
+    def on_test_start(self) -> None:
+        self._estimator = torch_pose_estimator(self.encoder)
+        require(
+            not self._estimator.reports_all, "`test` scores one part in a frame. Use `export`, and then `evaluate`."
+        )
+        self._pose_errors: list[PoseErrors | None] = []
+
+    def test_step(self, batch: tuple[SceneImage, list[Target]], _: int) -> None:
+        image, targets = batch
+        part = self.encoder.part
+        true_poses = [target.camera_from_part for target in countable(targets, part)]
+        rgb, camera = image.read()
+        depth = image.read_depth(self.data.config.inputs, rgb)
+        estimate = self._estimator.estimate_pose(rgb, camera, depth=depth)
+        estimated_pose = None if estimate is None else estimate.camera_from_part
+        self._pose_errors += match_targets(estimated_pose, true_poses, part, camera)
+
+    def on_test_epoch_end(self) -> None:
+        require(
+            self._pose_errors,
+            f"{self.data.config.test} has no visible object {self.encoder.part.object_id}. Give its scene.",
+        )
+        scores = summarise(self._pose_errors)
+        self.log_dict({f"test/{name}": float(value) for name, value in scores.items() if value is not None})
