@@ -1,1 +1,1 @@
-"""The network, its training targets and augmentation."""
+"""The pose encoder: its network, its training targets and losses, and its forward pass on raw frames."""

@@ -1,27 +1,42 @@
-"""One network, used both to find the part in a reduced frame and to look at it closely."""
+"""The pose encoder: one network that both detects the part in a reduced frame, and gives correspondences in a crop.
 
-from collections.abc import Callable, Sequence
+It is a timm backbone with a small feature-pyramid decoder. At each pixel of the stride-4 feature map, linear heads
+predict the mask, a vote for the part's centre and size, and the point of the part's surface that is seen there.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import inf
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from perception.encoder.checkpoint import EncoderBlueprint, part_from_stored, part_to_stored
+from perception.encoder.surface import PART_GAP, fit_anchors, mean_spacing, soft_labels, to_atlas
 from perception.encoder.weights import create_timm_model
 from perception.errors import require
 from perception.formats.configs import check_bounds, to_stored
+from perception.formats.model_metadata import StoredInputSpec
 from perception.geometry.part import Part
 from perception.runtime.pose.maps import STRIDE, InputSpec, output_names
 
-_REDUCTIONS = (4, 8, 16)
-MEAN, DEVIATION = 0.449, 0.226  # ImageNet's, averaged over the channels.
-_TARGET_WIDTH = 0.7  # Of a soft target, in point spacings.
+MEAN = 0.449
+"""ImageNet's mean, averaged over the channels."""
+DEVIATION = 0.226
+"""ImageNet's standard deviation, averaged over the channels."""
 REFERENCE_SIZE = 64.0
 """The apparent diameter, in pixels, at which the size output is zero."""
-_PART_GAP = 3.0  # Diameters.
+
+_BACKBONE_STRIDES = (4, 8, 16)
+_INITIAL_MASK_LOGIT = -2.0  # Most pixels are background.
+_INITIAL_VOTE_WEIGHT_SCALE = 0.1
+_MAX_LOG_SIZE = 3
+_ANCHOR_SAMPLES_PER_POINT = 20
+_DECODING_RADIUS = 2.6  # In point spacings, around the likeliest point.
+_WEIGHTS_PREFIX = "encoder."  # Of this module's weights in a checkpoint.
 
 
 @dataclass
@@ -33,7 +48,7 @@ class NetworkConfig:
     width: int = 64
     """Channels of the decoder, and the length of the feature vector."""
     points: int = 512
-    """Surface points of each part, among which a cell is classified."""
+    """Surface points of each part, among which each feature-map pixel is classified."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 8, inf, "width", "points")
@@ -41,177 +56,205 @@ class NetworkConfig:
 
 class Activations(NamedTuple):
     deep: Tensor
-    """(B, D, H/16, W/16) the backbone's last features, which adaptation aligns."""
+    """(B, D, H/16, W/16) the backbone's last features, which domain adaptation aligns."""
     decoder: Tensor
-    """(B, H/4, W/4, width) the decoder's features."""
+    """(B, H/4, W/4, width) the feature map that the heads read."""
 
 
 class Votes(NamedTuple):
+    """What each feature-map pixel predicts for detection."""
+
     mask_logit: Tensor
-    """(...)"""
+    """(...) of the probability that the pixel shows a part."""
     offset: Tensor
-    """(..., 2) from the cell to the part's centre, in apparent diameters."""
+    """(..., 2) from the pixel to the part's centre, in apparent diameters."""
     log_size: Tensor
-    """(...) of the apparent diameter over REFERENCE_SIZE."""
+    """(...) the log of the apparent diameter over REFERENCE_SIZE."""
 
 
-def _block(inputs: int, outputs: int, kernel: int) -> nn.Module:
+def masked_average(feature_map: Tensor, mask: Tensor) -> Tensor:
+    """Returns the feature vector (B, width): the mean of a feature map (B, h, w, width) under a mask (B, h, w)."""
+    weighted_sum = (feature_map * mask[..., None]).sum(dim=(1, 2))
+    total_weight = mask.sum(dim=(1, 2))[:, None]
+    return weighted_sum / (total_weight + 1e-3)
+
+
+def _conv_block(in_channels: int, out_channels: int, kernel_size: int) -> nn.Module:
     return nn.Sequential(
-        nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(True)
+        nn.Conv2d(in_channels, out_channels, kernel_size, padding=kernel_size // 2, bias=False),
+        nn.BatchNorm2d(out_channels),
+        nn.ReLU(inplace=True),
     )
 
 
-def to_atlas(points: np.ndarray, parts: Sequence[Part], index: int) -> np.ndarray:
-    """Points (N, 3) of one part, in its diameters from its centre, with the parts laid side by side along x.
-
-    So one classification among all their surface points says both which part a cell shows, and where on it.
-    """
-    return (points - parts[index].centre) / parts[index].diameter + (index * _PART_GAP, 0, 0)
-
-
-def _soft_classes(surface: Tensor, points: Tensor, spacing: Tensor) -> Tensor:
-    closeness = -0.5 * (torch.cdist(surface, points) / (_TARGET_WIDTH * spacing)).square()
-    # The floor keeps far points out of the denormal range, where CPUs are many times slower.
-    return (closeness - closeness.amax(dim=-1, keepdim=True)).clamp(min=-20).softmax(dim=-1)
-
-
-def _fit_anchors(surface: Tensor, points: Tensor, spacing: Tensor) -> Tensor:
-    """A mean of surface points lies inside the part. Uncorrected, that puts every pose 1 to 2% too near."""
-    soft = _soft_classes(surface, points, spacing)
-    normal = soft.T @ soft + 0.2 * torch.eye(len(points))
-    return points + torch.linalg.solve(normal, soft.T @ (surface - soft @ points))
-
-
-def pooled(cells: Tensor, mask: Tensor) -> Tensor:
-    """The feature vector (B, width): the mean of the cells that show the part."""
-    return (cells * mask[..., None]).sum(dim=(1, 2)) / (mask.sum(dim=(1, 2))[:, None] + 1e-3)
+def _make_backbone(config: NetworkConfig, in_channels: int) -> tuple[nn.Module, list[int]]:
+    """Returns a backbone that gives feature maps at strides 4, 8 and 16, and the channels of each."""
+    feature_info: Any = create_timm_model(config.backbone, pretrained=False, features_only=True).feature_info
+    strides = feature_info.reduction()
+    require(
+        set(_BACKBONE_STRIDES) <= set(strides),
+        f"network.backbone {config.backbone} has strides {strides}. Use one with 4, 8 and 16, such as a ResNet.",
+    )
+    stages = [strides.index(stride) for stride in _BACKBONE_STRIDES]
+    backbone = create_timm_model(
+        config.backbone, config.pretrained, features_only=True, out_indices=stages, in_chans=in_channels
+    )
+    return backbone, [feature_info.channels()[stage] for stage in stages]
 
 
 class PoseEncoder(nn.Module):
+    """The network for one or more rigid parts. `encoder.surface` explains its surface points and their atlas."""
+
     points: Tensor
-    """(K, 3) surface points, as `to_atlas` gives them."""
+    """(K, 3) the surface points that are the classes, in the atlas."""
     spacing: Tensor
-    """() mean distance between neighbouring points, in diameters."""
+    """() the mean distance between neighbouring points, in diameters."""
     anchors: Tensor
-    """(K, 3) what is averaged to decode a point: `points`, moved so that soft targets decode to their own point."""
+    """(K, 3) what is averaged to decode a point: `points`, moved so that soft labels decode to their own location."""
 
     def __init__(
         self, config: NetworkConfig, parts: Sequence[Part], input_spec: InputSpec, rng: np.random.Generator
     ) -> None:
         super().__init__()
-        self.config, self.parts, self.input_spec = config, list(parts), input_spec
-        layout: Any = create_timm_model(config.backbone, False, features_only=True).feature_info
-        reductions = layout.reduction()
-        require(
-            set(_REDUCTIONS) <= set(reductions),
-            f"network.backbone {config.backbone} has strides {reductions}. Use one with 4, 8 and 16, such as a ResNet.",
-        )
-        stages = [reductions.index(reduction) for reduction in _REDUCTIONS]
-        self.backbone = create_timm_model(
-            config.backbone,
-            config.pretrained,
-            features_only=True,
-            out_indices=stages,
-            in_chans=6 if input_spec.inputs == "rgbd" else 3,
-        )
-        fine, middle, self.deep_channels = (layout.channels()[stage] for stage in stages)
+        self.config = config
+        self.parts = list(parts)
+        self.input_spec = input_spec
+
+        in_channels = 6 if input_spec.inputs == "rgbd" else 3
+        self.backbone, channels = _make_backbone(config, in_channels)
+        fine_channels, middle_channels, self.deep_channels = channels
+
         width = config.width
-        self.from_deep, self.from_middle = _block(self.deep_channels, 2 * width, 1), _block(middle, 2 * width, 1)
-        self.mix_middle, self.from_fine = _block(2 * width, width, 3), _block(fine, width, 1)
-        self.mix_fine = _block(width, width, 3)
-        self.vote_head, self.surface_head = nn.Linear(width, 4), nn.Linear(width, config.points * len(parts))
+        self.from_deep = _conv_block(self.deep_channels, 2 * width, 1)
+        self.from_middle = _conv_block(middle_channels, 2 * width, 1)
+        self.mix_middle = _conv_block(2 * width, width, 3)
+        self.from_fine = _conv_block(fine_channels, width, 1)
+        self.mix_fine = _conv_block(width, width, 3)
+
+        self.vote_head = nn.Linear(width, 4)
+        self.surface_head = nn.Linear(width, config.points * len(parts))
         with torch.no_grad():
-            self.vote_head.weight.mul_(0.1)
-            self.vote_head.bias.copy_(torch.tensor([-2.0, 0, 0, 0]))
+            self.vote_head.weight.mul_(_INITIAL_VOTE_WEIGHT_SCALE)
+            self.vote_head.bias.copy_(torch.tensor([_INITIAL_MASK_LOGIT, 0, 0, 0]))
 
-        def laid_out(draw: Callable[[Part], np.ndarray]) -> list[Tensor]:
-            return [torch.from_numpy(to_atlas(draw(part), parts, at)).float() for at, part in enumerate(parts)]
+        self._register_surface_points(rng)
 
-        points = laid_out(lambda part: part.surface_points(config.points, rng))
-        samples = laid_out(lambda part: part.random_points(20 * config.points, rng))
-        self.register_buffer("points", torch.cat(points))
-        self.register_buffer("spacing", torch.cat([torch.cdist(it, it).kthvalue(2).values for it in points]).mean())
-        anchors = [_fit_anchors(*pair, self.spacing) for pair in zip(samples, points, strict=True)]
-        self.register_buffer("anchors", torch.cat(anchors))
+    def _register_surface_points(self, rng: np.random.Generator) -> None:
+        points_by_part = []
+        for index, part in enumerate(self.parts):
+            mesh_points = part.surface_points(self.config.points, rng)
+            points_by_part.append(torch.from_numpy(to_atlas(mesh_points, self.parts, index)).float())
+        self.register_buffer("points", torch.cat(points_by_part))
+        self.register_buffer("spacing", mean_spacing(points_by_part))
+
+        anchors_by_part = []
+        for index, part in enumerate(self.parts):
+            mesh_samples = part.random_points(_ANCHOR_SAMPLES_PER_POINT * self.config.points, rng)
+            samples = torch.from_numpy(to_atlas(mesh_samples, self.parts, index)).float()
+            anchors_by_part.append(fit_anchors(samples, points_by_part[index], self.spacing))
+        self.register_buffer("anchors", torch.cat(anchors_by_part))
 
     @property
     def part(self) -> Part:
+        """The first of the parts."""
         return self.parts[0]
 
-    def soft_classes(self, surface: Tensor) -> Tensor:
-        """Soft targets (N, K) for points (N, 3) of the atlas."""
-        return _soft_classes(surface, self.points, self.spacing)
+    def soft_labels(self, surface: Tensor) -> Tensor:
+        """Returns the classification targets (N, K) for locations (N, 3) in the atlas."""
+        return soft_labels(surface, self.points, self.spacing)
 
     def from_atlas(self, surface: Tensor) -> tuple[Tensor, Tensor]:
-        """Which part (...) each point (..., 3) is on, and the point in diameters from that part's centre."""
-        index = (surface[..., 0] / _PART_GAP).round().clamp(0, len(self.parts) - 1)
-        return index.long(), surface - index[..., None] * surface.new_tensor([_PART_GAP, 0, 0])
+        """Returns the index (...) of the part that each location (..., 3) is on, and the location on that part.
+
+        The latter is (..., 3), in diameters from the part's centre.
+        """
+        part_index = (surface[..., 0] / PART_GAP).round().clamp(0, len(self.parts) - 1)
+        return part_index.long(), surface - part_index[..., None] * surface.new_tensor([PART_GAP, 0, 0])
 
     def forward(self, images: Tensor) -> Activations:
-        """`images` is (B, C, H, W) in 0 to 1 (RGB, then any `relief`), with sides that are multiples of 16."""
+        """`images` is (B, C, H, W) in 0 to 1, with sides that are multiples of 16: RGB, `depth.relief`, or both."""
         fine, middle, deep = self.backbone((images - MEAN) / DEVIATION)
-        mixed = self.mix_middle(
-            self.from_middle(middle) + functional.interpolate(self.from_deep(deep), middle.shape[2:])
-        )
-        mixed = self.mix_fine(self.from_fine(fine) + functional.interpolate(mixed, fine.shape[2:]))
-        return Activations(deep, mixed.permute(0, 2, 3, 1))
+        merged = self.from_middle(middle) + functional.interpolate(self.from_deep(deep), middle.shape[2:])
+        merged = self.mix_middle(merged)
+        merged = self.from_fine(fine) + functional.interpolate(merged, fine.shape[2:])
+        merged = self.mix_fine(merged)
+        return Activations(deep, merged.permute(0, 2, 3, 1))
 
-    def votes(self, cells: Tensor) -> Votes:
-        raw = self.vote_head(cells)
-        return Votes(raw[..., 0], raw[..., 1:3], raw[..., 3])
+    def votes(self, features: Tensor) -> Votes:
+        """Runs the detection head on feature-map pixels (..., width)."""
+        outputs = self.vote_head(features)
+        return Votes(mask_logit=outputs[..., 0], offset=outputs[..., 1:3], log_size=outputs[..., 3])
 
-    def surface(self, cells: Tensor) -> tuple[Tensor, Tensor]:
-        """Each cell's surface point (..., 3), in the atlas, and its certainty (...).
+    def surface(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the surface point (..., 3) in the atlas, and its certainty (...), for pixels (..., width).
 
-        Averaging around the likeliest point, and only there, resolves finer than the points' spacing without
-        blending rival explanations.
+        The point is the expectation over the classes near the likeliest one, and the certainty is their total
+        probability. That resolves finer than the points' spacing, without blending modes that are far apart.
         """
-        chances = self.surface_head(cells).softmax(dim=-1)
-        lengths = self.points.square().sum(dim=-1)
-        gaps = lengths[:, None] + lengths - 2 * self.points @ self.points.T
-        near = chances * (gaps < (2.6 * self.spacing) ** 2).float()[chances.argmax(dim=-1)]
-        sums = near @ functional.pad(self.anchors, (0, 1), value=1.0)
+        probabilities = self.surface_head(features).softmax(dim=-1)
+        squared_norms = self.points.square().sum(dim=-1)
+        squared_distances = squared_norms[:, None] + squared_norms - 2 * self.points @ self.points.T
+        are_neighbours = (squared_distances < (_DECODING_RADIUS * self.spacing) ** 2).float()
+        local_probabilities = probabilities * are_neighbours[probabilities.argmax(dim=-1)]
+        # With a column of ones, one product gives both the weighted sum and the sum of the weights.
+        sums = local_probabilities @ functional.pad(self.anchors, (0, 1), value=1.0)
         return sums[..., :3] / sums[..., 3:], sums[..., 3]
 
     def maps(self, images: Tensor) -> tuple[Tensor, ...]:
-        """The fields of `runtime.maps.Maps`, batched."""
-        cells = self(images).decoder
-        votes = self.votes(cells)
-        mask, size = votes.mask_logit.sigmoid(), votes.log_size.clamp(-3, 3).exp() * REFERENCE_SIZE
-        rows, columns = (torch.arange(count, device=cells.device) for count in cells.shape[1:3])
-        places = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1) * STRIDE + (STRIDE - 1) / 2
-        surface, certainty = self.surface(cells)
-        index, surface = self.from_atlas(surface)
-        frames = surface.new_tensor([[*part.centre.tolist(), part.diameter] for part in self.parts])[index]
-        surface = surface * frames[..., 3:] + frames[..., :3]
-        maps = mask, places + votes.offset * size[..., None], size, surface, certainty, pooled(cells, mask), index
-        return maps[: len(output_names(len(self.parts)))]
+        """Returns the fields of `runtime.pose.maps.Maps`, batched. These are the outputs of encoder.onnx."""
+        feature_map = self(images).decoder
+        votes = self.votes(feature_map)
+        mask = votes.mask_logit.sigmoid()
+        size = votes.log_size.clamp(-_MAX_LOG_SIZE, _MAX_LOG_SIZE).exp() * REFERENCE_SIZE
+        pixel_centres = _pixel_centres(feature_map)
 
-    def blueprint(self) -> dict[str, Any]:
-        """All that `rebuild` needs beside the weights, as plain values and tensors."""
-        first, *others = (
-            {name: torch.from_numpy(it.copy()) if isinstance(it, np.ndarray) else it for name, it in arrays.items()}
-            for arrays in map(Part.arrays, self.parts)
-        )
+        atlas_points, certainty = self.surface(feature_map)
+        part_index, unit_points = self.from_atlas(atlas_points)
+        centres_and_diameters = [[*part.centre.tolist(), part.diameter] for part in self.parts]
+        centre_and_diameter = unit_points.new_tensor(centres_and_diameters)[part_index]
+        surface = unit_points * centre_and_diameter[..., 3:] + centre_and_diameter[..., :3]
+
+        outputs = {
+            "mask": mask,
+            "centre": pixel_centres + votes.offset * size[..., None],
+            "size": size,
+            "surface": surface,
+            "certainty": certainty,
+            "features": masked_average(feature_map, mask),
+            "part": part_index,
+        }
+        return tuple(outputs[name] for name in output_names(len(self.parts)))
+
+    def blueprint(self) -> EncoderBlueprint:
+        """Returns what a checkpoint stores under "encoder", for `rebuild`."""
         return {
             "network": to_stored(self.config),
-            "optics": to_stored(self.input_spec),
-            "part": first,
-            "more_parts": others,
+            "optics": cast(StoredInputSpec, to_stored(self.input_spec)),
+            "part": part_to_stored(self.part),
+            "more_parts": [part_to_stored(part) for part in self.parts[1:]],
         }
 
     @classmethod
-    def rebuild(cls, checkpoint: dict[str, Any]) -> Self:
-        """The encoder in a checkpoint, ready for inference."""
-        blueprint = checkpoint["encoder"]
-        arrays: list[dict[str, Any]] = [
-            {name: value.numpy() if isinstance(value, Tensor) else value for name, value in part.items()}
-            for part in (blueprint["part"], *blueprint.get("more_parts", []))
-        ]
+    def rebuild(cls, checkpoint: Mapping[str, Any]) -> Self:
+        """Returns the encoder, in eval mode, from any checkpoint that has the keys of `StoredEncoder`."""
+        blueprint: EncoderBlueprint = checkpoint["encoder"]
         config = replace(NetworkConfig(**blueprint["network"]), pretrained=False)
-        encoder = cls(
-            config, [Part(**one) for one in arrays], InputSpec(**blueprint["optics"]), np.random.default_rng(0)
-        )
-        weights = checkpoint["state_dict"].items()
-        encoder.load_state_dict({key.removeprefix("encoder."): v for key, v in weights if key.startswith("encoder.")})
+        parts = [part_from_stored(stored) for stored in (blueprint["part"], *blueprint["more_parts"])]
+        # The seed is of no account, since the surface points are among the weights.
+        encoder = cls(config, parts, InputSpec(**blueprint["optics"]), np.random.default_rng(0))
+
+        weights = {
+            name.removeprefix(_WEIGHTS_PREFIX): tensor
+            for name, tensor in checkpoint["state_dict"].items()
+            if name.startswith(_WEIGHTS_PREFIX)
+        }
+        encoder.load_state_dict(weights)
         return encoder.eval()
+
+
+def _pixel_centres(feature_map: Tensor) -> Tensor:
+    """Returns x and y (h, w, 2), in image pixels, of the centre of each pixel of a feature map (B, h, w, C)."""
+    rows = torch.arange(feature_map.shape[1], device=feature_map.device)
+    columns = torch.arange(feature_map.shape[2], device=feature_map.device)
+    grid = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1)
+    return grid * STRIDE + (STRIDE - 1) / 2

@@ -1,13 +1,25 @@
-"""What each cell should say, and the losses that teach it."""
+"""The pose encoder's dense training targets, and its supervised losses.
 
-from collections.abc import Sequence
+Targets are on the (h, w) pixels of the feature map:
+
+- `mask` (h, w): the fraction of the pixel that shows a part.
+- `on_part` (h, w) bool: where the next three apply.
+- `surface` (h, w, 3): the point of the part that is seen at the pixel's centre, in the atlas.
+- `offset` (h, w, 2): from the pixel to the part's centre, in apparent diameters.
+- `log_size` (h, w): the log of the apparent diameter over REFERENCE_SIZE.
+
+A batch also holds `mask_weight` (h, w), the weight of each pixel in the mask loss.
+"""
+
+from collections.abc import Mapping, Sequence
 
 import cv2
 import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
-from perception.encoder.pose import REFERENCE_SIZE, PoseEncoder, to_atlas
+from perception.encoder.pose import REFERENCE_SIZE, PoseEncoder
+from perception.encoder.surface import to_atlas
 from perception.formats.bop import Frame
 from perception.geometry.camera import pixel_centres
 from perception.geometry.part import Part
@@ -17,21 +29,19 @@ from perception.runtime.pose.maps import STRIDE
 
 TARGETS = ("mask", "mask_weight", "on_part", "surface", "offset", "log_size")
 """What `supervised_losses` reads from a batch."""
-_MASK_WEIGHT, _VOTE_WEIGHT = 6.0, 3.0
+
+_MIN_PART_COVERAGE = 0.4  # The fraction of a feature-map pixel above which it counts as on the part.
+_MASK_LOSS_WEIGHT = 6.0
+_VOTE_LOSS_WEIGHT = 3.0
 
 
 def to_feature_map(pixels: np.ndarray) -> np.ndarray:
-    """(H, W) float32 to the mean of each cell."""
+    """Averages an (H, W) float32 image down to the feature map's (h, w)."""
     return cv2.resize(pixels, None, fx=1 / STRIDE, fy=1 / STRIDE, interpolation=cv2.INTER_AREA)
 
 
-def image_turn(image_from_frame: np.ndarray) -> np.ndarray:
-    """(3, 3) the camera roll that a similarity (2, 3) amounts to."""
-    return rotation_about_z(np.arctan2(image_from_frame[1, 0], image_from_frame[0, 0]))
-
-
 def blank_targets(mask: np.ndarray) -> dict[str, np.ndarray]:
-    """Targets that teach only the `mask` (h, w)."""
+    """Returns targets that supervise only the `mask` (h, w)."""
     return {
         "mask": mask,
         "on_part": np.zeros(mask.shape, bool),
@@ -44,48 +54,75 @@ def blank_targets(mask: np.ndarray) -> dict[str, np.ndarray]:
 def dense_targets(
     frame: Frame, parts: Sequence[Part], image_from_frame: np.ndarray, visible: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """Targets for an image that was cut from `frame`.
+    """Returns the targets for a training image that was cut from a labelled frame.
 
-    `image_from_frame` (2, 3) is the similarity that cut it, and `visible` (S, S) float32 the share of each of
-    its pixels that still shows a part. The targets are on (h, w) cells:
-    `mask`; `on_part`, where the others apply; `surface` (3), in the atlas; `offset` (2); `log_size`.
+    Args:
+        frame: With depth, and with each instance's pose and mask.
+        parts: The encoder's parts.
+        image_from_frame: (2, 3) the similarity transform from the frame's pixels to the image's.
+        visible: (H, W) float32, the fraction of each of the image's pixels that still shows a part.
     """
     mask = to_feature_map(visible)
     targets = blank_targets(mask)
     if not frame.instances:
         return targets
-    camera, ids = frame.camera, [part.object_id for part in parts]
-    linear, shift = image_from_frame[:, :2], image_from_frame[:, 2]
-    cells = pixel_centres(mask.shape, STRIDE)
-    sources = (cells - shift) @ np.linalg.inv(linear).T
-    column, row = np.rint(sources).astype(int).clip(0, (camera.width - 1, camera.height - 1)).transpose(2, 0, 1)
+
+    camera = frame.camera
+    object_ids = [part.object_id for part in parts]
+    linear = image_from_frame[:, :2]
+    shift = image_from_frame[:, 2]
+    zoom = np.hypot(linear[0, 0], linear[0, 1])
+    camera_roll = rotation_about_z(np.arctan2(linear[1, 0], linear[0, 0]))
+
+    # Where the centre of each feature-map pixel lies, in the image and in the frame.
+    image_pixels = pixel_centres(mask.shape, STRIDE)
+    frame_pixels = (image_pixels - shift) @ np.linalg.inv(linear).T
+    nearest_pixels = np.rint(frame_pixels).astype(int).clip(0, (camera.width - 1, camera.height - 1))
+    columns = nearest_pixels[..., 0]
+    rows = nearest_pixels[..., 1]
+
     for instance in frame.instances:
-        own, index = (mask > 0.4) & instance.visible[row, column], ids.index(instance.object_id)
-        if not own.any():
+        part_index = object_ids.index(instance.object_id)
+        part = parts[part_index]
+        on_instance = (mask > _MIN_PART_COVERAGE) & instance.visible[rows, columns]
+        if not on_instance.any():
             continue
-        # The exact ray through the cell, with the nearest depth: any error lies along the line of sight.
-        seen, part = camera.rays(sources[own]) * frame.depth[row[own], column[own], None], parts[index]
-        pose = canonical_pose(part, instance.camera_from_part, image_turn(image_from_frame))
-        centre = transform(pose, part.centre)
-        size = camera.fx * part.diameter / centre[2] * np.hypot(*linear[0])
-        targets["on_part"] |= own
-        targets["surface"][own] = to_atlas(transform(invert(pose), seen), parts, index)
-        targets["offset"][own] = (linear @ camera.project(centre) + shift - cells[own]) / size
-        targets["log_size"][own] = np.log(size / REFERENCE_SIZE)
+
+        # The exact ray through each pixel's centre, with the nearest depth: any error lies along the line of sight.
+        depths = frame.depth[rows[on_instance], columns[on_instance], None]
+        points_in_camera = camera.rays(frame_pixels[on_instance]) * depths
+        camera_from_part = canonical_pose(part, instance.camera_from_part, camera_roll)
+        points_in_part = transform(invert(camera_from_part), points_in_camera)
+
+        centre_in_camera = transform(camera_from_part, part.centre)
+        centre_in_image = linear @ camera.project(centre_in_camera) + shift
+        apparent_diameter = camera.fx * part.diameter / centre_in_camera[2] * zoom
+
+        targets["on_part"] |= on_instance
+        targets["surface"][on_instance] = to_atlas(points_in_part, parts, part_index)
+        targets["offset"][on_instance] = (centre_in_image - image_pixels[on_instance]) / apparent_diameter
+        targets["log_size"][on_instance] = np.log(apparent_diameter / REFERENCE_SIZE)
     return targets
 
 
-def supervised_losses(encoder: PoseEncoder, cells: Tensor, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Named losses, already weighted, from the decoder's features (B, h, w, C)."""
-    votes, on_part = encoder.votes(cells), batch["on_part"]
-    mask = functional.binary_cross_entropy_with_logits(votes.mask_logit, batch["mask"], batch["mask_weight"])
-    # Wide views have few cells on the part, and the finder lives on them.
-    share = on_part * on_part.sum(dim=(1, 2), keepdim=True).clamp(min=1).rsqrt()
-    misses = (votes.offset - batch["offset"]).abs().sum(dim=-1) + (votes.log_size - batch["log_size"]).abs()
-    soft = encoder.soft_classes(batch["surface"][on_part])
-    surface = functional.cross_entropy(encoder.surface_head(cells[on_part]), soft, reduction="sum")
+def supervised_losses(encoder: PoseEncoder, feature_map: Tensor, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the `mask`, `votes` and `surface` losses, already weighted, for a feature map (B, h, w, C)."""
+    votes = encoder.votes(feature_map)
+    on_part = batch["on_part"]
+    mask_loss = functional.binary_cross_entropy_with_logits(votes.mask_logit, batch["mask"], batch["mask_weight"])
+
+    # Detection depends on wide views, in which few pixels are on the part. So each of theirs weighs more.
+    part_pixel_counts = on_part.sum(dim=(1, 2), keepdim=True)
+    vote_weights = on_part * part_pixel_counts.clamp(min=1).rsqrt()
+    offset_errors = (votes.offset - batch["offset"]).abs().sum(dim=-1)
+    size_errors = (votes.log_size - batch["log_size"]).abs()
+    vote_errors = offset_errors + size_errors
+
+    soft_labels = encoder.soft_labels(batch["surface"][on_part])
+    surface_logits = encoder.surface_head(feature_map[on_part])
+    surface_loss_sum = functional.cross_entropy(surface_logits, soft_labels, reduction="sum")
     return {
-        "mask": _MASK_WEIGHT * mask,
-        "votes": _VOTE_WEIGHT * (misses * share).sum() / share.sum().clamp(min=1),
-        "surface": surface / max(len(soft), 1),
+        "mask": _MASK_LOSS_WEIGHT * mask_loss,
+        "votes": _VOTE_LOSS_WEIGHT * (vote_errors * vote_weights).sum() / vote_weights.sum().clamp(min=1),
+        "surface": surface_loss_sum / max(len(soft_labels), 1),
     }

@@ -1,1 +1,1 @@
-"""From checkpoints to checked ONNX files."""
+"""Exports checkpoints as ONNX files, and checks each file against its checkpoint."""

@@ -1,7 +1,6 @@
-"""policy.onnx."""
+"""Exports a policy as policy.onnx."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,17 +10,21 @@ from perception.export.graph import Inputs, write_graph
 from perception.formats.configs import build, to_stored
 from perception.formats.files import sha256
 from perception.formats.model_metadata import PolicyMetadata
-from perception.formats.models import FORMAT_VERSION, encode_metadata
+from perception.formats.models import FORMAT_VERSION
 from perception.geometry.poses import random_rotation, rigid
-from perception.policy.actor import Interface, Policy
+from perception.policy.actor import IMU_SIZE, Interface, Policy
+from perception.policy.checkpoint import PolicyCheckpoint
 from perception.policy.config import PolicyConfig
 from perception.robot.envs.layout import stored_workcell
 from perception.robot.envs.perception_noise import PerceptionNoiseModel
 from perception.robot.model.workcell import Workcell
 from perception.runtime.control.held_pose import MAX_AGE
 
-TUNED_ENCODER = "tuned_encoder.onnx"
-_INPUTS = {
+_TUNED_ENCODER_NAME = "tuned_encoder.onnx"
+_EXAMPLE_BATCH_SIZES = (5, 1, 64)
+
+# The descriptions are stored in the file's metadata.
+_INPUT_DESCRIPTIONS = {
     "base_from_part": "(B, 4, 4) the mesh's pose in the arm's base frame, metres",
     "confidence": "(B,) the encoder's confidence in that pose; 0 if the part is unseen, and the arm then holds still",
     "age": "(B,) seconds since that pose was seen",
@@ -30,52 +33,47 @@ _INPUTS = {
     "features": "(B, C) the encoder's, for the close view in which that pose was seen",
     "state": "(B, S) zeros at the first step of an attempt, and then the last next_state",
 }
-_OUTPUTS = {"joint_targets": "(B, J) like joint_positions, within joint_limits", "next_state": "(B, S)"}
+_OUTPUT_DESCRIPTIONS = {
+    "joint_targets": "(B, J) like joint_positions, within joint_limits",
+    "next_state": "(B, S)",
+}
 
 
-def _case(workcell: Workcell, widths: dict[str, int], count: int, rng: np.random.Generator) -> Inputs:
-    values = {
-        "base_from_part": [rigid(random_rotation(rng), rng.uniform(-0.1, 0.5, 3)) for _ in range(count)],
-        "confidence": rng.uniform(-0.2, 1, count).clip(0),
-        "age": rng.uniform(0, MAX_AGE, count),
-        "joint_positions": rng.uniform(
-            workcell.arm.limits[:, 0], workcell.arm.limits[:, 1], (count, len(workcell.home))
-        ),
-    } | {name: rng.uniform(-0.2, 0.2, (count, width)) for name, width in widths.items() if width}
-    return {name: np.array(value, np.float32) for name, value in values.items()}
+def export_policy(checkpoint: PolicyCheckpoint, path: Path) -> float:
+    """Writes the ONNX file, and returns the largest mismatch between it and the checkpoint.
 
+    An encoder that was fine-tuned with the policy is written beside it.
+    """
+    config = build(PolicyConfig, checkpoint["config"], "the checkpoint")
+    workcell = stored_workcell(checkpoint, config.task, "the checkpoint")
+    in_loop = checkpoint.get("in_loop")
+    mean_features = in_loop["usual_features"] if in_loop else []
 
-def export_policy(checkpoint: dict[str, Any], path: Path) -> float:
-    config, in_loop = build(PolicyConfig, checkpoint["config"], "the checkpoint"), checkpoint.get("in_loop", {})
-    workcell, usual = stored_workcell(checkpoint, config.task, "the checkpoint"), in_loop.get("usual_features", [])
     interface = Interface(workcell, config.task, config.memory)
-    policy = Policy(interface, config.ppo.hidden, checkpoint["ppo"]["actor_state_dict"], len(usual))
-    if policy.correction:
+    policy = Policy(interface, config.ppo.hidden, checkpoint["ppo"]["actor_state_dict"], len(mean_features))
+    if in_loop and policy.correction:
         policy.correction.load_state_dict(in_loop["correction"])
-    encoder, checksum = config.encoder, checkpoint["encoder_sha256"]
-    if "encoder" in in_loop:
-        export_encoder(in_loop["encoder"], encoder := path.with_name(TUNED_ENCODER))
-        checksum = sha256(encoder)
-        say(f"Wrote {encoder}, the encoder as this policy tuned it. Use the two together.")
-    rng, widths = (
-        np.random.default_rng(0),
-        {"imu": 6 * workcell.config.imu, "features": len(usual), "state": policy.state_size},
-    )
-    cases, outputs = (
-        [_case(workcell, widths, count, rng) for count in (5, 1, 64)],
-        list(_OUTPUTS)[: 1 + bool(widths["state"])],
-    )
+
+    encoder_path = config.encoder
+    encoder_sha256 = checkpoint["encoder_sha256"]
+    if in_loop and "encoder" in in_loop:
+        encoder_path = path.with_name(_TUNED_ENCODER_NAME)
+        export_encoder(in_loop["encoder"], encoder_path)
+        encoder_sha256 = sha256(encoder_path)
+        say(f"Wrote {encoder_path}, the encoder as this policy tuned it. Use the two together.")
+
+    examples = _example_inputs(workcell, len(mean_features), policy.state_size)
+    outputs = ["joint_targets", "next_state"] if policy.state_size else ["joint_targets"]
+    arm = workcell.arm
     metadata: PolicyMetadata = {
         "kind": "policy",
         "format_version": FORMAT_VERSION,
-        "inputs": {name: _INPUTS[name] for name in cases[0]},
-        "outputs": {name: _OUTPUTS[name] for name in outputs},
-        "joint_names": workcell.arm.joint_names,
+        "inputs": {name: _INPUT_DESCRIPTIONS[name] for name in examples[0]},
+        "outputs": {name: _OUTPUT_DESCRIPTIONS[name] for name in outputs},
+        "joint_names": arm.joint_names,
         "joint_units": "rad",
-        "sliding_joints": [
-            name for name, unit in zip(workcell.arm.joint_names, workcell.arm.units, strict=True) if unit != 1
-        ],
-        "joint_limits": workcell.arm.limits.tolist(),
+        "sliding_joints": [name for name, unit in zip(arm.joint_names, arm.units, strict=True) if unit != 1],
+        "joint_limits": arm.limits.tolist(),
         "home": workcell.home.tolist(),
         "control_hz": config.task.control_hz,
         "camera_hz": config.task.camera_hz,
@@ -83,14 +81,37 @@ def export_policy(checkpoint: dict[str, Any], path: Path) -> float:
         "camera_link": workcell.carrier.to_stored() if workcell.carrier else None,
         "task": config.task.name,
         "task_config": to_stored(config.task),
-        "encoder": str(encoder),
-        "encoder_sha256": checksum,
+        "encoder": str(encoder_path),
+        "encoder_sha256": encoder_sha256,
         "cell": workcell.to_stored(),
         "ranges": to_stored(config.randomization.usual),
+        # A checkpoint may hold tensors here, and JSON needs lists.
         "sight": PerceptionNoiseModel.from_stored(checkpoint["sight"]).to_stored(),
-        "usual_features": usual,
+        "usual_features": mean_features,
         "camera": checkpoint["camera"],
         "mesh": checkpoint["mesh"],
     }
-    free_axes = {name: {0: "B"} for name in cases[0]}
-    return write_graph(path, policy, cases, free_axes, outputs, encode_metadata(metadata))
+    dynamic_axes = {name: {0: "B"} for name in examples[0]}
+    return write_graph(path, policy, examples, dynamic_axes, outputs, metadata)
+
+
+def _example_inputs(workcell: Workcell, feature_count: int, state_size: int) -> list[Inputs]:
+    """Random batches of several sizes, with only the inputs that this policy reads."""
+    rng = np.random.default_rng(0)
+    lower_limits, upper_limits = workcell.arm.limits.T
+    optional_widths = {"imu": IMU_SIZE if workcell.config.imu else 0, "features": feature_count, "state": state_size}
+
+    examples = []
+    for batch_size in _EXAMPLE_BATCH_SIZES:
+        poses = [rigid(random_rotation(rng), rng.uniform(-0.1, 0.5, 3)) for _ in range(batch_size)]
+        inputs = {
+            "base_from_part": np.array(poses),
+            "confidence": rng.uniform(-0.2, 1, batch_size).clip(0),  # Some are 0, for a part that is unseen.
+            "age": rng.uniform(0, MAX_AGE, batch_size),
+            "joint_positions": rng.uniform(lower_limits, upper_limits, (batch_size, len(workcell.home))),
+        }
+        for name, width in optional_widths.items():
+            if width:
+                inputs[name] = rng.uniform(-0.2, 0.2, (batch_size, width))
+        examples.append({name: value.astype(np.float32) for name, value in inputs.items()})
+    return examples

@@ -1,12 +1,12 @@
-"""An 8-bit copy of encoder.onnx, calibrated on the views that the runtime takes of real photos."""
+"""Post-training static quantization of encoder.onnx to 8 bits, calibrated on the runtime's views of real photos."""
 
-import json
 import logging
+import math
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import numpy as np
 import onnx
@@ -15,10 +15,11 @@ from onnxruntime import quantization
 from perception.console import track
 from perception.data.photos import Photo, find_camera, load_photos
 from perception.errors import require
+from perception.export.graph import Inputs
 from perception.formats.cameras import camera_beside
 from perception.formats.depth import depth_files
 from perception.formats.files import atomic, sha256
-from perception.formats.models import open_model
+from perception.formats.models import encode_metadata, open_model
 from perception.formats.recordings import is_recording
 from perception.metrics.pose import pose_errors
 from perception.runtime.pose.estimate import Estimate
@@ -26,8 +27,10 @@ from perception.runtime.pose.estimator import PoseEstimator
 from perception.runtime.pose.maps import output_names
 from perception.runtime.pose.onnx_encoder import load_pose_estimator, open_encoder
 
-_MAX_PHOTOS, _MIN_PHOTOS = 64, 4
-_CALIBRATING = 12  # Photos at most. Each gives about six runs of the network.
+_MIN_PHOTOS = 4
+_MAX_PHOTOS = 64
+_MAX_CALIBRATION_PHOTOS = 12  # Each gives about six runs of the network.
+_QUANTIZED_OPERATORS = ("Conv", "Relu", "Add", "MaxPool")  # The convolutions, and what joins them.
 
 
 class QuantizationCost(TypedDict):
@@ -46,84 +49,130 @@ class QuantizationCost(TypedDict):
     """How many times faster a pose is estimated with the 8-bit encoder."""
 
 
-def _runs(source: Path, photos: Sequence[Photo]) -> Iterator[dict[str, np.ndarray]]:
-    """The inputs that the float encoder gets while it locates the part."""
-    session, own, given = open_model(source)[0], load_pose_estimator(source), []
+def quantize_encoder(source: Path, out: Path, real: Path, camera: Path | None) -> QuantizationCost:
+    """Writes an 8-bit copy of a float encoder.onnx, and returns what that costs in accuracy and gains in speed.
 
-    def network(inputs: dict[str, np.ndarray]) -> Any:
-        given.append(inputs)
-        return session.run(output_names(len(own.parts)), inputs)
+    Args:
+        source: The float encoder.
+        out: The ONNX file to write.
+        real: A folder or recording of the camera's photos. Some calibrate, and the others measure the cost.
+        camera: Their camera file. By default, the one beside them.
+    """
+    float_estimator, metadata = open_encoder(source)
+    require("quantized_from_sha256" not in metadata, f"{source} is already 8-bit. Give the float encoder.")
+    require(out.suffix == ".onnx" and out.resolve() != source.resolve(), f"--out is {out}. Give a new .onnx file.")
+    require(real.is_dir() or is_recording(real), f"{real} is not a folder. Give the camera's photos with --real.")
 
-    estimator = PoseEstimator(network, own.part, own.input_spec, own.parts)
-    for photo in track(photos, "Calibrating on the photos", len(photos)):
-        estimator.estimate_pose(photo.rgb, photo.camera, depth=photo.depth)
-        yield from given
-        given.clear()
+    camera = camera_beside(real, camera)
+    photos = load_photos(
+        real, find_camera(real, camera), _MAX_PHOTOS, depth_files(float_estimator.input_spec.inputs, camera)
+    )
+    require(len(photos) >= _MIN_PHOTOS, f"{real} has {len(photos)} photos. Give at least {_MIN_PHOTOS}.")
+    stride = max(2, math.ceil(len(photos) / _MAX_CALIBRATION_PHOTOS))
+    calibration_photos = photos[::stride]
+    held_out_photos = [photo for index, photo in enumerate(photos) if index % stride != 0]
+
+    model = _quantize(source, _CalibrationReader(source, float_estimator, calibration_photos))
+    onnx.helper.set_model_props(model, encode_metadata({**metadata, "quantized_from_sha256": sha256(source)}))
+    with atomic(out, keep_earlier=True) as partial:
+        partial.write_bytes(model.SerializeToString())
+        return _measure_cost(float_estimator, load_pose_estimator(partial), held_out_photos)
 
 
-class _Reader(quantization.CalibrationDataReader):
-    def __init__(self, runs: Iterator[dict[str, np.ndarray]]) -> None:
-        self._runs = runs
+class _CalibrationReader(quantization.CalibrationDataReader):
+    """Gives onnxruntime the inputs that the float network gets while the part's pose is estimated in each photo."""
 
-    def get_next(self) -> Any:
-        return next(self._runs, None)
+    def __init__(self, source: Path, float_estimator: PoseEstimator, photos: Sequence[Photo]) -> None:
+        self._session, _ = open_model(source)
+        self._output_names = output_names(len(float_estimator.parts))
+        self._estimator = PoseEstimator(
+            self._run_and_record, float_estimator.part, float_estimator.input_spec, float_estimator.parts
+        )
+        self._recorded: list[Inputs] = []
+        self._inputs = self._generate_inputs(photos)
+
+    def get_next(self) -> Inputs | None:
+        return next(self._inputs, None)
+
+    def _run_and_record(self, inputs: Inputs) -> list[np.ndarray]:
+        self._recorded.append(inputs)
+        return self._session.run(self._output_names, inputs)
+
+    def _generate_inputs(self, photos: Sequence[Photo]) -> Iterator[Inputs]:
+        for photo in track(photos, "Calibrating on the photos", len(photos)):
+            self._estimator.estimate_pose(photo.rgb, photo.camera, depth=photo.depth)
+            yield from self._recorded
+            self._recorded.clear()
 
 
-def _quantized(source: Path, photos: Sequence[Photo]) -> onnx.ModelProto:
-    """Only the convolutions, and what joins them. The views' geometry and the heads need their floats."""
+def _nodes_to_quantize(graph: onnx.GraphProto) -> list[str]:
+    """Names the nodes from the first convolution to the last. The views' geometry and the heads need their floats."""
+    convolutions = [index for index, node in enumerate(graph.node) if node.op_type == "Conv"]
+    trunk = graph.node[convolutions[0] : convolutions[-1] + 1]
+    float_tensors = {
+        value.name for value in graph.value_info if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+    }
+    return [node.name for node in trunk if node.op_type in _QUANTIZED_OPERATORS and node.output[0] in float_tensors]
+
+
+def _quantize(source: Path, reader: _CalibrationReader) -> onnx.ModelProto:
     model = onnx.load(source)
-    kinds = [node.op_type for node in model.graph.node]
-    first, last = kinds.index("Conv"), len(kinds) - kinds[::-1].index("Conv")
-    joining = ("Conv", "Relu", "Add", "MaxPool")
-    floats = {it.name for it in model.graph.value_info if it.type.tensor_type.elem_type == onnx.TensorProto.FLOAT}
-    nodes = [it.name for it in model.graph.node[first:last] if it.op_type in joining and it.output[0] in floats]
-    logging.disable(logging.WARNING)  # It advises a preprocessing that the exporter has already done.
+    logging.disable(logging.WARNING)  # onnxruntime advises a preprocessing that the exporter has already done.
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            # Seven bits for the weights: processors without VNNI overflow on eight.
-            settings = {"per_channel": True, "reduce_range": True, "activation_type": quantization.QuantType.QUInt8}
-            target = Path(scratch, "int8.onnx")
+            quantized_path = Path(scratch, "int8.onnx")
             quantization.quantize_static(
-                model, target, _Reader(_runs(source, photos)), nodes_to_quantize=nodes, **settings
+                model,
+                quantized_path,
+                reader,
+                nodes_to_quantize=_nodes_to_quantize(model.graph),
+                per_channel=True,
+                reduce_range=True,  # Seven bits for the weights: processors without VNNI overflow on eight.
+                activation_type=quantization.QuantType.QUInt8,
             )
-            return onnx.load(target)
+            return onnx.load(quantized_path)
     finally:
         logging.disable(logging.NOTSET)
 
 
-def _located(estimator: PoseEstimator, photo: Photo) -> tuple[Estimate | None, float]:
-    started = time.perf_counter()
-    return estimator.estimate_pose(photo.rgb, photo.camera, depth=photo.depth), time.perf_counter() - started
+class _TimedEstimator:
+    """Keeps how long each photo took, and counts those in which the part was detected."""
+
+    def __init__(self, estimator: PoseEstimator) -> None:
+        self._estimator = estimator
+        self.seconds: list[float] = []
+        self.detections = 0
+
+    def estimate_pose(self, photo: Photo) -> Estimate | None:
+        start_time = time.perf_counter()
+        estimate = self._estimator.estimate_pose(photo.rgb, photo.camera, depth=photo.depth)
+        self.seconds.append(time.perf_counter() - start_time)
+        if estimate:
+            self.detections += 1
+        return estimate
 
 
-def _cost(exact: PoseEstimator, small: PoseEstimator, photos: Sequence[Photo]) -> QuantizationCost:
-    rows = [(*_located(exact, it), *_located(small, it)) for it in track(photos, "Comparing the two", len(photos))]
-    before, slow, after, fast = zip(*rows, strict=True)
-    pairs = [(it, other) for it, other in zip(before, after, strict=True) if it and other]
-    errors = [pose_errors(it.camera_from_part, other.camera_from_part, exact.part, it.camera) for it, other in pairs]
+def _measure_cost(
+    float_estimator: PoseEstimator, int8_estimator: PoseEstimator, photos: Sequence[Photo]
+) -> QuantizationCost:
+    float_runs = _TimedEstimator(float_estimator)
+    int8_runs = _TimedEstimator(int8_estimator)
+    translation_errors = []
+    rotation_errors = []
+    for photo in track(photos, "Comparing the two", len(photos)):
+        reference = float_runs.estimate_pose(photo)
+        quantized = int8_runs.estimate_pose(photo)
+        if reference and quantized:
+            errors = pose_errors(
+                reference.camera_from_part, quantized.camera_from_part, float_estimator.part, reference.camera
+            )
+            translation_errors.append(errors.translation)
+            rotation_errors.append(errors.rotation)
     return {
         "held_out_photos": len(photos),
-        "found_before": sum(map(bool, before)),
-        "found_after": sum(map(bool, after)),
-        "median_shift_m": float(np.median([it.translation for it in errors])) if pairs else None,
-        "median_turn_deg": float(np.degrees(np.median([it.rotation for it in errors]))) if pairs else None,
-        "speed_ratio": float(np.median(slow) / np.median(fast)),
+        "found_before": float_runs.detections,
+        "found_after": int8_runs.detections,
+        "median_shift_m": float(np.median(translation_errors)) if translation_errors else None,
+        "median_turn_deg": float(np.degrees(np.median(rotation_errors))) if rotation_errors else None,
+        "speed_ratio": float(np.median(float_runs.seconds) / np.median(int8_runs.seconds)),
     }
-
-
-def quantize_encoder(source: Path, out: Path, real: Path, camera: Path | None) -> QuantizationCost:
-    """Returns how far its poses are from the float encoder's, on photos that did not calibrate it."""
-    exact, metadata = open_encoder(source)
-    require("quantized_from_sha256" not in metadata, f"{source} is already 8-bit. Give the float encoder.")
-    require(out.suffix == ".onnx" and out.resolve() != source.resolve(), f"--out is {out}. Give a new .onnx file.")
-    require(real.is_dir() or is_recording(real), f"{real} is not a folder. Give the camera's photos with --real.")
-    camera = camera_beside(real, camera)
-    photos = load_photos(real, find_camera(real, camera), _MAX_PHOTOS, depth_files(exact.input_spec.inputs, camera))
-    require(len(photos) >= _MIN_PHOTOS, f"{real} has {len(photos)} photos. Give at least {_MIN_PHOTOS}.")
-    every = max(2, -(-len(photos) // _CALIBRATING))
-    model = _quantized(source, photos[::every])
-    described = dict(metadata) | {"quantized_from_sha256": sha256(source)}
-    onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in described.items()})
-    with atomic(out, keep_earlier=True) as partial:
-        partial.write_bytes(model.SerializeToString())
-        return _cost(exact, load_pose_estimator(partial), [it for at, it in enumerate(photos) if at % every])

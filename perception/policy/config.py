@@ -1,4 +1,4 @@
-"""What decides a policy's training."""
+"""The config of a policy's training."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,14 +20,17 @@ Memory = Literal["none", "history", "recurrent"]
 @dataclass(frozen=True)
 class PPOConfig:
     num_envs: int = 256
-    """Environments stepped together."""
+    """Environments stepped together, in each process."""
     num_steps_per_env: int = 16
+    """Control steps that each environment takes in one iteration."""
     hidden: tuple[int, ...] = (128, 128)
     """Layer widths of the actor and the critic."""
     learning_rate: float = 1e-3
-    """The first rate. PPO adapts it to hold each update's KL divergence."""
+    """The initial rate. PPO adapts it to keep each update's KL divergence near a target."""
     gamma: float = 0.9
+    """The discount factor."""
     entropy: float = 0.002
+    """The weight of the entropy bonus."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 4, inf, "num_envs", "num_steps_per_env")
@@ -36,11 +39,14 @@ class PPOConfig:
 
 @dataclass(frozen=True)
 class DistilConfig:
+    """Imitation by DAgger, before PPO."""
+
     teacher: Literal["none", "script", "privileged"] = "none"
-    """Whom the actor imitates before PPO: the task's script, or a policy that is trained on the truth."""
+    """Whom the actor imitates: the task's scripted expert, or a policy trained on privileged observations."""
     iterations: int = 150
+    """Of each DAgger stage."""
     teacher_iterations: int = 200
-    """Of the privileged teacher's own PPO, after it has imitated the script."""
+    """Of the privileged teacher's own PPO, after it has imitated the scripted expert."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 1, inf, "iterations", "teacher_iterations")
@@ -51,11 +57,12 @@ class InLoopConfig:
     """A last stage on rendered frames, in which the encoder's features join the actor's input."""
 
     encoder: Literal["none", "frozen", "fine_tuned"] = "none"
+    """Whether the encoder's own weights learn too. `none` leaves the stage out."""
     iterations: int = 10
     episodes: int = 8
     """In each iteration."""
     checkpoint: Path | None = None
-    """The encoder's, to fine-tune. By default, the best.ckpt from which its ONNX file was made."""
+    """The encoder's checkpoint, to fine-tune. By default, the best.ckpt from which its ONNX file was made."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 1, inf, "iterations", "episodes")
@@ -65,12 +72,13 @@ class InLoopConfig:
 class PolicyConfig:
     encoder: Path = Path("runs/dann/encoder.onnx")
     dataset: Path = Path("datasets/synthetic")
-    """The encoder's dataset, for the part's mesh and the look of its scenes."""
+    """The encoder's dataset, for the part's mesh and the appearance of its scenes."""
     camera: Path | None = None
-    """A camera file for the cell. Without it, a built-in 480x360 camera."""
+    """A camera file for the workcell. Without it, a built-in 480x360 camera."""
     out: Path = Path("runs/reach")
     seed: int = 0
     iterations: int = 200
+    """Of the policy's PPO."""
     perception_noise_frames: int = 40
     """Rendered frames on which the encoder's errors are measured."""
     task: Task = field(default_factory=Reach)
@@ -91,21 +99,34 @@ class PolicyConfig:
         check_bounds(self, 1, inf, "iterations", "perception_noise_frames")
         require(
             self.workcell.control_hz in (None, self.task.control_hz),
-            f"task.control_hz is {self.task.control_hz:g} and workcell.control_hz is {self.workcell.control_hz}. Give one.",
+            f"task.control_hz is {self.task.control_hz:g} and workcell.control_hz is {self.workcell.control_hz}. "
+            "Give one.",
         )
 
 
-def _section(values: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    return values[key] if isinstance(values.get(key), Mapping) else {}
-
-
 def make_policy_config(values: Mapping[str, Any], source: str, prefix: str = "") -> PolicyConfig:
-    """With the defaults that suit the task and the cell. A user's own robot gets randomization and memory."""
+    """Builds a config from a user's values, over the defaults that suit the task and the workcell.
+
+    Args:
+        values: Nested keys, as in a YAML file, in the current or the stored spelling.
+        source: Where the values came from, for messages.
+        prefix: What comes before each key in messages, such as "policy.".
+    """
     values = current_keys(values, "policy")
-    kind, workcell = Task.variant(_section(values, "task")), _section(values, "workcell")
-    defaults: dict[str, Any] = {"out": f"runs/{kind.name}"}
-    if workcell.get("robot"):
+    task_class = Task.variant(_section(values, "task"))
+    workcell_values = _section(values, "workcell")
+
+    defaults: dict[str, Any] = {"out": f"runs/{task_class.name}"}
+    if workcell_values.get("robot"):
+        # The model of a user's own robot is only roughly right, so the policy must cope with other dynamics.
         defaults |= {"randomization": {"mode": "adaptive"}, "memory": "history", "iterations": 400}
-    if workcell.get("control_hz"):
-        defaults["task"] = {"control_hz": workcell["control_hz"]}
-    return build(PolicyConfig, merged(merged(defaults, kind.training()), values), source, prefix)
+    if workcell_values.get("control_hz"):
+        defaults["task"] = {"control_hz": workcell_values["control_hz"]}
+    defaults = merged(defaults, current_keys(task_class.training(), "policy"))
+    return build(PolicyConfig, merged(defaults, values), source, prefix)
+
+
+def _section(values: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    """The nested keys under `key`. Anything else there counts as empty, and `build` reports it."""
+    section = values.get(key)
+    return section if isinstance(section, Mapping) else {}

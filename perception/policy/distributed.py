@@ -1,4 +1,4 @@
-"""The processes that torchrun started, each with its own cells and device. Alone, a team of one."""
+"""Data-parallel training in the processes that torchrun starts, each with its own environments and device."""
 
 import os
 import sys
@@ -13,41 +13,71 @@ from torch import distributed
 
 @dataclass(frozen=True)
 class DistributedContext:
+    """This process's place among all that train. The defaults are for a single process on the CPU."""
+
     rank: int = 0
-    size: int = 1
-    gpu: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    """The rank on this machine, which is also the index of this process's GPU."""
     device: str = "cpu"
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
+        """Whether this is the one process that writes files and prints."""
         return self.rank == 0
 
     @property
-    def for_rsl_rl(self) -> dict[str, int] | None:
-        return {"global_rank": self.rank, "local_rank": self.gpu, "world_size": self.size} if self.size > 1 else None
+    def is_distributed(self) -> bool:
+        return self.world_size > 1
 
-    def total(self, values: np.ndarray) -> np.ndarray:
-        if self.size == 1:
+    @property
+    def multi_gpu_cfg(self) -> dict[str, int] | None:
+        """The argument of that name for rsl_rl's algorithms."""
+        if not self.is_distributed:
+            return None
+        return {"global_rank": self.rank, "local_rank": self.local_rank, "world_size": self.world_size}
+
+    def all_reduce_sum(self, values: np.ndarray) -> np.ndarray:
+        """Returns the elementwise sum of every process's `values`."""
+        if not self.is_distributed:
             return values
-        summed = torch.tensor(values, device=self.device)
-        distributed.all_reduce(summed)
-        return summed.cpu().numpy()
+        total = torch.tensor(values, device=self.device)
+        distributed.all_reduce(total)
+        return total.cpu().numpy()
+
+    def barrier(self) -> None:
+        """Waits until every process has called this."""
+        self.all_reduce_sum(np.zeros(1))
 
 
 @contextmanager
-def joined() -> Iterator[DistributedContext]:
-    rank, size, gpu = (int(os.environ.get(*it)) for it in (("RANK", "0"), ("WORLD_SIZE", "1"), ("LOCAL_RANK", "0")))
-    cuda = torch.cuda.is_available()
-    team = DistributedContext(rank, size, gpu, f"cuda:{gpu}" if cuda else "cpu")
-    if cuda:
-        torch.cuda.set_device(gpu)
-    if size > 1:
-        if sys.platform == "linux" and os.environ.get("LOCAL_WORLD_SIZE") == str(size):  # One machine needs no network.
-            for library in ("GLOO", "NCCL"):
-                os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
-        distributed.init_process_group("nccl" if cuda else "gloo", rank=rank, world_size=size)
+def distributed_context() -> Iterator[DistributedContext]:
+    """Joins the process group that torchrun's environment variables describe, if any, for the length of the block."""
+    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    has_cuda = torch.cuda.is_available()
+    context = DistributedContext(
+        rank=int(os.environ.get("RANK", "0")),
+        world_size=int(os.environ.get("WORLD_SIZE", "1")),
+        local_rank=local_rank,
+        device=f"cuda:{local_rank}" if has_cuda else "cpu",
+    )
+    if has_cuda:
+        torch.cuda.set_device(local_rank)
+    if not context.is_distributed:
+        yield context
+        return
+
+    _use_loopback_on_one_machine(context.world_size)
+    distributed.init_process_group("nccl" if has_cuda else "gloo", rank=context.rank, world_size=context.world_size)
     try:
-        yield team
+        yield context
     finally:
-        if size > 1:
-            distributed.destroy_process_group()
+        distributed.destroy_process_group()
+
+
+def _use_loopback_on_one_machine(world_size: int) -> None:
+    """Processes that share a machine have no need to listen on its network."""
+    on_one_machine = os.environ.get("LOCAL_WORLD_SIZE") == str(world_size)
+    if on_one_machine and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

@@ -1,28 +1,39 @@
-"""Pictures of a policy's training."""
+"""Plots of a policy's training."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from perception.robot.sim.dynamics import PARAMETERS
 
 _COLUMNS = 6
+_PANEL_WIDTH = 2.3  # Inches.
+_PANEL_HEIGHT = 1.8  # Inches.
 
 
-def panels(count: int) -> tuple[Figure, list]:
-    rows = -(-count // _COLUMNS)
-    figure = Figure(figsize=(2.3 * _COLUMNS, 1.8 * rows), layout="constrained")
-    return figure, [figure.add_subplot(rows, _COLUMNS, number + 1) for number in range(count)]
+def panels(count: int) -> tuple[Figure, list[Axes]]:
+    """Makes a figure with a grid of `count` small plots."""
+    rows = math.ceil(count / _COLUMNS)
+    figure = Figure(figsize=(_PANEL_WIDTH * _COLUMNS, _PANEL_HEIGHT * rows), layout="constrained")
+    return figure, [figure.add_subplot(rows, _COLUMNS, index + 1) for index in range(count)]
 
 
-def bounds_figure(bounds: np.ndarray, success: Sequence[float], names: Sequence[str]) -> Figure:
-    """`bounds` is (iterations, P, 2)."""
-    figure, (first, *others) = panels(1 + len(names))
-    first.plot(success, linewidth=0.6)
-    first.set(title="success while exploring, %", ylim=(0, 101))
-    for axes, name in zip(others, names, strict=True):
-        axes.fill_between(range(len(bounds)), *bounds[:, list(PARAMETERS).index(name)].T, alpha=0.5, step="post")
+def bounds_figure(bounds_history: np.ndarray, success_percent: Sequence[float], names: Sequence[str]) -> Figure:
+    """Plots the success, and how adaptive randomization moved the range of each dynamics parameter in `names`.
+
+    `bounds_history` is (iterations, parameters, 2), in the order of `PARAMETERS`.
+    """
+    figure, (success_axes, *parameter_axes) = panels(1 + len(names))
+    success_axes.plot(success_percent, linewidth=0.6)
+    success_axes.set(title="success while exploring, %", ylim=(0, 101))
+
+    iterations = range(len(bounds_history))
+    for axes, name in zip(parameter_axes, names, strict=True):
+        lower, upper = bounds_history[:, list(PARAMETERS).index(name)].T
+        axes.fill_between(iterations, lower, upper, alpha=0.5, step="post")
         for limit in PARAMETERS[name].widest:
             axes.axhline(limit, color="grey", linestyle=":", linewidth=0.8)
         axes.set(title=name)

@@ -1,98 +1,155 @@
-"""The stages of training on state, in order, and all that resuming them needs."""
+"""Runs the stages of training on state in order, and saves and restores how far they have come.
 
-from collections.abc import Callable, Iterator
-from typing import Any
+A config leaves out those that it does not need:
+
+1. `teacher_imitation`: a teacher that reads privileged observations imitates the scripted expert.
+2. `teacher`: PPO improves that teacher.
+3. `imitation`: the student imitates the teacher, or else the scripted expert.
+4. `policy`: PPO trains the student, which is the policy that is exported.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from perception.console import Progress
+from perception.policy.checkpoint import RunnerState
 from perception.policy.config import PolicyConfig
+from perception.policy.dagger import DAggerTrainer, Expert, scripted_expert
 from perception.policy.distributed import DistributedContext
-from perception.policy.learners import Imitation, Reinforcement, script_adviser
+from perception.policy.logs import POLICY_STAGE, IterationLog
+from perception.policy.ppo import PPOTrainer
 from perception.policy.vec_env import TaskEnv
 
-_TITLES = {
-    "teacher_imitation": "Teaching the teacher its script",
+_STAGE_TITLES = {
+    "teacher_imitation": "Pretraining the teacher on the scripted expert",
     "teacher": "Training the teacher",
     "imitation": "Imitating the teacher",
-    "policy": "Training the policy",
+    POLICY_STAGE: "Training the policy",
 }
+_PROGRESS_WINDOW = 5  # Iterations over which the success beside the progress bar is averaged.
+
+
+class _Stage(NamedTuple):
+    name: str
+    num_iterations: int
+    trainer: PPOTrainer | DAggerTrainer
 
 
 class Runner:
-    def __init__(self, config: PolicyConfig, env: TaskEnv, team: DistributedContext) -> None:
-        self._config, self._env, self._team, self._randomizer = config, env, team, env.episodes.randomizer
-        self.pupil = Reinforcement(env, config.ppo, ["actor"], config.memory == "recurrent", team)
+    def __init__(self, config: PolicyConfig, env: TaskEnv, context: DistributedContext) -> None:
+        self._config = config
+        self._env = env
+        self._context = context
+        self._randomizer = env.episodes.randomizer
         self._distils = config.distil.teacher != "none" and config.start_from is None
+
+        is_recurrent = config.memory == "recurrent"
+        self.student = PPOTrainer(env, config.ppo, ["actor"], recurrent=is_recurrent, context=context)
+        if self._distils or config.start_from:
+            self.student.mark_pretrained()
+
         self._teacher = None
         if self._distils and config.distil.teacher == "privileged":
-            self._teacher = Reinforcement(env, config.ppo, ["actor", "privileged"], False, team)
-            self._teacher.start_skilled()
-        if self._distils or config.start_from:
-            self.pupil.start_skilled()
-        self.success: dict[str, list[float]] = {stage: [] for stage in _TITLES}
-        """Percent of each iteration's episodes, while exploring."""
-        self.bounds: list[np.ndarray] = []
-        """(P, 2) after each iteration of the policy's PPO."""
+            self._teacher = PPOTrainer(env, config.ppo, ["actor", "privileged"], recurrent=False, context=context)
+            self._teacher.mark_pretrained()
 
-    def state(self) -> dict[str, Any]:
-        bounds = {"history": np.array(self.bounds), "now": self._randomizer.bounds, "tally": self._randomizer.tally}
+        self.success_percent: dict[str, list[float]] = {stage: [] for stage in _STAGE_TITLES}
+        """By stage: the success in each iteration so far, with exploration noise."""
+        self.bounds_history: list[np.ndarray] = []
+        """The randomization bounds (parameters, 2) after each iteration of the policy's PPO."""
+
+    def state(self) -> RunnerState:
+        earlier_success = dict(self.success_percent)
+        policy_success = earlier_success.pop(POLICY_STAGE)
         return {
-            "ppo": self.pupil.algorithm.save(),
-            "success": self.success["policy"],
-            "earlier_success": {stage: values for stage, values in self.success.items() if stage != "policy"},
-            "teacher": self._teacher and self._teacher.algorithm.save(),
-            "bounds": {name: torch.tensor(values) for name, values in bounds.items()},
+            "ppo": self.student.algorithm.save(),
+            "success": policy_success,
+            "earlier_success": earlier_success,
+            "teacher": self._teacher.algorithm.save() if self._teacher else None,
+            "bounds": {
+                "history": torch.tensor(np.array(self.bounds_history)),
+                "now": torch.tensor(self._randomizer.bounds),
+                "tally": torch.tensor(self._randomizer.tally),
+            },
         }
 
-    def resume(self, stored: dict[str, Any]) -> None:
-        self.pupil.algorithm.load(stored["ppo"], None, True)
-        self.success |= stored.get("earlier_success", {}) | {"policy": stored["success"]}
+    def resume(self, state: RunnerState) -> None:
+        self.student.algorithm.load(state["ppo"], load_cfg=None, strict=True)
         if self._teacher:
-            self._teacher.algorithm.load(stored["teacher"], None, True)
-        if stored["bounds"] is not None:
-            history, self._randomizer.bounds, self._randomizer.tally = (it.numpy() for it in stored["bounds"].values())
-            self.bounds = list(history)
+            self._teacher.algorithm.load(state["teacher"], load_cfg=None, strict=True)
+        self.success_percent.update(state["earlier_success"])
+        self.success_percent[POLICY_STAGE] = state["success"]
 
-    def _stages(self) -> Iterator[tuple[str, int, Callable[[int], None]]]:
-        config, env, distil = self._config, self._env, self._config.distil
-        adviser = script_adviser(env, config.memory != "none")
+        bounds = state["bounds"]
+        if bounds is not None:
+            self.bounds_history = list(bounds["history"].numpy())
+            self._randomizer.bounds = bounds["now"].numpy()
+            self._randomizer.tally = bounds["tally"].numpy()
 
-        def imitating(student: Reinforcement) -> Callable[[int], None]:
-            return Imitation(env, config.ppo, student.actor, adviser, distil.iterations, self._team).iterate
+    def run(self) -> Iterator[IterationLog]:
+        """Runs the iterations that are left, and yields after each."""
+        for stage in self._stages():
+            if len(self.success_percent[stage.name]) < stage.num_iterations:
+                yield from self._run_stage(stage)
 
+    def _stages(self) -> Iterator[_Stage]:
+        config = self._config
+        expert = scripted_expert(self._env, student_has_memory=config.memory != "none")
         if self._teacher:
-            yield "teacher_imitation", distil.iterations, imitating(self._teacher)
-            yield "teacher", distil.teacher_iterations, self._teacher.iterate
-            adviser = self._teacher.actor
+            yield self._imitation_stage("teacher_imitation", self._teacher, expert)
+            yield _Stage("teacher", config.distil.teacher_iterations, self._teacher)
+            expert = self._teacher.actor
         if self._distils:
-            yield "imitation", distil.iterations, imitating(self.pupil)
-        yield "policy", config.iterations, self.pupil.iterate
+            yield self._imitation_stage("imitation", self.student, expert)
+        yield _Stage(POLICY_STAGE, config.iterations, self.student)
 
-    def _tally(self, stage: str) -> tuple[float, float]:
-        """The success in percent and the mean miss, of all the team's episodes since the last tally."""
-        episodes, world = self._env.episodes, self._env.episodes.environment
-        ended = np.array(episodes.outcomes or np.stack([world.task.succeeded(world), world.task.miss(world)], axis=1))
-        episodes.outcomes.clear()
-        self._randomizer.news = self._team.total(self._randomizer.news) * (stage == "policy")
+    def _imitation_stage(self, name: str, learner: PPOTrainer, expert: Expert) -> _Stage:
+        num_iterations = self._config.distil.iterations
+        trainer = DAggerTrainer(self._env, self._config.ppo, learner.actor, expert, num_iterations, self._context)
+        return _Stage(name, num_iterations, trainer)
+
+    def _run_stage(self, stage: _Stage) -> Iterator[IterationLog]:
+        success_history = self.success_percent[stage.name]
+        first_iteration = len(success_history)
+        self._env.restart(staggered=True)
+        self.student.actor.reset()
+
+        with Progress(_STAGE_TITLES[stage.name], stage.num_iterations, first_iteration) as progress:
+            for iteration in range(first_iteration, stage.num_iterations):
+                update = stage.trainer.run_iteration(iteration)
+                if stage.name == POLICY_STAGE:
+                    self._adapt_randomization()
+                else:
+                    self._randomizer.news[:] = 0  # Only the policy's own episodes may move the bounds.
+                success_percent, final_distance = self._collect_outcomes()
+                success_history.append(success_percent)
+
+                recent_success = np.mean(success_history[-_PROGRESS_WINDOW:])
+                progress.update(iteration + 1, f"({recent_success:.0f}% {self._config.task.name})")
+                yield IterationLog(stage.name, iteration + 1, success_percent, final_distance, update)
+
+    def _adapt_randomization(self) -> None:
+        """Moves the bounds by the episodes of all processes, so that every process keeps the same ones."""
+        self._randomizer.news = self._context.all_reduce_sum(self._randomizer.news)
         self._randomizer.adapt()
-        successes, miss, count = self._team.total(np.append(ended.sum(axis=0), len(ended)))
-        return float(100 * successes / count), float(miss / count)
+        self.bounds_history.append(self._randomizer.bounds)
 
-    def run(self) -> Iterator[tuple[str, float]]:
-        """Yields the stage and the mean miss after each iteration."""
-        for stage, length, iterate in self._stages():
-            record = self.success[stage]
-            if len(record) >= length:
-                continue
-            self._env.restart(staggered=True)
-            self.pupil.actor.reset()
-            with Progress(_TITLES[stage], length, len(record)) as progress:
-                while len(record) < length:
-                    iterate(len(record))
-                    success, miss = self._tally(stage)
-                    record.append(success)
-                    self.bounds += [self._randomizer.bounds] * (stage == "policy")
-                    progress.update(len(record), f"({np.mean(record[-5:]):.0f}% {self._config.task.name})")
-                    yield stage, miss
+    def _collect_outcomes(self) -> tuple[float, float]:
+        """Returns the success in percent and the mean final distance, of all processes' episodes since the last call.
+
+        If none has ended in this process, those under way are judged as they stand.
+        """
+        episodes = self._env.episodes
+        if episodes.outcomes:
+            outcomes = np.array(episodes.outcomes)
+        else:
+            task = self._env.task
+            outcomes = np.stack([task.succeeded(episodes.environment), task.miss(episodes.environment)], axis=1)
+        episodes.outcomes.clear()
+
+        local_totals = np.append(outcomes.sum(axis=0), len(outcomes))
+        successes, total_distance, num_episodes = self._context.all_reduce_sum(local_totals)
+        return float(100 * successes / num_episodes), float(total_distance / num_episodes)

@@ -1,4 +1,4 @@
-"""From a config to an environment."""
+"""Builds the training environment that a policy's config describes."""
 
 import numpy as np
 
@@ -17,12 +17,15 @@ def make_environment(
     config: PolicyConfig,
     workcell: Workcell,
     pose_source: PoseSource,
-    count: int,
+    num_envs: int,
     rng: np.random.Generator,
     gpu: int = 0,
 ) -> TaskEnv:
-    names = active_parameters(config.task.grasps, workcell.config.imu)
-    world = Environment(workcell, config.task, count, rng, config.physics, gpu)
-    episodes = Episodes(world, pose_source, Randomizer(config.randomization, names), rng)
-    varied = names if config.randomization.mode != "none" else []
-    return TaskEnv(episodes, Interface(workcell, config.task, config.memory), varied)
+    """`pose_source` gives the part's observed pose. `gpu` is the device's index, for physics that runs on one."""
+    parameters = active_parameters(config.task.grasps, workcell.config.imu)
+    environment = Environment(workcell, config.task, num_envs, rng, config.physics, gpu)
+    randomizer = Randomizer(config.randomization, parameters)
+    episodes = Episodes(environment, pose_source, randomizer, rng)
+    interface = Interface(workcell, config.task, config.memory)
+    randomized_parameters = [] if config.randomization.mode == "none" else parameters
+    return TaskEnv(episodes, interface, randomized_parameters)

@@ -1,11 +1,10 @@
-"""The episodes as rsl_rl wants them."""
-
-from typing import Any
+"""The simulated episodes behind rsl_rl's environment interface. In shapes, N is `num_envs` and J the joints."""
 
 import numpy as np
 import torch
 from rsl_rl.env import VecEnv
 from tensordict import TensorDict
+from torch import Tensor
 
 from perception.policy.actor import Interface
 from perception.robot.envs.episodes import Episodes
@@ -13,46 +12,66 @@ from perception.robot.sim.dynamics import PARAMETERS
 
 
 class TaskEnv(VecEnv):
-    """The group `actor` is what the robot could know, and `privileged` is for the critic and the teacher alone."""
+    """An environment with two observation groups.
 
-    def __init__(self, episodes: Episodes, interface: Interface, varied: list[str]) -> None:
-        """`varied` names the dynamics that are among the privileged."""
-        self.episodes, self._interface, self._varied = episodes, interface, varied
-        task = episodes.environment.task
+    `actor` is what the real robot could know. `privileged` is the simulator's true state, for the critic and the
+    teacher alone. It includes the dynamics parameters that `randomized_parameters` names.
+    """
+
+    def __init__(self, episodes: Episodes, interface: Interface, randomized_parameters: list[str]) -> None:
+        self.episodes = episodes
+        self.task = episodes.environment.task
+        self._interface = interface
+        self._randomized_parameters = randomized_parameters
+
+        # rsl_rl's VecEnv asks for these.
         self.num_envs, self.num_actions = episodes.environment.joints.shape
-        self.max_episode_length, self.device, self.cfg = task.steps, "cpu", task
+        self.max_episode_length = self.task.steps
         self.episode_length_buf = torch.from_numpy(episodes.steps)
-        self._past = torch.zeros(self.num_envs, interface.past_size)
+        self.device = "cpu"
+        self.cfg = self.task
+
+        self._history = torch.zeros(self.num_envs, interface.history_size)
 
     def restart(self, staggered: bool) -> None:
+        """Starts a new episode everywhere. With `staggered`, these first episodes are cut short at random."""
         self.episodes.restart(staggered)
         self.episodes.outcomes.clear()
-        self._past = torch.zeros_like(self._past)
+        self._history = torch.zeros_like(self._history)
 
-    @property
-    def _inputs(self) -> dict[str, torch.Tensor]:
+    def policy_inputs(self) -> dict[str, Tensor]:
+        """Returns the present inputs of policy.onnx, by name, without its state."""
         return {name: torch.from_numpy(value) for name, value in self.episodes.inputs.items()}
 
-    def observe(self) -> torch.Tensor:
-        return self._interface.observe(self._inputs, self._past)
+    def actor_observation(self) -> Tensor:
+        return self._interface.observe(self.policy_inputs(), self._history)
+
+    def _privileged_observation(self) -> Tensor:
+        environment = self.episodes.environment
+        terms = [environment.to_goal, environment.distance[:, None], environment.joint_speeds]
+        terms += self.task.privileged_observations(environment)
+        for name in self._randomized_parameters:
+            upper_limit = PARAMETERS[name].widest[1]
+            terms.append(environment.dynamics[name].mean(axis=1, keepdims=True) / upper_limit)
+        return torch.from_numpy(np.hstack(terms)).float()
 
     def get_observations(self) -> TensorDict:
-        world = self.episodes.environment
-        truth = [world.to_goal, world.distance[:, None], world.joint_speeds, *world.task.privileged_observations(world)]
-        truth += [world.dynamics[it].mean(axis=1, keepdims=True) / PARAMETERS[it].widest[1] for it in self._varied]
-        groups = {"actor": self.observe(), "privileged": torch.from_numpy(np.hstack(truth)).float()}
+        groups = {"actor": self.actor_observation(), "privileged": self._privileged_observation()}
         return TensorDict(groups, [self.num_envs])
 
-    def advance(self, actions: torch.Tensor) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        targets, self._past = self._interface.respond(actions, self._inputs, self._past)
-        return self.episodes.advance(targets.numpy())
+    def advance(self, actions: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """Applies actions (N, J), and returns the rewards (N,) and the dones (N,). `reset_finished` must follow."""
+        targets, self._history = self._interface.joint_targets(actions, self.policy_inputs(), self._history)
+        reward_terms, dones = self.episodes.advance(targets.numpy())
+        return np.sum(list(reward_terms.values()), axis=0), dones
 
-    def renew(self, over: np.ndarray) -> None:
-        self._past[torch.from_numpy(over)] = 0
-        self.episodes.renew(over)
+    def reset_finished(self, dones: np.ndarray) -> None:
+        self._history[torch.from_numpy(dones)] = 0
+        self.episodes.renew(dones)
 
-    def step(self, actions: torch.Tensor) -> tuple[TensorDict, torch.Tensor, torch.Tensor, dict[str, Any]]:
-        rewards, over = self.advance(actions)
-        self.renew(over)
-        reward, done = torch.from_numpy(np.sum(list(rewards.values()), axis=0)).float(), torch.from_numpy(over)
-        return self.get_observations(), reward, done, {"time_outs": done}
+    def step(self, actions: Tensor) -> tuple[TensorDict, Tensor, Tensor, dict[str, Tensor]]:
+        """Returns the observations, rewards (N,), dones (N,) and extras. Every episode ends by timing out."""
+        rewards, dones = self.advance(actions)
+        self.reset_finished(dones)
+        time_outs = torch.from_numpy(dones)
+        return self.get_observations(), torch.from_numpy(rewards).float(), time_outs, {"time_outs": time_outs}

@@ -1,0 +1,45 @@
+"""How a checkpoint stores a pose encoder, in plain values and tensors."""
+
+from typing import Any, TypedDict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perception.formats.model_metadata import StoredConfig, StoredInputSpec
+from perception.geometry.part import Part
+
+StoredPart = dict[str, Tensor | float | int]
+"""The fields of `geometry.part.Part`, with tensors for its arrays."""
+
+
+class EncoderBlueprint(TypedDict):
+    """All that is needed, beside the weights, to rebuild an encoder."""
+
+    network: StoredConfig
+    """The fields of `pose.NetworkConfig`."""
+    optics: StoredInputSpec
+    part: StoredPart
+    more_parts: list[StoredPart]
+
+
+class StoredEncoder(TypedDict):
+    """The keys of a checkpoint that hold its encoder."""
+
+    encoder: EncoderBlueprint
+    state_dict: dict[str, Tensor]
+    """The encoder's weights are those whose names start with "encoder."."""
+
+
+def part_to_stored(part: Part) -> StoredPart:
+    stored: StoredPart = {}
+    for name, value in part.arrays().items():
+        stored[name] = torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
+    return stored
+
+
+def part_from_stored(stored: StoredPart) -> Part:
+    fields: dict[str, Any] = {}
+    for name, value in stored.items():
+        fields[name] = value.numpy() if isinstance(value, Tensor) else value
+    return Part(**fields)
