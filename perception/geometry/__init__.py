@@ -1,1 +1,1 @@
-"""Cameras, poses, views and PnP, on numpy and OpenCV."""
+"""Cameras, poses, crops and PnP. It needs only numpy and OpenCV."""

@@ -1,4 +1,4 @@
-"""Pinhole cameras in OpenCV's convention: x right, y down, z forward, integers at pixel centres."""
+"""Pinhole cameras in OpenCV's convention: x right, y down, z forward, and integer coordinates at pixel centres."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +9,9 @@ import cv2
 import numpy as np
 
 NO_DISTORTION = (0.0, 0.0, 0.0, 0.0, 0.0)
+
+# At most 50 iterations, or an error of 1e-4. OpenCV's default of five leaves a wide-angle lens several pixels off.
+_UNDISTORT_CRITERIA = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 50, 1e-4)
 
 
 @dataclass(frozen=True)
@@ -28,23 +31,26 @@ class Camera:
     def from_matrix(
         cls, matrix: np.ndarray, width: int, height: int, distortion: Sequence[float] = NO_DISTORTION
     ) -> Self:
+        """Takes the intrinsic matrix K as (3, 3), or as its nine values row by row. Skew is ignored."""
         (fx, _, cx), (_, fy, cy), _ = np.reshape(matrix, (3, 3)).tolist()
         return cls(width, height, fx, fy, cx, cy, tuple(distortion))
 
     @classmethod
     def centred(cls, width: int, height: int, focal: float) -> Self:
-        return cls(width, height, focal, focal, (width - 1) / 2, (height - 1) / 2)
+        """An ideal camera with square pixels, whose principal point is the middle of the image."""
+        return cls(width, height, fx=focal, fy=focal, cx=(width - 1) / 2, cy=(height - 1) / 2)
 
     @property
     def matrix(self) -> np.ndarray:
+        """The intrinsic matrix K (3, 3)."""
         return np.array([[self.fx, 0, self.cx], [0, self.fy, self.cy], [0, 0, 1.0]])
 
     def window(self, left: int, top: int, width: int, height: int) -> "Camera":
-        """The camera of a rectangle cut from the image."""
+        """Returns the intrinsics of a rectangle that is cut from the image."""
         return replace(self, width=width, height=height, cx=self.cx - left, cy=self.cy - top)
 
     def scaled(self, factor: float) -> Self:
-        """The camera of the same image, resized by `factor`."""
+        """Returns the intrinsics of the same image, resized by `factor`."""
         return replace(
             self,
             width=round(self.width * factor),
@@ -56,47 +62,55 @@ class Camera:
         )
 
     def has_shape_of(self, width: int, height: int) -> bool:
-        """Whether one factor gives that size, but for rounding."""
+        """Whether an image of that size has this camera's aspect ratio, up to rounding."""
         return abs(width * self.height - height * self.width) <= max(self.width, self.height, width, height)
 
     def resized(self, width: int, height: int) -> Self:
-        """The camera of the same image at another size. Distortion acts on directions, so it stays as it is."""
-        across, down = width / self.width, height / self.height
-        cx, cy = self.cx * across + (across - 1) / 2, self.cy * down + (down - 1) / 2
-        return replace(self, width=width, height=height, fx=self.fx * across, fy=self.fy * down, cx=cx, cy=cy)
+        """Returns the intrinsics of the same image at another size. Distortion acts on rays, so it does not change."""
+        scale_x = width / self.width
+        scale_y = height / self.height
+        return replace(
+            self,
+            width=width,
+            height=height,
+            fx=self.fx * scale_x,
+            fy=self.fy * scale_y,
+            cx=self.cx * scale_x + (scale_x - 1) / 2,
+            cy=self.cy * scale_y + (scale_y - 1) / 2,
+        )
 
     def project(self, points: np.ndarray) -> np.ndarray:
-        """Points (..., 3) in the camera frame to pixels (..., 2)."""
+        """Projects points (..., 3) in the camera frame to pixels (..., 2)."""
         if any(self.distortion):
             flat = np.asarray(points, float).reshape(-1, 1, 3)
             pixels, _ = cv2.projectPoints(flat, np.zeros(3), np.zeros(3), self.matrix, np.array(self.distortion))
             return pixels.reshape(*points.shape[:-1], 2)
-        pixels = np.empty((*points.shape[:-1], 2))  # Filled by column: numpy is slow along a short last axis.
+        pixels = np.empty((*points.shape[:-1], 2))  # Filled by column, since numpy is slow along a short last axis.
         pixels[..., 0] = points[..., 0] / points[..., 2] * self.fx + self.cx
         pixels[..., 1] = points[..., 1] / points[..., 2] * self.fy + self.cy
         return pixels
 
     def rays(self, pixels: np.ndarray) -> np.ndarray:
-        """Pixels (..., 2) to directions (..., 3) in the camera frame, with z = 1."""
+        """Back-projects pixels (..., 2) to rays (..., 3) in the camera frame, with z = 1."""
         if any(self.distortion):
             flat = np.asarray(pixels, float).reshape(-1, 1, 2)
             undistort = getattr(cv2, "undistortPointsIter", cv2.undistortPoints)  # OpenCV 5 has merged the two.
-            until = (
-                cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS,
-                50,
-                1e-4,
-            )  # Five steps leave a wide lens pixels off.
-            plane = undistort(flat, self.matrix, np.array(self.distortion), R=None, P=None, criteria=until)
-            plane = plane.reshape(pixels.shape)
+            distortion = np.array(self.distortion)
+            normalized = undistort(flat, self.matrix, distortion, R=None, P=None, criteria=_UNDISTORT_CRITERIA)
+            normalized = normalized.reshape(pixels.shape)
         else:
-            plane = (pixels - np.array([self.cx, self.cy])) / (self.fx, self.fy)
-        return np.concatenate([plane, np.ones_like(plane[..., :1])], axis=-1)
+            normalized = (pixels - np.array([self.cx, self.cy])) / (self.fx, self.fy)
+        return np.concatenate([normalized, np.ones_like(normalized[..., :1])], axis=-1)
 
 
 @lru_cache(maxsize=8)
 def pixel_centres(shape: tuple[int, ...], stride: int = 1) -> np.ndarray:
-    """Pixel coordinates (*shape, 2), x first, of the centres of square cells `stride` pixels wide."""
+    """Returns the image coordinates (*shape, 2), x first, of the pixel centres of a feature map with that stride.
+
+    The result is cached, and so read-only.
+    """
     rows, columns = shape
-    centres = np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), axis=-1) * stride + (stride - 1) / 2
+    indices = np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), axis=-1)
+    centres = indices * stride + (stride - 1) / 2
     centres.flags.writeable = False
     return centres

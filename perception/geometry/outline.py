@@ -1,6 +1,7 @@
-"""The posed mesh's silhouette, and what an image shows across it."""
+"""The contour of the posed mesh's silhouette, and image samples along its normals."""
 
 from collections import deque
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -11,58 +12,102 @@ from perception.geometry.poses import invert, rigid, transform
 from perception.geometry.raster import draw_depth
 from perception.geometry.views import crop_view, cut_view
 
-_MAX_POINTS = 300
-_REMEMBERED, _SAME_PLACE = 16, 0.05  # Outlines; and a share of the distance.
+_MAX_CONTOUR_POINTS = 300
+_MASK_BLUR_SIGMA = 1.5  # Pixels. The normals are the gradient of the blurred mask.
+_MIN_MASK_GRADIENT = 1  # Of the Sobel filter. Pinholes and slivers fall below it, and have no clear outside.
+
+_CACHED_CONTOURS = 16
+_SAME_VIEWPOINT = 0.05  # How far the camera may move before a contour is rendered again, over its distance.
+
+_SUPPORT_CROP_SIZE = 128  # Pixels.
+_SUPPORT_CROP_SPAN = 0.8  # The part's diameter over the crop's side.
+_SUPPORT_SEARCH_RADIUS = 8.0  # Pixels, on each side of the contour.
+_SUPPORT_TOLERANCE = 2  # Pixels.
 
 
-def silhouette(part: Part, camera_from_part: np.ndarray, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
-    """Points (N, 3) on the outline, in the mesh's frame, and its outward normals (N, 2) in the image."""
+class Contour(NamedTuple):
+    """Points on the boundary of a part's silhouette."""
+
+    points: np.ndarray
+    """(N, 3) metres, in the mesh's frame."""
+    normals: np.ndarray
+    """(N, 2) outward unit normals, in the image."""
+
+
+def silhouette(part: Part, camera_from_part: np.ndarray, camera: Camera) -> Contour:
+    """Renders the part at a pose, and samples its contour. The contour is empty if the part is out of the image."""
     depth = draw_depth(part.coarse, camera_from_part, camera)
-    inside = (depth > 0).astype(np.float32)
-    rim = inside > cv2.erode(inside, cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3)))
-    smooth = cv2.GaussianBlur(inside, (0, 0), 1.5)
-    slopes = np.stack([cv2.Sobel(smooth, cv2.CV_32F, *order)[rim] for order in ((1, 0), (0, 1))], axis=1)
-    steepness = np.linalg.norm(slopes, axis=1)
-    kept = np.flatnonzero(steepness > 1)  # Pinholes and slivers have no clear side.
-    kept = kept[:: 1 + len(kept) // _MAX_POINTS]
-    normals = -slopes[kept] / steepness[kept, None]
-    # On average, the last pixel inside falls this far short of the true edge.
-    pixels = np.argwhere(rim)[kept, ::-1] + normals * np.abs(normals).max(axis=1, keepdims=True) / 2
-    return transform(invert(camera_from_part), camera.rays(pixels) * depth[rim][kept, None]), normals
+    mask = (depth > 0).astype(np.float32)
+    boundary = mask > cv2.erode(mask, cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3)))
+
+    blurred = cv2.GaussianBlur(mask, (0, 0), _MASK_BLUR_SIGMA)
+    gradient_x = cv2.Sobel(blurred, cv2.CV_32F, 1, 0)[boundary]
+    gradient_y = cv2.Sobel(blurred, cv2.CV_32F, 0, 1)[boundary]
+    gradients = np.stack([gradient_x, gradient_y], axis=1)
+    magnitudes = np.linalg.norm(gradients, axis=1)
+    kept = np.flatnonzero(magnitudes > _MIN_MASK_GRADIENT)
+    kept = kept[:: 1 + len(kept) // _MAX_CONTOUR_POINTS]
+    normals = -gradients[kept] / magnitudes[kept, None]
+
+    # On average, the last pixel inside the mask falls this far short of the true edge.
+    shortfall = normals * np.abs(normals).max(axis=1, keepdims=True) / 2
+    pixels = np.argwhere(boundary)[kept, ::-1] + shortfall
+    camera_points = camera.rays(pixels) * depth[boundary][kept, None]
+    return Contour(transform(invert(camera_from_part), camera_points), normals)
 
 
-class RecentOutlines:
-    """Gives what `silhouette` would, but draws the part again only when it is seen from a new place."""
+class _CachedContour(NamedTuple):
+    """All in the mesh's axes, so that it serves any rotation of the camera about its optical axis."""
+
+    viewpoint: np.ndarray
+    """(3,) the camera's position, from the part's centre."""
+    points: np.ndarray
+    """(N, 3)"""
+    normals: np.ndarray
+    """(N, 3)"""
+
+
+class ContourCache:
+    """A substitute for `silhouette` that renders the part again only when it is seen from a new viewpoint."""
 
     def __init__(self) -> None:
-        self._drawn: deque[tuple[np.ndarray, np.ndarray, np.ndarray]] = deque(maxlen=_REMEMBERED)
+        self._recent: deque[_CachedContour] = deque(maxlen=_CACHED_CONTOURS)
 
-    def __call__(self, part: Part, camera_from_part: np.ndarray, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
-        eye, across_image = invert(camera_from_part)[:3, 3] - part.centre, camera_from_part[:2, :3]
-        for place, points, normals in self._drawn:
-            if np.linalg.norm(place - eye) < _SAME_PLACE * np.linalg.norm(eye):
-                return points, normals @ across_image.T
-        points, normals = silhouette(part, camera_from_part, camera)
-        self._drawn.appendleft((eye, points, normals @ across_image))
-        return points, normals
+    def __call__(self, part: Part, camera_from_part: np.ndarray, camera: Camera) -> Contour:
+        viewpoint = invert(camera_from_part)[:3, 3] - part.centre
+        image_axes = camera_from_part[:2, :3]
+        for cached in self._recent:
+            if np.linalg.norm(cached.viewpoint - viewpoint) < _SAME_VIEWPOINT * np.linalg.norm(viewpoint):
+                return Contour(cached.points, cached.normals @ image_axes.T)
+        contour = silhouette(part, camera_from_part, camera)
+        self._recent.appendleft(_CachedContour(viewpoint, contour.points, contour.normals @ image_axes))
+        return contour
 
 
-def across(image: np.ndarray, pixels: np.ndarray, normals: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """(N, K, ...) of a float32 image, at `offsets` (K,) along each normal."""
-    places = pixels[:, None] + offsets[:, None] * normals[:, None]
-    return cv2.remap(image, places.astype(np.float32), None, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE)
+def sample_along_normals(image: np.ndarray, pixels: np.ndarray, normals: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Samples a float32 image bilinearly on a search line through each of the pixels (N, 2).
+
+    The samples (N, K, ...) lie at `offsets` (K,), in pixels, along each of the normals (N, 2).
+    """
+    positions = pixels[:, None] + offsets[:, None] * normals[:, None]
+    return cv2.remap(image, positions.astype(np.float32), None, cv2.INTER_LINEAR, None, cv2.BORDER_REPLICATE)
 
 
 def edge_support(frame: np.ndarray, camera: Camera, part: Part, camera_from_part: np.ndarray) -> float:
-    """The share of the outline that lies on the strongest edge near it. By chance that is about a quarter."""
-    view = crop_view(transform(camera_from_part, part.centre), part.diameter, 128, 0.8)
+    """Returns the fraction of a pose's contour points that lie on the strongest image edge along their normals.
+
+    A wrong pose scores about a quarter.
+    """
+    centre = transform(camera_from_part, part.centre)
+    view = crop_view(centre, part.diameter, _SUPPORT_CROP_SIZE, _SUPPORT_CROP_SPAN)
     view_from_part = invert(rigid(view.camera_from_view)) @ camera_from_part
     points, normals = silhouette(part, view_from_part, view.lens)
     if not len(points):
         return 0.0
-    image, pixels = (
-        cut_view(frame, camera, view).astype(np.float32),
-        view.lens.project(transform(view_from_part, points)),
-    )
-    changes = np.abs(np.diff(across(image, pixels, normals, np.arange(-8.0, 9)), axis=1)).sum(axis=2)
-    return float(np.mean(np.abs(changes.argmax(axis=1) - 7.5) < 2))
+    crop = cut_view(frame, camera, view).astype(np.float32)
+    pixels = view.lens.project(transform(view_from_part, points))
+    offsets = np.arange(-_SUPPORT_SEARCH_RADIUS, _SUPPORT_SEARCH_RADIUS + 1)
+    profiles = sample_along_normals(crop, pixels, normals, offsets)
+    edge_strengths = np.abs(np.diff(profiles, axis=1)).sum(axis=2)
+    edge_offsets = offsets[edge_strengths.argmax(axis=1)] + 0.5  # An edge lies between two samples.
+    return float(np.mean(np.abs(edge_offsets) < _SUPPORT_TOLERANCE))

@@ -1,4 +1,7 @@
-"""A pose from weighted matches between surface points and pixels, many of them wrong."""
+"""Perspective-n-Point: a pose from weighted 2D-3D correspondences, many of which are outliers.
+
+RANSAC gives a first pose, which iteratively reweighted Gauss-Newton refines under a Cauchy loss.
+"""
 
 from dataclasses import dataclass
 
@@ -10,83 +13,134 @@ from perception.geometry.poses import rigid, rotation_from_vector, transform
 
 MIN_CORRESPONDENCES = 8
 
+_RANSAC_ITERATIONS = 100
+_CAUCHY_SCALE = 0.6  # The reprojection error that halves a weight, over the inlier threshold.
+_MAX_REFINEMENT_STEPS = 12
+_CONVERGED_STEP = 1e-4  # Radians and metres.
+
 
 @dataclass(frozen=True)
 class Residuals:
-    """Each asks that a point's image move some way along one direction."""
+    """Scalar residuals in the image. Each says how far a point's projection should move along one direction."""
 
     points: np.ndarray
-    """(N, 3) in the camera frame."""
+    """(N, 3) metres, in the camera frame."""
     directions: np.ndarray
     """(N, 2) unit vectors in the image."""
     distances: np.ndarray
-    """(N,) pixels."""
+    """(N,) signed pixels along the directions."""
     weights: np.ndarray
+    """(N,) the weight of each squared residual."""
 
 
 def solve_pose(
-    points: np.ndarray, pixels: np.ndarray, weights: np.ndarray, camera: Camera, tolerance: float
+    points: np.ndarray, pixels: np.ndarray, weights: np.ndarray, camera: Camera, inlier_threshold: float
 ) -> np.ndarray | None:
-    """`camera_from_part` from points (N, 3), pixels (N, 2) and weights (N,), or None if none fits.
+    """Estimates `camera_from_part` (4, 4) by PnP-RANSAC and refinement. Returns None if no pose fits.
 
-    `tolerance` is the error in pixels up to which a match counts as right. The camera is undistorted.
+    Args:
+        points: (N, 3) model points, in the mesh's frame.
+        pixels: (N, 2) where the image shows them.
+        weights: (N,) the confidence in each correspondence.
+        camera: Intrinsics without distortion.
+        inlier_threshold: The largest reprojection error of an inlier, in pixels.
     """
     if len(points) < MIN_CORRESPONDENCES:
         return None
-    # Solving about the points' own middle keeps a mesh with a far origin well conditioned.
-    middle = points.mean(axis=0)
-    best = np.argsort(-weights)[: max(2 * MIN_CORRESPONDENCES, len(points) * 2 // 3)]
-    found, rotation, translation, _ = cv2.solvePnPRansac(
-        (points[best] - middle).astype(float),
-        pixels[best].astype(float),
+    # Solving about the centroid keeps the problem well conditioned for a mesh whose origin is far away.
+    centroid = points.mean(axis=0)
+    ransac_count = max(2 * MIN_CORRESPONDENCES, len(points) * 2 // 3)
+    most_confident = np.argsort(-weights)[:ransac_count]
+    solved, rotation_vector, translation, _ = cv2.solvePnPRansac(
+        (points[most_confident] - centroid).astype(float),
+        pixels[most_confident].astype(float),
         camera.matrix,
         None,
-        iterationsCount=100,
-        reprojectionError=tolerance,
+        iterationsCount=_RANSAC_ITERATIONS,
+        reprojectionError=inlier_threshold,
         flags=cv2.SOLVEPNP_AP3P,
     )
-    if not found or not np.isfinite([rotation, translation]).all():
+    if not solved or not np.isfinite([rotation_vector, translation]).all():
         return None
-    start = rigid(rotation_from_vector(rotation), translation[:, 0]) @ rigid(translation=-middle)
-    return refine_pose(start, points, pixels, weights, camera, tolerance)
-
-
-def reprojection_residuals(
-    moved: np.ndarray, pixels: np.ndarray, weights: np.ndarray, camera: Camera, tolerance: float
-) -> Residuals:
-    """Two for each point (N, 3) in the camera frame, towards its pixel, weighted by a Cauchy loss."""
-    residuals = pixels - camera.project(moved)
-    trust = weights / (1 + np.square(residuals) @ np.ones(2) / (0.6 * tolerance) ** 2)
-    return Residuals(moved.repeat(2, axis=0), np.tile(np.eye(2), (len(moved), 1)), residuals.ravel(), trust.repeat(2))
-
-
-def gauss_newton_step(camera: Camera, *groups: Residuals) -> np.ndarray:
-    """(4, 4) in the camera frame: one Gauss-Newton step towards meeting all the pulls."""
-    points, directions, distances, weights = (
-        np.concatenate([getattr(pulls, name) for pulls in groups]) for name in Residuals.__dataclass_fields__
-    )
-    x, y, z = coordinates = np.ascontiguousarray(points.T)
-    by_x, by_y = directions[:, 0] * camera.fx / z, directions[:, 1] * camera.fy / z
-    by_z, pivot = -(by_x * x + by_y * y) / z, coordinates.mean(axis=1)
-    x, y, z = coordinates - pivot[:, None]
-    jacobian = np.array([y * by_z - z * by_y, z * by_x - x * by_z, x * by_y - y * by_x, by_x, by_y, by_z])
-    weighted = jacobian * weights
-    step = np.linalg.lstsq(weighted @ jacobian.T, weighted @ distances, rcond=None)[0]
-    turn = rotation_from_vector(step[:3])
-    return rigid(turn, pivot - turn @ pivot + step[3:])
+    camera_from_centroid = rigid(rotation_from_vector(rotation_vector), translation[:, 0])
+    initial_pose = camera_from_centroid @ rigid(translation=-centroid)
+    return refine_pose(initial_pose, points, pixels, weights, camera, inlier_threshold)
 
 
 def refine_pose(
-    start: np.ndarray, points: np.ndarray, pixels: np.ndarray, weights: np.ndarray, camera: Camera, tolerance: float
+    initial_pose: np.ndarray,
+    points: np.ndarray,
+    pixels: np.ndarray,
+    weights: np.ndarray,
+    camera: Camera,
+    inlier_threshold: float,
 ) -> np.ndarray | None:
-    """Minimises the reprojection error. None if the part ends behind the camera."""
-    pose = start
-    for _ in range(12):
-        moved = transform(pose, points)
-        if moved[:, 2].min() <= 0:
+    """Minimizes the robust reprojection error, starting from `initial_pose`. The other arguments are `solve_pose`'s.
+
+    Returns None if any point comes to lie behind the camera.
+    """
+    pose = initial_pose
+    for _ in range(_MAX_REFINEMENT_STEPS):
+        camera_points = transform(pose, points)
+        if camera_points[:, 2].min() <= 0:
             return None
-        motion = gauss_newton_step(camera, reprojection_residuals(moved, pixels, weights, camera, tolerance))
-        pose = motion @ pose
-        if np.abs(motion - np.eye(4)).max() < 1e-4:
+        residuals = reprojection_residuals(camera_points, pixels, weights, camera, inlier_threshold)
+        update = gauss_newton_step(camera, residuals)
+        pose = update @ pose
+        if np.abs(update - np.eye(4)).max() < _CONVERGED_STEP:
             break
-    return pose if transform(pose, points)[:, 2].min() > 0 else None
+    in_front = transform(pose, points)[:, 2].min() > 0
+    return pose if in_front else None
+
+
+def reprojection_residuals(
+    camera_points: np.ndarray, pixels: np.ndarray, weights: np.ndarray, camera: Camera, inlier_threshold: float
+) -> Residuals:
+    """Returns an x and a y residual, with Cauchy weights, for each point (N, 3) in the camera frame."""
+    errors = pixels - camera.project(camera_points)
+    squared_errors = np.square(errors) @ np.ones(2)  # Faster than a sum along a short last axis.
+    robust_weights = weights / (1 + squared_errors / (_CAUCHY_SCALE * inlier_threshold) ** 2)
+    return Residuals(
+        points=camera_points.repeat(2, axis=0),
+        directions=np.tile(np.eye(2), (len(camera_points), 1)),
+        distances=errors.ravel(),
+        weights=robust_weights.repeat(2),
+    )
+
+
+def gauss_newton_step(camera: Camera, *groups: Residuals) -> np.ndarray:
+    """Takes one Gauss-Newton step on all the residuals. Returns the update (4, 4), to be applied as `update @ pose`.
+
+    The six parameters are a rotation vector about the points' centroid and a translation, both in the camera frame.
+    """
+    points = np.concatenate([group.points for group in groups])
+    directions = np.concatenate([group.directions for group in groups])
+    distances = np.concatenate([group.distances for group in groups])
+    weights = np.concatenate([group.weights for group in groups])
+
+    # The gradient of each projection along its direction, with respect to the point.
+    coordinates = np.ascontiguousarray(points.T)
+    x, y, z = coordinates
+    grad_x = directions[:, 0] * camera.fx / z
+    grad_y = directions[:, 1] * camera.fy / z
+    grad_z = -(grad_x * x + grad_y * y) / z
+
+    # The Jacobian (6, N). Its rows for the rotation are the cross product of the lever arm and that gradient.
+    centroid = coordinates.mean(axis=1)
+    lever_x, lever_y, lever_z = coordinates - centroid[:, None]
+    jacobian = np.array(
+        [
+            lever_y * grad_z - lever_z * grad_y,
+            lever_z * grad_x - lever_x * grad_z,
+            lever_x * grad_y - lever_y * grad_x,
+            grad_x,
+            grad_y,
+            grad_z,
+        ]
+    )
+
+    # The normal equations. Least squares also copes with a direction that the residuals do not constrain.
+    weighted_jacobian = jacobian * weights
+    step = np.linalg.lstsq(weighted_jacobian @ jacobian.T, weighted_jacobian @ distances, rcond=None)[0]
+    rotation = rotation_from_vector(step[:3])
+    return rigid(rotation, centroid - rotation @ centroid + step[3:])

@@ -1,11 +1,16 @@
-"""Views: ideal pinhole cameras that share the real camera's centre, and so see the same scene."""
+"""Views: virtual pinhole cameras at the real camera's optical centre, which are rotated and have their own intrinsics.
 
+A view's image is a homography of the undistorted frame. A crop is a view that faces the part, so that the part's
+appearance in it does not depend on where it is in the frame.
+"""
+
+import math
 from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
 
-from perception.geometry.camera import Camera
+from perception.geometry.camera import NO_DISTORTION, Camera
 from perception.geometry.poses import rotation_about_z, rotation_between
 
 SIZE_MULTIPLE = 16
@@ -14,45 +19,72 @@ SIZE_MULTIPLE = 16
 
 @dataclass(frozen=True)
 class View:
+    """A virtual camera that shares the real camera's optical centre."""
+
     camera_from_view: np.ndarray
     """(3, 3) rotation."""
     lens: Camera
-    """Never distorted."""
+    """The view's intrinsics. They never have distortion."""
 
     @property
     def ray_from_pixel(self) -> np.ndarray:
-        """(3, 3): a view's pixel (x, y, 1) to a direction in the real camera's frame."""
+        """The matrix (3, 3) that takes a pixel (x, y, 1) of the view to a ray in the real camera's frame."""
         return self.camera_from_view @ np.linalg.inv(self.lens.matrix)
 
     def rays(self, pixels: np.ndarray) -> np.ndarray:
-        """The view's pixels (..., 2) to directions (..., 3) in the real camera's frame."""
+        """Back-projects the view's pixels (..., 2) to rays (..., 3) in the real camera's frame."""
         return self.lens.rays(pixels) @ self.camera_from_view.T
 
     def project(self, points: np.ndarray) -> np.ndarray:
-        """Points (..., 3) in the real camera's frame to the view's pixels (..., 2)."""
+        """Projects points (..., 3) in the real camera's frame to the view's pixels (..., 2)."""
         return self.lens.project(points @ self.camera_from_view)
 
 
+def _padded(side: int) -> int:
+    return max(2, math.ceil(side / SIZE_MULTIPLE)) * SIZE_MULTIPLE
+
+
 def whole_view(camera: Camera, factor: float) -> View:
-    """The whole frame resized by `factor`, padded on the right and below."""
-    lens = camera.scaled(factor)
-    width, height = (max(2, -(-side // SIZE_MULTIPLE)) * SIZE_MULTIPLE for side in (lens.width, lens.height))
-    return View(np.eye(3), replace(lens, width=width, height=height, distortion=(0.0,) * 5))
+    """Returns the view of the whole frame, resized by `factor`, and padded on the right and below."""
+    scaled = camera.scaled(factor)
+    intrinsics = replace(scaled, width=_padded(scaled.width), height=_padded(scaled.height), distortion=NO_DISTORTION)
+    return View(np.eye(3), intrinsics)
 
 
 def crop_view(centre: np.ndarray, diameter: float, size: int, span: float, roll: float = 0.0) -> View:
-    """A square view turned to `centre` (3,), in which `diameter` covers the share `span` of the side."""
-    rotation = rotation_between(np.array([0, 0, 1.0]), centre) @ rotation_about_z(roll)
-    return View(rotation, Camera.centred(size, size, span * size * float(np.linalg.norm(centre)) / diameter))
+    """Returns the view of a square crop around a part.
+
+    Args:
+        centre: (3,) the point in the camera frame that the view faces, in metres.
+        diameter: The part's diameter, in metres.
+        size: The crop's side, in pixels.
+        span: The fraction of that side which the diameter covers.
+        roll: The rotation about the view's optical axis, in radians.
+    """
+    camera_from_view = rotation_between(np.array([0, 0, 1.0]), centre) @ rotation_about_z(roll)
+    distance = float(np.linalg.norm(centre))
+    focal = span * size * distance / diameter
+    return View(camera_from_view, Camera.centred(size, size, focal))
 
 
-def source_pixels(source: Camera, source_from_lens: np.ndarray, lens: Camera) -> tuple[np.ndarray, np.ndarray]:
-    """x and y (H, W) float32 in `source` of each pixel of the undistorted `lens`, which is turned by (3, 3)."""
-    size, distortion = (lens.width, lens.height), np.array(source.distortion)
-    return cv2.initUndistortRectifyMap(source.matrix, distortion, source_from_lens.T, lens.matrix, size, cv2.CV_32FC1)
+def source_pixels(source: Camera, source_from_target: np.ndarray, target: Camera) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the maps with which `cv2.remap` warps an image of the camera `source` to the undistorted `target`.
+
+    They are the x and the y (H, W) float32 in `source` of each pixel of `target`. The two cameras differ by the
+    rotation `source_from_target` (3, 3).
+    """
+    distortion = np.array(source.distortion)
+    size = (target.width, target.height)
+    return cv2.initUndistortRectifyMap(
+        source.matrix, distortion, source_from_target.T, target.matrix, size, cv2.CV_32FC1
+    )
 
 
-def cut_view(frame: np.ndarray, camera: Camera, view: View, fine: int = 2) -> np.ndarray:
-    """The view's image, black outside, from `fine` x `fine` bilinear samples a pixel. The encoder's graph takes 2."""
-    samples = cv2.remap(frame, *source_pixels(camera, view.camera_from_view, view.lens.scaled(fine)), cv2.INTER_LINEAR)
+def cut_view(frame: np.ndarray, camera: Camera, view: View, supersampling: int = 2) -> np.ndarray:
+    """Resamples a frame to the view's image, which is black outside the frame.
+
+    Each pixel is the mean of `supersampling` x `supersampling` bilinear samples. The encoder's graph uses 2.
+    """
+    map_x, map_y = source_pixels(camera, view.camera_from_view, view.lens.scaled(supersampling))
+    samples = cv2.remap(frame, map_x, map_y, cv2.INTER_LINEAR)
     return cv2.resize(samples, (view.lens.width, view.lens.height), interpolation=cv2.INTER_AREA)

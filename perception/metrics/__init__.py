@@ -1,1 +1,1 @@
-"""Distances and pose errors, on arrays."""
+"""Pose errors, distances between feature distributions, and sim-to-real transfer scores, all on arrays."""

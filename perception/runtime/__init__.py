@@ -1,4 +1,9 @@
-"""What runs on the robot. It needs only numpy, OpenCV and onnxruntime."""
+"""The public API of what runs on the robot. It needs only numpy, OpenCV and onnxruntime.
+
+- pose/ detects the part, and estimates, refines and tracks its pose.
+- control/ turns poses and joint states into joint targets, and keeps those within safe limits.
+- drivers/ connects to arms and cameras.
+"""
 
 from perception.formats.cameras import read_camera
 from perception.geometry.camera import Camera
@@ -12,7 +17,8 @@ from perception.runtime.pose.estimator import PoseEstimator
 from perception.runtime.pose.onnx_encoder import load_pose_estimator
 from perception.runtime.pose.tracker import Track, Tracker
 
-# The names that these were first released under.
+# Aliases: the names of the first release, which keep working. Three more belong to their classes: the methods
+# `PoseEstimator.locate` and `locate_all`, and the argument `Tracker(locator=...)`.
 Locator = PoseEstimator
 Pilot = PolicyRunner
 Readings = JointState

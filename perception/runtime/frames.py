@@ -1,4 +1,4 @@
-"""A camera's frame, with what must not be guessed about it: its colour order and its time."""
+"""A camera's frame, with the two things that must not be guessed about it: its colour order and its timestamp."""
 
 import time as clock
 from dataclasses import dataclass, field
@@ -8,44 +8,47 @@ import cv2
 import numpy as np
 
 from perception.errors import require
+from perception.formats.colour_order import COLOUR_ORDERS
 from perception.geometry.camera import Camera
-
-_ORDERS = {
-    "rgb": (3, None),
-    "bgr": (3, cv2.COLOR_BGR2RGB),
-    "rgba": (4, cv2.COLOR_RGBA2RGB),
-    "bgra": (4, cv2.COLOR_BGRA2RGB),
-    "grey": (1, cv2.COLOR_GRAY2RGB),
-}
 
 
 @dataclass(frozen=True, eq=False)
 class CameraFrame:
+    """One image as the camera delivered it, at any resolution."""
+
     pixels: np.ndarray
     """(H, W, C) uint8, or (H, W) for grey."""
     order: str
     """rgb, bgr, rgba, bgra or grey. OpenCV gives bgr."""
     time: float = field(default_factory=clock.monotonic)
-    """When it arrived, in seconds. By default now, by `time.monotonic`."""
+    """When the frame arrived, in seconds. The default is the present, by `time.monotonic`."""
     stretched: bool = False
-    """Whether it is the calibrated image resized to another shape, and not a crop of it."""
+    """Whether it is the whole calibrated image resized to another aspect ratio, rather than a crop of it."""
 
     def __post_init__(self) -> None:
-        require(self.order in _ORDERS, f"The colour order is {self.order!r}. Choose among {', '.join(_ORDERS)}.")
-        pixels, channels = np.asarray(self.pixels), _ORDERS[self.order][0]
         require(
-            pixels.dtype == np.uint8 and pixels.ndim > 1 and pixels.size and (pixels.shape[2:] or (1,)) == (channels,),
+            self.order in COLOUR_ORDERS,
+            f"The colour order is {self.order!r}. Choose among {', '.join(COLOUR_ORDERS)}.",
+        )
+        pixels = np.asarray(self.pixels)
+        channels = COLOUR_ORDERS[self.order].channels
+        is_image = pixels.dtype == np.uint8 and pixels.ndim in (2, 3) and pixels.size > 0
+        given_channels = pixels.shape[2] if pixels.ndim == 3 else 1
+        require(
+            is_image and given_channels == channels,
             f"The frame is {pixels.dtype} {pixels.shape}. For {self.order}, give (height, width, {channels}) uint8.",
         )
         require(np.isfinite(self.time), f"The frame's time is {self.time}. Give seconds.")
 
     @cached_property
     def rgb(self) -> np.ndarray:
-        code = _ORDERS[self.order][1]
-        return np.asarray(self.pixels) if code is None else cv2.cvtColor(np.asarray(self.pixels), code)
+        """The image as (H, W, 3) uint8 RGB."""
+        pixels = np.asarray(self.pixels)
+        conversion = COLOUR_ORDERS[self.order].to_rgb
+        return pixels if conversion is None else cv2.cvtColor(pixels, conversion)
 
     def lens(self, camera: Camera) -> Camera:
-        """The calibrated `camera`, at this frame's size."""
+        """Scales the intrinsics of the calibrated `camera` to this frame's resolution."""
         height, width = self.rgb.shape[:2]
         require(
             self.stretched or camera.has_shape_of(width, height),

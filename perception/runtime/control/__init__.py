@@ -1,1 +1,1 @@
-"""The policy runner and its safety filter."""
+"""Runs the policy on the robot, behind a safety filter."""

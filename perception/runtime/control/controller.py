@@ -1,4 +1,4 @@
-"""Frames and joint readings in, joint targets out, from the two ONNX files."""
+"""Runs encoder.onnx and policy.onnx together: frames and joint positions go in, and joint targets come out."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,16 +20,22 @@ from perception.runtime.pose.estimate import Estimate
 from perception.runtime.pose.estimator import PoseEstimator
 from perception.runtime.pose.onnx_encoder import open_encoder
 
+_IMU_CHANNELS = 6
+
 
 class PoseObservation(NamedTuple):
+    """What one frame tells the policy."""
+
     estimate: Estimate | None
+    """None if the part was not detected."""
     base_from_camera: np.ndarray
-    """When the frame was taken."""
+    """(4, 4) the camera's pose when the frame was taken."""
     features: np.ndarray | None = None
+    """(C,) the encoder's features for the part's crop, if the policy reads them."""
 
 
 def level_table(height: float | None) -> np.ndarray | None:
-    """As a unit plane (4,) in the base frame."""
+    """Returns the unit plane (4,) of a horizontal table at a height in the base frame, or None if it is unknown."""
     return None if height is None else np.array([0, 0, 1, -height], float)
 
 
@@ -41,11 +47,16 @@ def make_observation(
     table: np.ndarray | None,
     with_features: bool,
 ) -> PoseObservation:
-    """What a policy is told of an estimate. One that is near the `table`, a plane in the base frame, is set on it."""
+    """Prepares an estimate for the policy. One near the `table`, a plane (4,) in the base frame, is rested on it."""
     if estimate is None:
         return PoseObservation(None, base_from_camera)
-    estimate = estimator.rest_on_plane(estimate, None if table is None else unit_plane(table @ base_from_camera))
-    features = estimator.run_network(frame, estimate.camera, [estimate.view])[0].features if with_features else None
+    if table is not None:
+        table_in_camera = unit_plane(table @ base_from_camera)
+        estimate = estimator.rest_on_plane(estimate, table_in_camera)
+    features = None
+    if with_features:
+        (maps,) = estimator.run_network(frame, estimate.camera, [estimate.view])
+        features = maps.features
     return PoseObservation(estimate, base_from_camera, features)
 
 
@@ -57,111 +68,156 @@ def observe_pose(
     table_height: float | None,
     with_features: bool,
 ) -> PoseObservation:
+    """Estimates the pose in one frame, (H, W, 3) uint8 RGB, without tracking, and prepares it for the policy."""
     estimate = estimator.estimate_pose(frame, camera)
     return make_observation(estimator, frame, estimate, base_from_camera, level_table(table_height), with_features)
 
 
 def policy_joints(metadata: PolicyMetadata) -> Joints:
+    """Describes the joints that a policy drives, for the safety filter."""
     names = metadata["joint_names"]
-    units = np.where(np.isin(names, metadata.get("sliding_joints", [])), SLIDE_UNIT, 1.0)
-    grips = (np.arange(len(names)) == len(names) - 1) & bool(metadata["cell"] and metadata["cell"]["arm"]["jaws"])
-    return Joints(names, np.array(metadata["joint_limits"]), units, grips)
+    units = np.where(np.isin(names, metadata["sliding_joints"]), SLIDE_UNIT, 1.0)
+    is_gripper = np.zeros(len(names), bool)
+    workcell = metadata["cell"]
+    if workcell and workcell["arm"]["jaws"]:
+        is_gripper[-1] = True
+    return Joints(names, np.array(metadata["joint_limits"]), units, is_gripper)
 
 
 class Controller:
-    """`base_from_camera` (4, 4) is the hand-eye calibration, so a camera that moves needs no retraining.
+    """Estimates the part's pose afresh in each frame, and runs the policy on it. It makes no safety checks.
 
-    For a policy whose camera rides on a link, it is the camera's pose in that link's frame.
+    Args:
+        encoder: The path of encoder.onnx.
+        policy: The path of policy.onnx, or that file already open.
+        camera: The calibrated intrinsics.
+        base_from_camera: The hand-eye calibration (4, 4), so a camera that was moved needs no retraining. If the
+            policy's camera is mounted on a link, it is the camera's pose in that link's frame.
     """
 
     def __init__(
         self, encoder: str | Path, policy: str | Path | OpenPolicy, camera: Camera, base_from_camera: np.ndarray
     ) -> None:
-        self.estimator, described = open_encoder(Path(encoder))
+        self.estimator, encoder_metadata = open_encoder(Path(encoder))
         policy = open_policy(policy)
-        self._policy = policy.session
-        self.metadata = metadata = policy.metadata
+        metadata = policy.metadata
+        encoder_checksums = (sha256(Path(encoder)), encoder_metadata.get("quantized_from_sha256"))
         require(
-            metadata["encoder_sha256"] in (sha256(Path(encoder)), described.get("quantized_from_sha256")),
+            metadata["encoder_sha256"] in encoder_checksums,
             f"{policy.path} was trained with another encoder than {encoder}. Use the two files of one run.",
         )
+        self._session = policy.session
+        self.metadata = metadata
+        """The policy's metadata."""
         self.joints = policy_joints(metadata)
-        self.joint_names: list[str] = metadata["joint_names"]
-        self.control_hz: float = metadata["control_hz"]
-        self.table_height: float | None = metadata.get("table_height")
-        """Along the base's z axis. A part that is seen near the table is set on it. None leaves poses as seen."""
-        self.camera, self.calibration = camera, base_from_camera
-        self._carrier = Chain.from_stored(metadata["camera_link"]) if metadata["camera_link"] else None
-        self.camera_link: str | None = (
-            metadata["cell"]["config"]["mount"]["link"] if metadata["cell"] and self._carrier else None
-        )
-        self._widths = {given.name: given.shape[-1] for given in self._policy.get_inputs()}
-        self._belief = HeldPose(1, self._widths.get("features", 0))
-        self.reads_features = "features" in self._widths
+        self.joint_names = metadata["joint_names"]
+        self.control_hz = metadata["control_hz"]
+        self.table_height = metadata["table_height"]
+        """Metres along the base's z axis. A pose near the table is made to rest on it. None leaves poses unchanged."""
+        self.camera = camera
+        self.calibration = base_from_camera
+
+        self.camera_link: str | None = None
+        """The name of the link that carries the camera, or None for a fixed camera."""
+        self._camera_chain: Chain | None = None
+        if metadata["camera_link"]:
+            self._camera_chain = Chain.from_stored(metadata["camera_link"])
+            if metadata["cell"]:
+                self.camera_link = metadata["cell"]["config"]["mount"]["link"]
+
+        self._input_widths = {graph_input.name: graph_input.shape[-1] for graph_input in self._session.get_inputs()}
+        self.reads_features = "features" in self._input_widths
+        self._held_pose = HeldPose(1, self._input_widths.get("features", 0))
+        self._policy_state: np.ndarray | None = None
+        """(1, S) the history or recurrent state that the policy hands to its next step, if it has one."""
         self.reset()
 
     @property
     def base_from_part(self) -> np.ndarray | None:
-        """The pose that the policy acts on."""
-        return self._belief.base_from_part[0].copy() if self._belief.confidence[0] > 0 else None
+        """The held pose (4, 4) that the policy acts on, or None if there is none."""
+        if self._held_pose.confidence[0] > 0:
+            return self._held_pose.base_from_part[0].copy()
+        return None
 
     def reset(self) -> None:
         """Forgets the part and the policy's memory, before a new attempt."""
-        self._belief.forget()
-        self._forget_motion()
+        self._held_pose.forget()
+        self._reset_policy_state()
 
     def pause(self) -> None:
-        """Lets a control period pass without acting."""
-        self._belief.wait(1 / self.control_hz)
-        self._forget_motion()
+        """Lets a control period pass without acting. The held pose ages, and the policy's memory is cleared."""
+        self._held_pose.wait(1 / self.control_hz)
+        self._reset_policy_state()
 
-    def _forget_motion(self) -> None:
-        self._state = {"state": np.zeros((1, self._widths["state"]), np.float32)} if "state" in self._widths else {}
+    def _reset_policy_state(self) -> None:
+        if "state" in self._input_widths:
+            self._policy_state = np.zeros((1, self._input_widths["state"]), np.float32)
 
     def see(self, frame: np.ndarray | CameraFrame, joints: Mapping[str, float] | None = None) -> Estimate | None:
-        """Takes in a frame whenever one arrives. A bare array is (H, W, 3) uint8 RGB, at the camera's size.
+        """Updates the held pose from a frame, and returns that frame's estimate. Call it whenever a frame arrives.
 
-        A camera on a link needs the `joints` at the moment of the frame.
+        A bare array is (H, W, 3) uint8 RGB, at the camera's size. A camera on a link needs the `joints` at the moment
+        of the frame.
         """
-        sighting = self.observe(frame, joints)
-        self.update_held_pose(sighting)
-        return sighting.estimate
+        observation = self.observe(frame, joints)
+        self.update_held_pose(observation)
+        return observation.estimate
 
     def base_from_camera(self, joints: Mapping[str, float] | None) -> np.ndarray:
-        if self._carrier is None:
+        """Returns the camera's pose (4, 4). Only a camera on a link needs the joint positions."""
+        if self._camera_chain is None:
             return self.calibration
         require(joints, "The camera rides on the arm. Give the joints of each frame: see(frame, joints).")
-        return self._carrier.pose(self._ordered(joints or {}))[0] @ self.calibration
+        (base_from_link,) = self._camera_chain.pose(self._in_policy_order(joints or {}))
+        return base_from_link @ self.calibration
 
     def observe(self, frame: np.ndarray | CameraFrame, joints: Mapping[str, float] | None = None) -> PoseObservation:
-        rgb, camera = (frame.rgb, frame.lens(self.camera)) if isinstance(frame, CameraFrame) else (frame, self.camera)
-        pose = self.base_from_camera(joints)
-        return observe_pose(self.estimator, rgb, camera, pose, self.table_height, self.reads_features)
+        """The first half of `see`: estimates the pose, and leaves the held pose as it is."""
+        if isinstance(frame, CameraFrame):
+            rgb = frame.rgb
+            camera = frame.lens(self.camera)
+        else:
+            rgb = frame
+            camera = self.camera
+        base_from_camera = self.base_from_camera(joints)
+        return observe_pose(self.estimator, rgb, camera, base_from_camera, self.table_height, self.reads_features)
 
-    def update_held_pose(self, sighting: PoseObservation) -> None:
-        estimate, base_from_camera, features = sighting
-        if estimate is not None:
-            seen = (base_from_camera @ estimate.camera_from_part)[None], np.array([estimate.confidence])
-            self._belief.offer(np.array([0]), *seen, None if features is None else features[None])
+    def update_held_pose(self, observation: PoseObservation) -> None:
+        """The second half of `see`: the observation replaces the held pose, if it is confident enough."""
+        estimate, base_from_camera, features = observation
+        if estimate is None:
+            return
+        base_from_part = base_from_camera @ estimate.camera_from_part
+        self._held_pose.offer(
+            env_ids=np.array([0]),
+            base_from_part=base_from_part[None],
+            confidence=np.array([estimate.confidence]),
+            features=None if features is None else features[None],
+        )
 
     def act(self, joints: Mapping[str, float], imu: Sequence[float] | None = None) -> dict[str, float]:
-        """Joint targets from joint positions, in radians (metres for slides) by name. Call it at `control_hz`.
+        """Returns joint targets for joint positions, by name, in radians (metres for slides). Call it at `control_hz`.
 
-        While the part has not been seen, the targets are the present positions. `imu` is for a policy that was
-        trained with one: the acceleration (m/s^2) and the spin (rad/s), in the tool's frame.
+        While no pose is held, the targets are the present positions. `imu` is for a policy that was trained with one:
+        the linear acceleration (m/s^2) and the angular velocity (rad/s), in the tool's frame.
         """
-        inputs = self._belief.policy_inputs(self._ordered(joints)) | self._state
-        if "imu" in self._widths:
+        inputs = self._held_pose.policy_inputs(self._in_policy_order(joints))
+        if self._policy_state is not None:
+            inputs["state"] = self._policy_state
+        if "imu" in self._input_widths:
             require(
-                imu is not None and len(imu) == 6, "The policy reads an IMU. Give its six values: act(joints, imu)."
+                imu is not None and len(imu) == _IMU_CHANNELS,
+                "The policy reads an IMU. Give its six values: act(joints, imu).",
             )
             inputs["imu"] = np.array([imu], np.float32)
-        targets, *state = self._policy.run(None, inputs)
-        self._state = dict(zip(self._state, state, strict=True))
-        self._belief.wait(1 / self.control_hz)
+        targets, *other_outputs = self._session.run(None, inputs)
+        if self._policy_state is not None:
+            (self._policy_state,) = other_outputs
+        self._held_pose.wait(1 / self.control_hz)
         return dict(zip(self.joint_names, targets[0].tolist(), strict=True))
 
-    def _ordered(self, joints: Mapping[str, float]) -> np.ndarray:
+    def _in_policy_order(self, joints: Mapping[str, float]) -> np.ndarray:
+        """Returns the positions as a batch of one, (1, J)."""
         missing = [name for name in self.joint_names if name not in joints]
         require(
             not missing, f"There is no reading for {', '.join(missing)}. Give all of {', '.join(self.joint_names)}."

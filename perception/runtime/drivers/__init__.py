@@ -1,1 +1,1 @@
-"""Arms and cameras."""
+"""Drivers for arms and cameras."""

@@ -1,4 +1,4 @@
-"""What the runtime needs of an arm."""
+"""The interface between the runtime and an arm."""
 
 import time
 from abc import ABC, abstractmethod
@@ -6,42 +6,45 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from perception.formats.outcomes import VerdictRecord
 from perception.runtime.frames import CameraFrame
 
 Setting = Literal["part", "board in hand", "board on table"]
+"""What the scene must hold next: the part for an attempt, or the board for a hand-eye calibration."""
 
 
 @dataclass(frozen=True)
 class JointState:
-    """By joint name. The limits on torque and temperature apply to the joints that report them."""
+    """One reading of the arm, by joint name. The limits on torque and temperature apply to joints that report them."""
 
     positions: Mapping[str, float]
-    """Radians, or metres for a slide, in the robot file's directions."""
+    """Radians, or metres for a sliding joint, in the robot file's directions."""
     loads: Mapping[str, float] = field(default_factory=dict)
-    """Torques, as shares of each motor's most."""
+    """Torques, as fractions of each motor's maximum."""
     temperatures: Mapping[str, float] = field(default_factory=dict)
     """Degrees Celsius."""
     imu: Sequence[float] | None = None
-    """Acceleration (m/s^2) and spin (rad/s) in the tool's frame, for a policy that reads them."""
+    """Linear acceleration (m/s^2) and angular velocity (rad/s) in the tool's frame, for a policy that reads them."""
 
 
 class Driver(ABC):
-    """Its constructor connects, and moves nothing. A dry run never calls `write`."""
+    """A position-controlled arm. The constructor connects, and moves nothing. A dry run never calls `write`."""
 
     simulated = False
-    """Whether time passes only in `wait`."""
+    """Whether the arm is simulated, so that time passes only in `wait`."""
 
     @abstractmethod
-    def read(self) -> JointState: ...
+    def read(self) -> JointState:
+        """Measures the joints."""
 
     @abstractmethod
     def write(self, targets: Mapping[str, float]) -> None:
-        """Position targets, in the units of `read`. Joints that are not named stay as they are."""
+        """Sends position targets, in the units of `read`. Joints that are not named keep their targets."""
 
     def frame(self) -> CameraFrame | None:
-        """The newest frame of the driver's own camera, or None if there is none yet. Another thread calls it.
+        """Returns the newest frame of the driver's own camera, or None if there is none yet.
 
-        Where it is not overridden, frames come from a webcam.
+        It is called from another thread. If a driver does not override it, frames come from a webcam.
         """
         return None
 
@@ -49,15 +52,20 @@ class Driver(ABC):
         """Disconnects, and leaves the arm holding its last targets."""
 
     def now(self) -> float:
+        """The time in seconds, on the clock that stamps the frames."""
         return time.monotonic()
 
     def wait(self, until: float) -> None:
+        """Returns once `now` has reached `until`."""
         time.sleep(max(0.0, until - self.now()))
 
     def arrange(self, setting: Setting, board: Any = None) -> bool:
-        """Whether the driver has set the scene itself, so that nobody needs to be asked."""
+        """Sets up the scene, if the driver can, and returns whether it did. Otherwise the operator is asked to.
+
+        `board` is the calibration board of `perception.rig`, for a setting that has one.
+        """
         return False
 
-    def verdict(self) -> dict[str, Any] | None:
-        """How the attempt ended, from a driver that knows the truth."""
+    def verdict(self) -> VerdictRecord | None:
+        """Returns whether the attempt succeeded, if the driver knows the ground truth."""
         return None

@@ -1,4 +1,4 @@
-"""A camera that OpenCV can open."""
+"""A camera or a video that OpenCV can open."""
 
 import threading
 import time
@@ -10,36 +10,44 @@ from perception.errors import require
 from perception.formats.cameras import open_capture
 from perception.runtime.frames import CameraFrame
 
+_RETRY_SECONDS = 0.05  # After a read that gave no frame.
+_CLOSE_TIMEOUT_SECONDS = 2
+
 
 class Webcam:
-    """A thread drains it, since frames that wait in OpenCV's queue would pass for new ones.
+    """Keeps the newest frame. A thread reads all the time, since frames queued in OpenCV would pass for new ones.
 
-    Anything but a camera's number or device is played at its own frame rate.
+    `source` is a camera's number, its device or a stream's URL. Anything else is a recording, and is played at its own
+    frame rate. `size` is the width and height to ask the camera for.
     """
 
     def __init__(self, source: str, size: tuple[int, int] | None = None) -> None:
-        """`size` is the width and height to ask the camera for."""
-        live = source.isdecimal() or source.startswith("/dev/") or "://" in source
+        self._is_live = source.isdecimal() or source.startswith("/dev/") or "://" in source
         self._capture = open_capture(int(source) if source.isdecimal() else source, size)
         delivered, pixels = self._capture.read()
         require(delivered, f"The camera {source} gives no frames. Check that another program can show it.")
-        self._newest, self._closing = CameraFrame(pixels, "bgr"), threading.Event()
-        self._pause = 0.0 if live else 1 / max(self._capture.get(cv2.CAP_PROP_FPS), 1)
-        self._thread = threading.Thread(target=self._drain, daemon=True)
+        self._newest = CameraFrame(pixels, "bgr")
+        self._seconds_between_reads = 0.0 if self._is_live else 1 / max(self._capture.get(cv2.CAP_PROP_FPS), 1)
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._read_until_closed, daemon=True)
         self._thread.start()
 
-    def _drain(self) -> None:
-        while not self._closing.wait(self._pause):
+    def _read_until_closed(self) -> None:
+        while not self._closing.wait(self._seconds_between_reads):
             delivered, pixels = self._capture.read()
             if not delivered:
-                time.sleep(0.05)
-            elif self._pause or not np.array_equal(pixels, self._newest.pixels):  # A frozen camera repeats itself.
+                time.sleep(_RETRY_SECONDS)
+                continue
+            # A frozen camera repeats its last image, which must not get a new timestamp.
+            is_frozen = self._is_live and np.array_equal(pixels, self._newest.pixels)
+            if not is_frozen:
                 self._newest = CameraFrame(pixels, "bgr")
         self._capture.release()
 
     def frame(self) -> CameraFrame:
+        """Returns the newest frame without waiting, so successive calls may return the same one."""
         return self._newest
 
     def close(self) -> None:
         self._closing.set()
-        self._thread.join(timeout=2)
+        self._thread.join(timeout=_CLOSE_TIMEOUT_SECONDS)

@@ -1,73 +1,112 @@
-"""Refines a pose against the image itself, whose edges are far sharper than the network's cells."""
+"""Region-based contour fitting: refines a pose against the image, whose edges are far sharper than the feature maps.
 
-from dataclasses import dataclass, replace
+Colour histograms of the foreground and the background are learnt from the frame itself. On a search line along each
+normal of the rendered contour, they and the image gradient give a distribution of where the true contour is.
+Gauss-Newton steps move the rendered contour there, while the network's correspondences constrain what a silhouette
+cannot.
+"""
+
+from dataclasses import replace
 
 import cv2
 import numpy as np
 
 from perception.geometry.camera import Camera
-from perception.geometry.outline import RecentOutlines, across, silhouette
+from perception.geometry.outline import ContourCache, sample_along_normals, silhouette
 from perception.geometry.part import Part
 from perception.geometry.pnp import Residuals, gauss_newton_step, reprojection_residuals
 from perception.geometry.poses import invert, rigid, transform
-from perception.geometry.views import View, cut_view
+from perception.geometry.views import cut_view
+from perception.runtime.pose.estimate import Correspondences
 from perception.runtime.pose.maps import warp_map
 
-_SIDE, _ZOOM = 224, 0.82
-_REACH, _WINDOW = 14, 4  # Pixels: how far an edge is looked for, and how far its two sides are compared.
-_BINS = 8
-_COLOUR, _GRADIENT = 3.0, 2.0
-_SPREADS = (5.0, 3.0, 2.0, 1.5)  # Pixels, narrowing as the pose settles.
-_STRAY = 0.1  # Chance that an edge is not the part's.
-_OUTLINE_WEIGHT = 500.0  # Of the whole outline, against 1 for a certain match.
+# The fit has a crop of its own. All lengths below are in its pixels.
+_CROP_SIZE = 224
+_CROP_ZOOM = 0.82  # Against the network's crop. It leaves room for the search lines.
+
+_BINS_PER_CHANNEL = 8
+_MIN_FOREGROUND_MASK = 0.7  # The mask's probability above which a pixel enters the foreground's histogram.
+_MAX_BACKGROUND_MASK = 0.3
+_HISTOGRAM_FLOOR = 1e-4
+_COLOUR_PROBABILITY_RANGE = (0.1, 0.9)  # No single pixel's colour is decisive.
+
+_SEARCH_RADIUS = 14  # How far along a normal the edge is searched for, each way.
+_REGION_LENGTH = 4  # How many pixels on each side of a possible edge are compared with the histograms.
+_COLOUR_WEIGHT = 3.0  # In the log-likelihood of an edge.
+_GRADIENT_WEIGHT = 2.0
+_OUTLIER_PROBABILITY = 0.1  # That an edge is not the part's.
+_VISIBILITY_OFFSETS = np.array([-3.0, -6.0])  # Along the outward normal, so just inside the contour.
+_CONTOUR_WEIGHT = 500.0  # Of the whole contour, against 1 for a certain correspondence.
+
+# The contour is rendered once for each inner tuple, and one step is taken for each sigma in it. A sigma is the width of
+# the window in which an edge is accepted, and narrows as the pose converges.
+_FULL_SCHEDULE = ((5.0, 5.0, 3.0, 3.0, 2.0, 2.0, 1.5, 1.5),) * 2
+_TRACKING_SCHEDULE = ((5.0, 3.0, 2.0, 1.5),)
 
 
-@dataclass(frozen=True)
-class Correspondences:
-    """What the network says, gathered in one view."""
-
-    view: View
-    mask: np.ndarray
-    """(h, w) its cells' chance of showing the part."""
-    points: np.ndarray
-    """(N, 3) in the mesh's frame."""
-    pixels: np.ndarray
-    """(N, 2)"""
-    weights: np.ndarray
-    """(N,), at most 1 for each cell of the view."""
-    tolerance: float
-    """Pixels."""
+def _colour_histogram(colour_bins: np.ndarray, region: np.ndarray) -> np.ndarray:
+    counts = np.bincount(colour_bins[region], minlength=_BINS_PER_CHANNEL**3)
+    return counts / max(region.sum(), 1) + _HISTOGRAM_FLOOR
 
 
 def colour_chances(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """(H, W) float32 chance that a pixel is the part's by its colour alone, learnt from this image's rough `mask`."""
-    bins = np.ravel_multi_index(tuple(np.moveaxis(image // (256 // _BINS), 2, 0)), (_BINS,) * 3)
-    near = cv2.dilate((mask > 0.5).astype(np.uint8), np.ones((2 * _REACH + 1,) * 2, np.uint8)) > 0
-    inside, outside = (
-        np.bincount(bins[side], minlength=_BINS**3) / max(side.sum(), 1) + 1e-4
-        for side in (mask > 0.7, near & (mask < 0.3))
-    )
-    return (inside / (inside + outside)).clip(0.1, 0.9).astype(np.float32)[bins]
+    """Returns each pixel's foreground probability (H, W) float32, judged by its colour alone.
+
+    The histograms come from this image, (H, W, 3) uint8: the foreground's from inside the rough `mask` (H, W) of
+    probabilities, and the background's from a band around it.
+    """
+    red, green, blue = np.moveaxis(image // (256 // _BINS_PER_CHANNEL), 2, 0)
+    colour_bins = np.ravel_multi_index((red, green, blue), (_BINS_PER_CHANNEL,) * 3)
+    kernel_side = 2 * _SEARCH_RADIUS + 1
+    near_part = cv2.dilate((mask > 0.5).astype(np.uint8), np.ones((kernel_side, kernel_side), np.uint8)) > 0
+    foreground = _colour_histogram(colour_bins, mask > _MIN_FOREGROUND_MASK)
+    background = _colour_histogram(colour_bins, near_part & (mask < _MAX_BACKGROUND_MASK))
+    posterior = (foreground / (foreground + background)).clip(*_COLOUR_PROBABILITY_RANGE)
+    return posterior.astype(np.float32)[colour_bins]
 
 
-def edge_chances(image: np.ndarray, colours: np.ndarray, pixels: np.ndarray, normals: np.ndarray) -> np.ndarray:
-    """(N, 2 * _REACH + 1) chances of where along each normal the part ends."""
-    offsets = np.arange(-_REACH - _WINDOW, _REACH + _WINDOW) + 0.5
-    inside = across(colours, pixels, normals, offsets)
-    windows = np.lib.stride_tricks.sliding_window_view(np.stack([np.log(inside), np.log1p(-inside)]), _WINDOW, axis=2)
-    before, after = windows.mean(axis=3)
-    steps = np.linalg.norm(np.diff(across(image, pixels, normals, offsets[_WINDOW - 1 : 1 - _WINDOW]), axis=1), axis=2)
-    evidence = _COLOUR * (before[:, :-_WINDOW] + after[:, _WINDOW:]) + _GRADIENT * np.log1p(steps)
-    chances = np.exp(evidence - evidence.max(axis=1, keepdims=True))
-    return chances / chances.sum(axis=1, keepdims=True)
+def edge_chances(
+    image: np.ndarray, foreground_probability: np.ndarray, pixels: np.ndarray, normals: np.ndarray
+) -> np.ndarray:
+    """Returns a distribution (N, 2 * _SEARCH_RADIUS + 1) of where the part ends on each search line.
+
+    Args:
+        image: (H, W, 3) float32.
+        foreground_probability: (H, W), from `colour_chances`.
+        pixels: (N, 2) the middle of each line.
+        normals: (N, 2) its outward direction.
+    """
+    # The samples lie at half-integer offsets, and the possible edges between them.
+    offsets = np.arange(-_SEARCH_RADIUS - _REGION_LENGTH, _SEARCH_RADIUS + _REGION_LENGTH) + 0.5
+
+    # An edge should have foreground colours just before it, and background colours just after it.
+    probabilities = sample_along_normals(foreground_probability, pixels, normals, offsets)
+    log_probabilities = np.stack([np.log(probabilities), np.log1p(-probabilities)])
+    windows = np.lib.stride_tricks.sliding_window_view(log_probabilities, _REGION_LENGTH, axis=2)
+    log_foreground, log_background = windows.mean(axis=3)
+    region_term = log_foreground[:, :-_REGION_LENGTH] + log_background[:, _REGION_LENGTH:]
+
+    # It should also have a strong gradient.
+    inner_offsets = offsets[_REGION_LENGTH - 1 : 1 - _REGION_LENGTH]
+    colours = sample_along_normals(image, pixels, normals, inner_offsets)
+    gradient_term = np.log1p(np.linalg.norm(np.diff(colours, axis=1), axis=2))
+
+    log_likelihoods = _COLOUR_WEIGHT * region_term + _GRADIENT_WEIGHT * gradient_term
+    likelihoods = np.exp(log_likelihoods - log_likelihoods.max(axis=1, keepdims=True))
+    return likelihoods / likelihoods.sum(axis=1, keepdims=True)
 
 
-def edge_pulls(chances: np.ndarray, places: np.ndarray, spread: float) -> tuple[np.ndarray, np.ndarray]:
-    """(N,) each: pixels to the edge near each of `places` along its normal, and the chance that there is one."""
-    gaps = np.arange(-_REACH, _REACH + 1.0) - places[:, None]
-    near = chances * np.exp(-0.5 * np.square(gaps / spread))
-    found = near.sum(axis=1) + 1e-9
-    return (near * gaps).sum(axis=1) / found, found / (found + _STRAY)
+def edge_pulls(edge_distributions: np.ndarray, offsets: np.ndarray, sigma: float) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each contour point's residual (N,) in pixels along its normal, and the probability (N,) of an inlier.
+
+    The residual is the expected distance to the edge, within a Gaussian window of `sigma` pixels around the point.
+    `edge_distributions` come from `edge_chances`, and `offsets` (N,) say where the points are on their search lines.
+    """
+    distances = np.arange(-_SEARCH_RADIUS, _SEARCH_RADIUS + 1.0) - offsets[:, None]
+    windowed = edge_distributions * np.exp(-0.5 * np.square(distances / sigma))
+    mass = windowed.sum(axis=1) + 1e-9
+    residuals = (windowed * distances).sum(axis=1) / mass
+    return residuals, mass / (mass + _OUTLIER_PROBABILITY)
 
 
 def fit_contour(
@@ -75,40 +114,50 @@ def fit_contour(
     camera: Camera,
     part: Part,
     camera_from_part: np.ndarray,
-    matches: Correspondences,
-    recent: RecentOutlines | None,
+    correspondences: Correspondences,
+    contour_cache: ContourCache | None,
 ) -> np.ndarray:
-    """The pose that best meets both the image's edges and the network's matches.
+    """Returns the pose (4, 4) near `camera_from_part` that best fits both the image's edges and the correspondences.
 
-    With `recent`, the fit is a short one, for a frame among many.
+    A tracker passes its `contour_cache`, and gets a shorter fit. If the part leaves the crop or comes to lie behind
+    the camera, the pose is returned unchanged.
     """
-    rough = matches.view.lens
-    scale = _ZOOM * _SIDE / rough.width
-    view = replace(matches.view, lens=Camera.centred(_SIDE, _SIDE, rough.fx * scale))
-    lens, image = view.lens, cut_view(frame, camera, view, 1 if recent and view.lens.fx > camera.fx else 2)
-    mask = warp_map(matches.mask, matches.view, view)
-    colours, matched = colour_chances(image, mask), lens.project(rough.rays(matches.pixels))
-    pose = invert(rigid(view.camera_from_view)) @ camera_from_part
-    for spreads in [_SPREADS] if recent else [np.repeat(_SPREADS, 2).tolist()] * 2:
-        outline, normals = (recent or silhouette)(part, pose, lens)
-        if not len(outline):
+    network_view = correspondences.view
+    scale = _CROP_ZOOM * _CROP_SIZE / network_view.lens.width
+    intrinsics = Camera.centred(_CROP_SIZE, _CROP_SIZE, network_view.lens.fx * scale)
+    view = replace(network_view, lens=intrinsics)
+
+    render_contour = contour_cache or silhouette
+    schedule = _TRACKING_SCHEDULE if contour_cache else _FULL_SCHEDULE
+    # A crop that enlarges the frame cannot alias, so a tracker saves the time of supersampling it.
+    supersampling = 1 if contour_cache and intrinsics.fx > camera.fx else 2
+    crop = cut_view(frame, camera, view, supersampling)
+    mask = warp_map(correspondences.mask, network_view, view)
+    foreground_probability = colour_chances(crop, mask)
+    matched_pixels = intrinsics.project(network_view.lens.rays(correspondences.pixels))
+    inlier_threshold = correspondences.inlier_threshold * scale
+
+    view_from_part = invert(rigid(view.camera_from_view)) @ camera_from_part
+    for sigmas in schedule:
+        contour, normals = render_contour(part, view_from_part, intrinsics)
+        if not len(contour):
             return camera_from_part
-        starts = lens.project(transform(pose, outline))
-        chances = edge_chances(image.astype(np.float32), colours, starts, normals)
-        # Where the network sees no part just inside the outline, the edges there are an occluder's.
-        seen = across(mask, starts, normals, np.array([-3.0, -6.0])).max(axis=1)
-        for spread in spreads:
-            moved, points = transform(pose, outline), transform(pose, matches.points)
-            if min(moved[:, 2].min(), points[:, 2].min()) <= 0:
+        line_centres = intrinsics.project(transform(view_from_part, contour))
+        edge_distributions = edge_chances(crop.astype(np.float32), foreground_probability, line_centres, normals)
+        # Where the network sees no part just inside the contour, the edges belong to an occluder.
+        visibility = sample_along_normals(mask, line_centres, normals, _VISIBILITY_OFFSETS).max(axis=1)
+        line_weights = _CONTOUR_WEIGHT / len(contour) * visibility
+
+        for sigma in sigmas:
+            contour_points = transform(view_from_part, contour)
+            matched_points = transform(view_from_part, correspondences.points)
+            if min(contour_points[:, 2].min(), matched_points[:, 2].min()) <= 0:
                 return camera_from_part
-            gaps, trust = edge_pulls(chances, ((lens.project(moved) - starts) * normals).sum(axis=1), spread)
-            edges = Residuals(moved, normals, gaps, _OUTLINE_WEIGHT / len(outline) * seen * trust)
-            pose = (
-                gauss_newton_step(
-                    lens,
-                    edges,
-                    reprojection_residuals(points, matched, matches.weights, lens, matches.tolerance * scale),
-                )
-                @ pose
+            offsets = ((intrinsics.project(contour_points) - line_centres) * normals).sum(axis=1)
+            distances, inlier_probability = edge_pulls(edge_distributions, offsets, sigma)
+            contour_residuals = Residuals(contour_points, normals, distances, line_weights * inlier_probability)
+            point_residuals = reprojection_residuals(
+                matched_points, matched_pixels, correspondences.weights, intrinsics, inlier_threshold
             )
-    return rigid(view.camera_from_view) @ pose
+            view_from_part = gauss_newton_step(intrinsics, contour_residuals, point_residuals) @ view_from_part
+    return rigid(view.camera_from_view) @ view_from_part

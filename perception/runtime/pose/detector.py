@@ -1,8 +1,13 @@
-"""Where in a frame the part might be, from the cells' votes."""
+"""Detects the part by Hough voting.
 
+Each foreground pixel of a feature map votes for the part's centre and apparent size. The true size is known, so that
+is a vote for a 3D point. The clusters of these votes are the detections.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,76 +15,121 @@ from perception.geometry.camera import Camera
 from perception.geometry.views import SIZE_MULTIPLE, View, whole_view
 from perception.runtime.pose.maps import STRIDE, InputSpec, Maps
 
-SMALLEST_SHARE = 1 / 18
-"""The smallest diameter searched for, over the frame's longer side."""
-_LEVEL_RATIO = 0.55
-_VOTES_PER_VIEW = 200
-_VOTES_IN_A_CROWD = 700
-_MASK_FLOOR = 0.1
-_MIN_IN_A_CROWD = 0.015  # Of a cluster's weight: less is a stray vote, and not worth a look.
-_SEGMENTING_SPAN = 0.55
-_OWN_REACH = 0.2  # Diameters.
+_SMALLEST_PART_FRACTION = 1 / 18  # The smallest apparent diameter that is searched for, over the frame's longer side.
+_PYRAMID_RATIO = 0.55  # The size of each level, over that of the one before.
+_SMALLEST_LEVEL = 0.9  # A level's longer side, over a crop's.
+
+_MAX_VOTES = 200  # From each view.
+_MAX_VOTES_CROWDED = 700
+_MIN_VOTING_PROBABILITY = 0.1  # Of the mask.
+
+_LATERAL_BANDWIDTH = 0.15  # Of the clustering kernel across the line of sight, in diameters.
+_LOG_DISTANCE_BANDWIDTH = 0.25  # And along it.
+_SUPPRESSION_AFFINITY = 0.05  # A vote with this kernel value to a cluster's mode belongs to that cluster.
+_SUPPRESSION_AFFINITY_CROWDED = 0.3  # In a pile, the neighbours are close.
+_MIN_CLUSTER_WEIGHT_CROWDED = 0.015  # A lighter cluster is a stray vote, and not worth a crop.
+
+_SEGMENTATION_SPAN = 0.55  # The middle of the apparent diameters in training, over a crop's side.
+_CENTRAL_VOTE_RADIUS = 0.2  # Diameters. A pixel that votes further from a crop's middle is another instance's.
 
 
 def search_views(camera: Camera, input_spec: InputSpec) -> list[View]:
-    """The whole frame at falling sizes, so that the part has a size that the network knows in one of them."""
-    side = min(input_spec.smallest / SMALLEST_SHARE, max(camera.width, camera.height))  # Enlarging shows nothing new.
+    """Returns an image pyramid of the whole frame, the finest level first.
+
+    In one of the levels, the part has an apparent size that the network was trained on.
+    """
+    frame_side = max(camera.width, camera.height)
+    side = min(input_spec.smallest / _SMALLEST_PART_FRACTION, frame_side)  # Enlarging the frame shows nothing new.
     views: list[View] = []
-    while not views or side > 0.9 * input_spec.size:
-        views.append(whole_view(camera, side / max(camera.width, camera.height)))
-        side *= _LEVEL_RATIO
+    while not views or side > _SMALLEST_LEVEL * input_spec.size:
+        views.append(whole_view(camera, side / frame_side))
+        side *= _PYRAMID_RATIO
     return views
 
 
-def half_of(view: View, which: int, input_spec: InputSpec) -> View:
-    """The left (0) or the right (1). They overlap by a part that is too small for the next search view."""
-    lens = view.lens
-    width = min(lens.width, ceil((lens.width + input_spec.smallest / _LEVEL_RATIO) / 2 / SIZE_MULTIPLE) * SIZE_MULTIPLE)
-    return replace(view, lens=lens.window(which * (lens.width - width), 0, width, lens.height))
+def half_of(view: View, right: bool, input_spec: InputSpec) -> View:
+    """Returns the left or the right half of a pyramid level.
+
+    The halves overlap by the size of the largest part that is too small for the next level.
+    """
+    intrinsics = view.lens
+    overlap = input_spec.smallest / _PYRAMID_RATIO
+    padded_width = math.ceil((intrinsics.width + overlap) / 2 / SIZE_MULTIPLE) * SIZE_MULTIPLE
+    width = min(intrinsics.width, padded_width)
+    left = intrinsics.width - width if right else 0
+    return replace(view, lens=intrinsics.window(left, 0, width, intrinsics.height))
 
 
-def _votes(view: View, maps: Maps, diameter: float, crowded: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Centres (N, 3) in the camera frame, and weights (N,) that sum to about the visible share of the part's box."""
-    cells = np.argsort(-maps.mask, axis=None)[:_VOTES_PER_VIEW]
-    cells = cells[maps.mask.ravel()[cells] > _MASK_FLOOR]
-    thinning = 1
-    if crowded:  # The surest cells would all be on a few of the parts.
-        cells = np.flatnonzero(maps.mask > 0.5)
-        thinning = 1 + len(cells) // _VOTES_IN_A_CROWD
-        cells = cells[::thinning]
-    sizes = maps.size.ravel()[cells].astype(float)
-    centres = view.rays(maps.centre.reshape(-1, 2)[cells]) * (view.lens.fx * diameter / sizes)[:, None]
-    return centres, thinning * np.square(maps.mask.ravel()[cells] * STRIDE / sizes)
+class _Votes(NamedTuple):
+    centres: np.ndarray
+    """(N, 3) metres, in the camera frame."""
+    weights: np.ndarray
+    """(N,) For one instance, they sum to about its visible area over its apparent diameter squared."""
 
 
-def likely_centres(
-    views: Sequence[View], maps: Sequence[Maps], diameter: float, most: int, crowded: bool = False
-) -> list[np.ndarray]:
-    """Up to `most` clusters of votes, the strongest first, each as a centre (3,) in the camera frame."""
-    votes = [_votes(view, view_maps, diameter, crowded) for view, view_maps in zip(views, maps, strict=True)]
-    centres, weights = (np.concatenate(parts) for parts in zip(*votes, strict=True))
+def _cast_votes(view: View, maps: Maps, diameter: float, crowded: bool) -> _Votes:
+    probabilities = maps.mask.ravel()
+    if crowded:  # The most confident pixels would all be on a few of the instances, so take an even sample.
+        foreground = np.flatnonzero(probabilities > 0.5)
+        subsampling = 1 + len(foreground) // _MAX_VOTES_CROWDED
+        voters = foreground[::subsampling]
+    else:
+        most_confident = np.argsort(-probabilities)[:_MAX_VOTES]
+        subsampling = 1
+        voters = most_confident[probabilities[most_confident] > _MIN_VOTING_PROBABILITY]
+    apparent_sizes = maps.size.ravel()[voters].astype(float)
+    rays = view.rays(maps.centre.reshape(-1, 2)[voters])
+    depths = view.lens.fx * diameter / apparent_sizes
+    weights = subsampling * np.square(probabilities[voters] * STRIDE / apparent_sizes)
+    return _Votes(rays * depths[:, None], weights)
+
+
+def _affinities(centres: np.ndarray, diameter: float) -> np.ndarray:
+    """Returns a Gaussian kernel (N, N) between votes (N, 3). It is wider along the line of sight, as their noise is."""
     distances = np.linalg.norm(centres, axis=1)
     directions = centres / distances[:, None]
-    sideways = np.square(distances[:, None] / diameter) * (2 - 2 * directions @ directions.T)
-    lengthways = np.square(np.log(distances[:, None] / distances))
-    closeness = np.exp(-sideways / (2 * 0.15**2) - lengthways / (2 * 0.25**2))
-    found: list[np.ndarray] = []
-    while len(found) < most and weights.any():
-        peak = np.argmax((closeness @ weights) * (weights > 0))
-        if crowded and closeness[peak] @ weights < _MIN_IN_A_CROWD:
+    squared_chords = 2 - (2 * directions) @ directions.T
+    squared_lateral = np.square(distances[:, None] / diameter) * squared_chords
+    squared_log_ratios = np.square(np.log(distances[:, None] / distances))
+    lateral_term = squared_lateral / (2 * _LATERAL_BANDWIDTH**2)
+    distance_term = squared_log_ratios / (2 * _LOG_DISTANCE_BANDWIDTH**2)
+    return np.exp(-lateral_term - distance_term)
+
+
+def cluster_votes(
+    views: Sequence[View], maps: Sequence[Maps], diameter: float, max_clusters: int, crowded: bool = False
+) -> list[np.ndarray]:
+    """Returns the centres (3,) of the detected instances in the camera frame, the strongest first.
+
+    It repeatedly picks the vote with the highest kernel density, takes one mean-shift step from there, and removes the
+    votes around it.
+    """
+    votes = [_cast_votes(view, view_maps, diameter, crowded) for view, view_maps in zip(views, maps, strict=True)]
+    centres = np.concatenate([view_votes.centres for view_votes in votes])
+    weights = np.concatenate([view_votes.weights for view_votes in votes])
+    affinities = _affinities(centres, diameter)
+    suppression_affinity = _SUPPRESSION_AFFINITY_CROWDED if crowded else _SUPPRESSION_AFFINITY
+
+    clusters: list[np.ndarray] = []
+    while len(clusters) < max_clusters and weights.any():
+        densities = (affinities @ weights) * (weights > 0)
+        affinity_to_mode = affinities[np.argmax(densities)]
+        if crowded and affinity_to_mode @ weights < _MIN_CLUSTER_WEIGHT_CROWDED:
             break
-        found.append(np.average(centres, axis=0, weights=closeness[peak] * weights))
-        weights = weights * (closeness[peak] < (0.3 if crowded else 0.05))  # In a pile, neighbours are close.
-    return found
+        clusters.append(np.average(centres, axis=0, weights=affinity_to_mode * weights))
+        weights = weights * (affinity_to_mode < suppression_affinity)
+    return clusters
 
 
-def best_scale(maps: Sequence[Maps], input_spec: InputSpec) -> int:
-    """Which of the search views shows the parts nearest the middle of the sizes that were trained."""
-    sizes = [np.average(it.size, weights=(it.mask > 0.5) + 1e-6) for it in maps]
-    return int(np.abs(np.log(np.array(sizes) / (_SEGMENTING_SPAN * input_spec.size))).argmin())
+def best_pyramid_level(maps: Sequence[Maps], input_spec: InputSpec) -> int:
+    """Returns the index of the level in which the parts' apparent size is nearest the middle of the trained range."""
+    mean_sizes = np.array([np.average(level.size, weights=(level.mask > 0.5) + 1e-6) for level in maps])
+    log_ratios = np.log(mean_sizes / (_SEGMENTATION_SPAN * input_spec.size))
+    return int(np.abs(log_ratios).argmin())
 
 
-def middle_part_only(view: View, maps: Maps) -> Maps:
-    """With the mask cut to the cells that vote for the middle of a close view."""
-    astray = np.linalg.norm(maps.centre - (view.lens.cx, view.lens.cy), axis=-1) / (_OWN_REACH * maps.size)
-    return replace(maps, mask=maps.mask * np.exp(-0.5 * astray**4))
+def keep_central_instance(view: View, maps: Maps) -> Maps:
+    """Fades out the mask at the pixels that do not vote for the middle of a crop."""
+    vote_offsets = np.linalg.norm(maps.centre - (view.lens.cx, view.lens.cy), axis=-1)
+    relative_offsets = vote_offsets / (_CENTRAL_VOTE_RADIUS * maps.size)
+    return replace(maps, mask=maps.mask * np.exp(-0.5 * relative_offsets**4))

@@ -1,4 +1,4 @@
-"""One part found in a frame, and its place among others."""
+"""The result of pose estimation for one instance, and the suppression and segmentation of several."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,12 +9,59 @@ import numpy as np
 
 from perception.geometry.camera import Camera, pixel_centres
 from perception.geometry.views import View
-from perception.runtime.pose.contour import Correspondences
 from perception.runtime.pose.maps import STRIDE
 
 UNCLAIMED = 65535
-"""In an instance map: on some part, though on none whose pose was found."""
-_SAME_PART = 0.5  # Share of a mask that surer ones may cover.
+"""The label, in an instance map, of foreground pixels that belong to no instance with a pose."""
+
+_MAX_MASK_OVERLAP = 0.5  # The fraction of a mask that more confident ones must cover for it to be a duplicate.
+
+
+@dataclass(frozen=True)
+class Correspondences:
+    """The network's 2D-3D correspondences from one or more crops, all expressed in the first crop's view."""
+
+    view: View
+    mask: np.ndarray
+    """(h, w) the probability that the part is visible, for each feature-map pixel of the view."""
+    points: np.ndarray
+    """(N, 3) model points, in metres in the mesh's frame."""
+    pixels: np.ndarray
+    """(N, 2) where the view shows them."""
+    weights: np.ndarray
+    """(N,) They are averaged over the crops, so they sum to at most 1 for each feature-map pixel."""
+    inlier_threshold: float
+    """The largest reprojection error of an inlier, in the view's pixels."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """One instance of a part, with its pose in one frame."""
+
+    camera_from_part: np.ndarray
+    """(4, 4) in metres: the pose of the mesh in its own origin and axes."""
+    confidence: float
+    """From 0 to 1: how much of the part is visible and agrees with the pose. It is not a calibrated probability."""
+    object_id: int
+    correspondences: Correspondences
+    """What the pose was solved from."""
+    camera: Camera
+    """The frame's intrinsics."""
+
+    @property
+    def view(self) -> View:
+        """The view of a crop around the part."""
+        return self.correspondences.view
+
+    @cached_property
+    def mask_probability(self) -> np.ndarray:
+        """(H, W) float32: the crop's predicted mask, warped back to the frame."""
+        return map_to_frame(self.correspondences.mask, self.view, self.camera)
+
+    @property
+    def mask(self) -> np.ndarray:
+        """(H, W) bool: where the part is visible in the frame."""
+        return self.mask_probability > 0.5
 
 
 @lru_cache(maxsize=2)
@@ -22,59 +69,47 @@ def _frame_rays(camera: Camera) -> np.ndarray:
     return camera.rays(pixel_centres((camera.height, camera.width))).astype(np.float32)
 
 
-def map_to_frame(cells: np.ndarray, view: View, camera: Camera, border: int = cv2.BORDER_CONSTANT) -> np.ndarray:
-    """A view's map (h, w), at the pixels (H, W) of the frame that it was cut from."""
-    seen = cv2.transform(_frame_rays(camera), view.lens.scaled(1 / STRIDE).matrix @ view.camera_from_view.T)
-    places = cv2.divide(seen[..., :2], np.maximum(seen[..., [2, 2]], 1e-6)).clip(-9, 9999)
-    return cv2.remap(cells.astype(np.float32), places, None, cv2.INTER_LINEAR, None, border)
+def map_to_frame(feature_map: np.ndarray, view: View, camera: Camera, border: int = cv2.BORDER_CONSTANT) -> np.ndarray:
+    """Resamples a view's feature map (h, w) at the pixels (H, W) of the frame that the view was cut from."""
+    map_from_ray = view.lens.scaled(1 / STRIDE).matrix @ view.camera_from_view.T
+    homogeneous = cv2.transform(_frame_rays(camera), map_from_ray)
+    # Rays that point away from the view get coordinates outside the map, but within the range that remap takes.
+    depths = np.maximum(homogeneous[..., [2, 2]], 1e-6)
+    positions = cv2.divide(homogeneous[..., :2], depths).clip(-9, 9999)
+    return cv2.remap(feature_map.astype(np.float32), positions, None, cv2.INTER_LINEAR, None, border)
 
 
-@dataclass(frozen=True)
-class Estimate:
-    camera_from_part: np.ndarray
-    """(4, 4), metres, of the mesh in its own origin and axes."""
-    confidence: float
-    """0 to 1: how much of the part is seen and agrees with the pose. Not a calibrated probability."""
-    object_id: int
-    correspondences: Correspondences
-    camera: Camera
-
-    @property
-    def view(self) -> View:
-        """A close view of the part."""
-        return self.correspondences.view
-
-    @cached_property
-    def mask_chances(self) -> np.ndarray:
-        """(H, W) float32: the close view's mask, carried back to the frame."""
-        return map_to_frame(self.correspondences.mask, self.view, self.camera)
-
-    @property
-    def mask(self) -> np.ndarray:
-        """(H, W) bool: where the part is visible in the frame."""
-        return self.mask_chances > 0.5
+def most_confident_first(estimates: Iterable[Estimate]) -> list[Estimate]:
+    return sorted(estimates, key=lambda estimate: -estimate.confidence)
 
 
-def distinct(estimates: Iterable[Estimate]) -> list[Estimate]:
-    """The surest first, without those that mostly claim pixels which surer ones have."""
-    kept: list[Estimate] = []
-    taken: np.ndarray | bool = False
-    for estimate in sorted(estimates, key=lambda it: -it.confidence):
+def suppress_duplicates(estimates: Iterable[Estimate]) -> list[Estimate]:
+    """Non-maximum suppression by masks. Returns the estimates that are kept, the most confident first."""
+    kept = []
+    covered: np.ndarray | bool = False
+    for estimate in most_confident_first(estimates):
         mask = estimate.mask
-        if (mask & taken).sum() < _SAME_PART * mask.sum():
+        if (mask & covered).sum() < _MAX_MASK_OVERLAP * mask.sum():
             kept.append(estimate)
-            taken = taken | mask
+            covered = covered | mask
     return kept
 
 
-def instance_map(estimates: Sequence[Estimate], camera: Camera, parts: np.ndarray | None = None) -> np.ndarray:
-    """(H, W) uint16: N where the Nth estimate shows, UNCLAIMED on the rest of `parts` (H, W) bool, and 0 elsewhere."""
-    labels, best = np.zeros((camera.height, camera.width), np.uint16), np.zeros((camera.height, camera.width))
-    total = np.zeros_like(best)
+def instance_map(estimates: Sequence[Estimate], camera: Camera, foreground: np.ndarray | None = None) -> np.ndarray:
+    """Returns an instance segmentation (H, W) uint16, in which the estimates are numbered from 1.
+
+    Other pixels are UNCLAIMED if they are in the `foreground`, (H, W) bool, and otherwise 0.
+    """
+    shape = (camera.height, camera.width)
+    labels = np.zeros(shape, np.uint16)
+    highest_probability = np.zeros(shape)
+    total_probability = np.zeros(shape)
     for number, estimate in enumerate(estimates, 1):
-        labels[estimate.mask_chances > best] = number
-        best, total = np.maximum(best, estimate.mask_chances), total + estimate.mask_chances
-    labels[total <= 0.5] = 0  # Where two parts meet, each has half the chance.
-    if parts is not None:
-        labels[parts & (labels == 0)] = UNCLAIMED
+        probability = estimate.mask_probability
+        labels[probability > highest_probability] = number
+        highest_probability = np.maximum(highest_probability, probability)
+        total_probability += probability
+    labels[total_probability <= 0.5] = 0  # The total, since where two parts meet each has half of the probability.
+    if foreground is not None:
+        labels[foreground & (labels == 0)] = UNCLAIMED
     return labels

@@ -1,7 +1,7 @@
-"""What the network takes and gives, whether it runs in onnxruntime or in torch."""
+"""The encoder network's inputs and outputs, which are the same whether it runs in onnxruntime or in torch."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import cv2
 import numpy as np
@@ -10,69 +10,78 @@ from perception.geometry.camera import Camera
 from perception.geometry.views import View, source_pixels
 
 STRIDE = 4
-"""Pixels along the side of one cell of the maps."""
+"""The number of image pixels along the side of one feature-map pixel."""
 
 
 @dataclass(frozen=True)
 class InputSpec:
-    """The views that an encoder was trained on."""
+    """Describes the crops that an encoder was trained on. The field names are stored in models and checkpoints."""
 
     size: int
-    """Side of a close view, pixels."""
+    """A crop's side, in pixels."""
     span: float
-    """The part's diameter over that side, in a typical close view."""
+    """The part's diameter over that side, in a typical crop."""
     smallest: float
-    """The smallest diameter at which the part was seen, pixels."""
+    """The smallest apparent diameter of the part in training, in pixels."""
     inputs: str = "rgb"
-    """Or depth, or rgbd."""
+    """The modality: rgb, depth or rgbd."""
     crowded: bool = False
-    """Whether a view could show several parts."""
+    """Whether a crop could show several parts."""
 
 
 @dataclass(frozen=True)
 class Maps:
-    """One view's outputs, on a grid of (h, w) cells."""
+    """The network's outputs for one view, as feature maps of (h, w) pixels. The fields name the ONNX outputs."""
 
     mask: np.ndarray
-    """(h, w) chance that the part is visible here."""
+    """(h, w) the probability that the part is visible here."""
     centre: np.ndarray
-    """(h, w, 2) each cell's vote for the part's centre, in the view's pixels."""
+    """(h, w, 2) each pixel's vote for the position of the part's centre, in the view's image pixels."""
     size: np.ndarray
-    """(h, w) each cell's vote for the part's diameter, in the view's pixels."""
+    """(h, w) each pixel's vote for the part's apparent diameter, in the view's image pixels."""
     surface: np.ndarray
-    """(h, w, 3) the point of the part seen at the cell's centre, metres in the mesh's frame."""
+    """(h, w, 3) object coordinates: the model point seen at each pixel's centre, in metres in the mesh's frame."""
     certainty: np.ndarray
-    """(h, w) chance that `surface` is near the truth."""
+    """(h, w) the probability that `surface` is close to the truth."""
     features: np.ndarray
-    """(C,) a summary of the part's appearance."""
+    """(C,) a feature vector that summarizes the part's appearance."""
     part: np.ndarray | None = None
-    """(h, w) which of the encoder's parts shows. One that has a single part does not say."""
+    """(h, w) the index of the part that is seen, among the encoder's. None if the encoder has only one."""
 
 
 def output_names(parts: int) -> list[str]:
-    return list(Maps.__dataclass_fields__)[: None if parts > 1 else -1]
+    """Lists the network's outputs in order, for an encoder of that many parts."""
+    names = [field.name for field in fields(Maps)]
+    if parts <= 1:
+        names.remove("part")
+    return names
 
 
 Network = Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]]
-"""From `network_inputs` to one batched array for each of `output_names`."""
-
-
-def warp_map(cells: np.ndarray, seen_in: View, view: View, border: int = cv2.BORDER_CONSTANT) -> np.ndarray:
-    """A map (h, w) of the view `seen_in`, at the pixels (H, W) of another."""
-    turn = seen_in.camera_from_view.T @ view.camera_from_view
-    places = source_pixels(seen_in.lens.scaled(1 / STRIDE), turn, view.lens)
-    return cv2.remap(cells.astype(np.float32), *places, cv2.INTER_LINEAR, None, border)
+"""Takes the result of `network_inputs`, and returns one batched array for each of `output_names`."""
 
 
 def network_inputs(
     frame: np.ndarray, camera: Camera, views: Sequence[View], depth: np.ndarray | None = None, inputs: str = "rgb"
 ) -> dict[str, np.ndarray]:
-    """The graph's inputs, for views of one size."""
-    return {
-        **({} if inputs == "depth" else {"frame": np.ascontiguousarray(frame)}),
-        "camera": np.array([camera.fx, camera.fy, camera.cx, camera.cy, *camera.distortion], np.float32),
-        "views": np.array([view.ray_from_pixel for view in views], np.float32),
-        "rows": np.arange(views[0].lens.height, dtype=np.float32),
-        "columns": np.arange(views[0].lens.width, dtype=np.float32),
-        **({} if inputs == "rgb" or depth is None else {"depth": np.ascontiguousarray(depth, np.float32)}),
-    }
+    """Returns the graph's inputs by name. The graph itself cuts the views, which have one size, out of the frame.
+
+    `frame` is (H, W, 3) uint8 RGB, `depth` is (H, W) metres, and `inputs` is the encoder's modality.
+    """
+    arrays = {}
+    if inputs != "depth":
+        arrays["frame"] = np.ascontiguousarray(frame)
+    arrays["camera"] = np.array([camera.fx, camera.fy, camera.cx, camera.cy, *camera.distortion], np.float32)
+    arrays["views"] = np.array([view.ray_from_pixel for view in views], np.float32)
+    arrays["rows"] = np.arange(views[0].lens.height, dtype=np.float32)
+    arrays["columns"] = np.arange(views[0].lens.width, dtype=np.float32)
+    if inputs != "rgb" and depth is not None:
+        arrays["depth"] = np.ascontiguousarray(depth, np.float32)
+    return arrays
+
+
+def warp_map(feature_map: np.ndarray, source: View, target: View, border: int = cv2.BORDER_CONSTANT) -> np.ndarray:
+    """Resamples a feature map (h, w) of the view `source` at the image pixels (H, W) of the view `target`."""
+    source_from_target = source.camera_from_view.T @ target.camera_from_view
+    map_x, map_y = source_pixels(source.lens.scaled(1 / STRIDE), source_from_target, target.lens)
+    return cv2.remap(feature_map.astype(np.float32), map_x, map_y, cv2.INTER_LINEAR, None, border)

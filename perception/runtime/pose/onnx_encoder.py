@@ -11,17 +11,23 @@ from perception.runtime.pose.maps import InputSpec, output_names
 
 
 def load_pose_estimator(path: str | Path, object_id: int | None = None) -> PoseEstimator:
-    """`object_id` picks the part that `locate` looks for, where the encoder has several. By default, the first."""
-    return open_encoder(Path(path), object_id)[0]
+    """Opens an exported encoder.
+
+    If it has several parts, `object_id` chooses the one that `estimate_pose` detects. The default is the first.
+    """
+    estimator, _ = open_encoder(Path(path), object_id)
+    return estimator
 
 
 def open_encoder(path: Path, object_id: int | None = None) -> tuple[PoseEstimator, EncoderMetadata]:
-    """With the file's metadata."""
+    """Does what `load_pose_estimator` does, and also returns the file's metadata."""
     session, metadata = open_model(path, "encoder", accelerated=True)
-    parts = [decode_mesh(text).part for text in (metadata["mesh"], *metadata.get("more_meshes", []))]
-    ids = [part.object_id for part in parts]
-    require(object_id in (None, *ids), f"{path} has no object {object_id}. Choose among {ids}.")
-    part = parts[0 if object_id is None else ids.index(object_id)]
-    return PoseEstimator(
-        partial(session.run, output_names(len(parts))), part, InputSpec(**metadata["optics"]), parts
-    ), metadata
+    encoded_meshes = [metadata["mesh"], *metadata["more_meshes"]]
+    parts = [decode_mesh(text).part for text in encoded_meshes]
+    object_ids = [part.object_id for part in parts]
+    if object_id is None:
+        object_id = object_ids[0]
+    require(object_id in object_ids, f"{path} has no object {object_id}. Choose among {object_ids}.")
+    chosen_part = parts[object_ids.index(object_id)]
+    network = partial(session.run, output_names(len(parts)))
+    return PoseEstimator(network, chosen_part, InputSpec(**metadata["optics"]), parts), metadata
