@@ -1,114 +1,149 @@
+"""The tracker and its particle filter."""
+
 import numpy as np
 import pytest
 
 from perception.errors import UserError
 from perception.geometry.poses import invert, random_rotation, rigid, rotation_from_vector, transform
 from perception.runtime import Camera, CameraFrame, PoseEstimator, Tracker, load_pose_estimator
-from perception.runtime.pose.maps import InputSpec
 from perception.runtime.pose.particle_filter import ParticleFilter
 from perception.scene.symmetries import declare_symmetries
 
 CAMERA = Camera(640, 480, 570.0, 575.0, 335.0, 230.0)
 BLANK = np.zeros((480, 640), np.uint8)
-GONE = rigid(translation=np.array([9, 0, 1.0]))
-EYE = np.zeros(3)
+OUT_OF_VIEW = rigid(translation=np.array([9, 0, 1.0]))
+FRAME_RATE = 30
 
 
-@pytest.fixture
-def follow(perfect_network, mesh):
-    """Shows one tracker the part at a pose, 30 times a second. Gives the track, and the sides of the views it took."""
-    state = {"frames": 0}
-
-    def network(inputs):
-        state["sides"] += [len(inputs["columns"])] * len(inputs["views"])
-        return perfect_network(mesh.part, state["pose"])(inputs)
-
-    tracker = Tracker(PoseEstimator(network, mesh.part, InputSpec(96, 0.9, 17)), CAMERA)
-
-    def show(pose, world_from_camera=None):
-        state.update(frames=state["frames"] + 1, pose=pose, sides=[])
-        return tracker.update(CameraFrame(BLANK, "grey", state["frames"] / 30), world_from_camera), state["sides"]
-
-    return show
-
-
-def at(x, rotation=None):
+def pose_at(x, rotation=None):
     return rigid(rotation, np.array([x, 0.0, 0.8]))
 
 
-def test_a_locked_tracker_takes_one_close_look_and_no_search(follow):
-    assert follow(GONE)[0].state == "searching"
-    assert max(follow(at(0))[1]) > 96
-    track, sides = follow(at(0.005))
-    assert (track.state, sides) == ("tracking", [96])
+class Video:
+    """Feeds a tracker frame after frame, in each of which its oracle network sees the part at a given pose."""
+
+    def __init__(self, oracle, input_spec):
+        (self._part,) = oracle.parts
+        self._oracle = oracle
+        self._frame_count = 0
+        self.tracker = Tracker(PoseEstimator(oracle, self._part, input_spec), CAMERA)
+
+    @property
+    def view_widths(self):
+        """Of the views that the network was run on for the last frame."""
+        return self._oracle.view_widths
+
+    def show(self, camera_from_part, world_from_camera=None, time=None):
+        self._frame_count += 1
+        if time is None:
+            time = self._frame_count / FRAME_RATE
+        self._oracle.instances = [(self._part, camera_from_part)]
+        self._oracle.view_widths.clear()
+        return self.tracker.update(CameraFrame(BLANK, "grey", time), world_from_camera)
 
 
-@pytest.mark.parametrize("speed", [0.0, 0.3])
-def test_the_pose_is_carried_through_ten_hidden_frames(speed, follow, rng):
+@pytest.fixture
+def video(oracle_network, input_spec, mesh):
+    return Video(oracle_network([(mesh.part, OUT_OF_VIEW)]), input_spec)
+
+
+def test_tracking_takes_one_crop_and_no_detection(video, input_spec):
+    assert video.show(OUT_OF_VIEW).state == "searching"
+    video.show(pose_at(0))
+    assert max(video.view_widths) > input_spec.size
+    assert video.show(pose_at(0.005)).state == "tracking"
+    assert video.view_widths == [input_spec.size]
+
+
+@pytest.mark.parametrize(("speed", "tolerance"), [(0.0, 0.003), (0.3, 0.03)])
+def test_the_pose_is_extrapolated_through_ten_hidden_frames(speed, tolerance, video, rng):
     rotation = random_rotation(rng)
-    for number in range(25):
-        truth = at(-0.15 + speed * number / 30, rotation)
-        track, _ = follow(GONE if number >= 15 else truth)
-    assert (track.state, track.estimate) == ("hidden", None)
-    assert track.camera_from_part == pytest.approx(truth, abs=0.03 if speed else 0.003)
-    track, _ = follow(truth := at(-0.15 + speed * 25 / 30, rotation))
+    truths = [pose_at(-0.15 + speed * index / FRAME_RATE, rotation) for index in range(26)]
+    for truth in truths[:15]:
+        video.show(truth)
+    for _ in range(10):
+        track = video.show(OUT_OF_VIEW)
+    assert track.state == "hidden"
+    assert track.estimate is None
+    assert track.camera_from_part == pytest.approx(truths[24], abs=tolerance)
+
+    track = video.show(truths[25])
+    assert track.state == "tracking"
+    assert track.camera_from_part == pytest.approx(truths[25], abs=0.005)
+
+
+def test_a_part_that_returns_elsewhere_is_tracked_within_three_frames(video, rng):
+    for pose in [pose_at(-0.25)] * 5 + [OUT_OF_VIEW] * 10:
+        video.show(pose)
+    truth = pose_at(0.25, random_rotation(rng))
+    for _ in range(3):
+        track = video.show(truth)
     assert track.state == "tracking"
     assert track.camera_from_part == pytest.approx(truth, abs=0.005)
 
 
-def test_a_part_that_returns_elsewhere_is_tracked_within_three_frames(follow, rng):
-    for pose in [at(-0.25)] * 5 + [GONE] * 10:
-        follow(pose)
-    truth = at(0.25, random_rotation(rng))
-    track = [follow(truth)[0] for _ in range(3)][-1]
+def test_a_single_outlier_is_ignored(video):
+    truth = pose_at(0)
+    flipped = pose_at(0, rotation_from_vector(np.array([0, 0, np.pi])))
+    for pose in [truth] * 4 + [flipped, truth]:
+        assert video.show(pose).camera_from_part == pytest.approx(truth, abs=0.005)
+
+
+def test_a_camera_that_moves_keeps_tracking(video, input_spec):
+    world_from_part = pose_at(0)
+    video.show(world_from_part, world_from_camera=np.eye(4))
+    world_from_camera = rigid(rotation_from_vector(np.array([0, 0.3, 0])))
+    track = video.show(invert(world_from_camera) @ world_from_part, world_from_camera)
     assert track.state == "tracking"
-    assert track.camera_from_part == pytest.approx(truth, abs=0.005)
+    assert video.view_widths == [input_spec.size]
 
 
-def test_one_wild_sighting_is_passed_over(follow):
-    flipped = at(0, rotation_from_vector(np.array([0, 0, np.pi])))
-    for pose in [at(0)] * 4 + [flipped, at(0)]:
-        assert follow(pose)[0].camera_from_part == pytest.approx(at(0), abs=0.005)
+def test_a_part_that_stays_hidden_for_five_seconds_is_given_up(video):
+    video.show(pose_at(0), time=0)
+    assert video.show(OUT_OF_VIEW, time=4.9).state == "hidden"
+    assert video.show(OUT_OF_VIEW, time=5.1).state == "searching"
 
 
-def test_a_moving_camera_keeps_its_lock(follow):
-    follow(at(0), np.eye(4))
-    turned = rigid(rotation_from_vector(np.array([0, 0.3, 0])))
-    track, sides = follow(invert(turned) @ at(0), turned)
-    assert (track.state, sides) == ("tracking", [96])
-
-
-def test_a_part_that_stays_hidden_is_given_up(mesh, perfect_network):
-    poses = [at(0)]
-    estimator = PoseEstimator(lambda it: perfect_network(mesh.part, poses[-1])(it), mesh.part, InputSpec(96, 0.9, 17))
-    tracker = Tracker(estimator, CAMERA)
-    tracker.update(CameraFrame(BLANK, "grey", 0))
-    poses.append(GONE)
-    assert [tracker.update(CameraFrame(BLANK, "grey", it)).state for it in (4.9, 5.1)] == ["hidden", "searching"]
+def test_frames_out_of_order_and_bare_arrays_are_refused(video):
+    video.show(OUT_OF_VIEW, time=5)
     with pytest.raises(UserError, match="older than"):
-        tracker.update(CameraFrame(BLANK, "grey", 1))
+        video.show(OUT_OF_VIEW, time=1)
     with pytest.raises(UserError, match="colour order"):
-        tracker.update(BLANK)
+        video.tracker.update(BLANK)
 
 
 @pytest.mark.parametrize("symmetry", ["none", "z:4,x:2", "z:round"])
-def test_the_filter_averages_a_resting_parts_sightings_whichever_twin_they_name(symmetry, mesh, rng):
-    part, truth = declare_symmetries(mesh.part, symmetry), at(0.1, random_rotation(rng))
-    particles, raw, filtered = ParticleFilter(part, truth, EYE, 0.8, rng), [], []
+def test_the_filter_averages_observations_of_a_resting_part_across_its_symmetric_poses(symmetry, mesh, rng):
+    part = declare_symmetries(mesh.part, symmetry)
+    truth = pose_at(0.1, random_rotation(rng))
+    camera_position = np.zeros(3)
+    particle_filter = ParticleFilter(part, truth, camera_position, 0.8, rng)
+
+    def position_error(pose):
+        return np.linalg.norm(transform(pose, part.centre) - transform(truth, part.centre))
+
+    raw_errors = []
+    filtered_errors = []
     for _ in range(40):
-        seen = rigid(translation=rng.normal(0, (0.001, 0.001, 0.01))) @ truth @ rng.choice(part.symmetries)
-        particles.predict(1 / 30)
-        assert particles.correct(seen, EYE, 0.8)
-        for errors, pose in ((raw, seen), (filtered, particles.pose)):
-            errors.append(np.linalg.norm(transform(pose, part.centre) - transform(truth, part.centre)))
-    assert np.mean(filtered[10:]) < np.mean(raw) / 2
+        noise = rigid(translation=rng.normal(0, (0.001, 0.001, 0.01)))
+        observed = noise @ truth @ rng.choice(part.symmetries)
+        particle_filter.predict(1 / FRAME_RATE)
+        assert particle_filter.correct(observed, camera_position, 0.8)
+        raw_errors.append(position_error(observed))
+        filtered_errors.append(position_error(particle_filter.pose))
+    assert np.mean(filtered_errors[10:]) < np.mean(raw_errors) / 2
 
 
-def test_the_real_encoder_is_tracking_again_within_three_frames(run, workcell, clear_frames):
-    (shown, hidden, pose), tracker = clear_frames, Tracker(load_pose_estimator(run / "encoder.onnx"), workcell.camera)
-    frames = [shown] * 5 + [hidden] * 10 + [shown] * 3
-    tracks = [tracker.update(CameraFrame(rgb, "rgb", number / 30)) for number, rgb in enumerate(frames)]
-    assert [it.state for it in (tracks[4], tracks[14], tracks[17])] == ["tracking", "hidden", "tracking"]
+def test_the_real_encoder_tracks_again_within_three_frames_of_an_occlusion(run, workcell, clear_frames):
+    with_part, without_part, base_from_part = clear_frames
+    tracker = Tracker(load_pose_estimator(run / "encoder.onnx"), workcell.camera)
+    frames = [with_part] * 5 + [without_part] * 10 + [with_part] * 3
+    tracks = [tracker.update(CameraFrame(rgb, "rgb", index / FRAME_RATE)) for index, rgb in enumerate(frames)]
+    assert tracks[4].state == "tracking"
+    assert tracks[14].state == "hidden"
+    assert tracks[17].state == "tracking"
+
+    true_centre = transform(base_from_part, workcell.part.centre)
     for track in (tracks[14], tracks[17]):
         centre = transform(workcell.mount_from_camera @ track.camera_from_part, workcell.part.centre)
-        assert centre == pytest.approx(transform(pose, workcell.part.centre), abs=0.03)
+        assert centre == pytest.approx(true_centre, abs=0.03)
