@@ -27,8 +27,8 @@ def test_symmetric_poses_get_one_label_and_resolve_to_the_same_points(symmetries
 
 
 @pytest.mark.parametrize(("reference_deg", "nearest_deg"), [(50, 10), (60, 100), (-100, -80)])
-def test_the_nearest_symmetric_pose_of_a_square_part(reference_deg, nearest_deg, mesh):
-    part = declare_symmetries(mesh.part, "z:4")
+def test_the_nearest_symmetric_pose_of_a_square_part(reference_deg, nearest_deg, cube):
+    part = declare_symmetries(cube.part, "z:4")
     pose = rigid(rotation_about_z(np.radians(10)), np.array([0.1, 0, 0.5]))
     nearest = nearest_symmetric_pose(part, pose, rotation_about_z(np.radians(reference_deg)))
     assert nearest[:3, :3] == pytest.approx(rotation_about_z(np.radians(nearest_deg)))

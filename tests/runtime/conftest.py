@@ -1,4 +1,4 @@
-"""An oracle in place of the encoder. It answers from true poses, so only the runtime's own geometry can cause errors."""
+"""An oracle in place of the encoder. It answers from true poses, so only the runtime itself can cause errors."""
 
 import numpy as np
 import pytest
