@@ -3,8 +3,8 @@
 import runpy
 from pathlib import Path
 
+WORKER_SCRIPT = Path(__file__).resolve().parents[1] / "perception/render/replicator/worker.py"
+
 if __name__ == "__main__":
-    # By its path, because the package is not installed there.
-    runpy.run_path(
-        str(Path(__file__).resolve().parents[1] / "perception/render/replicator/worker.py"), None, "__main__"
-    )
+    # It is run by its path, because the package is not installed in that interpreter.
+    runpy.run_path(str(WORKER_SCRIPT), run_name="__main__")

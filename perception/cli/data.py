@@ -1,83 +1,116 @@
-"""render, preview, check-replicator, convert, calibrate and gap."""
+"""The commands that make and inspect datasets: render, preview, check-replicator, convert, calibrate and gap."""
+
+from __future__ import annotations
 
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from perception.cli import options as shared
+from perception.console import say
 from perception.errors import require
+from perception.render.registry import AUTO, BackendOptions, backend_names, choose_backend
 
-
-def _render_config(options: Namespace) -> Any:
-    from perception.formats.configs import load_config
+if TYPE_CHECKING:
+    from perception.render.backends import Backend
     from perception.render.config import RenderConfig
-
-    scenery = {"robot": getattr(options, "robot", None), "camera": getattr(options, "frame_camera", None)}
-    config = load_config(RenderConfig, options.config, options.set, shared.part_flags(options) | scenery)
-    if not getattr(options, "workcell", None):
-        return config
-    from perception.robot.envs.view_ranges import for_workcell_file
-
-    return for_workcell_file(config, options.workcell)
+    from perception.scene.assets import Assets
 
 
-def _source(options: Namespace, config: Any, out: str | None = None) -> tuple[Any, Any]:
-    """The back end, and the assets."""
-    from perception.console import say
-    from perception.render.backends import choose_backend
-    from perception.render.frame_generator import load_assets
-    from perception.render.from_bop import BopScenes
-    from perception.render.replicator.discovery import find_isaac
-    from perception.scene.assets import describe
+def add_commands(commands: Any) -> None:
+    """`commands` is the result of argparse's `add_subparsers`."""
+    _add_render(commands)
+    _add_preview(commands)
+    _add_check_replicator(commands)
+    _add_convert(commands)
+    _add_calibrate(commands)
+    _add_gap(commands)
 
-    require(config.mesh or not options.from_bop, "--from-bop needs the part's --mesh, such as models/obj_000001.ply.")
-    assets = load_assets(config)
-    say(describe(*assets.part_meshes))
-    if options.from_bop:
-        return BopScenes(options.from_bop, assets.mesh.part, config), assets
-    isaac = None if options.backend == "warp" else find_isaac(options.isaac_python, options.isaac_timeout)
-    return choose_backend(options.backend, isaac, config, out), assets
+
+def _add_render(commands: Any) -> None:
+    parser = shared.add_command(commands, "render", "Render a labelled dataset, or resume one", _render)
+    parser.add_argument("--n", type=shared.at_least(1), help="frames in the dataset")
+    parser.add_argument("--out", default="datasets/synthetic", help="a folder or an fsspec URL (default: %(default)s)")
+    parser.add_argument("--workers", type=shared.at_least(1), help="processes (default: one a core, or one a GPU)")
+    parser.add_argument("--ray", metavar="ADDRESS", help="spread the shards over this Ray cluster; local starts one")
+    _add_scene_arguments(parser)
+    _add_backend_arguments(parser)
+    _add_render_config_arguments(parser)
 
 
 def _render(options: Namespace) -> None:
-    config = _render_config(options)
+    config = _load_render_config(options)
     if shared.printed_config(options, config):
         return
     require(options.n, "--n is missing. Say how many frames to render, such as --n 20000.")
     from perception.render.job import render_dataset
 
-    backend, assets = _source(options, config, options.out)
-    render_dataset(config, options.n, options.out, options.workers, assets, backend, options.ray)
+    assets = _load_assets(options, config)
+    backend = _create_backend(options, config, assets, options.out)
+    render_dataset(
+        config, options.n, options.out, workers=options.workers, assets=assets, backend=backend, ray=options.ray
+    )
     print(f"The dataset is in {options.out}.")
 
 
+def _add_preview(commands: Any) -> None:
+    parser = shared.add_command(commands, "preview", "Show a job's first frames with labels, beside photos", _preview)
+    parser.add_argument("--n", type=shared.at_least(1), default=24, help="frames (default: %(default)s)")
+    parser.add_argument("--real", type=Path, help="photos (default: datasets/real, if it exists)")
+    parser.add_argument("--out", type=Path, default=Path("preview.png"), help="(default: %(default)s)")
+    _add_scene_arguments(parser)
+    _add_backend_arguments(parser)
+    _add_render_config_arguments(parser)
+
+
 def _preview(options: Namespace) -> None:
-    config = _render_config(options)
+    config = _load_render_config(options)
     if shared.printed_config(options, config):
         return
     from perception.render.preview import write_preview
 
-    backend, assets = _source(options, config)
+    assets = _load_assets(options, config)
+    backend = _create_backend(options, config, assets)
     write_preview(backend, config, assets, options.n, options.real, options.out)
     print(f"Wrote {options.out}. Green outlines what is visible of the part, and magenta what is hidden.")
 
 
+def _add_check_replicator(commands: Any) -> None:
+    parser = shared.add_command(commands, "check-replicator", "Test Isaac Sim on this machine", _check_replicator)
+    parser.add_argument(
+        "--n", type=shared.at_least(1), default=10_000, help="frames in the long run (default: %(default)s)"
+    )
+    _add_isaac_arguments(parser)
+    _add_render_config_arguments(parser)
+
+
 def _check_replicator(options: Namespace) -> None:
-    config = _render_config(options)
+    config = _load_render_config(options)
     if shared.printed_config(options, config):
         return
-    from perception.render.backends import Replicator
-    from perception.render.replicator.discovery import find_isaac
+    from perception.render.backends.replicator import Replicator
 
-    backend, failed = Replicator(find_isaac(options.isaac_python, options.isaac_timeout), config), False
+    backend = Replicator.create(config, _backend_options(options))
+    # The checks import USD, and `create` has just given a plain message if that is not installed.
     from perception.pipeline.replicator_checks import check_replicator
 
+    all_passed = True
     for finding in check_replicator(backend, config, options.n):
-        failed |= finding.state != "ok"
-        print(f"{'pass' if finding.state == 'ok' else 'FAIL'}  {finding.name:12}  {finding.detail}", flush=True)
-    if failed:
+        passed = finding.state == "ok"
+        all_passed &= passed
+        print(f"{'pass' if passed else 'FAIL'}  {finding.name:12}  {finding.detail}", flush=True)
+    if not all_passed:
         sys.exit(1)
+
+
+def _add_convert(commands: Any) -> None:
+    parser = shared.add_command(commands, "convert", "Write a dataset as plain BOP scenes or as COCO", _convert)
+    parser.add_argument(
+        "dataset", type=Path, nargs="?", default=Path("datasets/synthetic"), help="(default: %(default)s)"
+    )
+    parser.add_argument("--to", choices=["bop", "coco"], required=True)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
 
 
 def _convert(options: Namespace) -> None:
@@ -89,22 +122,52 @@ def _convert(options: Namespace) -> None:
     print(f"{len(dataset):,} frames are in {options.out}, as {options.to.upper()}.")
 
 
+def _add_calibrate(commands: Any) -> None:
+    parser = shared.add_command(commands, "calibrate", "Fit the randomization ranges to unlabelled photos", _calibrate)
+    parser.add_argument("--real", type=Path, default=Path("datasets/real"), help="photos (default: %(default)s)")
+    parser.add_argument("--camera", type=Path, help="their intrinsics (default: camera.json among them)")
+    parser.add_argument("--encoder", type=Path, help="a first encoder, .onnx or .ckpt, whose poses set the viewpoints")
+    parser.add_argument("--trials", type=shared.at_least(1), default=60, help="(default: %(default)s)")
+    parser.add_argument("--frames", type=shared.at_least(4), default=96, help="in a trial (default: %(default)s)")
+    parser.add_argument("--out", type=Path, default=Path("runs/calibration"), help="(default: %(default)s)")
+    shared.add_json(parser)
+    _add_render_config_arguments(parser)
+
+
 def _calibrate(options: Namespace) -> None:
-    config = _render_config(options)
+    config = _load_render_config(options)
     if shared.printed_config(options, config):
         return
     from perception.calibrate.search import calibrate
 
     out = options.out
-    found = calibrate(config, options.real, options.camera, options.encoder, options.trials, options.frames, out)
+    result = calibrate(config, options.real, options.camera, options.encoder, options.trials, options.frames, out)
+    if result["after"] < result["before"]:
+        advice = (
+            f"Use it with `run -c {out / 'run.yaml'}`, or give render.yaml and fit.yaml there to `render` and `fit`."
+        )
+    else:
+        advice = "That is no nearer. Keep your ranges, or go on with more --trials."
     lines = [
-        f"MMD to photos that the search did not use: {found['before']:.3f} before, {found['after']:.3f} after.",
+        f"MMD to photos that the search did not use: {result['before']:.3f} before, {result['after']:.3f} after.",
         f"See {out / 'before_and_after.png'}.",
-        f"Use it with `run -c {out / 'run.yaml'}`, or give render.yaml and fit.yaml there to `render` and `fit`."
-        if found["after"] < found["before"]
-        else "That is no nearer. Keep your ranges, or go on with more --trials.",
+        advice,
     ]
-    shared.report(options, lines, found)
+    shared.report(options, lines, dict(result))
+
+
+def _add_gap(commands: Any) -> None:
+    parser = shared.add_command(commands, "gap", "Measure FID, KID and MMD between two sets of images", _gap)
+    parser.add_argument("a", type=Path, metavar="A", help="a folder or dataset, usually the renders")
+    parser.add_argument("b", type=Path, metavar="B", help="another, usually the photos; the floor is measured on it")
+    parser.add_argument(
+        "--features",
+        default="inception",
+        help="inception (default), a .pth of its weights, dinov2, a timm model, or an encoder's .onnx or .ckpt",
+    )
+    parser.add_argument("--max-images", type=int, default=2000, help="sampled from each side (default: %(default)s)")
+    parser.add_argument("--seed", type=shared.at_least(0), default=0)
+    shared.add_json(parser)
 
 
 def _gap(options: Namespace) -> None:
@@ -113,92 +176,95 @@ def _gap(options: Namespace) -> None:
     from perception.evaluate.gap import measure_gap
     from perception.report.text import gap_table
 
-    gap = measure_gap(options.a, options.b, options.features, options.max_images, np.random.default_rng(options.seed))
-    shared.report(options, [f"Features: {gap['features']}", *shared.aligned(gap_table(gap))], gap)
+    rng = np.random.default_rng(options.seed)
+    gap = measure_gap(options.a, options.b, options.features, options.max_images, rng)
+    lines = [f"Features: {gap['features']}", *shared.aligned(gap_table(gap))]
+    shared.report(options, lines, dict(gap))
 
 
-def _add_isaac(parser: ArgumentParser) -> None:
+def _add_render_config_arguments(parser: ArgumentParser) -> None:
+    shared.add_part(parser, "default: a built-in part")
+    shared.add_config(parser)
+
+
+def _add_scene_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--robot", type=Path, metavar="FILE", help="MJCF or URDF, drawn near the part in random poses")
+    parser.add_argument(
+        "--camera", type=Path, dest="frame_camera", metavar="FILE", help="draw full frames, as this camera takes them"
+    )
+    parser.add_argument(
+        "--workcell",
+        "--cell",
+        type=Path,
+        metavar="FILE",
+        help="draw this workcell's robot, and cover its camera's views",
+    )
+
+
+def _add_backend_arguments(parser: ArgumentParser) -> None:
+    frame_source = parser.add_mutually_exclusive_group()
+    frame_source.add_argument(
+        "--backend",
+        choices=[AUTO, *backend_names()],
+        default=AUTO,
+        help="(default: auto, which is replicator where there are Isaac Sim and an RTX card)",
+    )
+    frame_source.add_argument(
+        "--from-bop", type=Path, metavar="DIR", help="cut the frames from these labelled BOP scenes"
+    )
+    _add_isaac_arguments(parser)
+
+
+def _add_isaac_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--isaac-python", type=Path, metavar="PATH", help="Isaac Sim's python.sh (default: found, if it is installed)"
     )
     parser.add_argument(
         "--isaac-timeout",
         type=shared.at_least(1),
-        default=120,
+        default=BackendOptions.isaac_timeout,
         metavar="SECONDS",
         help="after which a frame counts as hung; starting may take ten times as long (default: %(default)s)",
     )
 
 
-def _add_source(parser: ArgumentParser) -> None:
-    parser.add_argument("--robot", type=Path, metavar="FILE", help="MJCF or URDF, drawn near the part in random poses")
-    parser.add_argument(
-        "--camera", type=Path, dest="frame_camera", metavar="FILE", help="draw whole frames, as this camera takes them"
-    )
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument(
-        "--backend",
-        choices=["auto", "warp", "replicator"],
-        default="auto",
-        help="(default: auto, which is replicator where there are Isaac Sim and an RTX card)",
-    )
-    source.add_argument("--from-bop", type=Path, metavar="DIR", help="cut the frames from these labelled BOP scenes")
-    _add_isaac(parser)
+def _load_render_config(options: Namespace) -> RenderConfig:
+    from perception.formats.configs import load_config
+    from perception.render.config import RenderConfig
+
+    # Only `render` and `preview` have --robot, --workcell and this meaning of --camera.
+    flags = shared.part_flags(options)
+    flags["robot"] = getattr(options, "robot", None)
+    flags["camera"] = getattr(options, "frame_camera", None)
+    workcell_file = getattr(options, "workcell", None)
+
+    config = load_config(RenderConfig, options.config, options.set, flags)
+    if workcell_file is None:
+        return config
+    from perception.robot.envs.view_ranges import for_workcell_file
+
+    return for_workcell_file(config, workcell_file)
 
 
-def add_commands(commands: Any) -> None:
-    render = shared.add_command(commands, "render", "Render a labelled dataset, or resume one", _render)
-    render.add_argument("--n", type=shared.at_least(1), help="frames in the dataset")
-    render.add_argument("--out", default="datasets/synthetic", help="a folder or an fsspec URL (default: %(default)s)")
-    render.add_argument("--workers", type=shared.at_least(1), help="processes (default: one a core, or one a GPU)")
-    render.add_argument("--ray", metavar="ADDRESS", help="spread the shards over this Ray cluster; local starts one")
-    _add_source(render)
+def _load_assets(options: Namespace, config: RenderConfig) -> Assets:
+    """Loads the parts, and describes them to the user."""
+    from perception.render.frame_generator import load_assets
+    from perception.scene.assets import describe
 
-    preview = shared.add_command(commands, "preview", "Show a job's first frames with labels, beside photos", _preview)
-    preview.add_argument("--n", type=shared.at_least(1), default=24, help="frames (default: %(default)s)")
-    preview.add_argument("--real", type=Path, help="photos (default: datasets/real, if it exists)")
-    preview.add_argument("--out", type=Path, default=Path("preview.png"), help="(default: %(default)s)")
-    _add_source(preview)
+    if options.from_bop:
+        require(config.mesh, "--from-bop needs the part's --mesh, such as models/obj_000001.ply.")
+    assets = load_assets(config)
+    say(describe(*assets.part_meshes))
+    return assets
 
-    check = shared.add_command(commands, "check-replicator", "Test Isaac Sim on this machine", _check_replicator)
-    check.add_argument("--n", type=shared.at_least(1), default=10_000, help="in the long run (default: %(default)s)")
-    _add_isaac(check)
 
-    convert = shared.add_command(commands, "convert", "Write a dataset as plain BOP scenes or as COCO", _convert)
-    convert.add_argument(
-        "dataset", type=Path, nargs="?", default=Path("datasets/synthetic"), help="(default: %(default)s)"
-    )
-    convert.add_argument("--to", choices=["bop", "coco"], required=True)
-    convert.add_argument("--out", type=Path, required=True, metavar="DIR")
+def _create_backend(options: Namespace, config: RenderConfig, assets: Assets, out: str | None = None) -> Backend:
+    if options.from_bop:
+        from perception.render.backends.bop_scenes import BopScenes
 
-    fitting = shared.add_command(commands, "calibrate", "Fit the randomization ranges to unlabelled photos", _calibrate)
-    fitting.add_argument("--real", type=Path, default=Path("datasets/real"), help="photos (default: %(default)s)")
-    fitting.add_argument("--camera", type=Path, help="their intrinsics (default: camera.json among them)")
-    fitting.add_argument("--encoder", type=Path, help="a first encoder, .onnx or .ckpt, whose poses aim the viewpoints")
-    fitting.add_argument("--trials", type=shared.at_least(1), default=60, help="(default: %(default)s)")
-    fitting.add_argument("--frames", type=shared.at_least(4), default=96, help="in a trial (default: %(default)s)")
-    fitting.add_argument("--out", type=Path, default=Path("runs/calibration"), help="(default: %(default)s)")
-    shared.add_json(fitting)
-    for parser in (render, preview):
-        parser.add_argument(
-            "--workcell",
-            "--cell",
-            type=Path,
-            metavar="FILE",
-            help="draw this cell's robot, and cover its camera's views",
-        )
-    for parser in (render, preview, check, fitting):
-        shared.add_part(parser, "default: a built-in part")
-        shared.add_config(parser)
+        return BopScenes(options.from_bop, assets.mesh.part, config)
+    return choose_backend(options.backend, config, _backend_options(options), out)
 
-    gap = shared.add_command(commands, "gap", "Measure FID, KID and MMD between two sets of images", _gap)
-    gap.add_argument("a", type=Path, metavar="A", help="a folder or dataset, usually the renders")
-    gap.add_argument("b", type=Path, metavar="B", help="another, usually the photos; the floor is measured on it")
-    gap.add_argument(
-        "--features",
-        default="inception",
-        help="inception (default), a .pth of its weights, dinov2, a timm model, or an encoder's .onnx or .ckpt",
-    )
-    gap.add_argument("--max-images", type=int, default=2000, help="sampled from each side (default: %(default)s)")
-    gap.add_argument("--seed", type=shared.at_least(0), default=0)
-    shared.add_json(gap)
+
+def _backend_options(options: Namespace) -> BackendOptions:
+    return BackendOptions(isaac_python=options.isaac_python, isaac_timeout=options.isaac_timeout)

@@ -1,1 +1,4 @@
-"""How to draw it: back ends and sharded jobs."""
+"""Turns sampled scenes into labelled frames and sharded datasets.
+
+`registry` names the back ends, `backends` holds them, and `job` renders a dataset with one.
+"""

@@ -1,12 +1,16 @@
-"""Spreads shards over a Ray cluster, with one actor for each core or each GPU."""
+"""Spreads a job's shards over a Ray cluster, with one actor for each core or each GPU.
+
+Ray is an optional dependency, and reads its environment variables on import, so it is imported inside the functions.
+"""
+
+from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
-from typing import Any
-from unittest import mock
+from typing import TYPE_CHECKING, NamedTuple
 
 import cv2
 
@@ -14,92 +18,170 @@ from perception import __version__
 from perception.console import say
 from perception.errors import UserError, require
 from perception.machine import cores
-from perception.render.workers import Order, Shards, Worker
+from perception.render.backends.base import GpuUse
+from perception.render.workers import RenderJob, Shard, ShardRenderer, ShardStream, ShardTask
 
-_DEATHS_FOR_EACH_WORKER = 3
-_CLOSING_SECONDS = 60
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.actor import ActorHandle
+
+_MAX_DEATHS_PER_WORKER = 3  # Counted since the last finished shard.
+_CLOSE_TIMEOUT_SECONDS = 60
 
 
-class _Actor:
-    def start(self, order: Order, version: str) -> None:
-        require(version == __version__, f"A Ray node has sim2real-perception {__version__}. Install {version} there.")
-        cv2.setNumThreads(1)
-        self._worker = Worker(order, 0)  # Ray shows an actor only its own GPU.
+def render_on_ray(job: RenderJob, tasks: Sequence[ShardTask], workers: int | None, address: str) -> ShardStream:
+    """Renders the shards on the cluster at `address`. The address `local` starts a cluster on this machine."""
+    with _connected(address):
+        import ray
 
-    def shard(self, number: int, frames: range) -> tuple[int, bytes]:
-        return self._worker.shard(number, frames)
+        resources = ray.cluster_resources()
+        gpu_use = job.backend.gpu_use
+        gpu_count = 0 if gpu_use is GpuUse.NEVER else int(resources.get("GPU", 0))
+        if gpu_use is GpuUse.REQUIRED:
+            require(gpu_count, f"The Ray cluster at {address} has no GPU. Use --backend warp.")
 
-    def close(self) -> None:
-        self._worker.opened.close()
+        core_count = int(resources.get("CPU", 1))
+        worker_count = min(workers or gpu_count or core_count, len(tasks))
+        say(f"Drawing on Ray, {worker_count} worker(s) with one {'GPU' if gpu_count else 'core'} each.")
+        yield from _ActorPool(job, worker_count, use_gpus=gpu_count > 0).render(tasks)
 
 
 @contextmanager
-def _connected(address: str) -> Iterator[Any]:
+def _connected(address: str) -> Iterator[None]:
+    """Connects to Ray with usage reporting off. A local cluster listens on loopback only."""
     require(find_spec("ray"), "--ray needs Ray. Install it with `pip install 'sim2real-perception[ray]'`.")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    options: dict[str, Any] = {"logging_level": "error", "ignore_reinit_error": True}
+    init_options: dict[str, object] = {"logging_level": "error", "ignore_reinit_error": True}
     if address == "local":
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On Linux too, this is what keeps Ray on loopback.
-        options |= {"num_cpus": cores(), "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+        init_options |= {"num_cpus": cores(), "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
     import ray
 
     try:
-        # Ray starts its dashboard's process regardless, and that asks cloud metadata servers where it is running.
-        with mock.patch("ray._private.services.start_api_server", return_value=("", None)):
-            ray.init(address, **options)
+        with _without_dashboard_process():
+            ray.init(address, **init_options)
     except (ConnectionError, ImportError, RuntimeError, ValueError) as error:
         raise UserError(f"Ray is not reachable at {address}: {error} Give the cluster's address, or local.") from error
     try:
-        yield ray
+        yield
     finally:
         ray.shutdown()
 
 
-def _run(ray: Any, hire: Any, workers: int, todo: dict[int, range]) -> Shards:
-    """Only an actor that has started gets a shard, since on a busy cluster some never start."""
-    waiting, deaths = deque(todo.items()), 0
-    calls: dict[Any, tuple[Any, tuple[int, range] | None]] = {
-        call: (actor, None) for call, actor in (hire() for _ in range(workers))
-    }
-    idle: list[Any] = []
-    while waiting or any(task for _, task in calls.values()):
-        (call,), _ = ray.wait(list(calls))
-        actor, task = calls.pop(call)
-        finished = None
+@contextmanager
+def _without_dashboard_process() -> Iterator[None]:
+    """Keeps `ray.init` from starting the dashboard's process, by replacing the private function that starts it.
+
+    Ray 2.61 has no setting for this. With `include_dashboard=False` it still starts the process for its usage
+    statistics module, and that asks the cloud providers' metadata servers where it is running before it checks whether
+    reporting is off.
+    """
+    from ray._private import services
+
+    def start_nothing(*args: object, **kwargs: object) -> tuple[str, None]:
+        return "", None  # The dashboard's URL, and its process.
+
+    start_api_server = services.start_api_server
+    services.start_api_server = start_nothing
+    try:
+        yield
+    finally:
+        services.start_api_server = start_api_server
+
+
+class _RenderActor:
+    """The Ray actor. It is set up in `start`, so that the pool has a call to wait for and to get errors from."""
+
+    def start(self, job: RenderJob, version: str) -> None:
+        require(version == __version__, f"A Ray node has sim2real-perception {__version__}. Install {version} there.")
+        cv2.setNumThreads(1)
+        self._renderer = ShardRenderer(job, worker_index=0)  # Ray shows an actor only its own GPU.
+
+    def render(self, task: ShardTask) -> Shard:
+        return self._renderer.render(task)
+
+    def close(self) -> None:
+        self._renderer.close()
+
+
+class _PendingCall(NamedTuple):
+    actor: ActorHandle
+    task: ShardTask | None
+    """The shard that the actor is rendering, or None while it is starting."""
+
+
+class _ActorPool:
+    """Hands out shards to actors, and replaces the actors that die.
+
+    Only an actor that has started gets a shard, since on a busy cluster some never start. `ray.util.ActorPool` does
+    neither.
+    """
+
+    def __init__(self, job: RenderJob, size: int, use_gpus: bool) -> None:
+        import ray
+
+        self._size = size
+        self._actor_class = ray.remote(num_cpus=1, num_gpus=int(use_gpus))(_RenderActor)
+        self._job_reference = ray.put(job)
+        self._queued_tasks: deque[ShardTask] = deque()
+        self._pending_calls: dict[ObjectRef, _PendingCall] = {}
+        self._idle_actors: list[ActorHandle] = []
+        self._deaths = 0
+
+    def render(self, tasks: Sequence[ShardTask]) -> ShardStream:
+        self._queued_tasks.extend(tasks)
+        for _ in range(self._size):
+            self._start_actor()
+        while self._has_unfinished_shards():
+            shard = self._wait_for_one_call()
+            self._assign_tasks()
+            if shard is not None:
+                self._deaths = 0
+                yield shard
+        self._close_idle_actors()
+
+    def _has_unfinished_shards(self) -> bool:
+        is_rendering = any(call.task is not None for call in self._pending_calls.values())
+        return is_rendering or bool(self._queued_tasks)
+
+    def _start_actor(self) -> None:
+        actor = self._actor_class.remote()
+        reference = actor.start.remote(self._job_reference, __version__)
+        self._pending_calls[reference] = _PendingCall(actor, task=None)
+
+    def _assign_tasks(self) -> None:
+        while self._idle_actors and self._queued_tasks:
+            actor = self._idle_actors.pop()
+            task = self._queued_tasks.popleft()
+            self._pending_calls[actor.render.remote(task)] = _PendingCall(actor, task)
+
+    def _wait_for_one_call(self) -> Shard | None:
+        """Returns the next finished shard, or None if the next event is that an actor has started or died."""
+        import ray
+
+        ready, _ = ray.wait(list(self._pending_calls), num_returns=1)
+        reference = ready[0]
+        call = self._pending_calls.pop(reference)
         try:
-            finished = ray.get(call)
-            idle.append(actor)
-        except ray.exceptions.RayTaskError as error:
+            shard = ray.get(reference)
+        except ray.exceptions.RayTaskError as error:  # Our own code raised it, and would do so again.
             raise error.cause from error
         except ray.exceptions.RayError as error:
-            deaths += 1
-            require(deaths <= _DEATHS_FOR_EACH_WORKER * workers, f"Ray's workers keep dying: {error}")
-            say("A Ray worker died. Another takes its place.")
-            if task:
-                waiting.append(task)
-            call, actor = hire()
-            calls[call] = actor, None
-        while idle and waiting:
-            actor, task = idle.pop(), waiting.popleft()
-            calls[actor.shard.remote(*task)] = actor, task
-        if finished:
-            deaths = 0
-            yield finished
-    with suppress(ray.exceptions.RayError):
-        ray.get([actor.close.remote() for actor in idle], timeout=_CLOSING_SECONDS)
+            self._replace_dead_actor(call.task, error)
+            return None
+        self._idle_actors.append(call.actor)
+        return shard
 
+    def _replace_dead_actor(self, lost_task: ShardTask | None, error: Exception) -> None:
+        self._deaths += 1
+        require(self._deaths <= _MAX_DEATHS_PER_WORKER * self._size, f"Ray's workers keep dying: {error}")
+        say("A Ray worker died. Another takes its place.")
+        if lost_task is not None:
+            self._queued_tasks.append(lost_task)
+        self._start_actor()
 
-def ray_shards(order: Order, todo: dict[int, range], workers: int | None, address: str) -> Shards:
-    with _connected(address) as ray:
-        resources, source = ray.cluster_resources(), order.backend.inputs["backend"]
-        gpus = 0 if source == "bop" else int(resources.get("GPU", 0))
-        require(gpus or source != "replicator", f"The Ray cluster at {address} has no GPU. Use --backend warp.")
-        workers = min(workers or gpus or int(resources.get("CPU", 1)), len(todo))
-        say(f"Drawing on Ray, {workers} worker(s) with one {'GPU' if gpus else 'core'} each.")
-        remote, shared = ray.remote(num_cpus=1, num_gpus=min(gpus, 1))(_Actor), ray.put(order)
+    def _close_idle_actors(self) -> None:
+        import ray
 
-        def hire() -> tuple[Any, Any]:
-            actor = remote.remote()
-            return actor.start.remote(shared, __version__), actor
-
-        yield from _run(ray, hire, workers, todo)
+        with suppress(ray.exceptions.RayError):
+            ray.get([actor.close.remote() for actor in self._idle_actors], timeout=_CLOSE_TIMEOUT_SECONDS)

@@ -1,4 +1,4 @@
-"""What decides a dataset's content."""
+"""The settings that decide a dataset's content."""
 
 from dataclasses import dataclass, field
 from math import inf
@@ -15,13 +15,13 @@ class ReplicatorConfig:
     """Only the Replicator back end reads these. `sim2real check-replicator` says which values a machine needs."""
 
     subframes: int = 16
-    """Times that a frame is drawn, so that the one before it fades."""
+    """How many times each frame is drawn, so that the ghost of the previous scene fades."""
     light_gain: float = 1.0
-    """On every light."""
+    """A factor on the intensity of every light."""
     path_tracing: bool = False
-    """The offline path tracer, in place of the real-time renderer."""
+    """Whether to use the offline path tracer in place of the real-time renderer."""
     dome_folder: Path | None = None
-    """Panoramas in Radiance's .hdr format, to use in place of procedural ones."""
+    """A folder of panoramas in Radiance's .hdr format, which light the scenes in place of procedural ones."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 2, 1024, "subframes")  # With one, textures are missing.
@@ -30,14 +30,16 @@ class ReplicatorConfig:
 
 @dataclass(frozen=True)
 class RenderConfig:
+    """What to render. A frame's scene depends only on these settings, the files that they name, and its number."""
+
     mesh: Path | None = None
-    """The part. Without it, the built-in one."""
+    """The part's mesh file. Without it, the built-in part is drawn."""
     more_meshes: tuple[Path, ...] = ()
-    """Other parts. They share `units`, and their symmetries are `auto` unless `symmetry` is `none`."""
+    """The meshes of other parts. They share `units`, and their symmetries are `auto` unless `symmetry` is `none`."""
     robot: Path | None = None
     """An MJCF or URDF file, to draw near the part in random poses."""
     camera: Path | None = None
-    """A camera file. With it, frames are whole ones, at that camera's size and through its lens."""
+    """A camera file. With it, full frames are drawn with that camera's size and distortion, in place of crops."""
     units: Literal["m", "cm", "mm", "in"] | None = None
     """The mesh's units. Without them they are inferred from its size, where that is safe."""
     up: Literal["x", "y", "z", "-x", "-y", "-z"] | None = None
@@ -50,7 +52,7 @@ class RenderConfig:
     appearances: Literal[1, 2] = 1
     """With 2, each odd frame is the scene before it with other materials and lights, for contrastive training."""
     shard_size: int = 500
-    """Frames in a shard, and so the most that a stop can lose for each worker."""
+    """Frames in a shard. An interrupted job loses at most one shard for each worker."""
     scene: SceneConfig = field(default_factory=SceneConfig)
     replicator: ReplicatorConfig = field(default_factory=ReplicatorConfig)
 

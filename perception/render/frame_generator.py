@@ -1,4 +1,4 @@
-"""A sampler joined to a back end: frame numbers in, labelled frames out."""
+"""Joins the scene sampler to a renderer, so that frame numbers go in and labelled frames come out."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,7 +8,9 @@ import numpy as np
 
 from perception.formats.bop import Frame
 from perception.formats.cameras import read_camera
+from perception.geometry.part import Mesh
 from perception.render.config import RenderConfig
+from perception.render.random_streams import FRAME_STREAM, PILE_STREAM, TEXTURE_STREAM
 from perception.scene.assets import Assets, load_mesh, make_assets, numbered_apart
 from perception.scene.description import Scene
 from perception.scene.robot import load_robot
@@ -16,41 +18,65 @@ from perception.scene.sampler import Sampler
 from perception.scene.textures import make_textures
 
 
-def load_assets(config: RenderConfig) -> Assets:
-    symmetry = "none" if config.symmetry == "none" else "auto"
-    first = load_mesh(config.mesh, config.units, config.object_id, config.symmetry)
-    meshes = [first, *(load_mesh(it, config.units, None, symmetry) for it in config.more_meshes)]
-    first, *others = numbered_apart([replace(it, up=config.up or it.up) for it in meshes])
-    assets = make_assets(first, make_textures(config.scene.materials, np.random.default_rng([config.seed, 0])), others)
-    robot, camera = load_robot(config.robot) if config.robot else None, config.camera
-    return replace(assets, robot=robot, camera=read_camera(camera) if camera else None)
-
-
 class Renderer(Protocol):
-    batch: int
+    """Draws scene descriptions."""
 
-    def draw(self, scenes: Sequence[Scene]) -> list[Frame]: ...
+    batch: int
+    """How many scenes it prefers to get in one call."""
+
+    def draw(self, scenes: Sequence[Scene]) -> list[Frame]:
+        """Returns one labelled frame for each scene, in order."""
+
+
+def load_assets(config: RenderConfig) -> Assets:
+    """Reads or generates what all of a job's scenes share: the parts, the textures, the robot and the camera."""
+    first_mesh, *other_meshes = _load_part_meshes(config)
+    textures = make_textures(config.scene.materials, np.random.default_rng([config.seed, TEXTURE_STREAM]))
+    assets = make_assets(first_mesh, textures, other_meshes)
+    robot = load_robot(config.robot) if config.robot else None
+    camera = read_camera(config.camera) if config.camera else None
+    return replace(assets, robot=robot, camera=camera)
+
+
+def _load_part_meshes(config: RenderConfig) -> list[Mesh]:
+    """The parts' meshes, each with its own object id. A declared id and symmetry axes apply to the first only."""
+    meshes = [load_mesh(config.mesh, config.units, config.object_id, config.symmetry)]
+    symmetry_of_others = "none" if config.symmetry == "none" else "auto"
+    for path in config.more_meshes:
+        meshes.append(load_mesh(path, config.units, None, symmetry_of_others))
+    if config.up:
+        meshes = [replace(mesh, up=config.up) for mesh in meshes]
+    return numbered_apart(meshes)
 
 
 def scene_number(number: int, config: RenderConfig, sampler: Sampler) -> Scene:
-    first = number - number % config.appearances
-    pile = config.seed, 9, first // config.scene.bin.views
-    scene = sampler.training_view(np.random.default_rng([config.seed, 1, first]), pile)
-    return scene if number == first else sampler.restyle(scene, np.random.default_rng([config.seed, 1, number]))
+    """Samples the scene of frame `number`, which does not depend on any other frame.
+
+    With two appearances, an odd frame has the geometry of the frame before it, in other materials and lights.
+    """
+    geometry_number = number - number % config.appearances
+    pile_seed = (config.seed, PILE_STREAM, geometry_number // config.scene.bin.views)
+    scene = sampler.training_view(np.random.default_rng([config.seed, FRAME_STREAM, geometry_number]), pile_seed)
+    if number == geometry_number:
+        return scene
+    return sampler.restyle(scene, np.random.default_rng([config.seed, FRAME_STREAM, number]))
 
 
 class FrameGenerator:
-    """Without a `renderer` it draws with MuJoCo Warp."""
+    """Samples and draws frames by number. Without a `renderer`, it draws with MuJoCo Warp."""
 
     def __init__(self, config: RenderConfig, assets: Assets, renderer: Renderer | None = None) -> None:
+        self._config = config
+        self._sampler = Sampler(config.scene, assets)
         if renderer is None:
             from perception.render.warp_backend import WarpRenderer
 
-            renderer = WarpRenderer(assets, Sampler(config.scene, assets).capacity)
-        self._config, self._sampler, self._renderer = config, Sampler(config.scene, assets), renderer
+            renderer = WarpRenderer(assets, self._sampler.capacity)
+        self._renderer = renderer
         self.batch = renderer.batch
 
     def frames(self, numbers: range) -> Iterator[Frame]:
         for start in range(0, len(numbers), self.batch):
-            batch = numbers[start : start + self.batch]
-            yield from self._renderer.draw([scene_number(number, self._config, self._sampler) for number in batch])
+            batch_numbers = numbers[start : start + self.batch]
+            scenes = [scene_number(number, self._config, self._sampler) for number in batch_numbers]
+            yield from self._renderer.draw(scenes)

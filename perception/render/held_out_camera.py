@@ -1,4 +1,7 @@
-"""A simulated stand-in for a real camera, whose look no training render has: wood, warm light and a cheap sensor."""
+"""The held-out simulated camera, which is the target domain where there are no real photos.
+
+No training render has its appearance: wooden surfaces, warm light and a cheap sensor.
+"""
 
 import cv2
 import numpy as np
@@ -9,11 +12,23 @@ from perception.geometry.camera import pixel_centres
 from perception.scene.config import LightRanges, MaterialRanges, SceneConfig
 from perception.scene.textures import SIZE, clouds
 
+_WOOD_RGB = np.array([205, 165, 120])
+
+_DEFOCUS_SIGMA = 0.8  # Pixels.
+_VIGNETTING = 0.7
 _WHITE_BALANCE = np.array([1.1, 1.0, 0.8], np.float32)
-_BASELINE = 0.055  # Metres.
+_READ_NOISE = 0.008  # Standard deviation, where white is 1.
+_SHOT_NOISE = 0.02  # The same at white. It falls with the square root of the light.
+_TONE_GAMMA = 0.85
+_JPEG_QUALITY = 80
+
+_STEREO_BASELINE = 0.055  # Metres.
+_DISPARITY_STEPS_PER_PIXEL = 8
+_MAX_SURFACE_SLOPE = 5  # The tangent of the slant beyond which stereo matching fails.
 
 
 def held_out_config() -> SceneConfig:
+    """The lights and materials of the scenes that this camera sees."""
     return SceneConfig(
         lights=LightRanges(count=(2, 2), intensity=(0.6, 0.9), ambient=(0.3, 0.5), shadow_prob=1.0),
         materials=MaterialRanges(texture_prob=0.2, background_texture_prob=1.0, background_tile=(3.0, 5.0)),
@@ -21,37 +36,60 @@ def held_out_config() -> SceneConfig:
 
 
 def wood_textures(rng: np.random.Generator, count: int = 6) -> np.ndarray:
-    """(count, SIZE, SIZE, 3) uint8."""
+    """Procedural planks, as (count, SIZE, SIZE, 3) uint8 RGB."""
     planks = []
     for _ in range(count):
-        rings = np.sin(2 * np.pi * (np.arange(SIZE) / SIZE * rng.integers(5, 14) + 1.2 * clouds(rng)))
-        planks.append((0.8 + 0.14 * rings[..., None]) * np.array([205, 165, 120]) * rng.uniform(0.6, 1.1))
+        ring_count = rng.integers(5, 14)
+        phase = np.arange(SIZE) / SIZE * ring_count + 1.2 * clouds(rng)
+        rings = np.sin(2 * np.pi * phase)
+        brightness = rng.uniform(0.6, 1.1)
+        planks.append((0.8 + 0.14 * rings[..., None]) * _WOOD_RGB * brightness)
     return np.clip(planks, 0, 255).astype(np.uint8)
 
 
 def photograph(rgb: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Soft focus, vignetting, a warm cast, a tone curve, shot noise and JPEG."""
+    """Adds soft focus, vignetting, a warm cast, noise, a tone curve and JPEG artefacts to (H, W, 3) uint8 RGB."""
     height, width = rgb.shape[:2]
-    off_axis = np.square(pixel_centres((height, width)) / (width, height) - 0.5).sum(axis=-1, keepdims=True)
-    light = cv2.GaussianBlur(rgb, (0, 0), 0.8) * ((1 - 0.7 * off_axis) / 255).astype(np.float32) * _WHITE_BALANCE
-    light += rng.standard_normal(light.shape, np.float32) * (0.008 + 0.02 * np.sqrt(light))
-    return decode_image(encode_image((light.clip(0, 1) ** 0.85 * 255).astype(np.uint8), ".jpg", quality=80))
+    from_centre = pixel_centres((height, width)) / (width, height) - 0.5
+    squared_radius = np.square(from_centre).sum(axis=-1, keepdims=True)
+    gain = ((1 - _VIGNETTING * squared_radius) / 255).astype(np.float32)
+    light = cv2.GaussianBlur(rgb, (0, 0), _DEFOCUS_SIGMA) * gain * _WHITE_BALANCE
+
+    noise_deviation = _READ_NOISE + _SHOT_NOISE * np.sqrt(light)
+    light += rng.standard_normal(light.shape, np.float32) * noise_deviation
+
+    image = (light.clip(0, 1) ** _TONE_GAMMA * 255).astype(np.uint8)
+    return decode_image(encode_image(image, ".jpg", quality=_JPEG_QUALITY))
 
 
 def stereo_depth(frame: Frame, rng: np.random.Generator) -> np.ndarray:
-    """A stand-in for an active stereo camera, which shares no code and no parameter with training's depth noise.
+    """The frame's depth as an active stereo camera would measure it: (H, W) float32 metres, and 0 where that fails.
 
-    Its faults arise in disparity: shadows where the second eye cannot see, fattened foregrounds, matching noise that
-    grows on dark surfaces, and steps of an eighth of a pixel.
+    This model shares no code and no parameter with the depth noise that training adds. Its faults arise in disparity:
+    shadows where the second imager cannot see, fattened foregrounds, matching noise that grows on dark surfaces, and
+    steps of an eighth of a pixel.
     """
-    depth, scale = frame.depth, frame.camera.fx * _BASELINE
-    disparity = np.divide(scale, depth, out=np.zeros_like(depth), where=depth > 0)
-    in_other_eye = np.arange(depth.shape[1]) - disparity
-    shadowed = in_other_eye > np.minimum.accumulate(in_other_eye[:, ::-1], axis=1)[:, ::-1] + 0.25
-    matched = cv2.GaussianBlur(cv2.medianBlur(cv2.dilate(disparity, np.ones((3, 3), np.uint8)), 5), (0, 0), 0.7)
-    speckle = cv2.boxFilter(rng.standard_normal(depth.shape, np.float32), -1, (5, 5)) * 5
+    depth = frame.depth
+    disparity_at_one_metre = frame.camera.fx * _STEREO_BASELINE
+    disparity = np.divide(disparity_at_one_metre, depth, out=np.zeros_like(depth), where=depth > 0)
+
+    fattened = cv2.dilate(disparity, np.ones((3, 3), np.uint8))
+    smoothed = cv2.GaussianBlur(cv2.medianBlur(fattened, 5), (0, 0), 0.7)
+    white_noise = rng.standard_normal(depth.shape, np.float32)
+    speckle = cv2.boxFilter(white_noise, -1, (5, 5)) * 5  # Correlated over the window, with unit variance.
     darkness = 1 - frame.rgb.max(axis=-1) / 255
-    matched = np.rint((matched + speckle * (0.04 + 0.06 * darkness)) * 8) / 8
-    steep = np.hypot(*np.gradient(disparity)) * frame.camera.fx > 5 * disparity
-    lost = shadowed | steep | (np.abs(speckle) * darkness > 1.8) | (matched <= 0) | (depth == 0)
-    return np.where(lost, 0, scale / np.maximum(matched, 1e-3)).astype(np.float32)
+    noisy = smoothed + speckle * (0.04 + 0.06 * darkness)
+    measured = np.rint(noisy * _DISPARITY_STEPS_PER_PIXEL) / _DISPARITY_STEPS_PER_PIXEL
+
+    gradient_y, gradient_x = np.gradient(disparity)
+    is_too_steep = np.hypot(gradient_y, gradient_x) * frame.camera.fx > _MAX_SURFACE_SLOPE * disparity
+    is_too_dark = np.abs(speckle) * darkness > 1.8
+    is_lost = _hidden_from_second_imager(disparity) | is_too_steep | is_too_dark | (measured <= 0) | (depth == 0)
+    return np.where(is_lost, 0, disparity_at_one_metre / np.maximum(measured, 1e-3)).astype(np.float32)
+
+
+def _hidden_from_second_imager(disparity: np.ndarray) -> np.ndarray:
+    """(H, W) bool. A pixel is hidden if one to its right lands to its left in the second image."""
+    second_column = np.arange(disparity.shape[1]) - disparity
+    minimum_to_the_right = np.minimum.accumulate(second_column[:, ::-1], axis=1)[:, ::-1]
+    return second_column > minimum_to_the_right + 0.25

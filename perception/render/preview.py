@@ -1,5 +1,6 @@
-"""A contact sheet of what a job would render, beside real photos."""
+"""A contact sheet of the frames that a job would render, with their labels, beside real photos."""
 
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -15,39 +16,58 @@ from perception.render.backends import Backend
 from perception.render.config import RenderConfig
 from perception.scene.assets import Assets
 
-_CELL, _COLUMNS = 192, 6
-_DEFAULT_PHOTOS = Path("datasets/real")
-
-
-def _labelled(frame: Frame, parts: Sequence[Part]) -> np.ndarray:
-    camera = frame.camera.scaled(_CELL / frame.camera.width)
-    size = camera.width, camera.height
-    image = cv2.resize(frame.rgb, size)
-    by_id = {part.object_id: part for part in parts}
-    for instance in reversed(frame.instances):
-        for mask, colour in ((instance.mask, MAGENTA), (instance.visible, GREEN)):
-            draw_outline(image, cv2.resize(mask.astype(np.float32), size) > 0.5, colour)
-        draw_axes(image, by_id[instance.object_id], instance.camera_from_part, camera)
-    return image
-
-
-def preview_sheet(frames: Iterable[Frame], parts: Sequence[Part], real: Path | None = None) -> np.ndarray:
-    """The visible outline is green and the hidden one magenta. Photos from `real` fill the right-hand side."""
-    tiles = [_labelled(frame, parts) for frame in frames]
-    sheet = contact_sheet(tiles, _COLUMNS, _CELL)
-    if real is None:
-        return sheet
-    paths, wanted = list_images(photo_folder(real)), 2 * -(-len(tiles) // _COLUMNS)
-    photos = [rgb for _, rgb in read_images(paths[:: max(1, len(paths) // wanted)][:wanted])]
-    blanks = [np.full((1, 1, 3), 24, np.uint8)] * (wanted - len(photos))
-    return np.hstack([sheet, contact_sheet(photos + blanks, 2, _CELL * 4 // 3, _CELL)])
+_TILE_PIXELS = 192
+_FRAME_COLUMNS = 6
+_PHOTO_COLUMNS = 2
+_PHOTO_TILE_WIDTH = _TILE_PIXELS * 4 // 3
+_BLANK_GREY = 24
+_DEFAULT_PHOTO_FOLDER = Path("datasets/real")
 
 
 def write_preview(
     backend: Backend, config: RenderConfig, assets: Assets, count: int, real: Path | None, out: Path
 ) -> None:
-    """The first `count` frames that `render` would store."""
-    if real is None and _DEFAULT_PHOTOS.is_dir() and any(_DEFAULT_PHOTOS.iterdir()):
-        real = _DEFAULT_PHOTOS
-    with backend.open(config, assets, 0) as frames:
-        write_image(out, preview_sheet(frames(range(count)), [mesh.part for mesh in assets.part_meshes], real))
+    """Writes a sheet of the first `count` frames that `render` would store, and of the photos in `real`."""
+    if real is None and _DEFAULT_PHOTO_FOLDER.is_dir() and any(_DEFAULT_PHOTO_FOLDER.iterdir()):
+        real = _DEFAULT_PHOTO_FOLDER
+    parts = [mesh.part for mesh in assets.part_meshes]
+    with backend.open(config, assets, worker_index=0) as frame_source:
+        write_image(out, preview_sheet(frame_source(range(count)), parts, real))
+
+
+def preview_sheet(frames: Iterable[Frame], parts: Sequence[Part], real: Path | None = None) -> np.ndarray:
+    """An RGB image with the frames on the left, and any photos from the folder `real` on the right."""
+    tiles = [_draw_labels(frame, parts) for frame in frames]
+    frame_sheet = contact_sheet(tiles, _FRAME_COLUMNS, _TILE_PIXELS)
+    if real is None:
+        return frame_sheet
+    rows = math.ceil(len(tiles) / _FRAME_COLUMNS)
+    return np.hstack([frame_sheet, _photo_sheet(real, rows)])
+
+
+def _draw_labels(frame: Frame, parts: Sequence[Part]) -> np.ndarray:
+    """The frame as a tile, with each part's axes, its visible outline in green and its hidden one in magenta."""
+    camera = frame.camera.scaled(_TILE_PIXELS / frame.camera.width)
+    size = (camera.width, camera.height)
+
+    def resize_mask(mask: np.ndarray) -> np.ndarray:
+        return cv2.resize(mask.astype(np.float32), size) > 0.5
+
+    image = cv2.resize(frame.rgb, size)
+    parts_by_id = {part.object_id: part for part in parts}
+    for instance in reversed(frame.instances):  # The first is the one that the camera frames, so it goes on top.
+        draw_outline(image, resize_mask(instance.mask), MAGENTA)
+        draw_outline(image, resize_mask(instance.visible), GREEN)
+        draw_axes(image, parts_by_id[instance.object_id], instance.camera_from_part, camera)
+    return image
+
+
+def _photo_sheet(real: Path, rows: int) -> np.ndarray:
+    """Photos spread evenly through the folder. Blank tiles fill the rows if there are too few."""
+    tile_count = _PHOTO_COLUMNS * rows
+    paths = list_images(photo_folder(real))
+    stride = max(1, len(paths) // tile_count)
+    tiles = [rgb for _, rgb in read_images(paths[::stride][:tile_count])]
+    while len(tiles) < tile_count:
+        tiles.append(np.full((1, 1, 3), _BLANK_GREY, np.uint8))
+    return contact_sheet(tiles, _PHOTO_COLUMNS, _PHOTO_TILE_WIDTH, _TILE_PIXELS)

@@ -1,11 +1,14 @@
-"""The embedded back end: batched ray casting with MuJoCo Warp, on CPU or CUDA, with no display."""
+"""The embedded renderer: batched ray casting with MuJoCo Warp, on the CPU or CUDA, with no display.
+
+One MuJoCo model has a geom for everything that a scene may hold. Each scene of a batch is one of MuJoCo Warp's
+"worlds", and is drawn by writing its poses, materials, camera and lights into that world's arrays.
+"""
 
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import cv2
 import mujoco
@@ -17,176 +20,256 @@ from scipy.spatial.transform import Rotation
 from perception.formats.bop import Frame, Instance, in_view
 from perception.geometry.camera import Camera
 from perception.geometry.poses import invert, rigid
-from perception.render.warp_masks import Subject, WholeMasks
-from perception.render.warp_model import build_model
+from perception.render.warp_masks import AmodalMaskRenderer, PartInstance
+from perception.render.warp_model import build_model, mesh_name
 from perception.scene.assets import Assets
-from perception.scene.description import SOLIDS, Capacity, Scene
+from perception.scene.description import SOLIDS, Capacity, Material, Scene
 
 warp.config.log_level = warp.LOG_WARNING
 
+# The arrays of MuJoCo's model, and then of its data, that differ from scene to scene.
 _MODEL_FIELDS = (
-    "geom_size", "mat_rgba", "mat_texid", "mat_texrepeat", "mat_specular", "mat_shininess", "cam_intrinsic",
-    "cam_sensorsize", "light_active", "light_castshadow", "light_diffuse", "light_specular", "light_ambient",
-)  # fmt: skip
+    "geom_size",
+    "mat_rgba",
+    "mat_texid",
+    "mat_texrepeat",
+    "mat_specular",
+    "mat_shininess",
+    "cam_intrinsic",
+    "cam_sensorsize",
+    "light_active",
+    "light_castshadow",
+    "light_diffuse",
+    "light_specular",
+    "light_ambient",
+)
 _DATA_FIELDS = ("geom_xpos", "geom_xquat", "cam_xpos", "cam_xmat", "light_xdir")
-_PARKED = rigid(translation=np.array([0, 0, -1e4]))  # Beyond the far plane.
-_OPENCV_AXES = (1, -1, -1)  # MuJoCo looks down -z, with y up.
-_COLOUR_ROLE = int(mujoco.mjtTextureRole.mjTEXROLE_RGB)
+
+_PIXELS_PER_CUDA_BATCH = 4_000_000
+_PIXELS_PER_CPU_BATCH = 150_000
+_UNUSED_GEOM_POSE = rigid(translation=np.array([0, 0, -1e4]))  # Beyond the far plane.
+_UNUSED_GEOM_SIZE = 1e-3  # Metres.
+_FLIP_Y_AND_Z = (1, -1, -1)  # Between OpenCV's camera axes and MuJoCo's, which look down -z with y up.
+_RGB_TEXTURE_ROLE = int(mujoco.mjtTextureRole.mjTEXROLE_RGB)
+_NO_TEXTURE = -1
+_STDERR = 2
+
+_WorldArrays = dict[str, np.ndarray]
+"""By MuJoCo's field name, writable views of the values of one world."""
 
 
 @cache
 def cuda_devices() -> int:
-    # Without a driver Warp's native code prints a warning as it starts, which reads as a fault.
-    stderr = os.dup(2)
+    """The number of CUDA devices that Warp can use."""
+    # Without a driver, Warp's native code prints a warning as it starts, which reads as a fault.
+    saved_stderr = os.dup(_STDERR)
     try:
-        with Path(os.devnull).open("wb") as silence:
-            os.dup2(silence.fileno(), 2)
+        with Path(os.devnull).open("wb") as devnull:
+            os.dup2(devnull.fileno(), _STDERR)
             return warp.get_cuda_device_count()
     finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
-
-
-def _bend_rays(context: Any, field_of_view_deg: float, camera: Camera) -> None:
-    """Replaces the rays of the model's own pinhole camera, which say whose pixel each is, with those of `camera`."""
-    rays, size = context.ray.numpy(), np.array([camera.width, camera.height])
-    focal = camera.height / 2 / np.tan(np.radians(field_of_view_deg) / 2)
-    bent = camera.rays(np.rint((size - 1) / 2 + focal * rays[:, :2] / rays[:, 2:] * (-1, 1))) * _OPENCV_AXES
-    context.ray.assign((bent / np.linalg.norm(bent, axis=1, keepdims=True)).astype(np.float32))
+        os.dup2(saved_stderr, _STDERR)
+        os.close(saved_stderr)
 
 
 class WarpRenderer:
-    """Scenes may each have their own camera, unless the assets' camera has a distorting lens."""
+    """Draws scenes with RGB, depth, and each part's visible and amodal masks.
+
+    Each scene may have its own intrinsics, unless the assets' camera has lens distortion. Then all use that camera.
+
+    Args:
+        assets: The meshes and textures that scenes refer to.
+        capacity: The image size, and the most that any scene will hold.
+        gpu: The CUDA device, modulo the number of them. Without any, the CPU is used.
+        batch: How many scenes are drawn at once. The default suits the device and the image size.
+    """
 
     def __init__(self, assets: Assets, capacity: Capacity, gpu: int = 0, batch: int | None = None) -> None:
-        self._parts, self._capacity = [mesh.part for mesh in assets.part_meshes], capacity
-        width, height = capacity.width, capacity.height
+        self._parts = [mesh.part for mesh in assets.part_meshes]
+        self._capacity = capacity
         self._device = warp.get_device(f"cuda:{gpu % cuda_devices()}" if cuda_devices() else "cpu")
-        pixels_per_launch = 4_000_000 if self._device.is_cuda else 150_000
-        self.batch = batch or max(1, pixels_per_launch // (width * height))
-        self._shape = (self.batch, height, width)
-        self._slots = ["plane", "plane", *SOLIDS * capacity.solids]
-        host = build_model(assets, capacity.seats, self._slots, capacity.lights)
-        self._own_textures = [
-            mujoco.mj_name2id(host, mujoco.mjtObj.mjOBJ_TEXTURE, f"mesh{mesh}") for mesh in range(host.nmesh)
+        pixels_per_batch = _PIXELS_PER_CUDA_BATCH if self._device.is_cuda else _PIXELS_PER_CPU_BATCH
+        self.batch = batch or max(1, pixels_per_batch // (capacity.width * capacity.height))
+
+        # The ground, the backdrop, and then the clutter.
+        self._shape_kinds = ["plane", "plane", *SOLIDS * capacity.solids]
+        host_model = build_model(assets, capacity.seats, self._shape_kinds, capacity.lights)
+        self._mesh_texture_ids = [
+            mujoco.mj_name2id(host_model, mujoco.mjtObj.mjOBJ_TEXTURE, mesh_name(index))
+            for index in range(host_model.nmesh)
         ]
-        # MuJoCo moves a mesh to its own inertial frame.
-        turns = Rotation.from_quat(host.mesh_quat, scalar_first=True).as_matrix()
-        self._mesh_from_geom = [
-            rigid(translation=mesh.part.centre) @ rigid(turn, shift)
-            for mesh, turn, shift in zip(assets.meshes, turns, host.mesh_pos, strict=True)
-        ]
-        lens = assets.camera if assets.camera and any(assets.camera.distortion) else None
+        self._mesh_from_geom = _mesh_from_geom_transforms(host_model, assets)
+
+        distorted_camera = assets.camera if assets.camera and any(assets.camera.distortion) else None
         with warp.ScopedDevice(self._device):
-            self._model = mujoco_warp.put_model(host, batch_sizes=dict.fromkeys(_MODEL_FIELDS, self.batch))
-            self._data = mujoco_warp.make_data(host, nworld=self.batch)
-            self._context = mujoco_warp.create_render_context(
-                host,
-                nworld=self.batch,
-                cam_res=(width, height),
-                render_rgb=True,
-                render_depth=True,
-                render_seg=True,
-                use_shadows=True,
-                use_precomputed_rays=lens is not None,
-                enable_backface_culling=False,  # Users' meshes have holes and flipped faces.
-            )
-            if lens:
-                _bend_rays(self._context, host.cam_fovy[0], lens)
-            self._whole_masks = WholeMasks(assets.bodies, (height, width), lens)
-        self._targets = {name: getattr(self._model, name) for name in _MODEL_FIELDS}
-        self._targets |= {name: getattr(self._data, name) for name in _DATA_FIELDS}
-        self._values = {name: target.numpy().copy() for name, target in self._targets.items()}
+            self._model = mujoco_warp.put_model(host_model, batch_sizes=dict.fromkeys(_MODEL_FIELDS, self.batch))
+            self._data = mujoco_warp.make_data(host_model, nworld=self.batch)
+            self._context = self._create_render_context(host_model, distorted_camera)
+            self._amodal_masks = AmodalMaskRenderer(assets.bodies, (capacity.height, capacity.width), distorted_camera)
+
+        self._device_arrays = {name: getattr(self._model, name) for name in _MODEL_FIELDS}
+        self._device_arrays |= {name: getattr(self._data, name) for name in _DATA_FIELDS}
+        self._host_arrays = {name: array.numpy().copy() for name, array in self._device_arrays.items()}
+
+    def _create_render_context(
+        self, host_model: mujoco.MjModel, distorted_camera: Camera | None
+    ) -> mujoco_warp.RenderContext:
+        context = mujoco_warp.create_render_context(
+            host_model,
+            nworld=self.batch,
+            cam_res=(self._capacity.width, self._capacity.height),
+            render_rgb=True,
+            render_depth=True,
+            render_seg=True,
+            use_shadows=True,
+            use_precomputed_rays=distorted_camera is not None,
+            enable_backface_culling=False,  # Users' meshes have holes and flipped faces.
+        )
+        if distorted_camera:
+            _distort_rays(context, host_model.cam_fovy[0], distorted_camera)
+        return context
 
     def draw(self, scenes: Sequence[Scene]) -> list[Frame]:
-        batches = (scenes[start : start + self.batch] for start in range(0, len(scenes), self.batch))
-        return [frame for batch in batches for frame in self._draw_batch(batch)]
+        frames = []
+        for start in range(0, len(scenes), self.batch):
+            frames += self._draw_batch(scenes[start : start + self.batch])
+        return frames
 
     def _draw_batch(self, scenes: Sequence[Scene]) -> list[Frame]:
+        part_instances = []
         for world, scene in enumerate(scenes):
-            values = {name: array[world] for name, array in self._values.items()}
-            self._place_geoms(scene, values)
-            self._place_camera(scene, values)
-            self._place_lights(scene, values)
-        self._values["geom_xpos"][len(scenes) :] = _PARKED[:3, 3]
-        context, subjects = (
-            self._context,
-            [it for world, scene in enumerate(scenes) for it in self._subjects(world, scene)],
-        )
-        with warp.ScopedDevice(self._device):
-            for name, target in self._targets.items():
-                target.assign(self._values[name])
-            mujoco_warp.refit_bvh(self._model, self._data, context)
-            mujoco_warp.render(self._model, self._data, context)
-            wholes = self._whole_masks(context.seg_data, subjects)
-        rgb = context.rgb_data.numpy().view(np.uint8).reshape(*self._shape, 4)
-        depth, geoms = (
-            context.depth_data.numpy().reshape(self._shape),
-            context.seg_data.numpy()[..., 0].reshape(self._shape),
-        )
-        instances: list[list[Instance]] = [[] for _ in scenes]
-        for it, whole in zip(subjects, wholes, strict=True):
-            object_id = self._parts[it.part].object_id
-            instances[it.world].append(Instance(object_id, it.camera_from_part, whole, geoms[it.world] == it.geom))
-        return [
-            Frame(
-                cv2.cvtColor(rgb[world], cv2.COLOR_BGRA2RGB),
-                depth[world].copy(),
-                scene.camera,
-                in_view(instances[world]),
-            )
-            for world, scene in enumerate(scenes)
-        ]
+            arrays = {name: array[world] for name, array in self._host_arrays.items()}
+            self._set_geoms(scene, arrays)
+            _set_camera(scene, arrays)
+            _set_lights(scene, arrays)
+            part_instances += self._part_instances(world, scene)
+        # The worlds that a short batch leaves over are drawn too, and cost least when they are empty.
+        self._host_arrays["geom_xpos"][len(scenes) :] = _UNUSED_GEOM_POSE[:3, 3]
 
-    def _subjects(self, world: int, scene: Scene) -> list[Subject]:
+        with warp.ScopedDevice(self._device):
+            for name, device_array in self._device_arrays.items():
+                device_array.assign(self._host_arrays[name])
+            mujoco_warp.refit_bvh(self._model, self._data, self._context)
+            mujoco_warp.render(self._model, self._data, self._context)
+            amodal_masks = self._amodal_masks.render(self._context.seg_data, part_instances)
+        return self._read_frames(scenes, part_instances, amodal_masks)
+
+    def _read_frames(
+        self, scenes: Sequence[Scene], part_instances: Sequence[PartInstance], amodal_masks: np.ndarray
+    ) -> list[Frame]:
+        """Copies the batch that was just drawn out of the render context."""
+        shape = (self.batch, self._capacity.height, self._capacity.width)
+        bgra = self._context.rgb_data.numpy().view(np.uint8).reshape(*shape, 4)
+        depth = self._context.depth_data.numpy().reshape(shape)
+        geom_ids = self._context.seg_data.numpy()[..., 0].reshape(shape)
+
+        labels_by_world: list[list[Instance]] = [[] for _ in scenes]
+        for instance, amodal_mask in zip(part_instances, amodal_masks, strict=True):
+            object_id = self._parts[instance.part_index].object_id
+            visible_mask = geom_ids[instance.world] == instance.geom
+            label = Instance(object_id, instance.camera_from_part, amodal_mask, visible_mask)
+            labels_by_world[instance.world].append(label)
+
+        frames = []
+        for world, scene in enumerate(scenes):
+            rgb = cv2.cvtColor(bgra[world], cv2.COLOR_BGRA2RGB)
+            frames.append(Frame(rgb, depth[world].copy(), scene.camera, in_view(labels_by_world[world])))
+        return frames
+
+    def _part_instances(self, world: int, scene: Scene) -> list[PartInstance]:
+        """The scene's meshes that get labels, which leaves out the robot's links."""
         camera_from_world = invert(scene.world_from_camera)
         return [
-            Subject(world, geom, placed.mesh, scene.camera, camera_from_world @ placed.world_from_mesh)
+            PartInstance(world, geom, placed.mesh, scene.camera, camera_from_world @ placed.world_from_mesh)
             for geom, placed in zip(self._capacity.seat(scene), scene.placed, strict=True)
             if placed.mesh < len(self._parts)
         ]
 
-    def _place_geoms(self, scene: Scene, values: dict[str, np.ndarray]) -> None:
-        first_shape, seats = len(self._capacity.seats), self._capacity.seat(scene)
-        poses, materials = np.tile(_PARKED, (first_shape + len(self._slots), 1, 1)), {}
-        for geom, placed in zip(seats, scene.placed, strict=True):
-            poses[geom], materials[geom] = placed.world_from_mesh @ self._mesh_from_geom[placed.mesh], placed.material
+    def _set_geoms(self, scene: Scene, arrays: _WorldArrays) -> None:
+        """Gives each of the scene's meshes and shapes a geom, and moves the other geoms out of view."""
+        first_shape_geom = len(self._capacity.seats)
+        geom_count = first_shape_geom + len(self._shape_kinds)
+        world_from_geom = np.tile(_UNUSED_GEOM_POSE, (geom_count, 1, 1))
+
+        for geom, placed in zip(self._capacity.seat(scene), scene.placed, strict=True):
+            world_from_geom[geom] = placed.world_from_mesh @ self._mesh_from_geom[placed.mesh]
+            material = placed.material
             if placed.keeps_own_colours:
-                materials[geom] = replace(placed.material, texture=self._own_textures[placed.mesh])
-        free: list[str | None] = list(self._slots)
-        values["geom_size"][first_shape:] = 1e-3
+                material = replace(material, texture=self._mesh_texture_ids[placed.mesh])
+            _set_material(geom, material, arrays)
+
+        arrays["geom_size"][first_shape_geom:] = _UNUSED_GEOM_SIZE
+        free_slots: list[str | None] = list(self._shape_kinds)
         for shape in scene.shapes:
-            slot = free.index(shape.kind)
-            geom, free[slot] = first_shape + slot, None
-            poses[geom], materials[geom] = shape.world_from_shape, shape.material
-            round_sided = shape.kind in ("cylinder", "capsule")  # MuJoCo gives these a radius and a half length.
-            values["geom_size"][geom] = shape.half_size[[0, 2, 2]] if round_sided else shape.half_size
-        values["geom_xpos"][:] = poses[:, :3, 3]
-        values["geom_xquat"][:] = Rotation.from_matrix(poses[:, :3, :3], assume_valid=True).as_quat(scalar_first=True)
-        for geom, material in materials.items():
-            values["mat_rgba"][geom, :3] = material.colour
-            values["mat_texid"][geom, _COLOUR_ROLE] = -1 if material.texture is None else material.texture
-            values["mat_texrepeat"][geom] = material.repeat
-            values["mat_specular"][geom], values["mat_shininess"][geom] = material.specular, material.shininess
+            slot = free_slots.index(shape.kind)
+            free_slots[slot] = None
+            geom = first_shape_geom + slot
+            world_from_geom[geom] = shape.world_from_shape
+            _set_material(geom, shape.material, arrays)
+            if shape.kind in ("cylinder", "capsule"):  # MuJoCo gives these a radius and a half length.
+                arrays["geom_size"][geom] = shape.half_size[[0, 2, 2]]
+            else:
+                arrays["geom_size"][geom] = shape.half_size
 
-    @staticmethod
-    def _place_camera(scene: Scene, values: dict[str, np.ndarray]) -> None:
-        camera = scene.camera
-        values["cam_xpos"][0] = scene.world_from_camera[:3, 3]
-        values["cam_xmat"][0] = scene.world_from_camera[:3, :3] * _OPENCV_AXES
-        values["cam_sensorsize"][0] = camera.width, camera.height
-        # MuJoCo's principal point is an offset from the middle, with the opposite sign to OpenCV's.
-        offset = (camera.width - 1) / 2 - camera.cx, (camera.height - 1) / 2 - camera.cy
-        values["cam_intrinsic"][0] = camera.fx, camera.fy, *offset
+        rotations = Rotation.from_matrix(world_from_geom[:, :3, :3], assume_valid=True)
+        arrays["geom_xpos"][:] = world_from_geom[:, :3, 3]
+        arrays["geom_xquat"][:] = rotations.as_quat(scalar_first=True)
 
-    @staticmethod
-    def _place_lights(scene: Scene, values: dict[str, np.ndarray]) -> None:
-        values["light_active"][:] = False
-        values["light_active"][0] = True  # It carries the ambient light, even in a scene with no lamp.
-        values["light_diffuse"][0] = values["light_specular"][0] = 0
-        values["light_ambient"][:] = 0
-        values["light_ambient"][0] = scene.ambient
-        for index, light in enumerate(scene.lights):
-            values["light_active"][index], values["light_castshadow"][index] = True, light.casts_shadow
-            values["light_xdir"][index] = light.direction
-            values["light_diffuse"][index] = values["light_specular"][index] = light.colour
+
+def _set_material(geom: int, material: Material, arrays: _WorldArrays) -> None:
+    arrays["mat_rgba"][geom, :3] = material.colour
+    arrays["mat_texid"][geom, _RGB_TEXTURE_ROLE] = _NO_TEXTURE if material.texture is None else material.texture
+    arrays["mat_texrepeat"][geom] = material.repeat
+    arrays["mat_specular"][geom] = material.specular
+    arrays["mat_shininess"][geom] = material.shininess
+
+
+def _set_camera(scene: Scene, arrays: _WorldArrays) -> None:
+    camera = scene.camera
+    arrays["cam_xpos"][0] = scene.world_from_camera[:3, 3]
+    arrays["cam_xmat"][0] = scene.world_from_camera[:3, :3] * _FLIP_Y_AND_Z
+    arrays["cam_sensorsize"][0] = (camera.width, camera.height)
+    # MuJoCo's principal point is an offset from the middle, with the opposite sign to OpenCV's.
+    offset_x = (camera.width - 1) / 2 - camera.cx
+    offset_y = (camera.height - 1) / 2 - camera.cy
+    arrays["cam_intrinsic"][0] = (camera.fx, camera.fy, offset_x, offset_y)
+
+
+def _set_lights(scene: Scene, arrays: _WorldArrays) -> None:
+    arrays["light_active"][:] = False
+    arrays["light_ambient"][:] = 0
+
+    # The first light carries the ambient term, so it is active even in a scene that has no lights.
+    arrays["light_active"][0] = True
+    arrays["light_ambient"][0] = scene.ambient
+    arrays["light_diffuse"][0] = 0
+    arrays["light_specular"][0] = 0
+
+    for index, light in enumerate(scene.lights):
+        arrays["light_active"][index] = True
+        arrays["light_castshadow"][index] = light.casts_shadow
+        arrays["light_xdir"][index] = light.direction
+        arrays["light_diffuse"][index] = light.colour
+        arrays["light_specular"][index] = light.colour
+
+
+def _mesh_from_geom_transforms(host_model: mujoco.MjModel, assets: Assets) -> list[np.ndarray]:
+    """(4, 4) for each mesh. `build_model` centres a mesh, and MuJoCo then moves it to its inertial frame."""
+    rotations = Rotation.from_quat(host_model.mesh_quat, scalar_first=True).as_matrix()
+    return [
+        rigid(translation=mesh.part.centre) @ rigid(rotation, translation)
+        for mesh, rotation, translation in zip(assets.meshes, rotations, host_model.mesh_pos, strict=True)
+    ]
+
+
+def _distort_rays(context: mujoco_warp.RenderContext, vertical_fov_deg: float, camera: Camera) -> None:
+    """Replaces the context's rays, which are those of the model's pinhole camera, with those of `camera`."""
+    # Projecting the pinhole rays says which pixel each belongs to, in whatever order MuJoCo Warp keeps them.
+    pinhole_rays = context.ray.numpy()
+    focal_length = camera.height / 2 / np.tan(np.radians(vertical_fov_deg) / 2)
+    image_centre = (np.array([camera.width, camera.height]) - 1) / 2
+    pixels = np.rint(image_centre + focal_length * pinhole_rays[:, :2] / pinhole_rays[:, 2:] * (-1, 1))
+
+    rays = camera.rays(pixels) * _FLIP_Y_AND_Z
+    unit_rays = rays / np.linalg.norm(rays, axis=1, keepdims=True)
+    context.ray.assign(unit_rays.astype(np.float32))

@@ -1,17 +1,18 @@
-"""Turns frame numbers into shards, in this process or in several on this machine."""
+"""Renders shards on this machine, in this process or in a pool of processes."""
 
 import atexit
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Generator
+from collections import deque
+from collections.abc import Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any
+from multiprocessing.queues import SimpleQueue
+from typing import Any, NamedTuple, Self
 
 import cv2
 
@@ -22,74 +23,90 @@ from perception.render.backends import Backend
 from perception.render.config import RenderConfig
 from perception.scene.assets import Assets
 
-_DEPTH_STEPS_PER_DIAMETER = 1000
-Shards = Generator[tuple[int, bytes], None, None]
-"""Each shard's number and content, in any order."""
+_DEPTH_STEPS_PER_DIAMETER = 1000  # The resolution of stored depth.
+_INTERRUPTED_EXIT_STATUS = 130
 
 
 @dataclass(frozen=True)
-class Order:
-    """All that a worker needs. Workers never touch the dataset, so they need no access to it."""
+class RenderJob:
+    """All that a worker needs. Workers return their shards as bytes, so they need no access to the dataset."""
 
     backend: Backend
     config: RenderConfig
     assets: Assets
 
 
-class Worker:
-    def __init__(self, order: Order, slot: int) -> None:
-        self.opened = ExitStack()
-        self._frames = self.opened.enter_context(order.backend.open(order.config, order.assets, slot))
-        self._depth_step = max(mesh.part.diameter for mesh in order.assets.part_meshes) / _DEPTH_STEPS_PER_DIAMETER
+class ShardTask(NamedTuple):
+    """A shard to be rendered: its own number, and the numbers of its frames."""
 
-    def shard(self, number: int, frames: range) -> tuple[int, bytes]:
-        return number, encode_shard(number, self._frames(frames), self._depth_step)
+    number: int
+    frames: range
 
 
-_worker: Worker  # One in each process.
+class Shard(NamedTuple):
+    task: ShardTask
+    content: bytes
+    """The tar file."""
 
 
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
+ShardStream = Generator[Shard, None, None]
+"""Finished shards, in any order. Closing the generator stops the workers."""
 
 
-def _start_worker(order: Order, slots: Any) -> None:
-    global _worker
-    signal.signal(signal.SIGINT, lambda *_: os._exit(130))
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    cv2.setNumThreads(1)
-    _worker = Worker(order, slots.get())
-    atexit.register(_worker.opened.close)
+class ShardRenderer:
+    """Keeps a job's back end open in one process, and encodes its frames as shards."""
+
+    def __init__(self, job: RenderJob, worker_index: int) -> None:
+        self._exit_stack = ExitStack()
+        self._frame_source = self._exit_stack.enter_context(job.backend.open(job.config, job.assets, worker_index))
+        largest_diameter = max(mesh.part.diameter for mesh in job.assets.part_meshes)
+        self._depth_step = largest_diameter / _DEPTH_STEPS_PER_DIAMETER
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception_info: Any) -> None:
+        """The back end is told of any error, since it may then have to be stopped by force."""
+        self._exit_stack.__exit__(*exception_info)
+
+    def close(self) -> None:
+        self._exit_stack.close()
+
+    def render(self, task: ShardTask) -> Shard:
+        frames = self._frame_source(task.frames)
+        return Shard(task, encode_shard(task.number, frames, self._depth_step))
 
 
-def _shard_in_worker(number: int, frames: range) -> tuple[int, bytes]:
-    return _worker.shard(number, frames)
-
-
-def local_shards(order: Order, todo: dict[int, range], workers: int | None) -> Shards:
-    workers = min(order.backend.workers(workers), len(todo))
-    say(f"Drawing with {order.backend.title}, {workers} worker(s).")
-    if workers == 1:
-        worker = Worker(order, 0)
-        with worker.opened:
-            yield from (worker.shard(*task) for task in todo.items())
+def render_locally(job: RenderJob, tasks: Sequence[ShardTask], workers: int | None) -> ShardStream:
+    """Renders the shards on this machine. A single worker runs in this process."""
+    worker_count = min(job.backend.worker_count(workers), len(tasks))
+    say(f"Drawing with {job.backend.title}, {worker_count} worker(s).")
+    if worker_count > 1:
+        yield from _render_in_pool(job, tasks, worker_count)
         return
+    with ShardRenderer(job, worker_index=0) as renderer:
+        for task in tasks:
+            yield renderer.render(task)
+
+
+def _render_in_pool(job: RenderJob, tasks: Sequence[ShardTask], worker_count: int) -> ShardStream:
     context = multiprocessing.get_context("spawn")  # Warp's and CUDA's state does not survive a fork.
-    slots, tasks = context.SimpleQueue(), iter(todo.items())
-    for slot in range(workers):
-        slots.put(slot)
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (order, slots))
-    running: set[Future[tuple[int, bytes]]] = set()
+    worker_indices = context.SimpleQueue()
+    for worker_index in range(worker_count):
+        worker_indices.put(worker_index)
+    pool = ProcessPoolExecutor(worker_count, context, initializer=_start_worker, initargs=(job, worker_indices))
+
+    # Only a few tasks are submitted at a time, or a slow disk would let finished shards fill the memory.
+    max_running = worker_count + 1
+    queued = deque(tasks)
+    running: set[Future[Shard]] = set()
     try:
-        # Only a few at a time, or a slow disk would let finished shards fill the memory.
-        while running := running | {
-            pool.submit(_shard_in_worker, *it) for it in islice(tasks, workers + 1 - len(running))
-        }:
-            done, running = wait(running, return_when=FIRST_COMPLETED)
-            yield from (future.result() for future in done)
+        while queued or running:
+            while queued and len(running) < max_running:
+                running.add(pool.submit(_render_in_worker, queued.popleft()))
+            finished, running = wait(running, return_when=FIRST_COMPLETED)
+            for future in finished:
+                yield future.result()
     except BrokenProcessPool as error:
         raise UserError(
             "A render worker died, perhaps for lack of memory. The finished shards are kept: "
@@ -97,3 +114,27 @@ def local_shards(order: Order, todo: dict[int, range], workers: int | None) -> S
         ) from error
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+_process_renderer: ShardRenderer  # Each process of the pool has its own.
+
+
+def _start_worker(job: RenderJob, worker_indices: "SimpleQueue[int]") -> None:
+    global _process_renderer
+    signal.signal(signal.SIGINT, lambda *_: os._exit(_INTERRUPTED_EXIT_STATUS))
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    cv2.setNumThreads(1)
+    _process_renderer = ShardRenderer(job, worker_indices.get())
+    atexit.register(_process_renderer.close)
+
+
+def _exit_with_parent() -> None:
+    """Ends this worker when the job's process dies, even of a SIGKILL that lets it clean up nothing."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _render_in_worker(task: ShardTask) -> Shard:
+    return _process_renderer.render(task)

@@ -1,45 +1,91 @@
+import shutil
 import sys
+from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
+from perception.formats.configs import to_dict, write_yaml
 from perception.render.replicator import frames
 
+REPOSITORY = Path(__file__).parents[2]
+FAKE_ISAAC_MODULES = Path(__file__).with_name("fake_isaac")
 
-def script(path, text):
+
+def write_shell_script(path, text):
     path.parent.mkdir(exist_ok=True)
     path.write_text(f"#!/bin/sh\n{text}\n")
     path.chmod(0o755)
+
+
+class FakeIsaac:
+    """An installation of the fake Isaac Sim in a folder, and a fake nvidia-smi that lists one RTX card."""
+
+    def __init__(self, folder, monkeypatch):
+        self.python = folder / "isaac/python.sh"
+        self._folder = folder
+        self._event_log = folder / "events.log"
+        self._monkeypatch = monkeypatch
+        write_shell_script(self.python, f'PYTHONPATH="{FAKE_ISAAC_MODULES}:{REPOSITORY}" "{sys.executable}" "$@"')
+        self.set_cards("NVIDIA GeForce RTX 4090")
+        self.set_release("6")
+        monkeypatch.setenv("PATH", str(folder / "bin"), prepend=":")
+        monkeypatch.setenv("FAKE_ISAAC_EVENTS", str(self._event_log))
+        monkeypatch.setenv("OMNI_KIT_ACCEPT_EULA", "YES")  # Only the fake reads it.
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.setenv("TMPDIR", str(folder))
+        monkeypatch.setattr("tempfile.tempdir", str(folder))
+
+    def set_cards(self, *names):
+        lines = [f"echo '{index}, GPU-{index}ab, {name}'" for index, name in enumerate(names)]
+        write_shell_script(self._folder / "bin/nvidia-smi", "\n".join(lines))
+
+    def set_release(self, major_version):
+        self._monkeypatch.setenv("FAKE_ISAAC_RELEASE", major_version)
+
+    def inject_fault(self, name, first_step=0, steps=10**6):
+        self._monkeypatch.setenv("FAKE_ISAAC_FAULT", f"{name},{first_step},{steps}")
+
+    def events(self, kind):
+        """The logged lines of one kind: start, step, pause or close."""
+        return [line for line in self._event_log.read_text().splitlines() if line.startswith(kind)]
+
+    def leftover_folders(self):
+        return list(self._folder.glob("sim2real-replicator-*"))
+
+
+@pytest.fixture(scope="session")
+def install_fake_isaac(tmp_path_factory):
+    """A context manager that gives a `FakeIsaac`. Inside it, this process asks for small captures, which are quick."""
+
+    @contextmanager
+    def install():
+        folder = tmp_path_factory.mktemp("isaac")
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            monkeypatch.setattr(frames, "MIN_CAPTURE_SIDE", 160)
+            frames.covering_lens.cache_clear()
+            try:
+                yield FakeIsaac(folder, monkeypatch)
+            finally:
+                frames.covering_lens.cache_clear()
+
+    return install
+
+
+@pytest.fixture
+def fake_isaac(install_fake_isaac):
+    with install_fake_isaac() as isaac:
+        yield isaac
+
+
+@pytest.fixture(scope="session")
+def tiny_config_file(tiny_config, tmp_path_factory):
+    path = tmp_path_factory.mktemp("config") / "tiny.yaml"
+    write_yaml(path, to_dict(tiny_config))
     return path
 
 
 @pytest.fixture
-def stand_in(tmp_path, monkeypatch):
-    """A python.sh with the stand-in for Isaac Sim, which draws small so as to be quick."""
-    modules = f"{Path(__file__).with_name('stand_in_isaac')}:{Path(__file__).parents[2]}"
-    python, events = (
-        script(tmp_path / "isaac/python.sh", f'PYTHONPATH="{modules}" "{sys.executable}" "$@"'),
-        tmp_path / "e",
-    )
-    settings = {"OMNI_KIT_ACCEPT_EULA": "YES", "STAND_IN_RELEASE": "6", "STAND_IN_EVENTS": events, "TMPDIR": tmp_path}
-    for name, value in settings.items():
-        monkeypatch.setenv(name, str(value))
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
-    monkeypatch.setattr(frames, "SMALLEST_SIDE", 160)
-    frames.covering_lens.cache_clear()
-
-    def cards(*names):
-        script(tmp_path / "bin/nvidia-smi", "\n".join(f"echo '{at}, GPU-{at}ab, {it}'" for at, it in enumerate(names)))
-
-    cards("NVIDIA GeForce RTX 4090")
-    yield SimpleNamespace(
-        python=python,
-        cards=cards,
-        events=lambda kind: [line for line in events.read_text().splitlines() if line.startswith(kind)],
-        fault=lambda name, first=0, count=10**6: monkeypatch.setenv("STAND_IN_FAULT", f"{name},{first},{count}"),
-        leftovers=lambda: list(tmp_path.glob("sim2real-replicator-*")),
-    )
-    frames.covering_lens.cache_clear()
+def dataset_copy(dataset, tmp_path):
+    """A folder with a copy of `dataset`, which the test may change."""
+    return shutil.copytree(dataset.folder, tmp_path / "copy")

@@ -11,14 +11,20 @@ from pathlib import Path
 
 from perception.errors import UserError, require
 
-# A100, H100, H200 and B200 have no ray-tracing cores.
-_RAY_TRACING_CARD = re.compile(r"RTX|\b(A2|A10G?|A16|A40|L4|L20|L40S?|T4|GB10)\b")
-_HAS_ISAAC = "import importlib.util as it, sys; sys.exit(it.find_spec('isaacsim') is None)"
 NOT_FOUND = "Isaac Sim is not in this environment, and neither --isaac-python nor ISAACSIM_PATH names it"
+
+# The A100, H100, H200 and B200 have no ray-tracing cores.
+_RAY_TRACING_CARD_NAME = re.compile(r"RTX|\b(A2|A10G?|A16|A40|L4|L20|L40S?|T4|GB10)\b")
+_LIST_CARDS_COMMAND = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
+_LIST_CARDS_TIMEOUT_SECONDS = 60
+_FIND_ISAAC_PROGRAM = "import importlib.util, sys; sys.exit(importlib.util.find_spec('isaacsim') is None)"
+_FIND_ISAAC_TIMEOUT_SECONDS = 120
 
 
 @dataclass(frozen=True)
 class Isaac:
+    """An installation of Isaac Sim on this machine."""
+
     python: Path
     gpus: tuple[int, ...]
     """The RTX cards, as nvidia-smi numbers them. There may be none."""
@@ -26,43 +32,62 @@ class Isaac:
     """Seconds after which a frame counts as hung."""
 
 
-def rtx_cards() -> tuple[int, ...]:
-    """Kit draws through Vulkan, which ignores CUDA_VISIBLE_DEVICES, so that is applied here."""
+def find_isaac(given: Path | None = None, timeout: float = 120) -> Isaac | None:
+    """Looks for Isaac Sim in the given interpreter, which must have it, or else in this one and in ISAACSIM_PATH."""
+    python = _find_interpreter() if given is None else _check_interpreter(given)
+    if python is None:
+        return None
+    return Isaac(python, rtx_cards(), timeout)
+
+
+def _find_interpreter() -> Path | None:
+    if find_spec("isaacsim"):
+        return Path(sys.executable)
+    folder = os.environ.get("ISAACSIM_PATH")
+    if folder and Path(folder, "python.sh").is_file():
+        return Path(folder, "python.sh").absolute()
+    return None
+
+
+def _check_interpreter(given: Path) -> Path:
+    """Returns the absolute path of an interpreter that has Isaac Sim, given its folder, its path or its command."""
+    python = given.expanduser()
+    python = python / "python.sh" if python.is_dir() else Path(shutil.which(python) or python)
+    # Links are not resolved, since a virtual environment's python is a link to one that lacks its packages.
+    python = python.absolute()
+
+    advice = "Give --isaac-python Isaac Sim's python.sh, or the python of an environment that has it."
     try:
-        query = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
-        listing = subprocess.run(query, capture_output=True, text=True, timeout=60, check=False).stdout
+        result = subprocess.run(
+            [python, "-c", _FIND_ISAAC_PROGRAM],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_FIND_ISAAC_TIMEOUT_SECONDS,
+            check=False,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UserError(f"{python} cannot be run ({error}). {advice}") from error
+    require(result.returncode == 0, f"{python} has no isaacsim package. {advice}")
+    return python
+
+
+def rtx_cards() -> tuple[int, ...]:
+    """The nvidia-smi indices of the cards that have ray-tracing cores and are within CUDA_VISIBLE_DEVICES."""
+    try:
+        result = subprocess.run(
+            _LIST_CARDS_COMMAND, capture_output=True, text=True, timeout=_LIST_CARDS_TIMEOUT_SECONDS, check=False
+        )
     except (OSError, subprocess.TimeoutExpired):
         return ()
-    allowed = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "GPU-").split(",") if name.strip()]
+    cards = re.findall(r"^(\d+), (\S+), (.+)$", result.stdout, re.MULTILINE)
     return tuple(
-        int(index)
-        for index, uuid, name in re.findall(r"^(\d+), (\S+), (.+)$", listing, re.MULTILINE)
-        if _RAY_TRACING_CARD.search(name) and (index in allowed or uuid.startswith(tuple(allowed)))
+        int(index) for index, uuid, name in cards if _RAY_TRACING_CARD_NAME.search(name) and _is_visible(index, uuid)
     )
 
 
-def _interpreter(given: Path) -> Path:
-    """Not resolved: a virtual environment's python is a link to one without its packages."""
-    path = given.expanduser()
-    path = (path / "python.sh" if path.is_dir() else Path(shutil.which(path) or path)).absolute()
-    advice = "Give --isaac-python Isaac Sim's python.sh, or the python of an environment that has it."
-    try:
-        answer = subprocess.run(
-            [path, "-c", _HAS_ISAAC], stdin=subprocess.DEVNULL, capture_output=True, timeout=120, check=False
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise UserError(f"{path} cannot be run ({error}). {advice}") from error
-    require(answer.returncode == 0, f"{path} has no isaacsim package. {advice}")
-    return path
-
-
-def find_isaac(given: Path | None = None, timeout: float = 120) -> Isaac | None:
-    """The given interpreter, which must be right; or else this one, or the one in ISAACSIM_PATH."""
-    if given is not None:
-        return Isaac(_interpreter(given), rtx_cards(), timeout)
-    if find_spec("isaacsim"):
-        return Isaac(Path(sys.executable), rtx_cards(), timeout)
-    folder = os.environ.get("ISAACSIM_PATH")
-    if folder and Path(folder, "python.sh").is_file():
-        return Isaac(Path(folder, "python.sh").absolute(), rtx_cards(), timeout)
-    return None
+def _is_visible(index: str, uuid: str) -> bool:
+    """Applies CUDA_VISIBLE_DEVICES, which Isaac Sim ignores because it draws through Vulkan."""
+    # The variable lists indices or prefixes of UUIDs, and every UUID starts with "GPU-".
+    entries = os.environ.get("CUDA_VISIBLE_DEVICES", "GPU-").split(",")
+    visible = tuple(entry.strip() for entry in entries if entry.strip())
+    return index in visible or uuid.startswith(visible)

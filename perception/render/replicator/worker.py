@@ -2,7 +2,7 @@
 
 Its one argument is a JSON file: `stage`, `camera`, `labelled` (prim paths), `size` (width, height), `gpu` and
 `path_tracing`. Each line on standard input is a JSON request: `scene`, a USD layer over that stage, and `subframes`.
-The answer is an .npz file beside the scene, since Kit fills standard output. It ends when its input does.
+The answer is an .npz file beside the scene, since Isaac Sim fills standard output. It ends when its input does.
 """
 
 import json
@@ -15,166 +15,246 @@ import time
 import traceback
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
+# Kit is the Omniverse application framework that Isaac Sim is built on.
 _KIT_ARGUMENTS = [
     "--/exts/isaacsim.core.throttling/enable_async=false",  # It turns on asynchronous rendering, which skips frames.
     "--/app/asyncRendering=false",
     "--/app/settings/loadUserConfig=false",  # Settings left by another release give black images.
     "--/app/settings/persistent=false",  # Nor may ours replace the user's.
 ]
-_SETTINGS = {
-    "/rtx/post/dlss/execMode": 2,  # Quality, for a renderer that uses DLSS regardless: the others spoil edges.
+_RENDER_SETTINGS = {
+    "/rtx/post/dlss/execMode": 2,  # Quality, for a renderer that uses DLSS regardless. The other modes spoil edges.
     "/rtx-transient/dlssg/enabled": False,
     "/rtx/dldenoiser/responsiveDenoising": False,  # It speckles saturated colours.
     "/rtx/rtpt/cached/enabled": False,  # The caches carry light from one scene to the next.
     "/rtx/rtpt/lightcache/cached/enabled": False,
 }
-_ANNOTATORS = {"rgb": None, "distance_to_image_plane": None, "instance_segmentation_fast": {"colorize": False}}
-_STEPS_FOR_A_FRAME = 5
-_IDLE_SECONDS, _CLOSING_SECONDS = 2, 20
+_MAX_STEPS_PER_FRAME = 5  # The annotators can be empty after the first steps.
+_IDLE_SECONDS = 2  # Rendering is paused after this long without a request.
+_CLOSE_TIMEOUT_SECONDS = 20
+_STDIN = 0
 
 
-def listen() -> queue.Queue[Any]:
-    """Requests, and then None. They are taken off standard input, so that none can answer the licence's question."""
-    lines, requests = os.fdopen(os.dup(0)), queue.Queue[Any]()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+class WorkerSettings(TypedDict):
+    """The content of the JSON file that is the worker's argument."""
 
-    def read() -> None:
+    stage: str
+    """The file of the base stage."""
+    camera: str
+    """The camera's prim."""
+    labelled: list[str]
+    """Prim paths. The pixels of each get its index plus 1 in `labels`."""
+    size: tuple[int, int]
+    """The images' width and height."""
+    gpu: int
+    path_tracing: bool
+
+
+class CaptureRequest(TypedDict):
+    """One line of standard input."""
+
+    scene: str
+    """The file of a USD layer over the base stage."""
+    subframes: int
+
+
+class CaptureArrays(TypedDict):
+    """The content of an answer's .npz file. `process.Capture` describes each entry."""
+
+    rgb: np.ndarray
+    depth: np.ndarray
+    labels: np.ndarray
+    layout: str
+    peak_megabytes: float
+
+
+def listen() -> queue.Queue[CaptureRequest | None]:
+    """Returns a queue that a thread fills with the requests, and with None once standard input ends."""
+    # Standard input is moved aside, so that no request can answer Isaac Sim's question about its licence.
+    lines = os.fdopen(os.dup(_STDIN))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), _STDIN)
+    requests: queue.Queue[CaptureRequest | None] = queue.Queue()
+
+    def read_requests() -> None:
         try:
             for line in lines:
                 requests.put(json.loads(line))
         finally:
             requests.put(None)
-            time.sleep(_CLOSING_SECONDS)
+            time.sleep(_CLOSE_TIMEOUT_SECONDS)
             os._exit(1)  # A hung Kit must not hold the GPU once the job has gone.
 
-    threading.Thread(target=read, daemon=True).start()
+    threading.Thread(target=read_requests, daemon=True).start()
     return requests
 
 
-def start_app(job: dict[str, Any]) -> Any:
-    launch = {
+def start_app(settings: WorkerSettings) -> Any:
+    """Starts Isaac Sim, and returns its `SimulationApp`."""
+    launch_config = {
         "headless": True,
-        "active_gpu": job["gpu"],
+        "active_gpu": settings["gpu"],
         "multi_gpu": False,  # On two GPUs, masks are empty at random.
         "anti_aliasing": 0,  # It adds noise to depth. Frames are drawn large and reduced instead.
         "enable_crashreporter": False,
         "extra_args": _KIT_ARGUMENTS,
     }
-    if job["path_tracing"]:  # The real-time default has another name in each release.
-        launch["renderer"] = "PathTracing"
-    return import_module("isaacsim").SimulationApp(launch)
+    if settings["path_tracing"]:  # Otherwise the default is left, as the real-time renderer's name varies by release.
+        launch_config["renderer"] = "PathTracing"
+    return import_module("isaacsim").SimulationApp(launch_config)
 
 
-class Studio:
-    """One stage and one render product for the life of the process. Kit's modules load only once the app runs."""
+class CaptureSession:
+    """One stage and one render product, which last as long as the process.
 
-    def __init__(self, app: Any, job: dict[str, Any]) -> None:
-        self._app, self._labelled, self._shape = app, job["labelled"], tuple(job["size"][::-1])
-        self._replicator, self._sdf = import_module("omni.replicator.core"), import_module("pxr.Sdf")
+    Kit's modules are imported in here, because they can be loaded only once the app is running.
+    """
+
+    def __init__(self, app: Any, settings: WorkerSettings) -> None:
+        width, height = settings["size"]
+        self._app = app
+        self._image_shape = (height, width)
+        self._labelled_prims = settings["labelled"]
+        self._replicator = import_module("omni.replicator.core")
+        self._sdf = import_module("pxr.Sdf")
         self._context = import_module("omni.usd").get_context()
+
         self._replicator.orchestrator.set_capture_on_play(False)  # With it on, arrays come back empty.
-        self._context.open_stage(job["stage"])
+        self._context.open_stage(settings["stage"])
         app.update()
         self._wait_for_assets()
         self._stage = self._context.get_stage()
-        camera = self._stage.GetPrimAtPath(job["camera"])
+        camera = self._stage.GetPrimAtPath(settings["camera"])
         if not camera:
-            raise RuntimeError(f"Isaac Sim did not open {job['stage']}")
-        app.reset_render_settings()
-        for key, value in _SETTINGS.items():
-            import_module("carb.settings").get_settings().set(key, value)
-        self._product = self._replicator.create.render_product(job["camera"], resolution=tuple(job["size"]))
+            raise RuntimeError(f"Isaac Sim did not open {settings['stage']}")
+
+        self._apply_render_settings()
+        self._render_product = self._replicator.create.render_product(settings["camera"], resolution=(width, height))
         if camera.HasAttribute("omni:sensor:tickRate"):
-            camera.GetAttribute("omni:sensor:tickRate").Set(0)
-        self._annotators = [self._replicator.annotators.get(name, init_params=it) for name, it in _ANNOTATORS.items()]
-        for annotator in self._annotators:
-            annotator.attach(self._product)
+            camera.GetAttribute("omni:sensor:tickRate").Set(0)  # The camera then renders on every step.
+        self._rgb_annotator = self._attach_annotator("rgb")
+        self._depth_annotator = self._attach_annotator("distance_to_image_plane")
+        self._instance_annotator = self._attach_annotator("instance_segmentation_fast", {"colorize": False})
+
+    def _apply_render_settings(self) -> None:
+        self._app.reset_render_settings()  # Opening a stage has replaced those that the app was launched with.
+        kit_settings = import_module("carb.settings").get_settings()
+        for key, value in _RENDER_SETTINGS.items():
+            kit_settings.set(key, value)
+
+    def _attach_annotator(self, name: str, init_params: dict[str, bool] | None = None) -> Any:
+        annotator = self._replicator.annotators.get(name, init_params=init_params)
+        annotator.attach(self._render_product)
+        return annotator
 
     def _wait_for_assets(self) -> None:
         self._app.update()
-        while self._context.get_stage_loading_status()[2] or self._context.get_stage_streaming_status():
+        while self._is_loading():
             self._app.update()
         self._app.update()
 
-    def _copy_in(self, scene: Path) -> None:
-        layer = self._sdf.Layer.OpenAsAnonymous(str(scene))
+    def _is_loading(self) -> bool:
+        pending_assets = self._context.get_stage_loading_status()[2]
+        return bool(pending_assets or self._context.get_stage_streaming_status())
+
+    def capture(self, scene_path: Path, subframes: int) -> CaptureArrays:
+        """Draws one scene, `subframes` times over so that the previous one fades."""
+        self._render_product.hydra_texture.set_updates_enabled(True)
+        self._apply_scene(scene_path)
+        self._wait_for_assets()
+        for _ in range(_MAX_STEPS_PER_FRAME):
+            self._replicator.orchestrator.step(rt_subframes=subframes, delta_time=0.0)
+            arrays = self._read_annotators()
+            if arrays is not None:
+                return arrays
+        raise RuntimeError(f"Replicator gave no frame in {_MAX_STEPS_PER_FRAME} steps")
+
+    def _apply_scene(self, scene_path: Path) -> None:
+        """Copies the value of every attribute in the scene's layer onto the open stage."""
+        layer = self._sdf.Layer.OpenAsAnonymous(str(scene_path))
         if not layer:
-            raise RuntimeError(f"{scene} is missing or damaged")
+            raise RuntimeError(f"{scene_path} is missing or damaged")
         paths: list[Any] = []
         layer.Traverse(self._sdf.Path.absoluteRootPath, paths.append)
         for path in paths:
             if path.IsPrimPropertyPath():
                 self._stage.GetAttributeAtPath(path).Set(layer.GetAttributeAtPath(path).default)
 
-    def _read(self) -> dict[str, Any] | None:
-        rgb, depth, segments = (annotator.get_data() for annotator in self._annotators)
-        arrays = [np.asarray(it) for it in (rgb, depth, segments.get("data") if isinstance(segments, dict) else None)]
-        shapes = ", ".join(f"{array.dtype} {array.shape}" for array in arrays)
-        if any(array.shape[:2] != self._shape for array in arrays):
-            print(f"No frame of {self._shape} yet: {shapes}", flush=True)
+    def _read_annotators(self) -> CaptureArrays | None:
+        """Returns None if there is no frame yet. Depth and ids may come as (H, W) or (H, W, 1)."""
+        rgba = np.asarray(self._rgb_annotator.get_data())
+        depth = np.asarray(self._depth_annotator.get_data())
+        segmentation = self._instance_annotator.get_data()
+        instance_ids = np.asarray(segmentation.get("data") if isinstance(segmentation, dict) else None)
+
+        arrays = (rgba, depth, instance_ids)
+        array_types = ", ".join(f"{array.dtype} {array.shape}" for array in arrays)
+        if any(array.shape[:2] != self._image_shape for array in arrays):
+            print(f"No frame of {self._image_shape} yet: {array_types}", flush=True)
             return None
-        rgb, depth, ids = arrays
-        table, labels = segments["info"]["idToLabels"], np.zeros(self._shape, np.uint16)
-        for key, path in table.items():  # Ids may change from frame to frame.
-            if path in self._labelled:
-                labels[ids.reshape(self._shape) == int(key)] = 1 + self._labelled.index(path)
-        return {
-            "rgb": rgb[..., :3],
-            "depth": depth.reshape(self._shape),
-            "labels": labels,
-            "layout": f"{shapes}; {' and '.join(sorted({type(key).__name__ for key in table}))} ids",
-            "peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
-        }
 
-    def capture(self, scene: Path, subframes: int) -> dict[str, Any]:
-        self._product.hydra_texture.set_updates_enabled(True)
-        self._copy_in(scene)
-        self._wait_for_assets()
-        for _ in range(_STEPS_FOR_A_FRAME):
-            self._replicator.orchestrator.step(rt_subframes=subframes, delta_time=0.0)
-            if answer := self._read():
-                return answer
-        raise RuntimeError(f"Replicator gave no frame in {_STEPS_FOR_A_FRAME} steps")
+        prims_by_id = segmentation["info"]["idToLabels"]
+        id_types = " and ".join(sorted({type(instance_id).__name__ for instance_id in prims_by_id}))
+        return CaptureArrays(
+            rgb=rgba[..., :3],
+            depth=depth.reshape(self._image_shape),
+            labels=self._to_labels(instance_ids.reshape(self._image_shape), prims_by_id),
+            layout=f"{array_types}; {id_types} ids",
+            peak_megabytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        )
 
-    def rest(self) -> None:
-        """An idle product would go on rendering."""
-        self._product.hydra_texture.set_updates_enabled(False)
+    def _to_labels(self, instance_ids: np.ndarray, prims_by_id: dict[int | str, str]) -> np.ndarray:
+        """Replaces Replicator's ids, which may change from frame to frame, with the numbers of the labelled prims."""
+        labels = np.zeros(self._image_shape, np.uint16)
+        for instance_id, prim_path in prims_by_id.items():
+            if prim_path in self._labelled_prims:
+                labels[instance_ids == int(instance_id)] = 1 + self._labelled_prims.index(prim_path)
+        return labels
+
+    def pause(self) -> None:
+        """Stops rendering until the next capture. An idle render product would otherwise keep the GPU busy."""
+        self._render_product.hydra_texture.set_updates_enabled(False)
 
     def close(self) -> None:
         self._replicator.orchestrator.wait_until_complete()
-        for annotator in self._annotators:
+        for annotator in (self._rgb_annotator, self._depth_annotator, self._instance_annotator):
             annotator.detach()
-        self._product.destroy()
+        self._render_product.destroy()
         self._app.close()
 
 
-def serve(job: dict[str, Any]) -> None:
+def serve(settings: WorkerSettings) -> None:
+    """Answers requests until standard input ends."""
     requests = listen()
-    studio = Studio(start_app(job), job)
+    session = CaptureSession(start_app(settings), settings)
     while True:
         try:
             request = requests.get(timeout=_IDLE_SECONDS)
         except queue.Empty:
-            studio.rest()
+            session.pause()
             continue
         if request is None:
-            return studio.close()
-        scene = Path(request["scene"])
-        partial = scene.with_suffix(".partial.npz")
-        np.savez(partial, **studio.capture(scene, request["subframes"]))
-        partial.replace(scene.with_suffix(".npz"))
+            break
+        scene_path = Path(request["scene"])
+        arrays = session.capture(scene_path, request["subframes"])
+        # The file is renamed into place, so that the job never reads half of one.
+        partial_path = scene_path.with_suffix(".partial.npz")
+        np.savez(partial_path, **arrays)
+        partial_path.replace(scene_path.with_suffix(".npz"))
+    session.close()
 
 
 def main() -> None:
     if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
         print(f"usage: ISAAC_PYTHON {sys.argv[0]} JOB.json\n\n{__doc__}")
-        sys.exit(0 if {"-h", "--help"} & set(sys.argv) else 2)
+        asked_for_help = "-h" in sys.argv or "--help" in sys.argv
+        sys.exit(0 if asked_for_help else 2)
+    settings_path = Path(sys.argv.pop())  # It is removed, since Kit reads the arguments too.
     try:
-        serve(json.loads(Path(sys.argv.pop()).read_text()))  # Popped, since Kit reads the arguments too.
+        serve(json.loads(settings_path.read_text()))
     except Exception:
         traceback.print_exc()
         sys.stderr.flush()
