@@ -1,1 +1,1 @@
-"""Fits the randomization ranges to unlabelled photos."""
+"""Fits the domain randomization ranges to unlabelled photos."""

@@ -1,11 +1,11 @@
-"""How far the images that some settings give are from the photos."""
+"""The objective of the search: how far the training images that some settings give are from the photos."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 
+from perception.calibrate.space import Settings
 from perception.data.augment import AugmentConfig, CameraArtefacts, recolour, to_float
 from perception.encoder.pose import DEVIATION, MEAN
 from perception.encoder.weights import create_timm_model
@@ -18,38 +18,53 @@ from perception.scene.assets import Assets
 from perception.scene.config import SceneConfig
 from perception.scene.textures import make_textures
 
+_IMAGE_STREAM = 7  # The random stream of the textures and the camera artefacts.
+_MAX_TEXTURES = 48  # Each trial generates its own.
+_FEATURE_LAYERS = (0, 1, 2)
+_MIN_FEATURE_DEVIATION = 1e-4
+
 
 class AppearanceDistance:
-    """With `close`, the photos are views of the part, and the renders are framed alike."""
+    """Renders images with given settings, and compares them with photos in the features of a pretrained ResNet.
 
-    def __init__(self, config: RenderConfig, assets: Assets, close: bool) -> None:
-        self._config, self._assets, self._close = config, assets, close
-        self._network = create_timm_model(RESNET, True, features_only=True, out_indices=(0, 1, 2)).eval()
+    Args:
+        config: The render settings that are not searched.
+        assets: The parts to draw.
+        part_crops: Whether the photos are crops around the part. Otherwise they are random patches, which are mostly
+            background, as the wide detection views are. The renders are framed to match.
+    """
 
-    def images(self, settings: dict[str, Any], count: int, seed: int) -> np.ndarray:
-        """(count, S, S, 3) uint8, as training would see them with these `scene` and `augment` settings."""
+    def __init__(self, config: RenderConfig, assets: Assets, part_crops: bool) -> None:
+        self._config = config
+        self._assets = assets
+        self._crop_prob = 1.0 if part_crops else 0.0
+        self._network = create_timm_model(RESNET, True, features_only=True, out_indices=_FEATURE_LAYERS).eval()
+
+    def render(self, settings: Settings, count: int, seed: int) -> np.ndarray:
+        """(count, S, S, 3) uint8: rendered and augmented images, as training would see them with these settings."""
         scene = build(SceneConfig, settings["scene"], "calibration")
+        scene = replace(scene, view=replace(scene.view, crop_prob=self._crop_prob))
         augment = build(AugmentConfig, settings["augment"], "calibration")
-        # Without poses the photos' patches are mostly background, as wide views are.
-        scene = replace(scene, view=replace(scene.view, crop_prob=float(self._close)))
-        rng = np.random.default_rng([seed, 7])
-        few = replace(scene.materials, texture_count=min(48, scene.materials.texture_count))
-        assets = replace(self._assets, textures=make_textures(few, rng), camera=None)
-        frames = FrameGenerator(replace(self._config, scene=scene, seed=seed, appearances=1), assets).frames(
-            range(count)
-        )
-        images = torch.from_numpy(CameraArtefacts(augment)([frame.rgb for frame in frames], rng))
-        recoloured = recolour(to_float(images), augment, torch.Generator().manual_seed(seed))
+        rng = np.random.default_rng([seed, _IMAGE_STREAM])
+
+        materials = replace(scene.materials, texture_count=min(_MAX_TEXTURES, scene.materials.texture_count))
+        assets = replace(self._assets, textures=make_textures(materials, rng), camera=None)
+        config = replace(self._config, scene=scene, seed=seed, appearances=1)
+        renders = [frame.rgb for frame in FrameGenerator(config, assets).frames(range(count))]
+
+        with_artefacts = torch.from_numpy(CameraArtefacts(augment)(renders, rng))
+        recoloured = recolour(to_float(with_artefacts), augment, torch.Generator().manual_seed(seed))
         return (recoloured.permute(0, 2, 3, 1) * 255).round().byte().numpy()
 
     @torch.no_grad()
     def features(self, images: np.ndarray) -> torch.Tensor:
-        """(N, D) channel statistics of early layers, which follow colour, contrast, sharpness and grain."""
-        layers = self._network((to_float(torch.from_numpy(images)) - MEAN) / DEVIATION)
-        return torch.cat([layer.mean(dim=(2, 3)).sqrt() for layer in layers], dim=1)
+        """(N, S, S, 3) uint8 to (N, D) channel statistics of early layers: colour, contrast, sharpness and grain."""
+        normalized = (to_float(torch.from_numpy(images)) - MEAN) / DEVIATION
+        feature_maps = self._network(normalized)
+        return torch.cat([feature_map.mean(dim=(2, 3)).sqrt() for feature_map in feature_maps], dim=1)
 
     def distance(self, images: np.ndarray, photo_features: torch.Tensor) -> float:
-        """Squared MMD, with each feature measured in its spread over both sets."""
-        features = self.features(images)
-        spread = torch.cat([features, photo_features]).std(dim=0).clamp(min=1e-4)
-        return float(mmd(features / spread, photo_features / spread))
+        """The squared MMD, with each feature divided by its standard deviation over both sets."""
+        image_features = self.features(images)
+        deviation = torch.cat([image_features, photo_features]).std(dim=0).clamp(min=_MIN_FEATURE_DEVIATION)
+        return float(mmd(image_features / deviation, photo_features / deviation))
