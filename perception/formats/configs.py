@@ -161,7 +161,8 @@ def build(kind: type[ConfigT], values: object, source: str, prefix: str = "") ->
     arguments = {}
     for key, value in _with_current_keys(values, section, source).items():
         if key not in field_types:
-            raise UserError(f"{source}: unknown key {prefix}{key}. {_suggest_key(key, list(field_types), prefix)}")
+            fix = _suggest_key(key, list(field_types), prefix, section)
+            raise UserError(f"{source}: unknown key {prefix}{key}. {fix}")
         field_type = field_types[key]
         if isinstance(field_type, type) and dataclasses.is_dataclass(field_type):
             arguments[key] = build(field_type, value, source, f"{prefix}{key}.")
@@ -172,10 +173,12 @@ def build(kind: type[ConfigT], values: object, source: str, prefix: str = "") ->
         return kind(**arguments)
 
 
-def _suggest_key(unknown_key: object, known_keys: list[str], prefix: str) -> str:
-    similar = difflib.get_close_matches(str(unknown_key).lower(), known_keys, n=1)
+def _suggest_key(unknown_key: object, known_keys: list[str], prefix: str, section: str) -> str:
+    """A typo may be of either spelling of a key. The suggestion is always the current one."""
+    key_of_spelling = {stored_key(key, section): key for key in known_keys} | {key: key for key in known_keys}
+    similar = difflib.get_close_matches(str(unknown_key).lower(), key_of_spelling, n=1)
     if similar:
-        return f"Did you mean {prefix}{similar[0]}?"
+        return f"Did you mean {prefix}{key_of_spelling[similar[0]]}?"
     return f"The keys are {', '.join(known_keys)}."
 
 

@@ -40,6 +40,7 @@ def test_flags_beat_overrides_which_beat_the_file(tmp_path):
     [
         ("scene: {lihgts: {}}", "Did you mean scene.lights"),
         ("Shard_Size: 5", "Did you mean shard_size"),
+        ("scene: {view: {look_shar: 0.5}}", "Did you mean scene.view.crop_prob"),
         ("SEED: 5", "Did you mean seed"),
         ("scene: {view: {distance: [9, 2]}}", r"scene.view.distance is \[9.0, 2.0\]. Put the lower"),
         ("scene: {view: {size: big}}", "scene.view.size is 'big'"),
