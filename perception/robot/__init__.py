@@ -1,1 +1,1 @@
-"""The arm, its cell and the batched environment."""
+"""The simulated robot: its model, physics, vectorized environments, tasks and system identification."""

@@ -1,4 +1,4 @@
-"""What a user says about their cell. Whatever is left out is worked out from the robot's file and the part."""
+"""The user's description of a workcell. What it leaves out is derived from the robot's file and the part."""
 
 from dataclasses import dataclass, field, fields
 from math import inf
@@ -9,32 +9,36 @@ from perception.formats.configs import build, check_bounds
 
 Point = tuple[float, float, float]
 Range = tuple[float, float]
+
 MAX_DELAY = 0.5
-"""Seconds, of a command or a joint reading."""
+"""The longest delay of a command or a joint reading that can be simulated, in seconds."""
 
 
 @dataclass(frozen=True)
 class ServoConfig:
-    """Replaces what the robot's file says. For a slide, read metres for radians and newtons for newton metres."""
+    """Overrides for one joint's servo. A key that is None keeps the value in the robot's file.
+
+    The units are those of a hinge. For a slide joint, read metres for radians and newtons for newton metres.
+    """
 
     kp: float | None = None
-    """N m for each radian of error."""
+    """The position gain, in N m/rad."""
     kd: float | None = None
-    """N m s/rad. It shares the torque limit with `gain`."""
+    """The velocity gain, in N m s/rad. The torque limit applies to the sum of the kp and kd terms."""
     torque_limit: float | None = None
-    """N m, at a stall."""
+    """The stall torque, in N m."""
     damping: float | None = None
-    """N m s/rad, with the motor's back EMF. The torque that is left falls to zero at torque_limit / damping."""
+    """Viscous damping with the motor's back EMF, in N m s/rad. The no-load speed is torque_limit / damping."""
     armature: float | None = None
-    """kg m^2: the rotor's inertia, as the joint feels it."""
+    """The rotor's inertia reflected to the joint, in kg m^2."""
     friction: float | None = None
-    """N m, whatever the load."""
+    """Coulomb friction that does not depend on the load, in N m."""
     load_friction: float | None = None
-    """More friction, as a share of the torques that meet in the gears."""
+    """Further friction, as a fraction of the motor and load torques that meet in the gears."""
     stiction: float | None = None
-    """The share by which both are greater at rest. It fades with speed, to a third at 1 rad/s."""
+    """The fraction by which both kinds of friction are greater at rest. It decays with speed, to a third at 1 rad/s."""
     delay: float | None = None
-    """Seconds."""
+    """The time from a command until the servo acts on it, in seconds."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 1e-6, 1e7, "kp", "torque_limit")
@@ -49,59 +53,64 @@ SERVO_KEYS = tuple(key.name for key in fields(ServoConfig))
 
 @dataclass(frozen=True)
 class Mount:
-    """Where the camera is. Without a position it faces the arm from above, near enough to see the part well."""
+    """Where the camera is mounted. Without a position, it faces the arm from above, near enough to resolve the part."""
 
     link: str | None = None
-    """The link that carries it, in whose frame the points then are. Without one, it is fixed in the base frame."""
+    """The link that carries the camera, in whose frame the points below are. Without it, they are in the base frame."""
     position: Point | None = None
     looks_at: Point | None = None
-    """A point on its optical axis. For a fixed camera, the middle of the region by default."""
+    """A point on the optical axis. For a fixed camera, the default is the middle of the region."""
     up: Point = (0.0, 0.0, 1.0)
     """Roughly, the direction that is up in the image."""
 
     def __post_init__(self) -> None:
-        require(
-            self.link is None or (self.position and self.looks_at),
-            "link is set, so the camera needs a position and a looks_at, in that link's frame.",
-        )
-        require(self.position or not self.looks_at, "looks_at is set, but position is not. Give both.")
+        if self.link is not None:
+            require(
+                self.position is not None and self.looks_at is not None,
+                "link is set, so the camera needs a position and a looks_at, in that link's frame.",
+            )
+        if self.looks_at is not None:
+            require(self.position is not None, "looks_at is set, but position is not. Give both.")
 
 
 @dataclass(frozen=True)
 class WorkcellConfig:
-    """Metres, in the robot's base frame, whose z axis is up."""
+    """The arm, the table and the camera. Lengths are in metres, in the robot's base frame, whose z axis is up."""
 
     robot: Path | None = None
-    """An MJCF or URDF file. Without it, a built-in arm."""
+    """An MJCF or URDF file. Without it, a built-in arm is used."""
     tool: str | None = None
-    """The site or link at the arm's working end. By default it is found by its name."""
+    """The site or link of the end effector. By default it is recognized by its name."""
     gripper: str | None = None
-    """The joint that drives the jaws. By default it is found by its name."""
+    """The joint that drives the jaws. By default it is recognized by its name."""
     home: dict[str, float] = field(default_factory=dict)
-    """Where joints start. By default, the file's keyframe `home`, or else a pose above the region."""
+    """Start positions by joint name. The default is the file's keyframe `home`, or else a pose above the region."""
     actuators: dict[str, dict[str, float]] = field(default_factory=dict)
-    """Keys of a servo, by joint name or for `all`."""
+    """Keys of `ServoConfig`, by joint name or for `all` joints."""
     control_hz: float | None = None
-    """The rate at which the robot takes targets. It is the default of task.control_hz."""
+    """The rate at which the robot takes joint targets. It is the default of task.control_hz."""
     mount: Mount = field(default_factory=Mount)
     imu: bool = False
     """Whether the policy reads an IMU at the tool."""
     table_height: float = 0.0
     uses_table: bool = False
-    """Whether a part that is seen near the table is set on it, which fixes its distance from the camera."""
+    """Whether pose estimates near the table are projected onto it, which corrects their distance from the camera."""
     region: tuple[Range, Range] | None = None
-    """The ranges of x and y in which the part's centre lies. By default, one that is in reach and in view."""
+    """The ranges of x and y in which the part's centre lies. The default is a region in reach and in view."""
     part_mass: float | None = None
-    """Kilograms. By default, that of a light print: 400 kg/m^3 over the part's convex pieces."""
+    """In kilograms. The default is that of a light 3D print: 400 kg/m^3 over the part's convex pieces."""
     friction: float = 0.8
-    """Between the jaws and the part. The table's is half of it."""
+    """The coefficient of friction between the jaws and the part. Between the table and the part it is half of this."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 10, 100, "control_hz")
         check_bounds(self, -5, 5, "table_height")
         check_bounds(self, 1e-4, inf, "part_mass")
         check_bounds(self, 0.01, 5, "friction")
-        for low, high in self.region or ():
-            require(-5 <= low <= high <= 5, f"region holds {[low, high]}. Give [[x, x], [y, y]] in metres, low first.")
-        for joint, values in self.actuators.items():
-            build(ServoConfig, values, f"actuators.{joint}")
+        if self.region is not None:
+            for low, high in self.region:
+                require(
+                    -5 <= low <= high <= 5, f"region holds {[low, high]}. Give [[x, x], [y, y]] in metres, low first."
+                )
+        for joint, overrides in self.actuators.items():
+            build(ServoConfig, overrides, f"actuators.{joint}")

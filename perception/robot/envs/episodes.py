@@ -1,96 +1,162 @@
-"""Episode after episode in many cells, as a policy meets them: its inputs out, and its joint targets in."""
+"""The episode loop of many environments as a policy meets it: observations come out, and joint targets go in.
 
-from collections import defaultdict
+In array shapes, N is the number of environments and J the number of driven joints.
+"""
+
 from typing import NamedTuple
 
 import numpy as np
 
 from perception.robot.envs.environment import Environment
 from perception.robot.envs.perception_noise import PoseObservations, PoseSource
-from perception.robot.envs.sensors import Sensors
-from perception.robot.sim.randomizer import Randomizer
+from perception.robot.envs.sensors import DROPPED, Sensors
+from perception.robot.sim.delay import DelayLine
+from perception.robot.sim.randomizer import NO_BOUND, Randomizer
 from perception.runtime.control.held_pose import HeldPose
 
-_START_POSES = 2048
+# The part's start poses are drawn from a pool that is sampled once.
+_PART_POSES_PER_ENV = 16
+_MAX_PART_POSES = 2048
 
 
 class Outcome(NamedTuple):
+    """How an episode ended."""
+
     succeeded: bool
     miss: float
-    """Metres by which the episode ended short of its goal."""
+    """Metres by which it ended short of its goal."""
+
+
+class _DelayedObservations(NamedTuple):
+    """Pose observations that are on their way from the camera to the policy."""
+
+    env_ids: np.ndarray
+    """(n,)"""
+    observations: PoseObservations
+    arrival_steps: np.ndarray
+    """(n,) the step of its episode at which each is due."""
 
 
 class Episodes:
+    """Adds sensors, camera delay, dynamics randomization and automatic resets to an `Environment`."""
+
+    inputs: dict[str, np.ndarray]
+    """The present inputs of policy.onnx by name, (N, ...) each, without its `state`."""
+
     def __init__(
         self, environment: Environment, pose_source: PoseSource, randomizer: Randomizer, rng: np.random.Generator
     ) -> None:
-        self.environment, self.pose_source, self.randomizer, self._rng = environment, pose_source, randomizer, rng
-        count = environment.count
-        self._poses = np.array([environment.workcell.place_part(rng) for _ in range(min(_START_POSES, 16 * count))])
-        self._sensors, self._belief = Sensors(environment, rng), HeldPose(count, pose_source.feature_count)
-        self.steps = np.zeros(count, int)
-        """Taken in each episode so far."""
-        self._ends, self._tests = np.zeros(count, int), np.full(count, -1)
-        self._clock = 0
-        self._underway: dict[int, list[tuple[np.ndarray, PoseObservations, np.ndarray]]] = defaultdict(list)
+        self.environment = environment
+        self.pose_source = pose_source
+        self.randomizer = randomizer
+        self._rng = rng
+        num_envs = environment.num_envs
+
+        pool_size = min(_MAX_PART_POSES, _PART_POSES_PER_ENV * num_envs)
+        self._part_poses = np.array([environment.workcell.place_part(rng) for _ in range(pool_size)])
+        self._sensors = Sensors(environment, rng)
+        self._held_pose = HeldPose(num_envs, pose_source.feature_count)
+        self._camera_delay: DelayLine[_DelayedObservations] = DelayLine()
+
+        self.steps = np.zeros(num_envs, int)
+        """(N,) the control steps taken so far in each episode."""
+        self._episode_lengths = np.zeros(num_envs, int)
+        self._tested_bound_ids = np.full(num_envs, NO_BOUND)
         self.outcomes: list[Outcome] = []
-        """Of the episodes that have ended since the list was last cleared."""
+        """Of the full-length episodes that have ended since the caller last cleared this list."""
         self.restart()
 
     def restart(self, staggered: bool = False) -> None:
-        """With `staggered`, the first episodes are cut short at random, so that every batch holds all their phases."""
-        self._begin(np.arange(self.environment.count))
-        self._underway.clear()
+        """Begins a new episode in every environment.
+
+        With `staggered`, these first episodes are cut short at random, so that later batches hold all phases of one.
+        """
+        self._reset(np.arange(self.environment.num_envs))
+        self._camera_delay.clear()
         if staggered:
-            self._ends = self._rng.integers(1, self._ends, endpoint=True)
-        self.sense()
-
-    def _begin(self, which: np.ndarray) -> None:
-        environment = self.environment
-        dynamics, self._tests[which] = self.randomizer.draw(len(which), len(environment.workcell.home), self._rng)
-        environment.reset(which, self._rng.choice(self._poses, len(which)), dynamics)
-        self._sensors.reset(which)
-        self._belief.forget(which)
-        self.steps[which], self._ends[which] = 0, environment.task.steps
-
-    def sense(self) -> None:
-        """Makes `inputs`, those of policy.onnx without its state."""
-        environment, sensors = self.environment, self._sensors
-        joints, due = sensors.joints(), np.flatnonzero(self.steps % environment.task.steps_per_frame == 0)
-        delays = sensors.frame_delays(due)
-        due, delays = due[delays >= 0], delays[delays >= 0]
-        if len(due):
-            believed = environment.workcell.base_from_mount(joints[due]) @ sensors.calibration[due]
-            seen = self.pose_source.observe(environment, due, believed, self._rng)
-            for delay in np.unique(delays):
-                these = delays == delay
-                some = PoseObservations(*(None if values is None else values[these] for values in seen))  # type: ignore[arg-type]
-                self._underway[self._clock + delay].append((due[these], some, self.steps[due[these]] + delay))
-        for which, (poses, confidence, features), steps in self._underway.pop(self._clock, []):
-            self._belief.offer(which, poses, confidence * (self.steps[which] == steps), features)  # Not of a past one.
-        self.inputs = self._belief.policy_inputs(joints)
-        if environment.workcell.config.imu:
-            self.inputs["imu"] = sensors.imu(self.steps > 0).astype(np.float32)
-
-    def advance(self, joint_targets: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """Returns the named rewards (N,), and which episodes (N,) are over. `renew` must follow."""
-        self.environment.step(joint_targets)
-        self._belief.wait(1 / self.environment.task.control_hz)
-        self.steps += 1
-        self._clock += 1
-        return self.environment.task.rewards(self.environment), self.steps >= self._ends
-
-    def renew(self, over: np.ndarray) -> None:
-        environment, task = self.environment, self.environment.task
-        if over.any():
-            whole = over & (self.steps == task.steps)
-            succeeded = task.succeeded(environment)[whole]
-            self.outcomes += map(Outcome, succeeded.tolist(), task.miss(environment)[whole].tolist())
-            self.randomizer.record(self._tests[whole], succeeded)
-            self._begin(np.flatnonzero(over))
+            self._episode_lengths = self._rng.integers(1, self._episode_lengths, endpoint=True)
         self.sense()
 
     def step(self, joint_targets: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        rewards, over = self.advance(joint_targets)
-        self.renew(over)
-        return rewards, over
+        """Takes a whole control step: `advance`, whose result it returns, and then `renew`."""
+        rewards, dones = self.advance(joint_targets)
+        self.renew(dones)
+        return rewards, dones
+
+    def advance(self, joint_targets: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Simulates one control period towards the `joint_targets` (N, J). `renew` must follow.
+
+        Returns the reward terms (N,) by name, and whether (N,) each episode is done.
+        """
+        environment = self.environment
+        environment.step(joint_targets)
+        self._held_pose.wait(1 / environment.task.control_hz)
+        self._camera_delay.advance()
+        self.steps += 1
+        return environment.task.rewards(environment), self.steps >= self._episode_lengths
+
+    def renew(self, dones: np.ndarray) -> None:
+        """Records and resets the episodes that are done (N,), and then reads the sensors of all environments."""
+        if dones.any():
+            self._record_outcomes(dones)
+            self._reset(np.flatnonzero(dones))
+        self.sense()
+
+    def sense(self) -> None:
+        """Reads the sensors, and updates `inputs`."""
+        joint_readings = self._sensors.joints()
+        self._capture_frames(joint_readings)
+        self._deliver_frames()
+        self.inputs = self._held_pose.policy_inputs(joint_readings)
+        if self.environment.workcell.config.imu:
+            self.inputs["imu"] = self._sensors.imu(self.steps > 0).astype(np.float32)
+
+    def _reset(self, env_ids: np.ndarray) -> None:
+        environment = self.environment
+        dynamics, bound_ids = self.randomizer.draw(len(env_ids), len(environment.workcell.home), self._rng)
+        base_from_part = self._rng.choice(self._part_poses, len(env_ids))
+        environment.reset(env_ids, base_from_part, dynamics)
+        self._sensors.reset(env_ids)
+        self._held_pose.forget(env_ids)
+        self._tested_bound_ids[env_ids] = bound_ids
+        self._episode_lengths[env_ids] = environment.task.steps
+        self.steps[env_ids] = 0
+
+    def _record_outcomes(self, dones: np.ndarray) -> None:
+        task = self.environment.task
+        # An episode that a staggered start cut short says nothing of the policy.
+        completed = dones & (self.steps == task.steps)
+        succeeded = task.succeeded(self.environment)[completed]
+        misses = task.miss(self.environment)[completed]
+        for success, miss in zip(succeeded.tolist(), misses.tolist(), strict=True):
+            self.outcomes.append(Outcome(success, miss))
+        self.randomizer.record(self._tested_bound_ids[completed], succeeded)
+
+    def _capture_frames(self, joint_readings: np.ndarray) -> None:
+        """Observes the part in the environments whose camera takes a frame now, and sends the results on their way."""
+        environment = self.environment
+        env_ids = np.flatnonzero(self.steps % environment.task.steps_per_frame == 0)
+        delays = self._sensors.frame_delays(env_ids)
+        will_arrive = delays != DROPPED
+        env_ids = env_ids[will_arrive]
+        delays = delays[will_arrive]
+        if len(env_ids) == 0:
+            return
+
+        base_from_mount = environment.workcell.base_from_mount(joint_readings[env_ids])
+        base_from_camera = base_from_mount @ self._sensors.calibration[env_ids]
+        observations = self.pose_source.observe(environment, env_ids, base_from_camera, self._rng)
+        for delay in np.unique(delays).tolist():
+            has_delay = delays == delay
+            delayed_ids = env_ids[has_delay]
+            arrival_steps = self.steps[delayed_ids] + delay
+            delayed = _DelayedObservations(delayed_ids, observations.select(has_delay), arrival_steps)
+            self._camera_delay.send(delayed, delay)
+
+    def _deliver_frames(self) -> None:
+        """Offers the observations that arrive at this step to the held pose."""
+        for env_ids, observations, arrival_steps in self._camera_delay.receive():
+            # A frame that was taken before a reset shows the last episode's part, so it counts as a miss.
+            is_same_episode = self.steps[env_ids] == arrival_steps
+            confidence = observations.confidence * is_same_episode
+            self._held_pose.offer(env_ids, observations.base_from_part, confidence, observations.features)

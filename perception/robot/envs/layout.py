@@ -1,11 +1,13 @@
-"""Lays out a cell from its config, and checks before any training that the part is in reach and in view."""
+"""Lays out a workcell from its config: chooses the part's region, the camera's pose and the arm's home pose.
+
+Positions are in metres in the base frame. A region is (2, 2): its low corner and its high corner, as x and y.
+"""
 
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-import mujoco
 import numpy as np
 
 from perception.console import say
@@ -14,168 +16,220 @@ from perception.formats.configs import build
 from perception.formats.models import decode_mesh
 from perception.geometry.camera import Camera
 from perception.geometry.part import Mesh, Part
-from perception.geometry.poses import invert, orbit, rigid, transform
-from perception.robot.config import Mount, WorkcellConfig
+from perception.geometry.poses import orbit, rigid
+from perception.robot.config import Point, WorkcellConfig
+from perception.robot.envs.layout_checks import check_camera_view, find_unreachable_point
 from perception.robot.model.arm import Arm
 from perception.robot.model.convex import convex_pieces
-from perception.robot.model.loading import CLEARANCE, load_arm, require_known, robot_path
-from perception.robot.model.skeleton import joints_above
-from perception.robot.model.workcell import DEFAULT_CAMERA, MIN_JAW_CLEARANCE, Workcell, narrowest_widths
+from perception.robot.model.loading import load_arm, open_gap_for, require_known, robot_path
+from perception.robot.model.skeleton import joints_to
+from perception.robot.model.workcell import DEFAULT_CAMERA, Workcell, fits_between, narrowest_widths
 from perception.robot.tasks import Task
 from perception.scene.assets import make_body
 
-_MIDDLES, _HALF_SIZE = (0.527, 0.45, 0.38, 0.62), np.array([0.16, 0.25])  # In arm's reaches.
-_HEADINGS = np.array([[1, 0], [0, -1], [0, 1], [-1, 0]])
-_PART_SHARE_OF_WIDTH = 0.16
-_LONGEST_SIDE = 640
-_MAX_MISS, _MAX_TILT = 0.005, np.radians(25)
-_MIN_PIXELS = 16
-_HOME = (0.75, 0.3)  # The tool's place, as a share of the way to the region; and its height, in reaches.
+# The candidates for the default region. Each list is in the order of preference.
+_REGION_HEADINGS = np.array([[1, 0], [0, -1], [0, 1], [-1, 0]])  # Directions from the base.
+_REGION_SCALES = (1, 0.6)
+_REGION_DISTANCES = (0.527, 0.45, 0.38, 0.62)  # From the base to its middle, as fractions of the arm's reach.
+_REGION_HALF_SIZE = np.array([0.16, 0.25])  # Along the heading and across it, as fractions of the arm's reach.
+_REGION_HALF_SIZE_IN_VIEW = 0.26  # The most that either may be, as a fraction of the view's shorter side.
+
+# The default camera pose.
+_PART_FRACTION_OF_IMAGE = 0.16  # The part's diameter, as a fraction of the image's width.
+_CAMERA_AZIMUTH = np.radians(15)  # Around the region's middle, from directly opposite the base.
+_CAMERA_ELEVATION = np.radians(48)
+
+# The tool's position in the default home pose.
+_HOME_DISTANCE = 0.75  # As a fraction of the way from the base to the region's middle.
+_HOME_HEIGHT = 0.3  # Above the table, as a fraction of the arm's reach.
+
+_MAX_IMAGE_SIDE = 640  # Pixels.
 
 
-def _aimed(position: np.ndarray, target: np.ndarray, mount: Mount) -> np.ndarray:
-    forward = target - position
-    right = np.cross(forward, mount.up)
-    require(
-        np.linalg.norm(right) > 1e-3 * np.linalg.norm(forward) > 0,
-        "workcell.mount.up lies along the line from position to looks_at. Give another, such as [1, 0, 0].",
-    )
-    axes = np.stack([right, np.cross(forward, right), forward], axis=1)
-    return rigid(axes / np.linalg.norm(axes, axis=0), position)
+class _TaskArm(NamedTuple):
+    """An arm that was loaded for a task and a part."""
 
-
-def _viewing_distance(part: Part, camera: Camera) -> float:
-    return min(camera.fx * part.diameter / (_PART_SHARE_OF_WIDTH * camera.width), max(1.0, 3 * part.diameter))
-
-
-def _camera_pose(config: WorkcellConfig, part: Part, camera: Camera, middle: np.ndarray) -> np.ndarray:
-    mount, target = config.mount, np.append(middle, config.table_height + part.diameter / 4)
-    if mount.position:
-        return _aimed(np.array(mount.position), np.array(mount.looks_at or target), mount)
-    azimuth = np.arctan2(middle[1], middle[0]) + np.radians(15)
-    return orbit(target, _viewing_distance(part, camera), azimuth, np.radians(48))
-
-
-def _regions(config: WorkcellConfig, arm: Arm, part: Part, camera: Camera) -> Iterator[np.ndarray]:
-    """(2, 2) each, the best first."""
-    if config.region:
-        yield np.array(config.region).T
-        return
-    in_view = 0.26 * _viewing_distance(part, camera) * min(camera.width / camera.fx, camera.height / camera.fy)
-    for heading, size, distance in itertools.product(_HEADINGS, (1, 0.6), _MIDDLES):
-        half_size = size * np.minimum((_HALF_SIZE * arm.reach).round(2), in_view)[:: 1 if heading[0] else -1]
-        yield heading * round(distance * arm.reach, 2) + np.array([-half_size, half_size])
-
-
-def _out_of_reach(arm: Arm, task: Task, part: Part, region: np.ndarray, table: float) -> np.ndarray | None:
-    """A point (3,) that the task needs and the tool cannot get to."""
-    for (x, y), (height, upright) in itertools.product(itertools.product(*region.T), task.tool_heights(part)):
-        point = np.array([x, y, table + height])
-        _, miss, tilt = arm.solve(point, upright)
-        if miss > _MAX_MISS or (upright and tilt > _MAX_TILT):
-            return point
-    return None
-
-
-def _reachable_region(config: WorkcellConfig, arm: Arm, task: Task, part: Part, camera: Camera) -> np.ndarray:
-    missed = []
-    for region in _regions(config, arm, part, camera):
-        point = _out_of_reach(arm, task, part, region, config.table_height)
-        if point is None:
-            return region
-        missed.append(point)
-    fix = "Move workcell.region" if config.region else "Check --units, set workcell.region"
-    raise UserError(
-        f"The arm cannot reach {np.round(missed[0], 3).tolist()} as {task.name} needs, for a part "
-        f"{part.diameter:.2f} m across. {fix}, or leave the policy out with --task none."
-    )
-
-
-def _home(config: WorkcellConfig, arm: Arm, given: dict[str, float], middle: np.ndarray, width: float) -> np.ndarray:
-    stated, home = given | config.home, np.zeros(len(arm.joint_names))
-    if not set(arm.joint_names[: len(arm.chain.axes)]) <= set(stated):
-        home = arm.solve(np.append(_HOME[0] * middle, config.table_height + _HOME[1] * arm.reach), True)[0]
-    if arm.jaws:
-        stated[arm.joint_names[-1]] = config.home.get(arm.joint_names[-1], arm.jaws.position_at(width + 2 * CLEARANCE))
-    home = np.array([stated.get(name, value) for name, value in zip(arm.joint_names, home, strict=True)])
-    for name, value, (low, high) in zip(arm.joint_names, home, arm.limits, strict=True):
-        require(
-            name not in config.home or low <= value <= high,
-            f"workcell.home.{name} is {value:g}. It must be between {low:.3g} and {high:.3g}, in radians or metres.",
-        )
-    return home.clip(*arm.limits.T)
-
-
-def _check_view(workcell: Workcell) -> None:
-    """From the home pose, at a grid of places in the region."""
-    camera, model, pose = workcell.camera, workcell.arm.model, workcell.base_from_camera(workcell.home)
-    grid = itertools.product(
-        *np.linspace(workcell.region[0], workcell.region[1], 4).T, [workcell.table + workcell.part.diameter / 4]
-    )
-    points, data = np.array(list(grid)), mujoco.MjData(model)
-    seen = transform(invert(pose), points)
-    pixels = camera.project(np.where(seen[:, 2:] > 0, seen, (1e3, 0, 1)))
-    outside = ((pixels < 0) | (pixels > (camera.width, camera.height))).any(axis=1)
-    fix = "Change workcell.mount, workcell.region or workcell.home."
-    require(not outside.any(), f"The camera does not see {points[outside.argmax()].round(3).tolist()}. {fix}")
-    size = camera.fx * workcell.part.diameter / seen[:, 2].max()
-    require(size >= _MIN_PIXELS, f"The part is only {size:.0f} pixels across in the camera's view. {fix}")
-    data.qpos = workcell.arm.qpos(workcell.home[None])[0]
-    mujoco.mj_kinematics(model, data)
-    rays = pose[:3, 3] - points
-    hits = [mujoco.mj_ray(model, data, point, ray, None, 1, -1, None) for point, ray in zip(points, rays, strict=True)]
-    hidden = np.mean([0 <= hit < 0.9 for hit in hits])  # The last tenth is the camera's own housing.
-    require(hidden <= 0.25, f"At its home pose the arm hides {hidden:.0%} of the region from the camera. {fix}")
-
-
-def _load_for(config: WorkcellConfig, task: Task, mesh: Mesh) -> tuple[Arm, dict[str, float], float]:
-    """The arm, its file's home pose, and the width of part for which its jaws open."""
-    if not task.grasps:
-        return *load_arm(config), 0.0
-    widths = narrowest_widths(make_body(mesh))
-    arm, home = load_arm(config, widths.max())
-    assert arm.jaws
-    fits = widths <= arm.jaws.gaps[-1] - MIN_JAW_CLEARANCE
-    require(
-        fits.any(),
-        f"The part is at least {widths.min() * 1000:.0f} mm wide, and the jaws open to "
-        f"{arm.jaws.gaps[-1] * 1000:.0f} mm. Check --units, or use --task reach.",
-    )
-    if not fits.all():
-        say(f"In {np.sum(~fits)} of the {len(fits)} ways that the part rests it is too wide. Those are left out.")
-        arm, home = load_arm(config, widths[fits].max())
-    return arm, home, float(widths[fits].max())
-
-
-def check_mount(arm: Arm, config: WorkcellConfig, grasps: bool) -> None:
-    if link := config.mount.link:
-        bodies = [arm.model.body(body) for body in range(1, arm.model.nbody)]
-        carriers = [it.name for it in bodies if len(joints_above(arm.model, it.id)) <= len(arm.chain.axes)]
-        require_known([link], carriers, "workcell.mount.link", robot_path(config, grasps))
-
-
-def workcell_camera(camera: Camera) -> Camera:
-    """No larger than is quick to render, and without distortion."""
-    return replace(camera.scaled(min(1.0, _LONGEST_SIDE / max(camera.width, camera.height))), distortion=(0.0,) * 5)
+    arm: Arm
+    home_keyframe: dict[str, float]
+    """The joint positions of the file's keyframe `home` by name, if it has one."""
+    part_width: float
+    """The width in metres for which the jaws open, or 0 if the task does not grasp."""
 
 
 def lay_out_workcell(
     config: WorkcellConfig, task: Task, mesh: Mesh, camera: Camera = DEFAULT_CAMERA, checks: bool = True
 ) -> Workcell:
-    (arm, keyframe, width), part, camera = _load_for(config, task, mesh), mesh.part, workcell_camera(camera)
+    """Builds the workcell in which `task` is done on the part `mesh`.
+
+    With `checks`, the region is one that the arm can reach, and a layout in which the part is out of reach or out of
+    view is refused. Without, the first candidate region is taken untested.
+    """
+    task_arm = _load_arm_for_task(config, task, mesh)
+    arm = task_arm.arm
+    part = mesh.part
+    camera = workcell_camera(camera)
     check_mount(arm, config, task.grasps)
-    region = _reachable_region(config, arm, task, part, camera) if checks else next(_regions(config, arm, part, camera))
-    middle = region.mean(axis=0)
-    pose, home = _camera_pose(config, part, camera, middle), _home(config, arm, keyframe, middle, width)
-    workcell = Workcell(config, arm, mesh, camera, pose, region, home, convex_pieces(part) if task.grasps else [])
+
     if checks:
-        _check_view(workcell)
+        region = _first_reachable_region(config, arm, task, part, camera)
+    else:
+        region = next(_candidate_regions(config, arm, part, camera))
+    region_middle = region.mean(axis=0)
+
+    workcell = Workcell(
+        config=config,
+        arm=arm,
+        mesh=mesh,
+        camera=camera,
+        mount_from_camera=_camera_pose(config, part, camera, region_middle),
+        region=region,
+        home=_home_pose(config, task_arm, region_middle),
+        pieces=convex_pieces(part) if task.grasps else [],
+    )
+    if checks:
+        check_camera_view(workcell)
     return workcell
 
 
 def stored_workcell(stored: Mapping[str, Any], task: Task, source: str) -> Workcell:
-    """From a policy's checkpoint or metadata. One that has no cell in it is for the built-in arm's."""
+    """The workcell of a policy's checkpoint or ONNX metadata. `source` names the file in messages.
+
+    Both kinds of file have the keys `mesh`, `cell` and `camera`. A `cell` of None stands for the built-in arm's.
+    """
     mesh = decode_mesh(stored["mesh"])
     if stored["cell"] is not None:
         return Workcell.from_stored(stored["cell"], mesh, source)
-    return lay_out_workcell(WorkcellConfig(), task, mesh, build(Camera, stored["camera"], source), checks=False)
+    camera = build(Camera, stored["camera"], source)
+    return lay_out_workcell(WorkcellConfig(), task, mesh, camera, checks=False)
+
+
+def workcell_camera(camera: Camera) -> Camera:
+    """The camera as it is simulated: without distortion, and scaled down to a size that is quick to render."""
+    scale = min(1.0, _MAX_IMAGE_SIDE / max(camera.width, camera.height))
+    return replace(camera.scaled(scale), distortion=(0.0, 0.0, 0.0, 0.0, 0.0))
+
+
+def check_mount(arm: Arm, config: WorkcellConfig, grasps: bool) -> None:
+    """Refuses a camera on a link that the arm does not have, or on one that the gripper's joint moves."""
+    if not config.mount.link:
+        return
+    possible_links = [
+        arm.model.body(body).name
+        for body in range(1, arm.model.nbody)
+        if len(joints_to(arm.model, body)) <= arm.num_arm_joints
+    ]
+    require_known([config.mount.link], possible_links, "workcell.mount.link", robot_path(config, grasps))
+
+
+def _load_arm_for_task(config: WorkcellConfig, task: Task, mesh: Mesh) -> _TaskArm:
+    """If the task grasps, the jaws are set to open for the widest of the part's resting poses that they can take."""
+    if not task.grasps:
+        arm, home_keyframe = load_arm(config)
+        return _TaskArm(arm, home_keyframe, part_width=0.0)
+
+    widths = narrowest_widths(make_body(mesh))
+    arm, home_keyframe = load_arm(config, widths.max())
+    assert arm.jaws is not None
+    fits = fits_between(arm.jaws, widths)
+    require(
+        fits.any(),
+        f"The part is at least {widths.min() * 1000:.0f} mm wide, and the jaws open to "
+        f"{arm.jaws.gaps[-1] * 1000:.0f} mm. Check --units, or use --task reach.",
+    )
+    part_width = float(widths[fits].max())
+    if not fits.all():
+        say(f"The part is too wide to grasp in {np.sum(~fits)} of its {len(fits)} resting poses. Those are left out.")
+        # The tool's position depends on how far the jaws open.
+        arm, home_keyframe = load_arm(config, part_width)
+    return _TaskArm(arm, home_keyframe, part_width)
+
+
+def _viewing_distance(part: Part, camera: Camera) -> float:
+    """The default distance from the camera to the region. It is at most 1 m, or 3 diameters for a large part."""
+    distance_for_size = camera.fx * part.diameter / (_PART_FRACTION_OF_IMAGE * camera.width)
+    max_distance = max(1.0, 3 * part.diameter)
+    return min(distance_for_size, max_distance)
+
+
+def _candidate_regions(config: WorkcellConfig, arm: Arm, part: Part, camera: Camera) -> Iterator[np.ndarray]:
+    """Yields the configured region, or else the default ones with the best first."""
+    if config.region:
+        yield np.array(config.region).T
+        return
+    view_size_at_one_metre = min(camera.width / camera.fx, camera.height / camera.fy)
+    half_size_in_view = _REGION_HALF_SIZE_IN_VIEW * _viewing_distance(part, camera) * view_size_at_one_metre
+    half_size_in_reach = (_REGION_HALF_SIZE * arm.reach).round(2)
+    full_half_size = np.minimum(half_size_in_reach, half_size_in_view)
+    for heading, scale, distance in itertools.product(_REGION_HEADINGS, _REGION_SCALES, _REGION_DISTANCES):
+        half_size = scale * full_half_size
+        heads_along_y = heading[0] == 0
+        if heads_along_y:
+            half_size = half_size[::-1]
+        middle = heading * round(distance * arm.reach, 2)
+        yield np.array([middle - half_size, middle + half_size])
+
+
+def _first_reachable_region(config: WorkcellConfig, arm: Arm, task: Task, part: Part, camera: Camera) -> np.ndarray:
+    unreachable_points = []
+    for region in _candidate_regions(config, arm, part, camera):
+        point = find_unreachable_point(arm, task, part, region, config.table_height)
+        if point is None:
+            return region
+        unreachable_points.append(point)
+    fix = "Move workcell.region" if config.region else "Check --units, set workcell.region"
+    raise UserError(
+        f"The arm cannot reach {np.round(unreachable_points[0], 3).tolist()} as {task.name} needs, for a part "
+        f"{part.diameter:.2f} m across. {fix}, or leave the policy out with --task none."
+    )
+
+
+def _camera_pose(config: WorkcellConfig, part: Part, camera: Camera, region_middle: np.ndarray) -> np.ndarray:
+    """`mount_from_camera` (4, 4), as configured, or else facing the arm from beyond the `region_middle` (2,)."""
+    mount = config.mount
+    target = np.append(region_middle, config.table_height + part.diameter / 4)
+    if mount.position is None:
+        azimuth = np.arctan2(region_middle[1], region_middle[0]) + _CAMERA_AZIMUTH
+        return orbit(target, _viewing_distance(part, camera), azimuth, _CAMERA_ELEVATION)
+    if mount.looks_at is not None:
+        target = np.array(mount.looks_at)
+    return _look_at(np.array(mount.position), target, mount.up)
+
+
+def _look_at(position: np.ndarray, target: np.ndarray, up: Point) -> np.ndarray:
+    """The pose (4, 4) of a camera with OpenCV's axes, at `position` (3,) and with `target` (3,) on its optical axis."""
+    forward = target - position
+    right = np.cross(forward, up)
+    require(
+        np.linalg.norm(right) > 1e-3 * np.linalg.norm(forward) > 0,
+        "workcell.mount.up lies along the line from position to looks_at. Give another, such as [1, 0, 0].",
+    )
+    down = np.cross(forward, right)
+    axes = np.stack([right, down, forward], axis=1)
+    return rigid(axes / np.linalg.norm(axes, axis=0), position)
+
+
+def _home_pose(config: WorkcellConfig, task_arm: _TaskArm, region_middle: np.ndarray) -> np.ndarray:
+    """The home position (J,) of each joint: from the config, or else the keyframe, or else a pose above the region.
+
+    The gripper ignores the keyframe, and by default is open for the part.
+    """
+    arm = task_arm.arm
+    positions = dict(task_arm.home_keyframe)
+    if arm.jaws is not None:
+        positions[arm.joint_names[-1]] = arm.jaws.position_at(open_gap_for(task_arm.part_width))
+    positions |= config.home
+
+    if any(name not in positions for name in arm.joint_names):
+        tool_position = np.append(_HOME_DISTANCE * region_middle, config.table_height + _HOME_HEIGHT * arm.reach)
+        solution = arm.solve(tool_position, downwards=True)
+        for name, position in zip(arm.joint_names, solution.joints, strict=True):
+            positions.setdefault(name, position)
+
+    for name, (low, high) in zip(arm.joint_names, arm.limits, strict=True):
+        if name in config.home:
+            require(
+                low <= config.home[name] <= high,
+                f"workcell.home.{name} is {config.home[name]:g}. "
+                f"It must be between {low:.3g} and {high:.3g}, in radians or metres.",
+            )
+    return arm.clip_to_limits(np.array([positions[name] for name in arm.joint_names]))

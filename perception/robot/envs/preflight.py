@@ -1,7 +1,7 @@
-"""What is tried before training: the task's script, and the encoder on frames of the cell."""
+"""Preflight checks before a policy is trained: of the scripted expert, and of the encoder on frames of the workcell."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -10,75 +10,123 @@ from perception.console import say, track
 from perception.errors import require
 from perception.geometry.poses import transform
 from perception.robot.envs.environment import Environment
-from perception.robot.envs.perception_noise import FAR, PerceptionNoiseModel, situations
+from perception.robot.envs.perception_noise import PerceptionNoiseModel, Situation, current_situations
 from perception.robot.envs.workcell_renderer import WorkcellRenderer
 from perception.robot.model.workcell import Workcell
 from perception.robot.tasks import Task
 from perception.runtime.control.controller import observe_pose
 from perception.runtime.pose.estimator import PoseEstimator
 
-_TRIALS, _MIN_SUCCESS = 48, 0.6
+_EXPERT_EPISODES = 48
+_MIN_EXPERT_SUCCESS = 0.6
+_MIN_DETECTION_RATE = 0.5  # With the hand far from the part. Below it, the user is warned.
 
 
-def expert_rollout(workcell: Workcell, task: Task, count: int, rng: np.random.Generator) -> Iterator[Environment]:
-    """A scripted episode in each of `count` nominal cells. Yields before each step, and at the end."""
-    environment = Environment(workcell, task, count, rng)
-    environment.reset(np.arange(count), np.array([workcell.place_part(rng) for _ in range(count)]))
+class _WorkcellState(NamedTuple):
+    """What is needed to render one frame, and the situation that the frame shows."""
+
+    base_from_part: np.ndarray
+    """(4, 4)"""
+    joints: np.ndarray
+    """(J,)"""
+    situation: int
+
+
+def expert_rollout(workcell: Workcell, task: Task, num_envs: int, rng: np.random.Generator) -> Iterator[Environment]:
+    """Runs one episode of the scripted expert in each of `num_envs` environments, with nominal dynamics.
+
+    Yields the same `Environment` object before each step, and once more at the end.
+    """
+    environment = Environment(workcell, task, num_envs, rng)
+    base_from_part = np.array([workcell.place_part(rng) for _ in range(num_envs)])
+    environment.reset(np.arange(num_envs), base_from_part)
+    action_scale = task.longest_steps(workcell.arm)
     for _ in range(task.steps):
         yield environment
-        targets = environment.joints + task.expert_actions(environment) * task.longest_steps(workcell.arm)
-        environment.step(targets.clip(*workcell.arm.limits.T))
+        targets = environment.joints + task.expert_actions(environment) * action_scale
+        environment.step(workcell.arm.clip_to_limits(targets))
     yield environment
 
 
 def check_expert(workcell: Workcell, task: Task) -> float:
-    """The share of episodes that it completes, knowing the truth. Where a script cannot, PPO will not either."""
-    *_, environment = expert_rollout(workcell, task, _TRIALS, np.random.default_rng(0))
-    share = float(task.succeeded(environment).mean())
+    """Returns the scripted expert's success rate, and refuses the workcell if that is low.
+
+    The expert reads the true state, so PPO is not going to succeed where it fails.
+    """
+    *_, finished = expert_rollout(workcell, task, _EXPERT_EPISODES, np.random.default_rng(0))
+    success_rate = float(task.succeeded(finished).mean())
     require(
-        share >= _MIN_SUCCESS,
-        f"A scripted {task.name} works in only {share:.0%} of {_TRIALS} tries, so training would be wasted. "
-        "Check workcell.gripper, workcell.part_mass, workcell.friction and workcell.actuators, or give task.seconds more time.",
+        success_rate >= _MIN_EXPERT_SUCCESS,
+        f"A scripted {task.name} works in only {success_rate:.0%} of {_EXPERT_EPISODES} tries, so training would be "
+        "wasted. Check workcell.gripper, workcell.part_mass, workcell.friction and workcell.actuators, or give "
+        "task.seconds more time.",
     )
-    return share
-
-
-def _moments(stage: WorkcellRenderer, task: Task, count: int, rng: np.random.Generator) -> list[tuple[Any, ...]]:
-    """The part's pose, the joints and the situation of each, with the situations equally often."""
-    if not task.grasps:
-        return [(stage.workcell.place_part(rng), stage.near_home(rng), FAR) for _ in range(count)]
-    met = [
-        moment
-        for it in expert_rollout(stage.workcell, task, count, rng)
-        for moment in zip(it.base_from_part.copy(), it.joints, situations(it), strict=True)
-    ]
-    kinds = np.array([moment[2] for moment in met])
-    chances = 1 / np.bincount(kinds)[kinds]
-    return [met[at] for at in rng.choice(len(met), count, replace=False, p=chances / chances.sum())]
+    return success_rate
 
 
 def measure_perception_noise(
-    estimator: PoseEstimator, stage: WorkcellRenderer, task: Task, frames: int, rng: np.random.Generator
+    estimator: PoseEstimator, renderer: WorkcellRenderer, task: Task, num_frames: int, rng: np.random.Generator
 ) -> PerceptionNoiseModel:
-    workcell, moments = stage.workcell, _moments(stage, task, frames, rng)
-    errors, turns, confidences = np.zeros((frames, 3)), np.zeros((frames, 3)), np.zeros(frames)
-    for index, (pose, joints, _) in track(enumerate(moments), "Measuring the encoder's errors", frames):
-        rgb, eye = stage.render(stage.sample_scene(pose, rng), pose, joints, rng).rgb, workcell.base_from_camera(joints)
-        estimate = observe_pose(estimator, rgb, workcell.camera, eye, workcell.known_table, False).estimate
-        if estimate is not None:
-            seen = eye @ estimate.camera_from_part
-            errors[index] = transform(seen, workcell.part.centre) - transform(pose, workcell.part.centre)
-            turns[index] = Rotation.from_matrix(pose[:3, :3].T @ seen[:3, :3]).as_rotvec()
-            confidences[index] = estimate.confidence
-    kinds = np.array([moment[2] for moment in moments], int)
-    clear = confidences[kinds == FAR] > 0
-    if 2 * clear.sum() < len(clear):
+    """Runs the pose estimator on `num_frames` rendered frames, and records its errors, confidences and misses."""
+    workcell = renderer.workcell
+    if task.grasps:
+        states = _sample_expert_states(workcell, task, num_frames, rng)
+    else:
+        states = _sample_states_near_home(renderer, num_frames, rng)
+
+    errors = np.zeros((num_frames, 3))
+    rotation_errors = np.zeros((num_frames, 3))
+    confidences = np.zeros(num_frames)
+    for index, state in track(enumerate(states), "Measuring the encoder's errors", num_frames):
+        true_pose = state.base_from_part
+        scene = renderer.sample_scene(true_pose, rng)
+        rgb = renderer.render(scene, true_pose, state.joints, rng).rgb
+        base_from_camera = workcell.base_from_camera(state.joints)
+        estimate = observe_pose(
+            estimator, rgb, workcell.camera, base_from_camera, workcell.known_table, with_features=False
+        ).estimate
+        if estimate is None:
+            continue
+        estimated_pose = base_from_camera @ estimate.camera_from_part
+        errors[index] = transform(estimated_pose, workcell.part.centre) - transform(true_pose, workcell.part.centre)
+        rotation_errors[index] = Rotation.from_matrix(true_pose[:3, :3].T @ estimated_pose[:3, :3]).as_rotvec()
+        confidences[index] = estimate.confidence
+
+    situations = np.array([state.situation for state in states], int)
+    _warn_if_rarely_detected(confidences[situations == Situation.FAR])
+    if task.grasps:
+        return PerceptionNoiseModel(errors, confidences, rotation_errors, situations)
+    return PerceptionNoiseModel(errors, confidences)
+
+
+def _sample_states_near_home(renderer: WorkcellRenderer, count: int, rng: np.random.Generator) -> list[_WorkcellState]:
+    states = []
+    for _ in range(count):
+        base_from_part = renderer.workcell.place_part(rng)
+        joints = renderer.sample_joints_near_home(rng)
+        states.append(_WorkcellState(base_from_part, joints, Situation.FAR))
+    return states
+
+
+def _sample_expert_states(workcell: Workcell, task: Task, count: int, rng: np.random.Generator) -> list[_WorkcellState]:
+    """States that the scripted expert visits, weighted so that each situation is about equally frequent."""
+    visited = []
+    for environment in expert_rollout(workcell, task, count, rng):
+        part_poses = environment.base_from_part.copy()  # The environment overwrites its own array in each step.
+        for pose, joints, situation in zip(
+            part_poses, environment.joints, current_situations(environment), strict=True
+        ):
+            visited.append(_WorkcellState(pose, joints, situation))
+    situations = np.array([state.situation for state in visited])
+    weights = 1 / np.bincount(situations)[situations]
+    chosen = rng.choice(len(visited), count, replace=False, p=weights / weights.sum())
+    return [visited[index] for index in chosen]
+
+
+def _warn_if_rarely_detected(confidences: np.ndarray) -> None:
+    num_detected = np.count_nonzero(confidences > 0)
+    if num_detected < _MIN_DETECTION_RATE * len(confidences):
         say(
-            f"The encoder found the part in only {clear.sum()} of {len(clear)} frames of the cell, so the policy will "
-            "often fail. Train the encoder for longer, with more --minutes or trainer.max_steps."
+            f"The encoder detected the part in only {num_detected} of {len(confidences)} frames of the workcell, so "
+            "the policy will often fail. Train the encoder for longer, with more --minutes or trainer.max_steps."
         )
-    return (
-        PerceptionNoiseModel(errors, confidences, turns, kinds)
-        if task.grasps
-        else PerceptionNoiseModel(errors, confidences)
-    )

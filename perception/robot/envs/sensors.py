@@ -1,4 +1,9 @@
-"""What the robot is told about an environment: late, noisy and slightly wrong."""
+"""What the robot's sensors report of an environment: delayed, noisy and slightly miscalibrated.
+
+In array shapes, N is the number of environments and J the number of driven joints.
+"""
+
+import math
 
 import numpy as np
 from scipy.spatial.transform import Rotation
@@ -7,61 +12,95 @@ from perception.robot.config import MAX_DELAY
 from perception.robot.envs.environment import Environment
 from perception.robot.sim.world import random_directions
 
-_IMU_SCALE = np.repeat([10.0, 1.0], 3)
+DROPPED = -1
+"""The delay of a frame that never arrives."""
+
+# The IMU's parameters are given for the gyroscope. The accelerometer, whose three channels come first, has ten times.
+_IMU_CHANNEL_SCALES = np.repeat([10.0, 1.0], 3)
 
 
 class Sensors:
+    """The joint encoders, the IMU and the camera's timing and calibration, under each environment's `dynamics`."""
+
     def __init__(self, environment: Environment, rng: np.random.Generator) -> None:
-        self._environment, self._rng, count = environment, rng, environment.count
-        self._hz = environment.task.control_hz
-        self._past = np.zeros((int(np.ceil(MAX_DELAY * self._hz)) + 2, *environment.joints.shape))
-        self._now = 0
-        self._bias = np.zeros((count, 6))
-        self.calibration = np.tile(np.eye(4), (count, 1, 1))
-        """(N, 4, 4) the `mount_from_camera` that the robot believes."""
-        self.reset(np.arange(count))
+        self._environment = environment
+        self._rng = rng
+        self._control_hz = environment.task.control_hz
+        num_envs = environment.num_envs
 
-    def reset(self, which: np.ndarray) -> None:
-        """After the environment's own."""
-        environment, own = self._environment, self._environment.dynamics
-        self._past[:, which] = environment.joints[which]
-        self._bias[which] = self._rng.normal(size=(len(which), 6)) * own["imu_drift"][which] * _IMU_SCALE
-        shift, turn = random_directions((2, len(which)), self._rng)
-        errors = np.tile(np.eye(4), (len(which), 1, 1))
-        errors[:, :3, :3] = Rotation.from_rotvec(turn * own["hand_eye_turn"][which]).as_matrix()
-        errors[:, :3, 3] = shift * own["hand_eye_shift"][which]
-        self.calibration[which] = environment.workcell.mount_from_camera @ errors
+        history_length = math.ceil(MAX_DELAY * self._control_hz) + 2
+        self._joint_history = np.zeros((history_length, *environment.joints.shape))  # A ring buffer.
+        self._step = 0
+        self._imu_bias = np.zeros((num_envs, 6))
+        self.calibration = np.tile(np.eye(4), (num_envs, 1, 1))
+        """(N, 4, 4) `mount_from_camera` as the robot has it, with the episode's hand-eye error."""
+        self.reset(np.arange(num_envs))
 
-    def _lateness(self, name: str, which: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """(n,) in control steps."""
-        delay, jitter = (self._environment.dynamics[f"{name}_{key}"][which, 0] for key in ("delay", "jitter"))
-        return (delay + jitter * self._rng.uniform(-1, 1, len(delay))).clip(0) * self._hz
+    def reset(self, env_ids: np.ndarray) -> None:
+        """Begins new episodes in the environments `env_ids` (n,). Call it after `Environment.reset`."""
+        environment = self._environment
+        dynamics = environment.dynamics
+        count = len(env_ids)
+        self._joint_history[:, env_ids] = environment.joints[env_ids]
+        unit_bias = self._rng.normal(size=(count, 6))
+        self._imu_bias[env_ids] = unit_bias * dynamics["imu_drift"][env_ids] * _IMU_CHANNEL_SCALES
+
+        translation_directions, rotation_axes = random_directions((2, count), self._rng)
+        errors = np.tile(np.eye(4), (count, 1, 1))
+        errors[:, :3, :3] = Rotation.from_rotvec(rotation_axes * dynamics["hand_eye_turn"][env_ids]).as_matrix()
+        errors[:, :3, 3] = translation_directions * dynamics["hand_eye_shift"][env_ids]
+        self.calibration[env_ids] = environment.workcell.mount_from_camera @ errors
 
     def joints(self) -> np.ndarray:
-        """(N, J). Call it once for each control step."""
-        environment, own, length = self._environment, self._environment.dynamics, len(self._past)
-        self._now += 1
-        self._past[self._now % length] = environment.joints + environment.servos.slack
-        share, whole = np.modf(self._lateness("joint").clip(0, length - 2))
-        later, earlier = (
-            self._past[(self._now - whole.astype(int) - back) % length, range(len(whole))] for back in (0, 1)
-        )
+        """The joint readings (N, J): delayed, noisy and quantized. Call it once for each control step."""
+        environment = self._environment
+        dynamics = environment.dynamics
         units = environment.workcell.arm.units
-        readings = later + (earlier - later) * share[:, None]
-        readings += self._rng.normal(size=readings.shape) * own["joint_noise"] * units
-        count = np.maximum(own["joint_resolution"] * units, 1e-9)
-        return np.rint(readings / count) * count
+        self._step += 1
+        # The encoders are on the motors, so they do not show the backlash.
+        motor_positions = environment.joints + environment.servos.backlash_offset
+        self._joint_history[self._step % len(self._joint_history)] = motor_positions
+
+        delays = self._sample_delays(dynamics["joint_delay"], dynamics["joint_jitter"])
+        readings = self._past_joints(delays)
+        readings += self._rng.normal(size=readings.shape) * dynamics["joint_noise"] * units
+        resolution = np.maximum(dynamics["joint_resolution"] * units, 1e-9)
+        return np.rint(readings / resolution) * resolution
 
     def imu(self, started: np.ndarray) -> np.ndarray:
-        """(N, 6) acceleration and spin in the tool's frame. Where not `started` (N,), the arm is still at rest."""
-        environment, own = self._environment, self._environment.dynamics
-        wander, noise = self._rng.normal(size=(2, *self._bias.shape)) * _IMU_SCALE
-        self._bias += wander * own["imu_drift"] / np.sqrt(self._hz)
-        rest = np.pad(-environment.world.model.opt.gravity @ environment.base_from_tool[:, :3, :3], ((0, 0), (0, 3)))
-        true = np.where(started[:, None], environment.physics.data["sensordata"], rest)
-        return true + self._bias + noise * own["imu_noise"]
+        """The acceleration in m/s^2 and the angular velocity in rad/s (N, 6), in the tool's frame.
 
-    def frame_delays(self, which: np.ndarray) -> np.ndarray:
-        """(n,) control steps until a frame that is taken now arrives, or -1 where it never does."""
-        lost = self._rng.random(len(which)) < self._environment.dynamics["dropped_frames"][which, 0]
-        return np.where(lost, -1, np.rint(self._lateness("camera", which))).astype(int)
+        `started` (N,) says whether each episode has taken a step. Where it has not, MuJoCo has no reading yet, and the
+        arm is taken to be at rest.
+        """
+        environment = self._environment
+        dynamics = environment.dynamics
+        drift, noise = self._rng.normal(size=(2, *self._imu_bias.shape)) * _IMU_CHANNEL_SCALES
+        self._imu_bias += drift * dynamics["imu_drift"] / np.sqrt(self._control_hz)
+
+        at_rest = np.zeros_like(self._imu_bias)
+        at_rest[:, :3] = -environment.world.model.opt.gravity @ environment.base_from_tool[:, :3, :3]
+        true_values = np.where(started[:, None], environment.physics.data["sensordata"], at_rest)
+        return true_values + self._imu_bias + noise * dynamics["imu_noise"]
+
+    def frame_delays(self, env_ids: np.ndarray) -> np.ndarray:
+        """The control steps (n,) until a frame that is taken now in each of `env_ids` (n,) arrives, or DROPPED."""
+        dynamics = self._environment.dynamics
+        is_dropped = self._rng.random(len(env_ids)) < dynamics["dropped_frames"][env_ids, 0]
+        delays = self._sample_delays(dynamics["camera_delay"][env_ids], dynamics["camera_jitter"][env_ids])
+        return np.where(is_dropped, DROPPED, np.rint(delays)).astype(int)
+
+    def _sample_delays(self, mean: np.ndarray, jitter: np.ndarray) -> np.ndarray:
+        """Delays (n,) in fractional control steps, for a `mean` (n, 1) and a `jitter` (n, 1) in seconds."""
+        seconds = mean[:, 0] + jitter[:, 0] * self._rng.uniform(-1, 1, len(mean))
+        return seconds.clip(min=0) * self._control_hz
+
+    def _past_joints(self, delays: np.ndarray) -> np.ndarray:
+        """The motor positions (N, J) as they were `delays` (N,) control steps ago, interpolated linearly."""
+        history_length = len(self._joint_history)
+        fractions, whole_steps = np.modf(delays.clip(0, history_length - 2))
+        later_step = self._step - whole_steps.astype(int)
+        env_ids = np.arange(len(delays))
+        later = self._joint_history[later_step % history_length, env_ids]
+        earlier = self._joint_history[(later_step - 1) % history_length, env_ids]
+        return later + (earlier - later) * fractions[:, None]

@@ -1,4 +1,4 @@
-"""Films a cell."""
+"""Renders what a workcell's camera sees."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,29 +21,42 @@ from perception.scene.sampler import Sampler
 from perception.scene.textures import make_textures
 
 _CLUTTER = ClutterRanges(distractors=(2, 6), size=(0.06, 0.3), spread=3.0, occlusion_prob=0.0, occluders=(0, 0))
-_ARM = Material(np.ones(3), specular=0.3)
+_ARM_MATERIAL = Material(np.ones(3), specular=0.3)
+
+_JOINT_SPREAD = 0.4  # Radians each way, of a random pose near home.
+_WRIST_CAMERA_JOINT_SPREAD = 0.1  # Less, so that a camera on the arm keeps the region in view.
 
 
 class WorkcellRenderer:
-    """With the training look, or with the held-out look of the stand-in camera. The clutter is only seen, not felt."""
+    """Renders the arm, the part and the table. Clutter is rendered too, but has no collisions.
 
-    def __init__(self, workcell: Workcell, look: SceneConfig | None, rng: np.random.Generator) -> None:
-        self.workcell, self._stand_in = workcell, look is None
-        config = look or held_out_config()
-        textures = (
-            wood_textures(rng) if look is None else make_textures(replace(look.materials, texture_folder=None), rng)
-        )
-        config = replace(config, part=replace(config.part, instances=(1, 1)), clutter=_CLUTTER, bin=BinRanges())
-        robot = make_robot(workcell.arm.model, workcell.arm.links) if workcell.arm.links else None
-        self._sampler = Sampler(config, Assets([workcell.body], textures, robot, workcell.camera))
+    Scenes have the appearance of `scene_config`, which is normally that of the encoder's training data. If it is None,
+    they come from the held-out simulated camera, whose appearance no training render has.
+    """
+
+    def __init__(self, workcell: Workcell, scene_config: SceneConfig | None, rng: np.random.Generator) -> None:
+        self.workcell = workcell
+        self._is_held_out = scene_config is None
+        if scene_config is None:
+            scene_config = held_out_config()
+            textures = wood_textures(rng)
+        else:
+            textures = make_textures(replace(scene_config.materials, texture_folder=None), rng)
+        single_part = replace(scene_config.part, instances=(1, 1))
+        scene_config = replace(scene_config, part=single_part, clutter=_CLUTTER, bin=BinRanges())
+
+        arm = workcell.arm
+        robot = make_robot(arm.model, arm.links) if arm.links else None
+        self._sampler = Sampler(scene_config, Assets([workcell.body], textures, robot, workcell.camera))
         self._renderer = WarpRenderer(self._sampler.assets, self._sampler.capacity, batch=1)
+        # A scene's ground is at z = 0.
         self._world_from_base = rigid(translation=np.array([0, 0, -workcell.table]))
 
     def sample_scene(self, base_from_part: np.ndarray, rng: np.random.Generator) -> Scene:
-        """The table, clutter and lights of one episode."""
+        """Samples the table, clutter and lights of one episode, around a part at `base_from_part` (4, 4)."""
         layout = Layout([(0, self._world_from_base @ base_from_part)])
-        eye = self._world_from_base @ self.workcell.base_from_camera(self.workcell.home)
-        return self._sampler.around(layout, self.workcell.camera, eye, rng, wall=False)
+        world_from_camera = self._world_from_base @ self.workcell.base_from_camera(self.workcell.home)
+        return self._sampler.around(layout, self.workcell.camera, world_from_camera, rng, wall=False)
 
     def render(
         self,
@@ -53,23 +66,43 @@ class WorkcellRenderer:
         rng: np.random.Generator,
         boards: Sequence[tuple[Board, np.ndarray]] = (),
     ) -> Frame:
-        """Each of `boards` comes with its `base_from_board`."""
-        arm, world = self.workcell.arm, self._world_from_base
-        links = world @ arm.link_poses(arm.qpos(joints[None])[0])
-        placed = [replace(scene.placed[0], world_from_mesh=world @ base_from_part)]
-        placed += [Placed(number, pose, _ARM, True) for number, pose in enumerate(links, 1)]
-        eye = world @ self.workcell.base_from_camera(joints)
-        (frame,) = self._renderer.draw([replace(scene, placed=placed, world_from_camera=eye)])
-        for board, base_from_board in boards:
-            frame = replace(frame, rgb=draw_board(frame, board, invert(eye) @ world @ base_from_board))
-        return replace(frame, rgb=photograph(frame.rgb, rng)) if self._stand_in else frame
+        """Renders one frame.
 
-    def near_home(self, rng: np.random.Generator) -> np.ndarray:
-        """Joints (J,)."""
-        arm, spread = self.workcell.arm, 0.1 if self.workcell.carrier else 0.4
-        return np.clip(self.workcell.home + rng.uniform(-spread, spread, len(arm.units)) * arm.units, *arm.limits.T)
+        Args:
+            scene: From `sample_scene`.
+            base_from_part: (4, 4) where the part is at this moment.
+            joints: (J,) the arm's joint positions.
+            rng: For the held-out camera's noise.
+            boards: Calibration boards to draw, each with its `base_from_board` (4, 4).
+        """
+        arm = self.workcell.arm
+        world_from_base = self._world_from_base
+        world_from_camera = world_from_base @ self.workcell.base_from_camera(joints)
+        world_from_links = world_from_base @ arm.link_poses(arm.qpos(joints[None])[0])
+
+        # Mesh 0 is the part, and the links follow it.
+        placed = [replace(scene.placed[0], world_from_mesh=world_from_base @ base_from_part)]
+        for mesh_index, world_from_link in enumerate(world_from_links, start=1):
+            placed.append(Placed(mesh_index, world_from_link, _ARM_MATERIAL, keeps_own_colours=True))
+        (frame,) = self._renderer.draw([replace(scene, placed=placed, world_from_camera=world_from_camera)])
+
+        for board, base_from_board in boards:
+            camera_from_board = invert(world_from_camera) @ world_from_base @ base_from_board
+            frame = replace(frame, rgb=draw_board(frame, board, camera_from_board))
+        if self._is_held_out:
+            frame = replace(frame, rgb=photograph(frame.rgb, rng))
+        return frame
+
+    def sample_joints_near_home(self, rng: np.random.Generator) -> np.ndarray:
+        """Random joint positions (J,) around the home pose."""
+        arm = self.workcell.arm
+        spread = _JOINT_SPREAD if self.workcell.carrier is None else _WRIST_CAMERA_JOINT_SPREAD
+        offsets = rng.uniform(-spread, spread, len(arm.units)) * arm.units
+        return arm.clip_to_limits(self.workcell.home + offsets)
 
     def snapshot(self, rng: np.random.Generator) -> Frame:
-        """A new scene, with the arm somewhere near home."""
-        joints, pose = self.near_home(rng), self.workcell.place_part(rng)
-        return self.render(self.sample_scene(pose, rng), pose, joints, rng)
+        """Renders a new random scene, with the arm somewhere near its home pose."""
+        joints = self.sample_joints_near_home(rng)
+        base_from_part = self.workcell.place_part(rng)
+        scene = self.sample_scene(base_from_part, rng)
+        return self.render(scene, base_from_part, joints, rng)

@@ -1,8 +1,11 @@
-"""A fixed-base arm with a position servo at each joint. It is stored with a policy, so that it needs no other file."""
+"""A fixed-base arm with a position servo at each joint. It is stored with a policy, which then needs no robot file.
+
+In array shapes, J is the number of driven joints. They are ordered from the base outwards, with the gripper's last.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 import mujoco
 import numpy as np
@@ -13,96 +16,143 @@ from perception.geometry.chain import Chain
 from perception.geometry.part import Mesh
 from perception.robot.model.gripper import Jaws
 from perception.robot.model.servo_file import Settings, joint_units, read_servos
-from perception.robot.model.skeleton import chain_to, from_quaternion, posed
+from perception.robot.model.skeleton import chain_to, pose_from_quaternion, posed
 
-_TILT_WEIGHT = 0.03  # Metres of position that a radian of tilt is worth.
-_STARTS = 4
+_REACH_SAMPLES = 4000  # Random poses from which the arm's reach is estimated.
+
+_IK_STARTS = 4  # Random starting poses of the inverse kinematics.
+_IK_START_SPREAD = 0.6  # As a fraction of the way from the middle of a joint's range to its limits.
+_IK_MAX_EVALUATIONS = 40  # For each start.
+_IK_TILT_WEIGHT = 0.03  # Metres of position error that count as much as one radian of tilt.
+_IK_CENTRING_WEIGHT = 1e-3  # Metres of position error that count as much as a joint at its limit.
+
+
+class IKSolution(NamedTuple):
+    joints: np.ndarray
+    """(J,) in radians or metres."""
+    position_error: float
+    """Metres between the tool and the requested point."""
+    tilt: float
+    """Radians between the tool's z axis and straight down."""
 
 
 @dataclass(frozen=True, eq=False)
 class Arm:
     xml: str
-    """MJCF. Its actuators are the servos, from the base outwards and with the gripper's last. It has a site `tool`."""
+    """The MJCF. It has one actuator for each driven joint, in their order, and a site named `tool`."""
     links: dict[int, Mesh]
-    """What a camera sees of each body."""
+    """The visual mesh of each body, by the body's id."""
     jaws: Jaws | None = None
+    """None if the arm was loaded for a task that does not use the gripper."""
 
     @classmethod
     def from_stored(cls, values: StoredArm) -> Self:
-        stored: Any = values["jaws"]
-        jaws = stored and Jaws(
-            np.array(stored["positions"]), np.array(stored["gaps"]), np.array(stored["qpos"]), stored["length"]
-        )
-        return cls(values["xml"], {int(body): decode_mesh(text) for body, text in values["links"].items()}, jaws)
+        links = {int(body): decode_mesh(encoded) for body, encoded in values["links"].items()}
+        jaws = None if values["jaws"] is None else Jaws.from_stored(values["jaws"])
+        return cls(values["xml"], links, jaws)
 
     def to_stored(self) -> StoredArm:
-        jaws: Any = self.jaws and {key: np.asarray(value).tolist() for key, value in vars(self.jaws).items()}
-        return {"xml": self.xml, "links": {str(at): encode_mesh(it) for at, it in self.links.items()}, "jaws": jaws}
+        return {
+            "xml": self.xml,
+            "links": {str(body): encode_mesh(mesh) for body, mesh in self.links.items()},
+            "jaws": None if self.jaws is None else self.jaws.to_stored(),
+        }
 
     @cached_property
-    def model(self) -> Any:
+    def model(self) -> mujoco.MjModel:
         return mujoco.MjModel.from_xml_string(self.xml)
+
+    @property
+    def joint_ids(self) -> np.ndarray:
+        """The ids (J,) of the driven joints in `model`."""
+        return self.model.actuator_trnid[:, 0]
 
     @cached_property
     def joint_names(self) -> list[str]:
-        return [self.model.joint(joint).name for joint in self.model.actuator_trnid[:, 0]]
+        return [self.model.joint(joint).name for joint in self.joint_ids]
+
+    @property
+    def num_arm_joints(self) -> int:
+        """The number of joints that move the tool, which is all the driven joints but the gripper's."""
+        return len(self.chain.axes)
 
     @cached_property
     def limits(self) -> np.ndarray:
-        """(J, 2) radians or metres. A joint that turns freely is kept within half a turn."""
-        joints = self.model.actuator_trnid[:, 0]
-        return np.where(self.model.jnt_limited[joints, None], self.model.jnt_range[joints], (-np.pi, np.pi))
+        """The low and high limits (J, 2), in radians or metres. A continuous joint is limited to -pi and pi."""
+        is_limited = self.model.jnt_limited[self.joint_ids, None]
+        return np.where(is_limited, self.model.jnt_range[self.joint_ids], (-np.pi, np.pi))
+
+    def clip_to_limits(self, joints: np.ndarray) -> np.ndarray:
+        """The nearest positions to `joints` (..., J) that are within the limits."""
+        return joints.clip(self.limits[:, 0], self.limits[:, 1])
 
     @cached_property
     def units(self) -> np.ndarray:
-        """(J,) what counts as a radian of each joint."""
+        """Factors (J,) that convert a setting in radians to each joint's own unit. See `joint_units`."""
         return joint_units(self.model, self.joint_names)
 
     @cached_property
     def servos(self) -> Settings:
-        return read_servos(self.model, self.joint_names)[0]
+        """The nominal servo settings, (J,) each."""
+        settings, _ = read_servos(self.model, self.joint_names)
+        return settings
 
     @cached_property
     def chain(self) -> Chain:
-        """To the tool, whose z axis is the way that it points. It leaves out the gripper's joint."""
+        """The kinematic chain from the base to the tool, which points along its z axis. It has no gripper joint."""
         site = self.model.site("tool")
-        return chain_to(self.model, site.bodyid[0], from_quaternion(site.pos, site.quat))
+        body_from_tool = pose_from_quaternion(site.pos, site.quat)
+        return chain_to(self.model, site.bodyid[0], body_from_tool)
 
     def chain_to(self, link: str | None) -> Chain | None:
-        return chain_to(self.model, self.model.body(link).id, np.eye(4)) if link else None
+        """The kinematic chain from the base to the body named `link`, or None if no link is given."""
+        if not link:
+            return None
+        return chain_to(self.model, self.model.body(link).id, np.eye(4))
 
     @cached_property
     def reach(self) -> float:
-        """About how far from the base's axis the tool can get, metres."""
-        joints = np.random.default_rng(0).uniform(self.limits[:, 0], self.limits[:, 1], (4000, len(self.limits)))
-        return float(np.linalg.norm(self.chain.pose(joints)[:, :2, 3], axis=1).max())
+        """Roughly the greatest horizontal distance from the base to the tool, in metres."""
+        low, high = self.limits.T
+        joints = np.random.default_rng(0).uniform(low, high, (_REACH_SAMPLES, len(self.limits)))
+        tool_xy = self.chain.pose(joints)[:, :2, 3]
+        return float(np.linalg.norm(tool_xy, axis=1).max())
 
     def qpos(self, joints: np.ndarray) -> np.ndarray:
-        """(N, nq) for the driven joints (N, J)."""
+        """The whole model's `qpos` (N, nq) for the driven joints (N, J), with the joints that follow the gripper's."""
         qpos = np.tile(self.model.qpos0, (len(joints), 1))
-        if self.jaws:
-            qpos[:] = np.stack([self.jaws.along(joints[:, -1], column) for column in self.jaws.qpos.T], axis=1)
-        qpos[:, self.model.jnt_qposadr[self.model.actuator_trnid[:, 0]]] = joints
+        if self.jaws is not None:
+            qpos[:] = self.jaws.qpos_at(joints[:, -1])
+        qpos[:, self.model.jnt_qposadr[self.joint_ids]] = joints
         return qpos
 
     def link_poses(self, qpos: np.ndarray) -> np.ndarray:
-        """`base_from_link` (L, 4, 4)."""
+        """`base_from_link` (L, 4, 4) for each of `links`, at the model's `qpos` (nq,)."""
         return posed(self.model, qpos)[list(self.links)]
 
-    def solve(self, point: np.ndarray, downwards: bool) -> tuple[np.ndarray, float, float]:
-        """Joints (J,) that bring the tool to `point` (3,), by how many metres it misses, and its tilt in radians."""
+    def solve(self, point: np.ndarray, downwards: bool) -> IKSolution:
+        """Inverse kinematics: brings the tool as near as it can to `point` (3,), pointing down if `downwards`."""
         from scipy.optimize import least_squares
 
-        middle, half = self.limits.mean(axis=1), np.ptp(self.limits, axis=1) / 2
+        middle = self.limits.mean(axis=1)
+        half_range = np.ptp(self.limits, axis=1) / 2
+        tilt_weight = _IK_TILT_WEIGHT if downwards else 0.0
 
-        def misses(joints: np.ndarray) -> np.ndarray:
-            pose = self.chain.pose(joints[None])[0]
-            tilt = (pose[:3, 2] - (0, 0, -1)) * _TILT_WEIGHT * downwards
-            return np.concatenate([pose[:3, 3] - point, tilt, 1e-3 * (joints - middle) / half])
+        def residuals(joints: np.ndarray) -> np.ndarray:
+            base_from_tool = self.chain.pose(joints[None])[0]
+            position = base_from_tool[:3, 3] - point
+            tilt = (base_from_tool[:3, 2] - (0, 0, -1)) * tilt_weight
+            centring = _IK_CENTRING_WEIGHT * (joints - middle) / half_range
+            return np.concatenate([position, tilt, centring])
 
-        starts = middle + half * np.random.default_rng(0).uniform(-0.6, 0.6, (_STARTS, len(half)))
-        best = min(
-            (least_squares(misses, it, bounds=self.limits.T, max_nfev=40) for it in starts), key=lambda it: it.cost
-        )
-        pose = self.chain.pose(best.x[None])[0]
-        return best.x, float(np.linalg.norm(pose[:3, 3] - point)), float(np.arccos(np.clip(-pose[2, 2], -1, 1)))
+        offsets = np.random.default_rng(0).uniform(-_IK_START_SPREAD, _IK_START_SPREAD, (_IK_STARTS, len(middle)))
+        starts = middle + half_range * offsets
+        results = [
+            least_squares(residuals, start, bounds=self.limits.T, max_nfev=_IK_MAX_EVALUATIONS) for start in starts
+        ]
+        best = min(results, key=lambda result: result.cost)
+
+        base_from_tool = self.chain.pose(best.x[None])[0]
+        position_error = np.linalg.norm(base_from_tool[:3, 3] - point)
+        tilt = np.arccos(np.clip(-base_from_tool[2, 2], -1, 1))
+        return IKSolution(best.x, float(position_error), float(tilt))

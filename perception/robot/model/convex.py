@@ -1,4 +1,4 @@
-"""Convex shapes with few corners, which are what MuJoCo collides quickly."""
+"""Collision shapes. They are convex and have few vertices, because MuJoCo collides those quickly."""
 
 from functools import cache
 
@@ -7,53 +7,86 @@ import numpy as np
 from perception.console import say
 from perception.geometry.part import Part
 
-_THINNEST = 0.001  # Metres.
-_NEARLY_CONVEX = 0.8  # Share of its hull that a part fills.
+_MIN_THICKNESS = 0.001  # Metres.
+_NEARLY_CONVEX = 0.8  # A part that fills more than this fraction of its convex hull is not decomposed.
 _MAX_PIECES = 6
+_PROJECTION_PASSES = 4  # A vertex can be outside several of the hull's faces, and each pass corrects one.
 
 
 @cache
-def _directions() -> np.ndarray:
+def _support_directions() -> np.ndarray:
+    """Unit vectors (42, 3), spread evenly over the sphere."""
     import trimesh
 
-    # Askew, so that each of them picks a box's corner and not any point of a face.
-    return trimesh.creation.icosphere(1).vertices @ trimesh.transformations.euler_matrix(0.02, 0.03, 0.05)[:3, :3]
+    # They are slightly off the axes, so that each picks out a corner of a box and not an arbitrary point on a face.
+    rotation = trimesh.transformations.euler_matrix(0.02, 0.03, 0.05)[:3, :3]
+    return trimesh.creation.icosphere(1).vertices @ rotation
 
 
 def corners(points: np.ndarray) -> np.ndarray:
-    """(C, 3) a few dozen of the outermost of `points` (N, 3). A sheet is given some thickness."""
-    chosen = np.unique(points[(points @ _directions().T).argmax(axis=0)], axis=0)
-    for axis in np.linalg.svd(chosen - chosen.mean(axis=0))[2]:
-        if np.ptp(chosen @ axis) < _THINNEST:
-            chosen = np.vstack([chosen + side * axis * _THINNEST / 2 for side in (-1, 1)])
-    return chosen
+    """A few dozen of the outermost `points` (N, 3), whose convex hull approximates that of them all.
+
+    Returns (C, 3), in metres. Points that lie in a plane or on a line are given some thickness.
+    """
+    outermost = (points @ _support_directions().T).argmax(axis=0)
+    vertices = np.unique(points[outermost], axis=0)
+    principal_axes = np.linalg.svd(vertices - vertices.mean(axis=0)).Vh
+    for axis in principal_axes:
+        if np.ptp(vertices @ axis) < _MIN_THICKNESS:
+            offset = axis * _MIN_THICKNESS / 2
+            vertices = np.vstack([vertices - offset, vertices + offset])
+    return vertices
 
 
-def volume(points: np.ndarray) -> float:
+def hull_volume(points: np.ndarray) -> float:
+    """The volume of the convex hull of `points` (N, 3)."""
     from scipy.spatial import ConvexHull
 
     return float(ConvexHull(points).volume)
 
 
 def convex_pieces(part: Part) -> list[np.ndarray]:
-    """The corners (C, 3) of each, from the part's centre. A concave part is cut up by CoACD."""
-    spokes, faces = part.coarse.vertices - part.centre, part.coarse.faces
+    """The vertices (C, 3) of each convex piece of a part, relative to its centre. CoACD decomposes a concave part."""
+    vertices = part.coarse.vertices - part.centre
+    faces = part.coarse.faces
     hull = corners(part.vertices - part.centre)
-    if abs(np.linalg.det(spokes[faces]).sum()) / 6 > _NEARLY_CONVEX * volume(hull):
+    mesh_volume = abs(np.linalg.det(vertices[faces]).sum()) / 6
+    if mesh_volume > _NEARLY_CONVEX * hull_volume(hull):
         return [hull]
-    import coacd
 
     say("Cutting the part into convex pieces.")
+    pieces = _decompose(vertices, faces)
+    # CoACD's repair of a mesh inflates it.
+    return [corners(_project_into_hull(piece, hull)) for piece in pieces]
+
+
+def _decompose(vertices: np.ndarray, faces: np.ndarray) -> list[np.ndarray]:
+    import coacd
+
     coacd.set_log_level("error")
-    effort = {"mcts_iterations": 40, "mcts_nodes": 10, "preprocess_resolution": 40, "resolution": 1000}
-    pieces = coacd.run_coacd(coacd.Mesh(spokes, faces), threshold=0.1, max_convex_hull=_MAX_PIECES, seed=0, **effort)
-    # Its repair of a mesh fattens it, so each corner goes back inside the hull.
+    pieces = coacd.run_coacd(
+        coacd.Mesh(vertices, faces),
+        threshold=0.1,
+        max_convex_hull=_MAX_PIECES,
+        seed=0,
+        mcts_iterations=40,
+        mcts_nodes=10,
+        preprocess_resolution=40,
+        resolution=1000,
+    )
+    return [corners(np.asarray(piece_vertices)) for piece_vertices, _ in pieces]
+
+
+def _project_into_hull(points: np.ndarray, hull: np.ndarray) -> np.ndarray:
+    """Moves those `points` (N, 3) that lie outside the convex hull of `hull` (C, 3) onto its faces."""
     from scipy.spatial import ConvexHull
 
     planes = ConvexHull(hull).equations
-    cut = [corners(np.asarray(vertices)) for vertices, _ in pieces]
-    for _ in range(4):
-        for piece in cut:
-            outside = piece @ planes[:, :3].T + planes[:, 3]
-            piece -= planes[outside.argmax(axis=1), :3] * outside.max(axis=1, keepdims=True).clip(0)
-    return [corners(piece) for piece in cut]
+    normals = planes[:, :3]
+    offsets = planes[:, 3]
+    for _ in range(_PROJECTION_PASSES):
+        signed_distances = points @ normals.T + offsets
+        worst_faces = signed_distances.argmax(axis=1)
+        excess = signed_distances.max(axis=1, keepdims=True).clip(min=0)
+        points = points - normals[worst_faces] * excess
+    return points

@@ -1,155 +1,273 @@
-"""Turns a robot's file into an `Arm`: which joints it has, where its tool is, and what it collides with."""
+"""Turns a robot's file into an `Arm`: works out which joints it drives, where its tool is, and its collision shapes.
+
+Joints and bodies are given by their ids in the file's model. The hand is the body of the last arm joint.
+"""
 
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import mujoco
 import numpy as np
 
 from perception.console import say
-from perception.errors import require
+from perception.errors import UserError, require
 from perception.formats.robots import read_robot
 from perception.geometry.part import Mesh
 from perception.geometry.poses import invert, rigid, transform
 from perception.robot.config import WorkcellConfig
-from perception.robot.model import skeleton as bones
 from perception.robot.model.arm import Arm
 from perception.robot.model.convex import corners
-from perception.robot.model.gripper import fit_fingers, frame_along, snapped
+from perception.robot.model.gripper import Fingers, axes_along, fit_fingers, snap_to_axis
 from perception.robot.model.servo_file import is_actuated, read_residuals, read_servos, write_servos
+from perception.robot.model.skeleton import (
+    add_hull,
+    bodies_to,
+    follower_joints,
+    home_qpos,
+    joint_name,
+    joints_to,
+    placement,
+    posed,
+    simple_joints,
+    skeleton,
+)
 from perception.scene.robot import link_meshes
 
-CLEARANCE = 0.01
-"""Metres between the part and each open jaw."""
-_FINGER = re.compile("grip|finger|jaw|claw|knuckle|driver", re.IGNORECASE)
-_TOOL_SITE = re.compile(r"tool|tcp|pinch|grip|grasp|attach|end_?eff|(^|_)eef?(_|$)", re.IGNORECASE)
-_TOOL_LINK = re.compile(r"tool|tcp|grip.*frame|end_?eff|(^|_)eef?(_|$)", re.IGNORECASE)
-_COLLIDES = {"contype": 1, "conaffinity": 0}  # With the table and the part, and not with other links.
+_OPEN_JAW_CLEARANCE = 0.01  # Metres between the part and each open jaw.
+_MIN_TOOL_OFFSET = 0.01  # Metres from the last joint, within which a tool point says nothing of the tool's direction.
+
+_FINGER_JOINT_NAME = re.compile("grip|finger|jaw|claw|knuckle|driver", re.IGNORECASE)
+_TOOL_SITE_NAME = re.compile(r"tool|tcp|pinch|grip|grasp|attach|end_?eff|(^|_)eef?(_|$)", re.IGNORECASE)
+_TOOL_LINK_NAME = re.compile(r"tool|tcp|grip.*frame|end_?eff|(^|_)eef?(_|$)", re.IGNORECASE)
+
+# Links collide with the table and the part, and not with each other.
+_LINK_COLLISION_FILTER = {"contype": 1, "conaffinity": 0}
+
+
+class _BodyPoint(NamedTuple):
+    body: int
+    position: np.ndarray
+    """(3,) in the body's frame."""
 
 
 def robot_path(config: WorkcellConfig, grasps: bool) -> Path:
-    return config.robot or Path(__file__).with_name("gripper_arm.xml" if grasps else "arm.xml")
+    """The user's robot file, or else that of the built-in arm, which has a gripper if the task `grasps`."""
+    if config.robot:
+        return config.robot
+    return Path(__file__).with_name("gripper_arm.xml" if grasps else "arm.xml")
 
 
 def require_known(names: Iterable[str], known: Iterable[str], key: str, path: Path) -> None:
-    known = [name for name in known if name]
+    """Refuses any of `names`, given under the config's `key`, that is not among those `known` in the file `path`."""
+    choices = [name for name in known if name]
     for name in names:
-        require(name in known, f"{key} names {name}, which {path} lacks. Choose among {', '.join(known)}.")
+        require(name in choices, f"{key} names {name}, which {path} lacks. Choose among {', '.join(choices)}.")
 
 
-def _gripper_joint(model: Any, config: WorkcellConfig, path: Path) -> int | None:
-    names = {bones.joint_name(model, joint): joint for joint in bones.simple_joints(model)}
-    if config.gripper:
-        require_known([config.gripper], names, "workcell.gripper", path)
-        return names[config.gripper]
-    followers = set(model.eq_obj1id[model.eq_type == mujoco.mjtEq.mjEQ_JOINT])
-    likely = [joint for name, joint in names.items() if _FINGER.search(name)]
-    return min(likely, key=lambda joint: (not is_actuated(model, joint), joint in followers), default=None)
-
-
-def _tool_point(model: Any, config: WorkcellConfig, path: Path) -> tuple[int, np.ndarray] | None:
-    """A body, and the point (3,) in its frame. Of several likely names, the furthest along the arm."""
-    sites = {model.site(it).name: (model.site_bodyid[it], model.site_pos[it]) for it in range(model.nsite)}
-    links = {model.body(it).name: (it, np.zeros(3)) for it in range(1, model.nbody)}
-    if config.tool:
-        require_known([config.tool], links | sites, "workcell.tool", path)
-        return (links | sites)[config.tool]
-    likely = [it for name, it in sites.items() if _TOOL_SITE.search(name)]
-    likely = likely or [it for name, it in links.items() if _TOOL_LINK.search(name)]
-    return max(likely, key=lambda it: len(bones.lineage(model, it[0])), default=None)
-
-
-def _arm_joints(model: Any, body: int, gripper: int | None) -> list[int]:
-    def is_finger(joint: int) -> bool:
-        return joint == gripper or bool(gripper is not None and joint > gripper)
-
-    return [joint for joint in bones.joints_above(model, body) if not is_finger(joint)]
-
-
-def _hand(
-    model: Any, links: dict[int, Mesh], config: WorkcellConfig, gripper: int | None, path: Path
-) -> tuple[list[int], np.ndarray]:
-    """The arm's joints, and the tool's pose (4, 4) in the frame of the last one's body."""
-    named = _tool_point(model, config, path)
-    ends = [named[0]] if named else range(model.nbody) if gripper is None else [model.jnt_bodyid[gripper]]
-    joints = max((_arm_joints(model, body, gripper) for body in ends), key=len)
-    require(joints, f"No joint of {path} moves its tool. Set workcell.tool to the site or link at the arm's end.")
-    hand, anchor, poses = model.jnt_bodyid[joints[-1]], model.jnt_pos[joints[-1]], bones.posed(model)
-    hand_from_body = invert(poses[hand]) @ poses
-    beyond = [
-        transform(hand_from_body[it], links[it].part.vertices) for it in links if hand in bones.lineage(model, it)
-    ]
-    points = np.vstack(beyond or [anchor + model.jnt_axis[joints[-1]] * 0.01])
-    point = transform(hand_from_body[named[0]], named[1]) if named else anchor
-    towards = (
-        point if np.linalg.norm(point - anchor) > 0.01 else (points.min(axis=0) + points.max(axis=0)) / 2
-    ) - anchor
-    forward = snapped(towards if towards.any() else model.jnt_axis[joints[-1]])
-    if not named:
-        point = anchor + forward * ((points - anchor) @ forward).max()
-        say(f"{path} names no tool, so it is the tip of {model.body(hand).name}. Set workcell.tool for another.")
-    return joints, rigid(frame_along(forward, np.eye(3)[np.abs(forward).argmin()]), point)
-
-
-def _simplified(link: Mesh) -> Mesh:
-    from scipy.spatial import KDTree
-
-    assert link.colours is not None
-    coarse = link.part.coarse
-    return (
-        link
-        if coarse is link.part
-        else Mesh(coarse, link.colours[KDTree(link.part.vertices).query(coarse.vertices)[1]])
-    )
+def open_gap_for(part_width: float) -> float:
+    """The metres between the fingertips when the jaws are open for a part of this width."""
+    return part_width + 2 * _OPEN_JAW_CLEARANCE
 
 
 def load_arm(config: WorkcellConfig, part_width: float | None = None) -> tuple[Arm, dict[str, float]]:
-    """The arm, and the joints of its file's keyframe `home`, if it has one.
+    """Returns the arm, and the joint positions of its file's keyframe `home` by name, which are empty without one.
 
-    With a `part_width` it has its gripper, and the tool is between the jaws when they are open for that part.
+    Given a `part_width` in metres, the arm drives its gripper, and the tool is between the fingertips when they are
+    open for that part. Otherwise the gripper is rigid.
     """
-    path = robot_path(config, part_width is not None)
-    source = read_robot(path, whole=True)[1]
-    links, gripper = link_meshes(source), _gripper_joint(source, config, path)
-    driven, hand_from_tool = _hand(source, links, config, gripper, path)
-    hand, moving = source.jnt_bodyid[driven[-1]], set(driven)
+    path = robot_path(config, grasps=part_width is not None)
+    _, source = read_robot(path, whole=True)
+    links = link_meshes(source)
+    gripper = _find_gripper_joint(source, config, path)
+    tool_point = _find_tool_point(source, config, path)
+    arm_joints = _find_arm_joints(source, tool_point, gripper, path)
+    hand = source.jnt_bodyid[arm_joints[-1]]
+    hand_from_tool = _tool_pose(source, links, arm_joints[-1], tool_point)
+    if tool_point is None:
+        say(f"{path} names no tool, so it is the tip of {source.body(hand).name}. Set workcell.tool for another.")
+
+    driven_joints = list(arm_joints)
+    moving_joints = set(arm_joints)
     if part_width is not None:
-        require(gripper is not None, f"No joint of {path} is named like a gripper's. Set workcell.gripper to it.")
-        assert gripper is not None
-        driven = [*driven, gripper]
-        moving |= {it for it in bones.simple_joints(source) if hand in bones.lineage(source, source.jnt_bodyid[it])}
+        if gripper is None:
+            raise UserError(f"No joint of {path} is named like a gripper's. Set workcell.gripper to it.")
+        driven_joints.append(gripper)
+        moving_joints |= _joints_in_subtree(source, hand)
         require(
-            gripper in moving, f"workcell.gripper is not beyond the tool's link in {path}. Check it and workcell.tool."
+            gripper in moving_joints,
+            f"workcell.gripper is not beyond the tool's link in {path}. Check it and workcell.tool.",
         )
-    names = [bones.joint_name(source, joint) for joint in driven]
-    require(all(source.joint(joint).name for joint in driven), f"{path} has a joint with no name. Name every joint.")
-    every = [source.joint(joint).name for joint in range(source.njnt)]
-    require_known(config.actuators, [*every, "all"], "workcell.actuators", path)
-    require_known(config.home, every, "workcell.home", path)
-    servos, guessed = read_servos(source, names, config.actuators)
+    driven_names = [source.joint(joint).name for joint in driven_joints]
+    require(all(driven_names), f"{path} has a joint with no name. Name every joint.")
+    _check_joint_names(source, config, path)
+
+    spec = skeleton(source, moving_joints)
+    _add_servos(spec, source, driven_names, config, path)
+
+    # The file may hold other objects as well. Only the robot's own tree and the world's shapes are kept.
+    kept_roots = (0, source.body_rootid[hand])
+    links = {body: mesh for body, mesh in links.items() if source.body_rootid[body] in kept_roots}
+    collision_points = {body: mesh.part.vertices for body, mesh in links.items()}
+    jaws = None
+    if part_width is not None:
+        fingers = fit_fingers(spec.compile(), links, hand, driven_names[-1], hand_from_tool[:3, 2])
+        jaws = fingers.jaws
+        hand_from_tool = _tool_pose_between(fingers, open_gap_for(part_width))
+        collision_points |= fingers.points_behind_pads
+        _add_pads(spec, fingers)
+    _add_link_hulls(spec, collision_points)
+    spec.bodies[hand].add_site(name="tool", **placement(hand_from_tool))
+    spec.compile()
+
+    visual_meshes = {body: _simplify(mesh) for body, mesh in links.items()}
+    return Arm(spec.to_xml(), visual_meshes, jaws), _home_keyframe(source, driven_names)
+
+
+def _find_gripper_joint(model: mujoco.MjModel, config: WorkcellConfig, path: Path) -> int | None:
+    """The configured joint, or else one named like a finger's: best if it is actuated, and next if it follows none."""
+    joints_by_name = {joint_name(model, joint): joint for joint in simple_joints(model)}
+    if config.gripper:
+        require_known([config.gripper], joints_by_name, "workcell.gripper", path)
+        return joints_by_name[config.gripper]
+    followers = follower_joints(model)
+    candidates = [joint for name, joint in joints_by_name.items() if _FINGER_JOINT_NAME.search(name)]
+    return min(candidates, key=lambda joint: (not is_actuated(model, joint), joint in followers), default=None)
+
+
+def _find_tool_point(model: mujoco.MjModel, config: WorkcellConfig, path: Path) -> _BodyPoint | None:
+    """The configured site or link, or else the one furthest along the arm of those that are named like a tool."""
+    sites = {
+        model.site(site).name: _BodyPoint(model.site_bodyid[site], model.site_pos[site]) for site in range(model.nsite)
+    }
+    links = {model.body(body).name: _BodyPoint(body, np.zeros(3)) for body in range(1, model.nbody)}
+    if config.tool:
+        points = links | sites
+        require_known([config.tool], points, "workcell.tool", path)
+        return points[config.tool]
+    candidates = [point for name, point in sites.items() if _TOOL_SITE_NAME.search(name)]
+    if not candidates:
+        candidates = [point for name, point in links.items() if _TOOL_LINK_NAME.search(name)]
+    return max(candidates, key=lambda point: len(bodies_to(model, point.body)), default=None)
+
+
+def _find_arm_joints(
+    model: mujoco.MjModel, tool_point: _BodyPoint | None, gripper: int | None, path: Path
+) -> list[int]:
+    """The joints that lead to the tool, or else to the gripper, or else along the longest branch of the model."""
+    if tool_point is not None:
+        end_bodies = [tool_point.body]
+    elif gripper is not None:
+        end_bodies = [model.jnt_bodyid[gripper]]
+    else:
+        end_bodies = list(range(model.nbody))
+
+    branches = [joints_to(model, body) for body in end_bodies]
+    joints = max(branches, key=len)
+    if gripper is not None:
+        # The gripper's joint, and those after it, move fingers.
+        joints = [joint for joint in joints if joint < gripper]
+    require(joints, f"No joint of {path} moves its tool. Set workcell.tool to the site or link at the arm's end.")
+    return joints
+
+
+def _joints_in_subtree(model: mujoco.MjModel, root: int) -> set[int]:
+    """The hinges and slides of the body `root` and of all the bodies that it carries."""
+    return {joint for joint in simple_joints(model) if root in bodies_to(model, model.jnt_bodyid[joint])}
+
+
+def _tool_pose(
+    model: mujoco.MjModel, links: dict[int, Mesh], last_joint: int, tool_point: _BodyPoint | None
+) -> np.ndarray:
+    """`hand_from_tool` (4, 4), with z pointing away from the last joint. Without a point, it is at the hand's tip."""
+    hand = model.jnt_bodyid[last_joint]
+    anchor = model.jnt_pos[last_joint]
+    joint_axis = model.jnt_axis[last_joint]
+    base_from_body = posed(model)
+    hand_from_body = invert(base_from_body[hand]) @ base_from_body
+
+    point_sets = [
+        transform(hand_from_body[body], mesh.part.vertices)
+        for body, mesh in links.items()
+        if hand in bodies_to(model, body)
+    ]
+    if not point_sets:
+        point_sets = [anchor + joint_axis * _MIN_TOOL_OFFSET]
+    hand_points = np.vstack(point_sets)
+
+    position = anchor
+    if tool_point is not None:
+        position = transform(hand_from_body[tool_point.body], tool_point.position)
+
+    if np.linalg.norm(position - anchor) > _MIN_TOOL_OFFSET:
+        direction = position - anchor
+    else:
+        hand_middle = (hand_points.min(axis=0) + hand_points.max(axis=0)) / 2
+        direction = hand_middle - anchor
+    forward = snap_to_axis(direction if direction.any() else joint_axis)
+
+    if tool_point is None:
+        hand_length = ((hand_points - anchor) @ forward).max()
+        position = anchor + forward * hand_length
+    most_perpendicular_axis = np.eye(3)[np.abs(forward).argmin()]
+    return rigid(axes_along(forward, most_perpendicular_axis), position)
+
+
+def _tool_pose_between(fingers: Fingers, gap: float) -> np.ndarray:
+    """`hand_from_tool` (4, 4), halfway between the fingertips when they are `gap` metres apart."""
+    midpoint = [np.interp(gap, fingers.jaws.gaps, coordinates) for coordinates in fingers.midpoints.T]
+    return rigid(fingers.tool_axes, np.array(midpoint))
+
+
+def _check_joint_names(model: mujoco.MjModel, config: WorkcellConfig, path: Path) -> None:
+    names = [model.joint(joint).name for joint in range(model.njnt)]
+    require_known(config.actuators, [*names, "all"], "workcell.actuators", path)
+    require_known(config.home, names, "workcell.home", path)
+
+
+def _add_servos(
+    spec: mujoco.MjSpec, source: mujoco.MjModel, joints: list[str], config: WorkcellConfig, path: Path
+) -> None:
+    settings, guessed = read_servos(source, joints, config.actuators)
     if guessed:
         say(f"{path} has no servo for {', '.join(guessed)}. They are guessed: `sim2real identify` measures them.")
-    spec = bones.skeleton(source, moving)
-    write_servos(spec, names, servos, read_residuals(source, names))
-    links = {it: link for it, link in links.items() if source.body_rootid[it] in (0, source.body_rootid[hand])}
-    shapes, jaws = {body: link.part.vertices for body, link in links.items()}, None
-    if part_width is not None:
-        fingers = fit_fingers(spec.compile(), links, hand, names[-1], hand_from_tool[:3, 2])
-        jaws, shapes = fingers.jaws, shapes | fingers.rests
-        middle = [np.interp(part_width + 2 * CLEARANCE, jaws.gaps, axis) for axis in fingers.middles.T]
-        hand_from_tool = rigid(fingers.hand_from_tool, np.array(middle))
-        for number, (body, pose, half_size) in enumerate(fingers.pads):
-            box = {"type": mujoco.mjtGeom.mjGEOM_BOX, "size": half_size}
-            spec.bodies[body].add_geom(name=f"pad{number}", **box, **bones.placement(pose), **_COLLIDES)
-    carried = spec.compile().body_weldid != 0
-    for body, points in shapes.items():
-        if carried[body] and len(points):
-            bones.add_hull(spec, spec.bodies[body], f"link{body}", corners(points), **_COLLIDES)
-    spec.bodies[hand].add_site(name="tool", **bones.placement(hand_from_tool))
-    spec.compile()
-    arm = Arm(spec.to_xml(), {body: _simplified(link) for body, link in links.items()}, jaws)
-    if mujoco.mj_name2id(source, mujoco.mjtObj.mjOBJ_KEY, "home") < 0:
-        return arm, {}
-    return arm, dict(zip(names, source.key("home").qpos[source.jnt_qposadr[driven]].tolist(), strict=True))
+    write_servos(spec, joints, settings, read_residuals(source, joints))
+
+
+def _add_pads(spec: mujoco.MjSpec, fingers: Fingers) -> None:
+    for index, pad in enumerate(fingers.pads):
+        spec.bodies[pad.body].add_geom(
+            name=f"pad{index}",
+            type=mujoco.mjtGeom.mjGEOM_BOX,
+            size=pad.half_size,
+            **placement(pad.body_from_pad),
+            **_LINK_COLLISION_FILTER,
+        )
+
+
+def _add_link_hulls(spec: mujoco.MjSpec, points_by_body: dict[int, np.ndarray]) -> None:
+    """Gives each body that can move the convex hull of its points (N, 3) as a collision shape."""
+    can_move = spec.compile().body_weldid != 0
+    for body, points in points_by_body.items():
+        if can_move[body] and len(points):
+            add_hull(spec, spec.bodies[body], f"link{body}", corners(points), **_LINK_COLLISION_FILTER)
+
+
+def _simplify(mesh: Mesh) -> Mesh:
+    """The coarse version of a link's mesh. Each vertex takes the colour of the nearest original one."""
+    from scipy.spatial import KDTree
+
+    assert mesh.colours is not None
+    coarse = mesh.part.coarse
+    if coarse is mesh.part:
+        return mesh
+    _, nearest = KDTree(mesh.part.vertices).query(coarse.vertices)
+    return Mesh(coarse, mesh.colours[nearest])
+
+
+def _home_keyframe(model: mujoco.MjModel, joints: list[str]) -> dict[str, float]:
+    qpos = home_qpos(model)
+    if qpos is None:
+        return {}
+    return {name: float(qpos[model.joint(name).qposadr[0]]) for name in joints}

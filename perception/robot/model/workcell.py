@@ -1,4 +1,4 @@
-"""The work cell: the arm, the table, where the part may lie, and the camera that watches it."""
+"""The workcell: the arm, the table, the region in which the part may lie, and the camera that watches it."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,50 +13,65 @@ from perception.geometry.chain import Chain
 from perception.geometry.part import Mesh, Part
 from perception.robot.config import WorkcellConfig
 from perception.robot.model.arm import Arm
-from perception.robot.model.convex import corners, volume
+from perception.robot.model.convex import corners, hull_volume
+from perception.robot.model.gripper import Jaws
 from perception.scene.assets import Body, make_body
 from perception.scene.config import PartRanges
 from perception.scene.layout import lying_pose
 
-DEFAULT_CAMERA = Camera(480, 360, 452.0, 451.0, 243.5, 176.0)
-MIN_JAW_CLEARANCE = 0.006
-"""Metres by which the jaws must open wider than the part."""
-_DENSITY = 400.0
+DEFAULT_CAMERA = Camera(width=480, height=360, fx=452.0, fy=451.0, cx=243.5, cy=176.0)
+
+_MIN_JAW_CLEARANCE = 0.006  # Metres by which the jaws must be able to open wider than the part.
+_DEFAULT_DENSITY = 400.0  # In kg/m^3, that of a light 3D print.
 
 
 def narrowest_widths(body: Body) -> np.ndarray:
-    """(R,) seen from above, in each way that the part rests."""
+    """The part's least horizontal width (R,) in each of its R resting poses, in metres."""
     angles = np.radians(np.arange(0, 180, 2))
-    directions = np.stack([np.cos(angles), np.sin(angles), 0 * angles])
-    return np.ptp(body.outline @ body.resting_rotations.mT @ directions, axis=1).min(axis=1)
+    directions = np.stack([np.cos(angles), np.sin(angles), np.zeros_like(angles)])
+    projections = body.outline @ body.resting_rotations.mT @ directions
+    return np.ptp(projections, axis=1).min(axis=1)
+
+
+def fits_between(jaws: Jaws, widths: np.ndarray) -> np.ndarray:
+    """Whether (R,) the jaws open wide enough to grasp each of `widths` (R,), which are in metres."""
+    return widths <= jaws.gaps[-1] - _MIN_JAW_CLEARANCE
 
 
 @dataclass(frozen=True, eq=False)
 class Workcell:
+    """A complete layout, as `envs.layout.lay_out_workcell` makes it. Lengths are in metres."""
+
     config: WorkcellConfig
     arm: Arm
     mesh: Mesh
+    """The part."""
     camera: Camera
     mount_from_camera: np.ndarray
-    """The camera's pose in the base frame, or in that of the link that carries it."""
+    """(4, 4). The mount is the base for a fixed camera, and otherwise the link that carries the camera."""
     region: np.ndarray
-    """(2, 2) the low and high corners, x and y in the base frame, between which the part's centre lies."""
+    """(2, 2) the low and the high corner of the rectangle in which the part's centre lies, as x and y of the base."""
     home: np.ndarray
-    """(J,)"""
+    """(J,) the joint positions around which episodes start."""
     pieces: list[np.ndarray]
-    """The part's convex pieces, from its centre. Empty where the task does not touch it."""
+    """The vertices (C, 3) of each convex piece of the part, from its centre. Empty if the task does not touch it."""
 
     @classmethod
     def from_stored(cls, values: StoredWorkcell, mesh: Mesh, source: str) -> Self:
-        config, camera = build(WorkcellConfig, values["config"], source), build(Camera, values["camera"], source)
-        arrays, pieces = (
-            [np.array(values["mount_from_camera"]), np.array(values["region"]), np.array(values["home"])],
-            [np.array(it) for it in values["pieces"]],
+        """`source` names the file in messages."""
+        return cls(
+            config=build(WorkcellConfig, values["config"], source),
+            arm=Arm.from_stored(values["arm"]),
+            mesh=mesh,
+            camera=build(Camera, values["camera"], source),
+            mount_from_camera=np.array(values["mount_from_camera"]),
+            region=np.array(values["region"]),
+            home=np.array(values["home"]),
+            pieces=[np.array(piece) for piece in values["pieces"]],
         )
-        return cls(config, Arm.from_stored(values["arm"]), mesh, camera, arrays[0], arrays[1], arrays[2], pieces)
 
     def to_stored(self) -> StoredWorkcell:
-        """All but the mesh."""
+        """Everything but the part's mesh, which files store separately."""
         return {
             "config": to_stored(self.config),
             "arm": self.arm.to_stored(),
@@ -72,50 +87,66 @@ class Workcell:
         return self.mesh.part
 
     @property
+    def simulates_part(self) -> bool:
+        """Whether the part is a free body with contacts. Otherwise it is only a pose, which nothing can disturb."""
+        return len(self.pieces) > 0
+
+    @property
     def table(self) -> float:
+        """The table's height in the base frame."""
         return self.config.table_height
 
     @property
     def known_table(self) -> float | None:
-        """Its height, where poses are set on it."""
+        """The table's height if pose estimates are projected onto it, and otherwise None."""
         return self.table if self.config.uses_table else None
 
     @cached_property
     def spokes(self) -> np.ndarray:
-        """(C, 3) from the part's centre to its outermost points."""
+        """Vectors (C, 3) from the part's centre to a few dozen vertices of its convex hull, in the part's axes."""
         return corners(self.part.vertices - self.part.centre)
 
     @cached_property
     def part_mass(self) -> float:
-        return self.config.part_mass or _DENSITY * sum(map(volume, self.pieces))
+        """In kilograms."""
+        if self.config.part_mass is not None:
+            return self.config.part_mass
+        return _DEFAULT_DENSITY * sum(hull_volume(piece) for piece in self.pieces)
 
     @cached_property
     def carrier(self) -> Chain | None:
-        """To the link that carries the camera."""
+        """The kinematic chain to the link that carries the camera, or None for a fixed camera."""
         return self.arm.chain_to(self.config.mount.link)
 
     def base_from_mount(self, joints: np.ndarray) -> np.ndarray:
-        """(N, 4, 4) for joints (N, J)."""
-        return self.carrier.pose(joints) if self.carrier else np.tile(np.eye(4), (len(joints), 1, 1))
+        """The poses (N, 4, 4) of the camera's mount at the joint positions (N, J)."""
+        if self.carrier is None:
+            return np.tile(np.eye(4), (len(joints), 1, 1))
+        return self.carrier.pose(joints)
 
     def base_from_camera(self, joints: np.ndarray) -> np.ndarray:
-        """(4, 4) for joints (J,)."""
+        """The camera's pose (4, 4) at the joint positions (J,)."""
         return self.base_from_mount(joints[None])[0] @ self.mount_from_camera
 
     @cached_property
     def body(self) -> Body:
-        """With only the resting poses that fit between the jaws, if there are jaws."""
+        """The part with its resting poses. If there is a gripper, only those in which it can be grasped are kept."""
         body = make_body(self.mesh)
         if self.arm.jaws is None:
             return body
-        fits = narrowest_widths(body) <= self.arm.jaws.gaps[-1] - MIN_JAW_CLEARANCE
-        chances = body.resting_chances[fits]
-        return replace(body, resting_rotations=body.resting_rotations[fits], resting_chances=chances / chances.sum())
+        fits = fits_between(self.arm.jaws, narrowest_widths(body))
+        probabilities = body.resting_chances[fits]
+        return replace(
+            body, resting_rotations=body.resting_rotations[fits], resting_chances=probabilities / probabilities.sum()
+        )
 
     def place_part(self, rng: np.random.Generator, position: np.ndarray | None = None) -> np.ndarray:
-        """A random `base_from_part`. A part that can be touched lies only in ways in which it stays put."""
-        upright = 0.0 if self.pieces else 0.5
-        ranges = PartRanges(upright=upright, resting=1 - upright, any=0.0, tilt_deg=(0.0, 0.0))
-        pose = lying_pose(self.body, ranges, rng.uniform(*self.region) if position is None else position, rng)
-        pose[2, 3] += self.table
-        return pose
+        """A random `base_from_part` (4, 4) on the table, centred at `position` (2,) or anywhere in the region."""
+        if position is None:
+            position = rng.uniform(low=self.region[0], high=self.region[1], size=2)
+        # A simulated part would topple if it stood upright without being stable that way.
+        upright_prob = 0.0 if self.simulates_part else 0.5
+        ranges = PartRanges(upright=upright_prob, resting=1 - upright_prob, any=0.0, tilt_deg=(0.0, 0.0))
+        base_from_part = lying_pose(self.body, ranges, position, rng)
+        base_from_part[2, 3] += self.table
+        return base_from_part

@@ -1,7 +1,10 @@
-"""What differs from one episode to the next, and by how much."""
+"""Dynamics randomization: the parameters that differ from one episode to the next, and their ranges.
+
+In array shapes, N is the number of environments, J the number of driven joints and P the number of parameters.
+"""
 
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -10,86 +13,107 @@ from perception.formats.configs import check_bounds
 from perception.robot.config import MAX_DELAY, Range
 
 Dynamics = dict[str, np.ndarray]
-"""(N, J) for a parameter of each joint, and (N, 1) for the others."""
+"""The sampled value of each parameter by name: (N, J) for a parameter of each joint, and (N, 1) for the others."""
+
+Scope = Literal["joint", "environment", "contact", "imu"]
+"""A `joint` parameter is sampled for each joint, and the others once for each environment.
+
+`contact` parameters matter only to tasks that touch the part, and `imu` parameters only where there is an IMU.
+"""
 
 
 class Parameter(NamedTuple):
+    """What is known of a randomized parameter besides its configured range."""
+
     nominal: float
+    """Its value without randomization."""
     widest: Range
-    """As far as adaptive randomization goes, and a sweep."""
-    scope: Literal["joint", "cell", "contact", "imu"]
+    """The limits of adaptive randomization, and of the robustness sweep."""
+    scope: Scope
 
 
-def _factor(usual: Range, widest: Range, scope: Any = "joint") -> Any:
-    return field(default=usual, metadata={"parameter": Parameter(1.0, widest, scope)})
+def _multiplier(default: Range, widest: Range, scope: Scope = "joint") -> Range:
+    """Declares a field of `Ranges` that scales the model's own value, so that its nominal value is 1."""
+    return field(default=default, metadata={"parameter": Parameter(1.0, widest, scope)})
 
 
-def _amount(usual: float, widest: float, scope: Any = "cell") -> Any:
-    return field(default=(0.0, usual), metadata={"parameter": Parameter(0.0, (0.0, widest), scope)})
+def _magnitude(default: float, widest: float, scope: Scope = "environment") -> Range:
+    """Declares a field of `Ranges` whose nominal value is 0. `default` and `widest` are upper bounds."""
+    return field(default=(0.0, default), metadata={"parameter": Parameter(0.0, (0.0, widest), scope)})
 
 
 @dataclass(frozen=True)
 class Ranges:
-    """Those around 1 multiply the model's own value. Each joint, with its link, draws its own."""
+    """The uniform range of each parameter. Checkpoints store bounds in the order of these fields, so keep it.
 
-    link_mass: Range = _factor((0.85, 1.15), (0.4, 2.0))
-    link_inertia: Range = _factor((0.8, 1.25), (0.3, 3.0))
-    """Besides what the mass does to it."""
-    link_centre: Range = _amount(0.003, 0.02, "joint")
-    """Metres that the centre of mass moves, in a random direction."""
-    part_mass: Range = _factor((0.5, 2.0), (0.1, 8.0), "contact")
-    part_size: Range = _factor((0.95, 1.05), (0.8, 1.2), "contact")
-    contact_friction: Range = _factor((0.6, 1.3), (0.15, 2.0), "contact")
-    kp: Range = _factor((0.7, 1.3), (0.1, 2.0))
-    damping: Range = _factor((0.7, 1.4), (0.2, 3.0))
-    armature: Range = _factor((0.8, 1.25), (0.5, 3.0))
-    joint_friction: Range = _factor((0.5, 2.0), (0.0, 8.0))
-    """Both the constant and the load-dependent part."""
-    strength: Range = _factor((0.75, 1.1), (0.2, 1.5))
-    """The torque limit."""
-    derating: Range = _amount(0.2, 0.7, "joint")
-    """The share of strength that a hot motor loses. Motors start at any heat, and warm with their torque."""
-    deadband: Range = _amount(0.002, 0.02, "joint")
+    Ranges around 1 multiply the model's own value. Each joint, with its link, is sampled independently.
+    """
+
+    link_mass: Range = _multiplier((0.85, 1.15), widest=(0.4, 2.0))
+    link_inertia: Range = _multiplier((0.8, 1.25), widest=(0.3, 3.0))
+    """Applied on top of `link_mass`, which also scales the inertia."""
+    link_centre: Range = _magnitude(0.003, widest=0.02, scope="joint")
+    """Metres by which the centre of mass moves, in a random direction."""
+    part_mass: Range = _multiplier((0.5, 2.0), widest=(0.1, 8.0), scope="contact")
+    part_size: Range = _multiplier((0.95, 1.05), widest=(0.8, 1.2), scope="contact")
+    contact_friction: Range = _multiplier((0.6, 1.3), widest=(0.15, 2.0), scope="contact")
+    kp: Range = _multiplier((0.7, 1.3), widest=(0.1, 2.0))
+    """Scales both kp and kd."""
+    damping: Range = _multiplier((0.7, 1.4), widest=(0.2, 3.0))
+    armature: Range = _multiplier((0.8, 1.25), widest=(0.5, 3.0))
+    joint_friction: Range = _multiplier((0.5, 2.0), widest=(0.0, 8.0))
+    """Scales both the constant and the load-dependent friction."""
+    strength: Range = _multiplier((0.75, 1.1), widest=(0.2, 1.5))
+    """Scales the torque limit."""
+    derating: Range = _magnitude(0.2, widest=0.7, scope="joint")
+    """The fraction of its torque limit that a hot motor loses. Motors start at a random heat, and warm with torque."""
+    deadband: Range = _magnitude(0.002, widest=0.02, scope="joint")
     """Radians by which a command must change before the servo follows."""
-    backlash: Range = _amount(0.005, 0.03, "joint")
-    """Radians of play each way, between the encoder and the link."""
-    action_delay: Range = _amount(0.08, 0.2)
-    """Seconds, added to the servos' own. It may be negative where they have one."""
-    action_jitter: Range = _amount(0.005, 0.05)
-    """The most that a delay differs from step to step, either way, in seconds. Likewise for the two below."""
-    joint_delay: Range = _amount(0.01, 0.1)
-    joint_jitter: Range = _amount(0.003, 0.03)
-    joint_noise: Range = _amount(0.001, 0.02)
-    """Standard deviation of a reading, radians."""
-    joint_resolution: Range = _amount(0.0016, 0.02)
-    """Radians in a count of the encoder."""
-    camera_delay: Range = _amount(0.1, 0.5)
-    camera_jitter: Range = _amount(0.03, 0.2)
-    dropped_frames: Range = _amount(0.1, 0.7)
-    """The chance that a frame is lost."""
-    hand_eye_shift: Range = _amount(0.003, 0.02)
-    """Metres by which the camera's calibrated pose is wrong."""
-    hand_eye_turn: Range = _amount(0.005, 0.05)
-    """Radians, likewise."""
-    push: Range = _amount(0.2, 1.5)
-    """A shove on the hand about once a second, over the weight of the moving links."""
-    imu_noise: Range = _amount(0.01, 0.1, "imu")
-    """Standard deviation in rad/s, and ten times that in m/s^2."""
-    imu_drift: Range = _amount(0.01, 0.1, "imu")
-    """How far its bias wanders in a second, in the same units."""
+    backlash: Range = _magnitude(0.005, widest=0.03, scope="joint")
+    """Radians of play each way, between the joint's encoder and its link."""
+    action_delay: Range = _magnitude(0.08, widest=0.2)
+    """Seconds added to the servos' own delay. It may be negative where they have one."""
+    action_jitter: Range = _magnitude(0.005, widest=0.05)
+    """The most by which that delay varies from step to step, either way, in seconds. The other jitters are alike."""
+    joint_delay: Range = _magnitude(0.01, widest=0.1)
+    """The age of a joint reading, in seconds."""
+    joint_jitter: Range = _magnitude(0.003, widest=0.03)
+    joint_noise: Range = _magnitude(0.001, widest=0.02)
+    """The standard deviation of a joint reading, in radians."""
+    joint_resolution: Range = _magnitude(0.0016, widest=0.02)
+    """Radians in one count of a joint's encoder."""
+    camera_delay: Range = _magnitude(0.1, widest=0.5)
+    """Seconds from a frame's exposure until its pose reaches the policy."""
+    camera_jitter: Range = _magnitude(0.03, widest=0.2)
+    dropped_frames: Range = _magnitude(0.1, widest=0.7)
+    """The probability that a frame is lost."""
+    hand_eye_shift: Range = _magnitude(0.003, widest=0.02)
+    """The translation error of the hand-eye calibration, in metres."""
+    hand_eye_turn: Range = _magnitude(0.005, widest=0.05)
+    """The rotation error of the hand-eye calibration, in radians."""
+    push: Range = _magnitude(0.2, widest=1.5)
+    """A random force on the hand about once a second, as a multiple of the weight of the moving links."""
+    imu_noise: Range = _magnitude(0.01, widest=0.1, scope="imu")
+    """The standard deviation of the gyroscope in rad/s. The accelerometer's is ten times that, in m/s^2."""
+    imu_drift: Range = _magnitude(0.01, widest=0.1, scope="imu")
+    """How far the IMU's bias drifts in a second, in the same units."""
 
     def __post_init__(self) -> None:
+        never_negative = [name for name in PARAMETERS if name != "action_delay"]
         check_bounds(self, -MAX_DELAY, 100, *PARAMETERS)
-        check_bounds(self, 0, 100, *(name for name in PARAMETERS if name != "action_delay"))
+        check_bounds(self, 0, 100, *never_negative)
         check_bounds(self, 0.01, 100, "link_mass", "link_inertia", "part_mass", "kp", "armature", "strength")
         check_bounds(self, 0.01, 100, "contact_friction")
         check_bounds(self, 0, 0.95, "derating", "dropped_frames")
         check_bounds(self, -MAX_DELAY, MAX_DELAY, "action_delay", "joint_delay", "joint_jitter")
-        check_bounds(self, *PARAMETERS["part_size"].widest, "part_size")
+        min_size, max_size = PARAMETERS["part_size"].widest
+        check_bounds(self, min_size, max_size, "part_size")
 
 
 PARAMETERS: dict[str, Parameter] = {key.name: key.metadata["parameter"] for key in fields(Ranges)}
-NOMINAL = Ranges(**{name: (parameter.nominal,) * 2 for name, parameter in PARAMETERS.items()})
+
+NOMINAL = Ranges(**{name: (parameter.nominal, parameter.nominal) for name, parameter in PARAMETERS.items()})
+"""Ranges that randomize nothing."""
 
 SERVO_MULTIPLIERS: dict[str, str] = {
     "kp": "kp",
@@ -106,13 +130,14 @@ SERVO_MULTIPLIERS: dict[str, str] = {
 @dataclass(frozen=True)
 class RandomizationConfig:
     mode: Literal["none", "fixed", "adaptive"] = "none"
-    """`adaptive` starts at `ranges`, and then moves each bound by how the policy does there."""
+    """`adaptive` starts at `ranges`, and then moves each bound according to the policy's success at that bound."""
     ranges: Ranges = field(default_factory=Ranges)
     trials: int = 20
-    """Episodes at a bound before it moves."""
+    """The number of episodes at a bound before it may move."""
     widen_at: float = 0.8
-    """The share of them that must succeed."""
+    """The bound moves outwards if at least this fraction of those episodes succeed."""
     narrow_at: float = 0.5
+    """The bound moves inwards if at most this fraction succeed."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 1, 100_000, "trials")
@@ -121,24 +146,33 @@ class RandomizationConfig:
 
     @property
     def usual(self) -> Ranges:
+        """The ranges in effect before any adaptation."""
         return NOMINAL if self.mode == "none" else self.ranges
 
 
-def active_parameters(touches: bool, imu: bool) -> list[str]:
-    """The parameters that have an effect."""
-    scopes = {"joint", "cell", *["contact"] * touches, *["imu"] * imu}
+def active_parameters(grasps: bool, imu: bool) -> list[str]:
+    """The names of the parameters that have an effect, given whether the task grasps and whether there is an IMU."""
+    scopes = {"joint", "environment"}
+    if grasps:
+        scopes.add("contact")
+    if imu:
+        scopes.add("imu")
     return [name for name, parameter in PARAMETERS.items() if parameter.scope in scopes]
 
 
-def draw(bounds: np.ndarray, joints: int, rng: np.random.Generator) -> Dynamics:
-    """Within `bounds` (N, P, 2), in the order of PARAMETERS."""
-    values = bounds[..., :1] + (bounds[..., 1:] - bounds[..., :1]) * rng.random((*bounds.shape[:2], joints))
-    return {
-        name: values[:, at, : joints if parameter.scope == "joint" else 1]
-        for at, (name, parameter) in enumerate(PARAMETERS.items())
-    }
+def sample_dynamics(bounds: np.ndarray, num_joints: int, rng: np.random.Generator) -> Dynamics:
+    """Samples uniformly within each environment's `bounds` (N, P, 2), which are in the order of PARAMETERS."""
+    num_envs, num_parameters, _ = bounds.shape
+    low = bounds[..., :1]
+    high = bounds[..., 1:]
+    values = low + (high - low) * rng.random((num_envs, num_parameters, num_joints))
+    dynamics = {}
+    for index, (name, parameter) in enumerate(PARAMETERS.items()):
+        num_values = num_joints if parameter.scope == "joint" else 1
+        dynamics[name] = values[:, index, :num_values]
+    return dynamics
 
 
 def as_bounds(ranges: Ranges) -> np.ndarray:
-    """(P, 2)."""
+    """The low and high bounds (P, 2), in the order of PARAMETERS."""
     return np.array([getattr(ranges, name) for name in PARAMETERS], float)

@@ -1,7 +1,7 @@
-"""Many simulations of one model behind one interface: `mujoco.batch` on a CPU, MuJoCo Warp on CUDA."""
+"""Many simulations of one model behind one interface: `mujoco.batch` on a CPU, and MuJoCo Warp on CUDA."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 import mujoco
 import numpy as np
@@ -10,42 +10,58 @@ from mujoco.batch import Batch
 from perception.machine import cores
 
 Backend = Literal["auto", "batch", "warp"]
-STATE = ("qpos", "qvel", "ctrl", "qfrc_applied", "xfrc_applied")
-OUTPUTS = ("actuator_force", "qfrc_bias", "qfrc_gravcomp", "sensordata")
-_SIMULATIONS_PER_THREAD = 64
+
+STATE_FIELDS = ("qpos", "qvel", "ctrl", "qfrc_applied", "xfrc_applied")
+"""The fields of `mjData` that callers may read and write."""
+OUTPUT_FIELDS = ("actuator_force", "qfrc_bias", "qfrc_gravcomp", "sensordata")
+"""The fields of `mjData` that callers may only read."""
+
+_ENVS_PER_THREAD = 64
 
 
 class Physics(Protocol):
     data: dict[str, np.ndarray]
-    """Live arrays (count, ...), by MuJoCo's names. What is written to one of STATE holds from the next step."""
+    """Live arrays (num_envs, ...) by their names in `mjData`. A write to one of STATE_FIELDS acts on the next step."""
     model: dict[str, np.ndarray]
-    """Each simulation's own values of the fields that were asked for, likewise."""
+    """Live arrays (num_envs, ...) of those fields of `mjModel` of which each environment has its own copy."""
 
-    def reset(self, which: np.ndarray) -> None:
-        """Clears the state of the simulations `which` (n,), and takes in their new masses."""
+    def reset(self, env_ids: np.ndarray) -> None:
+        """Clears the state of the environments `env_ids` (n,), and recomputes what depends on their masses."""
 
-    def step(self, count: int) -> None: ...
+    def step(self, num_steps: int) -> None:
+        """Advances all environments by `num_steps` of the model's timestep."""
 
 
 class BatchPhysics:
-    def __init__(self, model: Any, count: int, fields: Sequence[str]) -> None:
-        self._batch = Batch(model, count, nthread=min(cores(), 1 + count // _SIMULATIONS_PER_THREAD))
-        self.data = {name: self._batch.bind(name) for name in STATE + OUTPUTS}
-        self.model = {name: self._batch.expand(name) for name in fields}
+    """`Physics` on the CPU. Each environment gets its own copy of the `model_fields`."""
 
-    def reset(self, which: np.ndarray) -> None:
-        self._batch.set_const(which)
-        self._batch.reset(which, stage=mujoco.mjtStage.mjSTAGE_NONE)
+    def __init__(self, model: mujoco.MjModel, num_envs: int, model_fields: Sequence[str]) -> None:
+        num_threads = min(cores(), 1 + num_envs // _ENVS_PER_THREAD)
+        self._batch = Batch(model, num_envs, nthread=num_threads)
+        self.data = {name: self._batch.bind(name) for name in STATE_FIELDS + OUTPUT_FIELDS}
+        self.model = {name: self._batch.expand(name) for name in model_fields}
 
-    def step(self, count: int) -> None:
-        self._batch.step(nstep=count)
+    def reset(self, env_ids: np.ndarray) -> None:
+        self._batch.set_const(env_ids)
+        self._batch.reset(env_ids, stage=mujoco.mjtStage.mjSTAGE_NONE)
+
+    def step(self, num_steps: int) -> None:
+        self._batch.step(nstep=num_steps)
 
 
-def make_physics(model: Any, count: int, fields: Sequence[str], backend: Backend = "batch", gpu: int = 0) -> Physics:
-    if backend != "batch":
-        from perception.render.warp_backend import cuda_devices
-        from perception.robot.sim.warp_physics import WarpPhysics
+def make_physics(
+    model: mujoco.MjModel, num_envs: int, model_fields: Sequence[str], backend: Backend = "batch", gpu: int = 0
+) -> Physics:
+    """`auto` chooses Warp where there is a CUDA device. Without one, `warp` runs on Warp's CPU device."""
+    if backend == "batch":
+        return BatchPhysics(model, num_envs, model_fields)
 
-        if backend == "warp" or cuda_devices():
-            return WarpPhysics(model, count, fields, f"cuda:{gpu % cuda_devices()}" if cuda_devices() else "cpu")
-    return BatchPhysics(model, count, fields)
+    from perception.render.warp_backend import cuda_devices
+    from perception.robot.sim.warp_physics import WarpPhysics
+
+    num_gpus = cuda_devices()
+    if num_gpus:
+        return WarpPhysics(model, num_envs, model_fields, f"cuda:{gpu % num_gpus}")
+    if backend == "warp":
+        return WarpPhysics(model, num_envs, model_fields, "cpu")
+    return BatchPhysics(model, num_envs, model_fields)

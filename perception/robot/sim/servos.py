@@ -1,13 +1,15 @@
-"""The actuator model. Training drives it, and `identify` fits it.
+"""The actuator model, which policy training drives and `sim2real identify` fits.
 
-MuJoCo itself has the PD loop with its torque limit, the damping that gives the torque-speed line, Coulomb friction
-and the delay. This adds friction that grows with the load and at rest, heat, a deadband, backlash and the residual
-network.
+MuJoCo itself simulates the PD loop with its torque limit, the damping that gives the torque-speed line, Coulomb
+friction and the delay. This module adds load-dependent friction, stiction, thermal derating, a deadband, backlash and
+a small residual network.
+
+In array shapes, N is the number of environments and J the number of driven joints.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
+import mujoco
 import numpy as np
 
 from perception.robot.config import MAX_DELAY
@@ -15,101 +17,175 @@ from perception.robot.model.servo_file import Settings, joint_units, read_residu
 from perception.robot.sim.physics import Physics
 
 FIELDS = (
-    "actuator_gainprm", "actuator_biasprm", "actuator_forcerange", "actuator_delay", "dof_damping", "dof_armature",
+    "actuator_gainprm",
+    "actuator_biasprm",
+    "actuator_forcerange",
+    "actuator_delay",
+    "dof_damping",
+    "dof_armature",
     "dof_frictionloss",
-)  # fmt: skip
+)
+"""The fields of `mjModel` that `Servos` writes, so that each environment needs its own copy of them."""
+
 HIDDEN = np.array([
     [1, 0, 0], [0, 1, 0], [0, 0, 1], [3, 0, 0], [0, 4, 0], [0, 16, 0],
     [2, 3, 0], [2, -3, 0], [0, 3, 2], [0, -3, 2], [2, 0, 2], [2, 0, -2],
 ]).T  # fmt: skip
-"""(3, H) the residual network's fixed first layer, over the motor's torque, the speed and the load. It has no biases,
-since a servo behaves alike in both directions. Only the second layer is fitted."""
-_HEATING_SECONDS = 20.0
-_SLIDING = 1.0  # rad/s: the Stribeck speed.
-_NO_LOAD = 0.01  # Of the torque limit.
+"""(3, H) the weights of the residual network's hidden layer, whose inputs are the motor's torque, speed and load.
+
+This layer is fixed, and only the output layer is fitted. It has no biases, since a servo is alike in both directions.
+"""
+
+_OPTIONAL_SETTINGS = {"derating": 0, "deadband": 0, "backlash": 0}
+_THERMAL_TIME_CONSTANT = 20.0  # Seconds.
+_STRIBECK_SPEED = 1.0  # In rad/s. Stiction decays by a factor of e at this speed.
+_NEGLIGIBLE_LOAD = 0.01  # As a fraction of the torque limit.
+_UNPOWERED_TORQUE_LIMIT = 1e-9  # In N m.
 
 
 class Servos:
-    """For a model whose actuators are those of `joints`, in that order."""
+    """The servos of all environments. The actuators of `model` must be those of `joints`, in that order."""
 
-    def __init__(self, physics: Physics, model: Any, joints: Sequence[str]) -> None:
-        self._physics, self._timestep = physics, model.opt.timestep
-        self.positions = np.array([model.joint(name).qposadr[0] for name in joints])
-        self.dofs = np.array([model.joint(name).dofadr[0] for name in joints])
-        self._sliding = _SLIDING * joint_units(model, joints)
+    def __init__(self, physics: Physics, model: mujoco.MjModel, joints: Sequence[str]) -> None:
+        self._physics = physics
+        self._timestep = model.opt.timestep
+        self._stribeck_speeds = _STRIBECK_SPEED * joint_units(model, joints)
         shape = physics.data["ctrl"].shape
+
+        self.positions = np.array([model.joint(name).qposadr[0] for name in joints])
+        """(J,) the index of each joint in `qpos`."""
+        self.dofs = np.array([model.joint(name).dofadr[0] for name in joints])
+        """(J,) the index of each joint in `qvel`."""
         self.settings: Settings = {}
+        """(N, J) for each key that `configure` has been given."""
         self.residual = np.zeros((*shape, HIDDEN.shape[1]))
-        """(N, J, H) the second layer, in torque limits."""
+        """(N, J, H) the weights of the residual network's output layer, in multiples of the torque limit."""
         for name, weights in read_residuals(model, joints).items():
             self.residual[:, joints.index(name)] = weights
         self.heat = np.zeros(shape)
-        """(N, J): 0 when cold, and 1 after long at the torque limit."""
-        self.slack = np.zeros(shape)
-        """(N, J) by which the motor, and so its encoder, is ahead of the link."""
-        self._start, self._obeyed = np.zeros(shape), np.zeros(shape)
-        self._fresh, self._feels_load = np.ones(shape[0], bool), False
+        """(N, J): 0 when a motor is cold, and 1 after a long time at its torque limit."""
+        self.backlash_offset = np.zeros(shape)
+        """(N, J) by which each motor, and so its encoder, is ahead of its link, in radians or metres."""
 
-    def configure(self, which: np.ndarray, settings: Settings, start: np.ndarray) -> None:
-        """Before the simulations `which` (n,) are reset. The servos hold `start` (n, J) until a command arrives.
+        self._start_positions = np.zeros(shape)
+        self._setpoints = np.zeros(shape)  # The targets after the deadband.
+        self._just_reset = np.ones(shape[0], bool)  # The simulator's forces are then still those of the last episode.
+        self._has_load_effects = False
 
-        `settings` may add derating (the share of strength lost at full heat), deadband and backlash (each way).
+    def configure(self, env_ids: np.ndarray, settings: Settings, start_positions: np.ndarray) -> None:
+        """Sets up the servos of the environments `env_ids` (n,). Call it before their physics is reset.
+
+        Args:
+            env_ids: (n,) indices.
+            settings: (n, J) or (J,) for each of SERVO_KEYS. It may add `derating` (the fraction of the torque limit
+                that is lost at full heat), `deadband` and `backlash` (both each way), and `free_damping`.
+            start_positions: (n, J), which the servos hold until the first command arrives.
         """
-        for key, value in ({"derating": 0, "deadband": 0, "backlash": 0} | settings).items():
-            self.settings.setdefault(key, np.zeros_like(self.heat))[which] = value
-        model, own = self._physics.model, {key: value[which] for key, value in self.settings.items()}
-        model["actuator_gainprm"][which, :, 0] = own["kp"]
-        # MuJoCo fills a delay line with zeros at a reset, so commands are counted from the start.
-        model["actuator_biasprm"][which, :, :3] = np.stack([own["kp"] * start, -own["kp"], -own["kd"]], -1)
-        for name, key in (("dof_damping", "damping"), ("dof_armature", "armature"), ("dof_frictionloss", "friction")):
-            model[name][which[:, None], self.dofs] = own[key]
-        self._start[which] = self._obeyed[which] = start
-        self.heat[which] = self.slack[which] = 0
-        self._feels_load = any(
-            it.any() for it in (self.settings["load_friction"], self.settings["stiction"], self.residual)
+        for key, values in (_OPTIONAL_SETTINGS | settings).items():
+            if key not in self.settings:
+                self.settings[key] = np.zeros_like(self.heat)
+            self.settings[key][env_ids] = values
+
+        model = self._physics.model
+        kp = self.settings["kp"][env_ids]
+        kd = self.settings["kd"][env_ids]
+        model["actuator_gainprm"][env_ids, :, 0] = kp
+        # A reset fills MuJoCo's delay buffer with zeros, so the bias makes a control of zero mean the start position.
+        model["actuator_biasprm"][env_ids, :, :3] = np.stack([kp * start_positions, -kp, -kd], axis=-1)
+        rows = env_ids[:, None]
+        model["dof_damping"][rows, self.dofs] = self.settings["damping"][env_ids]
+        model["dof_armature"][rows, self.dofs] = self.settings["armature"][env_ids]
+        model["dof_frictionloss"][rows, self.dofs] = self.settings["friction"][env_ids]
+
+        self._start_positions[env_ids] = start_positions
+        self._setpoints[env_ids] = start_positions
+        self.heat[env_ids] = 0
+        self.backlash_offset[env_ids] = 0
+        self._just_reset[env_ids] = True
+        self._has_load_effects = bool(
+            self.settings["load_friction"].any() or self.settings["stiction"].any() or self.residual.any()
         )
-        self._fresh[which] = True
 
     def loads(self) -> np.ndarray:
-        """(N, J) what gravity and motion asked of each joint, at the last step of this episode."""
+        """The gravity and Coriolis torques (N, J) at the last physics step. They are zero just after a reset."""
         data = self._physics.data
-        return (data["qfrc_bias"] - data["qfrc_gravcomp"])[:, self.dofs] * ~self._fresh[:, None]
-
-    def _torques(self) -> tuple[np.ndarray, np.ndarray]:
-        """The motors', and the loads."""
-        return self._physics.data["actuator_force"] * ~self._fresh[:, None], self.loads()
+        torques = data["qfrc_bias"] - data["qfrc_gravcomp"]
+        return torques[:, self.dofs] * ~self._just_reset[:, None]
 
     def drive(
-        self, targets: np.ndarray, steps: int, lateness: np.ndarray | float = 0.0, powered: np.ndarray | None = None
+        self,
+        targets: np.ndarray,
+        num_steps: int,
+        extra_delay: np.ndarray | float = 0.0,
+        powered: np.ndarray | None = None,
     ) -> None:
-        """Steps the physics with targets (N, J). Where `powered` (N, J) is false, a joint has only `free_damping`."""
-        own, model, (motor, load) = self.settings, self._physics.model, self._torques()
-        obeyed = self._obeyed.clip(targets - own["deadband"], targets + own["deadband"])
-        # The gears mesh on the side of travel, unless the link's weight holds them on one side.
-        weighed = np.abs(load) > own["friction"] + _NO_LOAD * own["torque_limit"]
-        travel = np.where(weighed, np.sign(load), self.slack + obeyed - self._obeyed)
-        self.slack, self._obeyed = travel.clip(-own["backlash"], own["backlash"]), obeyed
-        self.heat += (np.square(motor / own["torque_limit"]) - self.heat) * (steps * self._timestep / _HEATING_SECONDS)
-        limit = own["torque_limit"] * (1 - own["derating"] * self.heat)
-        if powered is not None:
-            limit = np.where(powered, limit, 1e-9)
-            model["dof_damping"][:, self.dofs] = np.where(powered, own["damping"], own["free_damping"])
-        model["actuator_forcerange"][..., 0], model["actuator_forcerange"][..., 1] = -limit, limit
-        model["actuator_delay"][:] = (own["delay"] + lateness).clip(0, MAX_DELAY)
-        self._physics.data["ctrl"][:] = obeyed - self.slack - self._start
-        for count in [1] * steps if self._feels_load else [steps]:
-            if self._feels_load:
-                self._feel_load()
-            self._physics.step(count)
-            self._fresh[:] = False
+        """Commands the servos, and advances the physics.
 
-    def _feel_load(self) -> None:
-        own, data, (motor, load) = self.settings, self._physics.data, self._torques()
-        speed = data["qvel"][:, self.dofs]
-        friction = own["friction"] + own["load_friction"] * np.abs(motor + load)
-        friction *= 1 + own["stiction"] * np.exp(-np.abs(speed) / self._sliding)
+        Args:
+            targets: (N, J) joint positions, in radians or metres.
+            num_steps: The number of physics steps to take.
+            extra_delay: (N, 1) seconds that are added to the servos' delay during these steps.
+            powered: (N, J) bool. Where it is false, the motor gives no torque and the joint has its `free_damping`.
+        """
+        settings = self.settings
+        model = self._physics.model
+        self._apply_deadband_and_backlash(targets)
+        self._update_heat(num_steps * self._timestep)
+
+        torque_limit = settings["torque_limit"] * (1 - settings["derating"] * self.heat)
+        if powered is not None:
+            torque_limit = np.where(powered, torque_limit, _UNPOWERED_TORQUE_LIMIT)
+            model["dof_damping"][:, self.dofs] = np.where(powered, settings["damping"], settings["free_damping"])
+        model["actuator_forcerange"][..., 0] = -torque_limit
+        model["actuator_forcerange"][..., 1] = torque_limit
+        model["actuator_delay"][:] = (settings["delay"] + extra_delay).clip(0, MAX_DELAY)
+        self._physics.data["ctrl"][:] = self._setpoints - self.backlash_offset - self._start_positions
+
+        if self._has_load_effects:
+            for _ in range(num_steps):
+                self._apply_load_effects()
+                self._step_physics(1)
+        else:
+            self._step_physics(num_steps)
+
+    def _step_physics(self, num_steps: int) -> None:
+        self._physics.step(num_steps)
+        self._just_reset[:] = False
+
+    def _motor_torques(self) -> np.ndarray:
+        """(N, J) at the last physics step. They are zero just after a reset."""
+        return self._physics.data["actuator_force"] * ~self._just_reset[:, None]
+
+    def _apply_deadband_and_backlash(self, targets: np.ndarray) -> None:
+        settings = self.settings
+        setpoints = self._setpoints.clip(targets - settings["deadband"], targets + settings["deadband"])
+        # The gears mesh on the side of travel, unless the link's weight holds them against one side.
+        loads = self.loads()
+        is_loaded = np.abs(loads) > settings["friction"] + _NEGLIGIBLE_LOAD * settings["torque_limit"]
+        offset_from_travel = self.backlash_offset + setpoints - self._setpoints
+        offset = np.where(is_loaded, np.sign(loads), offset_from_travel)
+        self.backlash_offset = offset.clip(-settings["backlash"], settings["backlash"])
+        self._setpoints = setpoints
+
+    def _update_heat(self, seconds: float) -> None:
+        """A first-order thermal model, in which heating goes with the square of the torque."""
+        steady_state_heat = np.square(self._motor_torques() / self.settings["torque_limit"])
+        self.heat += (steady_state_heat - self.heat) * (seconds / _THERMAL_TIME_CONSTANT)
+
+    def _apply_load_effects(self) -> None:
+        """Sets the friction and the residual torque for the next physics step, from the last step's torques."""
+        settings = self.settings
+        data = self._physics.data
+        motor_torques = self._motor_torques()
+        loads = self.loads()
+        speeds = data["qvel"][:, self.dofs]
+
+        friction = settings["friction"] + settings["load_friction"] * np.abs(motor_torques + loads)
+        friction *= 1 + settings["stiction"] * np.exp(-np.abs(speeds) / self._stribeck_speeds)
         self._physics.model["dof_frictionloss"][:, self.dofs] = friction
+
         if self.residual.any():
-            torques = np.stack([motor, speed * own["damping"], load], axis=-1)
-            hidden = np.tanh(torques / own["torque_limit"][..., None] @ HIDDEN)
-            data["qfrc_applied"][:, self.dofs] = own["torque_limit"] * (hidden * self.residual).sum(axis=-1)
+            torques = np.stack([motor_torques, speeds * settings["damping"], loads], axis=-1)
+            inputs = torques / settings["torque_limit"][..., None]
+            activations = np.tanh(inputs @ HIDDEN)
+            data["qfrc_applied"][:, self.dofs] = settings["torque_limit"] * (activations * self.residual).sum(axis=-1)

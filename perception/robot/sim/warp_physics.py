@@ -1,59 +1,70 @@
-"""The physics on MuJoCo Warp. Its arrays are mirrored on the host, and cross once for each call."""
+"""`Physics` on MuJoCo Warp. Its arrays are mirrored on the host, and are copied once each way in every call."""
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 
 import mujoco
 import mujoco_warp
 import numpy as np
 import warp
 
-from perception.robot.sim.physics import OUTPUTS, STATE
+from perception.robot.sim.physics import OUTPUT_FIELDS, STATE_FIELDS
 
-_FOLLOW_THE_MASSES = ("body_subtreemass", "body_invweight0", "dof_invweight0", "actuator_acc0")
-_CONTACTS, _CONSTRAINTS = 64, 400  # Of one simulation.
+# These are computed from the masses, so each environment needs its own copy of them too.
+_MASS_DEPENDENT_FIELDS = ("body_subtreemass", "body_invweight0", "dof_invweight0", "actuator_acc0")
+_MAX_CONTACTS = 64  # In one environment.
+_MAX_CONSTRAINTS = 400  # In one environment.
+
+
+def _copy_to_device(target: warp.array, values: np.ndarray) -> None:
+    dtype = np.float32 if values.dtype.kind == "f" else np.int32
+    target.assign(values.astype(dtype))
 
 
 class WarpPhysics:
-    def __init__(self, model: Any, count: int, fields: Sequence[str], device: str) -> None:
-        self._device, self._graph = warp.get_device(device), None
+    """Each environment gets its own copy of the `model_fields`. `device` is Warp's name for one, such as `cuda:0`."""
+
+    def __init__(self, model: mujoco.MjModel, num_envs: int, model_fields: Sequence[str], device: str) -> None:
+        self._device = warp.get_device(device)
+        self._step_graph: warp.Graph | None = None
         model = copy.copy(model)
-        model.opt.disableflags &= ~mujoco.mjtDisableBit.mjDSBL_MIDPHASE.value  # Warp has none, and refuses the flag.
+        # Warp has no midphase, and refuses the flag that disables it.
+        model.opt.disableflags &= ~mujoco.mjtDisableBit.mjDSBL_MIDPHASE.value
+        batch_sizes = dict.fromkeys([*model_fields, *_MASS_DEPENDENT_FIELDS], num_envs)
         with warp.ScopedDevice(self._device):
-            sizes = dict.fromkeys([*fields, *_FOLLOW_THE_MASSES], count)
-            self._model = mujoco_warp.put_model(model, batch_sizes=sizes)
-            self._data = mujoco_warp.make_data(model, nworld=count, nconmax=_CONTACTS, njmax=_CONSTRAINTS)
-        self.data = {name: getattr(self._data, name).numpy().astype(float) for name in STATE + OUTPUTS}
-        self.model = {name: np.repeat(getattr(model, name)[None], count, axis=0) for name in fields}
+            self._model = mujoco_warp.put_model(model, batch_sizes=batch_sizes)
+            self._data = mujoco_warp.make_data(model, nworld=num_envs, nconmax=_MAX_CONTACTS, njmax=_MAX_CONSTRAINTS)
+        self.data = {name: getattr(self._data, name).numpy().astype(float) for name in STATE_FIELDS + OUTPUT_FIELDS}
+        self.model = {name: np.repeat(getattr(model, name)[None], num_envs, axis=0) for name in model_fields}
+
+    def reset(self, env_ids: np.ndarray) -> None:
+        reset_mask = np.isin(np.arange(self._data.nworld), env_ids)
+        with warp.ScopedDevice(self._device):
+            self._upload()
+            mujoco_warp.reset_data(self._model, self._data, warp.array(reset_mask, dtype=bool))
+            mujoco_warp.set_const(self._model, self._data)
+            self._download(STATE_FIELDS)
+
+    def step(self, num_steps: int) -> None:
+        with warp.ScopedDevice(self._device):
+            self._upload()
+            if self._step_graph is None and self._device.is_cuda:
+                with warp.ScopedCapture() as capture:
+                    mujoco_warp.step(self._model, self._data)
+                self._step_graph = capture.graph
+            for _ in range(num_steps):
+                if self._step_graph is None:
+                    mujoco_warp.step(self._model, self._data)
+                else:
+                    warp.capture_launch(self._step_graph)
+            self._download(("qpos", "qvel", *OUTPUT_FIELDS))
 
     def _upload(self) -> None:
-        pairs = [(getattr(self._data, name), self.data[name]) for name in STATE]
-        for target, values in pairs + [(getattr(self._model, name), values) for name, values in self.model.items()]:
-            target.assign(values.astype(np.float32 if values.dtype.kind == "f" else np.int32))
+        for name in STATE_FIELDS:
+            _copy_to_device(getattr(self._data, name), self.data[name])
+        for name, values in self.model.items():
+            _copy_to_device(getattr(self._model, name), values)
 
     def _download(self, names: Sequence[str]) -> None:
         for name in names:
             self.data[name][:] = getattr(self._data, name).numpy()
-
-    def reset(self, which: np.ndarray) -> None:
-        chosen = np.isin(np.arange(self._data.nworld), which)
-        with warp.ScopedDevice(self._device):
-            self._upload()
-            mujoco_warp.reset_data(self._model, self._data, warp.array(chosen, dtype=bool))
-            mujoco_warp.set_const(self._model, self._data)
-            self._download(STATE)
-
-    def step(self, count: int) -> None:
-        with warp.ScopedDevice(self._device):
-            self._upload()
-            if self._graph is None and self._device.is_cuda:
-                with warp.ScopedCapture() as capture:
-                    mujoco_warp.step(self._model, self._data)
-                self._graph = capture.graph
-            for _ in range(count):
-                if self._graph is None:
-                    mujoco_warp.step(self._model, self._data)
-                else:
-                    warp.capture_launch(self._graph)
-            self._download(("qpos", "qvel", *OUTPUTS))

@@ -1,31 +1,73 @@
-"""Take the part between the jaws from above, and hold it clear of the table."""
+"""The lift task: grasp the part from above, and hold it clear of the table.
+
+In the tool's frame, z is the direction in which the fingers point, and x is the direction in which they open.
+"""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from perception.formats.configs import check_bounds
 from perception.geometry.part import Part
-from perception.robot.tasks import Task
+from perception.robot.tasks.base import Task, ToolHeight
+from perception.robot.tasks.registry import register_task
+from perception.robot.tasks.steering import steer_tool
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from perception.robot.envs.environment import Environment
 
-_TURNS = np.radians(np.arange(-87, 90, 3))  # Of the hand about the vertical, among which the script chooses.
-_SHOWN_TURNS = np.radians(np.arange(-75, 100, 15))  # At which the actor is shown the part's width.
-_TIP_HEIGHT, _HOVER, _OVERSHOOT, _STRIDE, _AIRBORNE = 0.006, 0.012, 0.025, 0.05, 0.004  # Metres.
+# The actor's observations.
+_OBSERVED_YAWS = np.radians(np.arange(-75, 100, 15))  # About the tool's z axis. It is given the part's width at each.
+_FINE_ERROR_SCALE = 0.015  # Metres at which the observed position error begins to saturate.
+_LENGTH_SCALE = 20  # Per metre. It brings the part's dimensions to about 1.
+
+# The test of whether the part is held.
+_PRESSING_FRACTION = 0.15  # Of the gripper's greatest force.
+_STALLED_FRACTION = 0.15  # Of the gripper's greatest speed.
+_WIDTH_TOLERANCE = 0.006  # Metres by which jaws that hold the part may be wider than it.
+_MIN_CLOSING_TRAVEL = 0.003  # Metres by which they must have closed.
+_MIN_GAP = 0.001  # Metres by which they must be short of fully closed.
+
+# The scripted expert.
+_CANDIDATE_YAWS = np.radians(np.arange(-87, 90, 3))  # About the vertical, from the tool's present yaw.
+_YAW_COST = 0.15  # A radian of rotation is worth this fraction of the part's narrowest width.
+_MIN_TIP_HEIGHT = 0.006  # Metres between the fingertips and the table.
+_HOVER_HEIGHT = 0.012  # Metres above the part's top at which the tool is aligned with it.
+_YAW_MISALIGNMENT = 0.02  # Metres of misalignment that a radian of yaw counts as.
+_ALIGNED = 0.006  # Metres of misalignment below which the tool descends all the way.
+_DESCENT_BAND = 0.012  # Metres of further misalignment over which it rises to the hover height.
+_MISALIGNED = 0.018  # Metres, the sum of those two. Beyond it the tool stays higher still.
+_CLOSING_MARGIN = 0.008  # Metres. The jaws close this near the grasp height, and go on once they have closed this far.
+_AIRBORNE_HEIGHT = 0.004  # Metres above the table at which a part between the jaws counts as held.
+_LIFT_OVERSHOOT = 0.025  # Metres above the required height that it aims for.
+_MAX_TRANSLATION = 0.05  # Metres that it asks of the inverse kinematics at once.
+_OPENING_FRACTION = 0.6  # Of the gripper's distance from its open position, corrected in each step.
 
 
+class _Grasp(NamedTuple):
+    """The state of the gripper and the part in each environment."""
+
+    between_jaws: np.ndarray
+    """(N,) whether the part is between the jaws."""
+    held: np.ndarray
+    """(N,) whether the jaws are also pressing on it."""
+    gap: np.ndarray
+    """(N,) metres between the fingertips."""
+    open_gap: np.ndarray
+    """(1,) metres between the fingertips at the home pose."""
+
+
+@register_task
 @dataclass(frozen=True)
 class Lift(Task):
     name: str = "lift"
     seconds: float = 4.0
     start_spread: float = 0.15
     height: float = 0.05
-    """An episode succeeds if it ends with the part in the jaws and all of it this far above the table, metres."""
+    """An episode succeeds if it ends with the part in the jaws, and all of it this many metres above the table."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -51,88 +93,174 @@ class Lift(Task):
     def aim(self) -> str:
         return f"holds the part {self.height * 100:g} cm up"
 
-    def tool_heights(self, part: Part) -> list[tuple[float, bool]]:
-        return [(_TIP_HEIGHT, True), (part.diameter + _HOVER, True), (part.diameter + self.height, False)]
-
-    def features(self, base_from_tool: "Tensor", error: "Tensor", spokes: "Tensor") -> list["Tensor"]:
-        """Widths, unlike a rotation, are the same in each of a symmetric part's poses."""
-        axes = base_from_tool[:, :3, :3]
-        turns = spokes.new_tensor(np.stack([np.cos(_SHOWN_TURNS), np.sin(_SHOWN_TURNS), 0 * _SHOWN_TURNS]).tolist())
-        along, heights = spokes @ axes @ turns, spokes[..., 2]
-        widths = along.amax(dim=1) - along.amin(dim=1)
-        narrowest, across_jaws = widths.amin(dim=1, keepdim=True), spokes @ axes[..., :1]
+    def tool_heights(self, part: Part) -> list[ToolHeight]:
         return [
-            axes[..., 0],
-            axes[..., 2],
-            ((error[:, None] @ axes)[:, 0] / 0.015).tanh(),
-            widths / (narrowest + 1e-4),
-            20 * narrowest,
-            20 * (across_jaws.amax(dim=1) + across_jaws.amin(dim=1)),
-            20 * heights.amax(dim=1, keepdim=True),
+            ToolHeight(_MIN_TIP_HEIGHT, pointing_down=True),
+            ToolHeight(part.diameter + _HOVER_HEIGHT, pointing_down=True),
+            ToolHeight(part.diameter + self.height, pointing_down=False),
         ]
 
-    def _grip(self, environment: "Environment") -> tuple[np.ndarray, np.ndarray]:
-        """(N,) each: whether the part is between the jaws, and whether they are pressing on it."""
-        arm, jaws, tool = environment.workcell.arm, environment.workcell.arm.jaws, environment.base_from_tool
-        assert jaws
-        centre = ((environment.centres - tool[:, :3, 3])[:, None] @ tool[:, :3, :3])[:, 0]
-        spokes = environment.spokes @ tool[:, :3, :3]
-        reach, opening = np.abs(spokes).max(axis=1), jaws.along(environment.workcell.home[-1:], jaws.gaps)
-        between = (np.abs(centre[:, 0]) < 0.4 * opening) & (np.abs(centre[:, 1]) < 0.8 * reach[:, 1])
-        between &= (centre[:, 2] < 0.5 * reach[:, 2]) & (centre[:, 2] > -jaws.length)
-        longest, closing = self.longest_steps(arm)[-1], np.sign(jaws.positions[0] - jaws.positions[-1])
-        firm = 0.15 * min(arm.servos["kp"][-1] * longest, arm.servos["torque_limit"][-1])
-        pressing = environment.physics.data["actuator_force"][:, -1] * closing > firm
-        still = np.abs(environment.joint_speeds[:, -1]) < 0.15 * longest * self.control_hz
-        gap = jaws.along(environment.joints[:, -1], jaws.gaps)
-        # A stiff servo also pushes hard to start a free jaw moving.
-        snug = gap < np.minimum(np.ptp(spokes[..., 0], axis=1) + 0.006, opening - 0.003)
-        return between, between & pressing & still & snug & (gap > jaws.gaps[0].clip(0) + 0.001)
+    def features(self, base_from_tool: "Tensor", to_goal: "Tensor", hull_points: "Tensor") -> list["Tensor"]:
+        """Describes the part's orientation by its widths, which unlike a rotation are equal in all symmetric poses."""
+        tool_axes = base_from_tool[:, :3, :3]
+        directions = np.stack([np.cos(_OBSERVED_YAWS), np.sin(_OBSERVED_YAWS), 0 * _OBSERVED_YAWS])
+        projections = hull_points @ tool_axes @ hull_points.new_tensor(directions.tolist())
+        heights = hull_points[..., 2]
+        widths = projections.amax(dim=1) - projections.amin(dim=1)
+        min_width = widths.amin(dim=1, keepdim=True)
+        across_jaws = hull_points @ tool_axes[..., :1]
+
+        opening_axis = tool_axes[..., 0]
+        approach_axis = tool_axes[..., 2]
+        to_goal_in_tool = (to_goal[:, None] @ tool_axes)[:, 0]
+        fine_error = (to_goal_in_tool / _FINE_ERROR_SCALE).tanh()
+        relative_widths = widths / (min_width + 1e-4)
+        return [
+            opening_axis,
+            approach_axis,
+            fine_error,
+            relative_widths,
+            _LENGTH_SCALE * min_width,
+            _LENGTH_SCALE * (across_jaws.amax(dim=1) + across_jaws.amin(dim=1)),  # How far it juts towards one jaw.
+            _LENGTH_SCALE * heights.amax(dim=1, keepdim=True),  # The height of its top above its centre.
+        ]
 
     def privileged_observations(self, environment: "Environment") -> list[np.ndarray]:
-        return [np.stack([*self._grip(environment), environment.clearance / self.height], axis=1)]
+        grasp = self._grasp(environment)
+        progress = environment.part_clearance / self.height
+        return [np.stack([grasp.between_jaws, grasp.held, progress], axis=1)]
 
     def rewards(self, environment: "Environment") -> dict[str, np.ndarray]:
-        (between, held), distance = self._grip(environment), environment.distance
-        risen = (environment.clearance / self.height).clip(0)
-        speeds = environment.joint_speeds / environment.workcell.arm.units
+        grasp = self._grasp(environment)
+        progress = (environment.part_clearance / self.height).clip(min=0)
+        excess_height = (progress - 2.5).clip(min=0)
+        joint_speeds = environment.joint_speeds / environment.workcell.arm.units
         return {
-            "near": 0.05 * (1 - np.tanh(distance / 0.05)),
-            "held": 0.05 * held,
-            "rising": 0.1 * between * np.minimum(risen, 1.3) - 0.05 * (risen - 2.5).clip(0),
-            "lifted": 0.1 * (between & (risen >= 1)),
-            "calm": -0.001 * np.square(speeds).sum(axis=1),
+            "near": 0.05 * (1 - np.tanh(environment.distance / 0.05)),
+            "held": 0.05 * grasp.held,
+            "rising": 0.1 * grasp.between_jaws * np.minimum(progress, 1.3) - 0.05 * excess_height,
+            "lifted": 0.1 * (grasp.between_jaws & (progress >= 1)),
+            "calm": -0.001 * np.square(joint_speeds).sum(axis=1),
         }
 
     def miss(self, environment: "Environment") -> np.ndarray:
-        return (self.height - environment.clearance).clip(0)
+        return (self.height - environment.part_clearance).clip(min=0)
 
     def succeeded(self, environment: "Environment") -> np.ndarray:
-        return (environment.clearance >= self.height) & (environment.distance < environment.workcell.part.diameter)
+        is_high_enough = environment.part_clearance >= self.height
+        is_at_the_tool = environment.distance < environment.workcell.part.diameter
+        return is_high_enough & is_at_the_tool
 
-    def expert_actions(self, environment: "Environment", foresees: bool = False) -> np.ndarray:
-        """Hover, turn to the narrow side, descend, close and rise. With no state, it can take over anywhere."""
-        workcell, tool, spokes = environment.workcell, environment.base_from_tool, environment.spokes
+    def expert_actions(self, environment: "Environment", compensate_delay: bool = False) -> np.ndarray:
+        """Hovers over the part, rotates to its narrow side, descends, closes the jaws and rises.
+
+        The expert keeps no state of its own, so it can take over at any point of an episode, as DAgger needs.
+        """
+        tool_axes = environment.base_from_tool[:, :3, :3]
+        tool_height = environment.base_from_tool[:, 2, 3]
+        hull_points = environment.part_hull_points
+        clearance = environment.part_clearance
+        grasp = self._grasp(environment)
+
+        # Point straight down with the jaws across the narrow side, and with the part equally far from both jaws.
+        yaw = _yaw_to_narrow_side(tool_axes, hull_points)
+        rotation = np.cross(tool_axes[:, :, 2], (0, 0, -1)) + yaw[:, None] * (0, 0, 1)
+        across_jaws = (hull_points @ tool_axes[:, :, :1])[..., 0]
+        extremes_sum = across_jaws.min(axis=1) + across_jaws.max(axis=1)
+        translation = environment.to_goal
+        translation += tool_axes[:, :, 0] * extremes_sum[:, None] / 2
+
+        misalignment = np.linalg.norm(translation[:, :2], axis=1) + _YAW_MISALIGNMENT * np.abs(yaw)
+        grasp_height, approach_height = _grasp_and_approach_heights(environment, hull_points, misalignment)
+
+        held = grasp.held | (grasp.between_jaws & (clearance > _AIRBORNE_HEIGHT))
+        has_descended = tool_height < grasp_height + _CLOSING_MARGIN
+        has_begun_closing = grasp.gap < grasp.open_gap - _CLOSING_MARGIN
+        closing = held | (grasp.between_jaws & (has_descended | has_begun_closing))
+
+        translation[:, 2] = np.where(closing, grasp_height, approach_height) - tool_height
+        translation[closing, :2] = 0
+        rotation[closing] = 0
+        translation[held, 2] = self.height + _LIFT_OVERSHOOT - clearance[held]
+        translation /= (np.linalg.norm(translation, axis=1, keepdims=True) / _MAX_TRANSLATION).clip(min=1)
+
+        arm_actions = steer_tool(environment, translation, rotation, compensate_delay)
+        return np.column_stack([arm_actions, self._gripper_actions(environment, closing)])
+
+    def _gripper_actions(self, environment: "Environment", closing: np.ndarray) -> np.ndarray:
+        """Actions (N,) that squeeze fully where `closing` (N,), and elsewhere open the jaws to their home position."""
+        workcell = environment.workcell
         jaws = workcell.arm.jaws
-        assert jaws
-        angles = np.arctan2(tool[:, 1, 0], tool[:, 0, 0])[:, None] + _TURNS
-        widths = np.ptp(spokes[..., :2] @ np.stack([np.cos(angles), np.sin(angles)], axis=1), axis=1)
-        yaw = _TURNS[(widths / widths.min(axis=1, keepdims=True) + 0.15 * np.abs(_TURNS)).argmin(axis=1)]
-        turn = np.cross(tool[:, :3, 2], (0, 0, -1)) + yaw[:, None] * (0, 0, 1)
-        shift, (between, held) = environment.to_goal, self._grip(environment)
-        along = (spokes @ tool[:, :3, :1])[..., 0]
-        shift += tool[:, :3, 0] * (along.min(axis=1) + along.max(axis=1))[:, None] / 2  # As far from either jaw.
-        held |= between & (environment.clearance > _AIRBORNE)
-        bottom, top = (environment.centres[:, 2] + end(spokes[..., 2], axis=1) for end in (np.min, np.max))
-        low = np.maximum(bottom + np.maximum(_TIP_HEIGHT, 0.2 * (top - bottom)), top - 0.7 * jaws.length)
-        astray = np.linalg.norm(shift[:, :2], axis=1) + 0.02 * np.abs(yaw)
-        hover = ((astray - 0.006) / 0.012).clip(0, 1) * (top + _HOVER - low) + 0.3 * (astray - 0.018).clip(0, 0.1)
-        gap, opening = jaws.along(environment.joints[:, -1], jaws.gaps), jaws.along(workcell.home[-1:], jaws.gaps)
-        closing = held | (between & ((tool[:, 2, 3] < low + 0.008) | (gap < opening - 0.008)))
-        shift[:, 2] = np.where(closing, low, low + hover) - tool[:, 2, 3]
-        shift[closing, :2] = turn[closing] = 0
-        shift[held, 2] = self.height + _OVERSHOOT - environment.clearance[held]
-        shift /= (np.linalg.norm(shift, axis=1, keepdims=True) / _STRIDE).clip(1)
-        grip = 0.6 * (workcell.home[-1] - environment.joints[:, -1]) / self.longest_steps(workcell.arm)[-1]
-        grip = np.where(closing, np.sign(jaws.positions[0] - jaws.positions[-1]), grip).clip(-1, 1)
-        return np.column_stack([self.steer(environment, shift, turn, foresees), grip])
+        assert jaws is not None
+        to_open = workcell.home[-1] - environment.joints[:, -1]
+        opening_actions = _OPENING_FRACTION * to_open / self.longest_steps(workcell.arm)[-1]
+        return np.where(closing, jaws.closing_direction, opening_actions).clip(-1, 1)
+
+    def _grasp(self, environment: "Environment") -> _Grasp:
+        arm = environment.workcell.arm
+        jaws = arm.jaws
+        assert jaws is not None
+        gap = jaws.gap_at(environment.joints[:, -1])
+        open_gap = jaws.gap_at(environment.workcell.home[-1:])
+
+        # The part's centre and its hull, along the tool's axes.
+        tool_axes = environment.base_from_tool[:, :3, :3]
+        tool_to_part = environment.part_centres - environment.base_from_tool[:, :3, 3]
+        centre = (tool_to_part[:, None] @ tool_axes)[:, 0]
+        hull_points = environment.part_hull_points @ tool_axes
+        half_extents = np.abs(hull_points).max(axis=1)
+        between_jaws = (
+            (np.abs(centre[:, 0]) < 0.4 * open_gap)
+            & (np.abs(centre[:, 1]) < 0.8 * half_extents[:, 1])
+            & (centre[:, 2] < 0.5 * half_extents[:, 2])
+            & (centre[:, 2] > -jaws.length)
+        )
+
+        action_scale = self.longest_steps(arm)[-1]
+        max_force = min(arm.servos["kp"][-1] * action_scale, arm.servos["torque_limit"][-1])
+        closing_force = environment.physics.data["actuator_force"][:, -1] * jaws.closing_direction
+        is_pressing = closing_force > _PRESSING_FRACTION * max_force
+        is_stalled = np.abs(environment.joint_speeds[:, -1]) < _STALLED_FRACTION * action_scale * self.control_hz
+
+        # A stiff servo also pushes hard to start a free jaw moving, so the gap has to fit the part as well.
+        part_width = np.ptp(hull_points[..., 0], axis=1)
+        max_gap = np.minimum(part_width + _WIDTH_TOLERANCE, open_gap - _MIN_CLOSING_TRAVEL)
+        min_gap = jaws.gaps[0].clip(min=0) + _MIN_GAP
+        fits_the_part = (gap < max_gap) & (gap > min_gap)
+
+        held = between_jaws & is_pressing & is_stalled & fits_the_part
+        return _Grasp(between_jaws, held, gap, open_gap)
+
+
+def _yaw_to_narrow_side(tool_axes: np.ndarray, hull_points: np.ndarray) -> np.ndarray:
+    """The rotation (N,) about the vertical that best trades a narrow grasp against a short rotation, in radians."""
+    tool_yaw = np.arctan2(tool_axes[:, 1, 0], tool_axes[:, 0, 0])
+    yaws = tool_yaw[:, None] + _CANDIDATE_YAWS
+    opening_directions = np.stack([np.cos(yaws), np.sin(yaws)], axis=1)
+    widths = np.ptp(hull_points[..., :2] @ opening_directions, axis=1)
+    costs = widths / widths.min(axis=1, keepdims=True) + _YAW_COST * np.abs(_CANDIDATE_YAWS)
+    return _CANDIDATE_YAWS[costs.argmin(axis=1)]
+
+
+def _grasp_and_approach_heights(
+    environment: "Environment", hull_points: np.ndarray, misalignment: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The tool's height (N,) for the grasp, and its height (N,) on the way there, in the base frame.
+
+    The approach follows a funnel: the less the `misalignment` (N,) in metres, the lower the tool may go.
+    """
+    jaws = environment.workcell.arm.jaws
+    assert jaws is not None
+    centre_height = environment.part_centres[:, 2]
+    bottom = centre_height + hull_points[..., 2].min(axis=1)
+    top = centre_height + hull_points[..., 2].max(axis=1)
+
+    # Grasp low on the part, but keep the fingertips off the table and the palm off the part.
+    lowest_for_fingertips = bottom + np.maximum(_MIN_TIP_HEIGHT, 0.2 * (top - bottom))
+    lowest_for_palm = top - 0.7 * jaws.length
+    grasp_height = np.maximum(lowest_for_fingertips, lowest_for_palm)
+
+    hover_fraction = ((misalignment - _ALIGNED) / _DESCENT_BAND).clip(0, 1)
+    extra_height = 0.3 * (misalignment - _MISALIGNED).clip(0, 0.1)
+    height_above_grasp = hover_fraction * (top + _HOVER_HEIGHT - grasp_height) + extra_height
+    return grasp_height, grasp_height + height_above_grasp

@@ -1,4 +1,4 @@
-"""Bring the tool to a point just above the part."""
+"""The reach task: bring the tool to a point just above the part."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -7,18 +7,25 @@ import numpy as np
 
 from perception.formats.configs import check_bounds
 from perception.geometry.part import Part
-from perception.robot.tasks import Task
+from perception.robot.tasks.base import Task, ToolHeight
+from perception.robot.tasks.registry import register_task
+from perception.robot.tasks.steering import steer_tool
 
 if TYPE_CHECKING:
     from perception.robot.envs.environment import Environment
 
+_COARSE_REWARD_SCALE = 0.1  # Metres.
+_FINE_REWARD_SCALE = 0.02  # Metres.
 
+
+@register_task
 @dataclass(frozen=True)
 class Reach(Task):
+    name: str = "reach"
     clearance: float = 0.02
-    """Metres between the goal and a ball of the part's diameter."""
+    """The goal is this many metres above a sphere of the part's diameter."""
     tolerance: float = 0.03
-    """An episode succeeds if it ends with the tool this close to the goal, metres."""
+    """An episode succeeds if it ends with the tool within this many metres of the goal."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -29,19 +36,20 @@ class Reach(Task):
         return f"ends within {self.tolerance * 100:g} cm"
 
     def goal_offset(self, part: Part) -> np.ndarray:
-        """It is clear of the part however that lies."""
+        """The goal is clear of the part in any orientation."""
         return np.array([0, 0, part.diameter / 2 + self.clearance])
 
-    def tool_heights(self, part: Part) -> list[tuple[float, bool]]:
-        return [(part.diameter + self.clearance, False)]
+    def tool_heights(self, part: Part) -> list[ToolHeight]:
+        return [ToolHeight(part.diameter + self.clearance, pointing_down=False)]
 
     def rewards(self, environment: "Environment") -> dict[str, np.ndarray]:
         distance = environment.distance
+        joint_speeds = environment.joint_speeds / environment.workcell.arm.units
         return {
             "approach": -2 * distance,
-            "near": 1 - np.tanh(distance / 0.1),
-            "arrived": 1 - np.tanh(distance / 0.02),
-            "calm": -0.02 * np.square(environment.joint_speeds / environment.workcell.arm.units).sum(axis=1),
+            "near": 1 - np.tanh(distance / _COARSE_REWARD_SCALE),
+            "arrived": 1 - np.tanh(distance / _FINE_REWARD_SCALE),
+            "calm": -0.02 * np.square(joint_speeds).sum(axis=1),
         }
 
     def miss(self, environment: "Environment") -> np.ndarray:
@@ -50,5 +58,5 @@ class Reach(Task):
     def succeeded(self, environment: "Environment") -> np.ndarray:
         return environment.distance < self.tolerance
 
-    def expert_actions(self, environment: "Environment", foresees: bool = False) -> np.ndarray:
-        return self.steer(environment, environment.to_goal, None, foresees)
+    def expert_actions(self, environment: "Environment", compensate_delay: bool = False) -> np.ndarray:
+        return steer_tool(environment, environment.to_goal, rotation=None, compensate_delay=compensate_delay)

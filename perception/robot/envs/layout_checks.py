@@ -1,0 +1,83 @@
+"""Checks, before any training, that the part will be within the arm's reach and in the camera's view."""
+
+import itertools
+
+import mujoco
+import numpy as np
+
+from perception.errors import require
+from perception.geometry.part import Part
+from perception.geometry.poses import invert, transform
+from perception.robot.model.arm import Arm
+from perception.robot.model.workcell import Workcell
+from perception.robot.tasks import Task
+
+_MAX_POSITION_ERROR = 0.005  # Metres from a point, at which the tool still counts as reaching it.
+_MAX_TILT = np.radians(25)  # From straight down, at which the tool still counts as pointing down.
+
+_GRID_SIZE = 4  # Points along each side of the region at which the view is checked.
+_MIN_PART_PIXELS = 16  # Across the part's diameter.
+_MAX_OCCLUDED_FRACTION = 0.25  # Of those points.
+_OCCLUSION_RANGE = 0.9  # The fraction of the way to the camera in which a hit counts. The rest is its own housing.
+_OFF_IMAGE_POINT = (1e3, 0, 1)  # In the camera's frame. It replaces points behind the camera, which do not project.
+
+_VIEW_FIX = "Change workcell.mount, workcell.region or workcell.home."
+
+
+def find_unreachable_point(
+    arm: Arm, task: Task, part: Part, region: np.ndarray, table_height: float
+) -> np.ndarray | None:
+    """A point (3,) above a corner of the `region` (2, 2) that the task needs and the tool cannot reach, or None."""
+    x_limits, y_limits = region.T
+    for x, y, tool_height in itertools.product(x_limits, y_limits, task.tool_heights(part)):
+        point = np.array([x, y, table_height + tool_height.height])
+        solution = arm.solve(point, downwards=tool_height.pointing_down)
+        is_too_tilted = tool_height.pointing_down and solution.tilt > _MAX_TILT
+        if solution.position_error > _MAX_POSITION_ERROR or is_too_tilted:
+            return point
+    return None
+
+
+def check_camera_view(workcell: Workcell) -> None:
+    """Refuses a workcell in which, at the home pose, the part may be outside the image, too small or occluded."""
+    camera = workcell.camera
+    base_from_camera = workcell.base_from_camera(workcell.home)
+    xs, ys = np.linspace(workcell.region[0], workcell.region[1], _GRID_SIZE).T
+    height = workcell.table + workcell.part.diameter / 4
+    points = np.array([(x, y, height) for x, y in itertools.product(xs, ys)])
+
+    points_in_camera = transform(invert(base_from_camera), points)
+    is_in_front = points_in_camera[:, 2:] > 0
+    pixels = camera.project(np.where(is_in_front, points_in_camera, _OFF_IMAGE_POINT))
+    is_outside = ((pixels < 0) | (pixels > (camera.width, camera.height))).any(axis=1)
+    first_outside = points[is_outside.argmax()]
+    require(not is_outside.any(), f"The camera does not see {first_outside.round(3).tolist()}. {_VIEW_FIX}")
+
+    part_pixels = camera.fx * workcell.part.diameter / points_in_camera[:, 2].max()
+    require(
+        part_pixels >= _MIN_PART_PIXELS,
+        f"The part is only {part_pixels:.0f} pixels across in the camera's view. {_VIEW_FIX}",
+    )
+
+    occluded_fraction = _occluded_fraction(workcell, points, camera_position=base_from_camera[:3, 3])
+    require(
+        occluded_fraction <= _MAX_OCCLUDED_FRACTION,
+        f"At its home pose the arm hides {occluded_fraction:.0%} of the region from the camera. {_VIEW_FIX}",
+    )
+
+
+def _occluded_fraction(workcell: Workcell, points: np.ndarray, camera_position: np.ndarray) -> float:
+    """The fraction of `points` (N, 3) that the arm hides from the camera at its home pose. All is in the base frame."""
+    model = workcell.arm.model
+    data = mujoco.MjData(model)
+    data.qpos = workcell.arm.qpos(workcell.home[None])[0]
+    mujoco.mj_kinematics(model, data)
+    num_occluded = 0
+    for point in points:
+        # The result is a fraction of the vector's length, or -1 if the ray hits nothing.
+        hit = mujoco.mj_ray(
+            model, data, point, camera_position - point, geomgroup=None, flg_static=1, bodyexclude=-1, geomid=None
+        )
+        if 0 <= hit < _OCCLUSION_RANGE:
+            num_occluded += 1
+    return num_occluded / len(points)
