@@ -1,151 +1,228 @@
-"""rig and deploy."""
+"""The commands that work with a real camera and arm: `rig` and its four steps, and `deploy`."""
 
 import json
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, _SubParsersAction
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from perception.cli import options as shared
 from perception.errors import require
 
-
-def _size(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"(\d+)[xX](\d+)", text)):
-        raise ArgumentTypeError(f"{text} is not a size such as 1280x720")
-    return int(match[1]), int(match[2])
-
-
-def _rig(options: Namespace) -> Any:
-    from perception.rig.folder import Rig
-
-    return Rig(options.rig)
-
-
-def _connection(options: Namespace) -> Any:
-    from perception.deploy.job import Connection
-
-    require(options.driver or not options.move, "--move needs an arm. Give --driver.")
-    return options.driver and Connection(options.driver, options.option, options.source, options.limit, options.move)
-
-
-def _camera(options: Namespace) -> None:
-    from perception.rig.intrinsics import calibrate_camera
-    from perception.rig.summary import describe_camera
-
-    rig = _rig(options)
-    boards = rig.boards(options.square_mm)
-    if options.source is None:
-        print(
-            f"Print {rig.write_printout(boards)}. Next: sim2real rig camera 0, or give a video or a folder of photos."
-        )
-        return
-    figures = calibrate_camera(options.source, rig, boards.table, options.size)
-    shared.report(options, [*describe_camera(figures), f"Wrote {rig.camera_file}. Next: sim2real rig capture"], figures)
-
-
-def _capture(options: Namespace) -> None:
-    from perception.rig.capture import capture_photos
-    from perception.rig.summary import describe_capture
-
-    camera = _rig(options).camera(None) if _rig(options).camera_file.is_file() else None
-    figures = capture_photos(options.source, options.out, options.count, camera)
-    shared.report(options, [*describe_capture(figures), f"Next: sim2real run --real {options.out}"], figures)
-
-
-def _handeye(options: Namespace) -> None:
-    from perception.deploy.handeye import calibrate_hand_eye, workcell_keys
-    from perception.formats.configs import build
-    from perception.rig.summary import describe_hand_eye
+if TYPE_CHECKING:
+    from perception.deploy.drivers import Connection
     from perception.robot.config import WorkcellConfig
 
-    values = shared.workcell_values(options).get("workcell", {}) | ({"robot": options.robot} if options.robot else {})
-    rig, workcell = _rig(options), build(WorkcellConfig, values, "the cell") if values or options.workcell else None
-    known = rig, rig.camera(options.camera), rig.boards(options.square_mm)
-    found = calibrate_hand_eye(
-        options.run, workcell, _connection(options), *known, options.views, options.more, options.thickness_mm / 1000
+
+def add_commands(commands: _SubParsersAction) -> None:
+    summary = "Calibrate a camera and an arm with a printed board, and gather photos"
+    rig = commands.add_parser("rig", help=summary, description=f"{summary}.")
+    steps = rig.add_subparsers(title="steps", metavar="STEP", required=True)
+    _add_camera_step(steps)
+    _add_capture_step(steps)
+    _add_handeye_step(steps)
+    _add_label_step(steps)
+    _add_deploy_command(commands)
+
+
+def _add_camera_step(steps: _SubParsersAction) -> None:
+    summary = "Write the boards to print, or fit intrinsics to views of one"
+    parser = shared.add_command(steps, "camera", summary, _run_camera)
+    parser.add_argument("source", type=Path, nargs="?", help="a folder, a video or a live camera's number")
+    parser.add_argument("--size", type=_parse_size, metavar="WxH", help="to ask a live camera for")
+    _add_square_size(parser)
+    _add_rig_and_json(parser)
+
+
+def _run_camera(options: Namespace) -> None:
+    from perception.rig.folder import Rig
+    from perception.rig.intrinsics import calibrate_camera
+    from perception.rig.printout import write_printout
+    from perception.rig.summary import describe_camera
+
+    rig = Rig(options.rig)
+    boards = rig.boards(options.square_mm)
+    if options.source is None:
+        write_printout(rig.printout_file, boards)
+        print(f"Print {rig.printout_file}. Next: sim2real rig camera 0, or give a video or a folder of photos.")
+        return
+    result = calibrate_camera(options.source, rig, boards.table, options.size)
+    shared.report(options, [*describe_camera(result), f"Wrote {rig.camera_file}. Next: sim2real rig capture"], result)
+
+
+def _add_capture_step(steps: _SubParsersAction) -> None:
+    parser = shared.add_command(steps, "capture", "Save sharp and varied photos to adapt to", _run_capture)
+    parser.add_argument("source", type=Path, help="a live camera's number, a video or a folder")
+    parser.add_argument("--count", type=shared.at_least(1), default=100, help="(default: %(default)s)")
+    parser.add_argument("--out", type=Path, default=Path("datasets/real"), help="(default: %(default)s)")
+    _add_rig_and_json(parser)
+
+
+def _run_capture(options: Namespace) -> None:
+    from perception.rig.capture import capture_photos
+    from perception.rig.folder import Rig
+    from perception.rig.summary import describe_capture
+
+    rig = Rig(options.rig)
+    camera = rig.read_camera() if rig.camera_file.is_file() else None
+    result = capture_photos(options.source, options.out, options.count, camera)
+    shared.report(options, [*describe_capture(result), f"Next: sim2real run --real {options.out}"], result)
+
+
+def _add_handeye_step(steps: _SubParsersAction) -> None:
+    parser = shared.add_command(steps, "handeye", "Solve the camera's pose, joint offsets and the table", _run_handeye)
+    parser.add_argument("run", type=Path, nargs="?", metavar="RUN", help="a run or a policy.onnx, for its arm")
+    shared.add_workcell(parser)
+    _add_connection(parser, required=False)
+    parser.add_argument("--views", type=shared.at_least(1), default=30, help="to take (default: %(default)s)")
+    parser.add_argument("--more", action="store_true", help="add to the views, if board and camera have not moved")
+    parser.add_argument("--thickness-mm", type=float, default=0, metavar="MM", help="of the table board")
+    _add_camera_file(parser)
+    _add_square_size(parser)
+    _add_rig_and_json(parser)
+
+
+def _run_handeye(options: Namespace) -> None:
+    from perception.deploy.handeye import calibrate_hand_eye, workcell_values
+    from perception.rig.folder import Rig
+    from perception.rig.summary import describe_hand_eye
+
+    rig = Rig(options.rig)
+    calibration = calibrate_hand_eye(
+        run=options.run,
+        config=_workcell_config(options),
+        rig=rig,
+        camera=rig.read_camera(options.camera),
+        boards=rig.boards(options.square_mm),
+        connection=_connection(options),
+        num_views=options.views,
+        keep_views=options.more,
+        thickness=options.thickness_mm / 1000,
     )
-    lines = [*describe_hand_eye(found), "To train for this cell, its file needs:"]
-    lines += [f"  {key}: {json.dumps(value)}" for key, value in workcell_keys(found).items()]
-    figures = found.quality | {"joint_offsets": found.joint_offsets, "cell": workcell_keys(found)}
-    shared.report(options, [*lines, f"Wrote {rig.calibration_file}. Next: sim2real deploy"], figures)
+    measured = workcell_values(calibration)
+    lines = describe_hand_eye(calibration)
+    lines.append("To train for this workcell, its file needs:")
+    lines += [f"  {key}: {json.dumps(value)}" for key, value in measured.items()]
+    lines.append(f"Wrote {rig.calibration_file}. Next: sim2real deploy")
+    shared.report(options, lines, {**calibration.quality, "joint_offsets": calibration.joint_offsets, "cell": measured})
 
 
-def _label(options: Namespace) -> None:
-    from perception.rig.label import SCENE, label_photos
+def _add_label_step(steps: _SubParsersAction) -> None:
+    parser = shared.add_command(steps, "label", "Make a labelled test scene of the part on the board", _run_label)
+    parser.add_argument("encoder", type=Path, help="encoder.onnx, for the mesh and a first guess")
+    parser.add_argument("photos", type=Path, help="a folder, with a folder in it for each placement of the part")
+    parser.add_argument("--out", type=Path, default=Path("datasets/labelled"), help="(default: %(default)s)")
+    _add_camera_file(parser)
+    _add_square_size(parser)
+    _add_rig_and_json(parser)
+
+
+def _run_label(options: Namespace) -> None:
+    from perception.rig.folder import Rig
+    from perception.rig.label import SCENE_FOLDER, label_photos
     from perception.rig.summary import describe_labels
     from perception.runtime import load_pose_estimator
 
-    rig, out = _rig(options), options.out
-    camera, board = rig.camera(options.camera), rig.boards(options.square_mm).table
-    figures = label_photos(options.photos, out, load_pose_estimator(options.encoder), camera, board)
-    after = f"Check {out / 'overlays'}. Next: sim2real evaluate {options.encoder} {out / SCENE}"
-    shared.report(options, [*describe_labels(figures), after], figures)
+    rig = Rig(options.rig)
+    camera = rig.read_camera(options.camera)
+    board = rig.boards(options.square_mm).table
+    result = label_photos(options.photos, options.out, load_pose_estimator(options.encoder), camera, board)
+    lines = describe_labels(result)
+    scene = options.out / SCENE_FOLDER
+    lines.append(f"Check {options.out / 'overlays'}. Next: sim2real evaluate {options.encoder} {scene}")
+    shared.report(options, lines, result)
 
 
-def _deploy(options: Namespace) -> None:
+def _add_deploy_command(commands: _SubParsersAction) -> None:
+    parser = shared.add_command(commands, "deploy", "Run the policy on an arm; a dry run without --move", _run_deploy)
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or a policy.onnx")
+    _add_connection(parser, required=True)
+    parser.add_argument("--encoder", type=Path, help="such as an 8-bit one (default: the policy's own)")
+    parser.add_argument("--attempts", type=shared.at_least(1), default=1, help="(default: %(default)s)")
+    parser.add_argument("--seconds", type=float, help="of each attempt (default: the task's, or 10 in a dry run)")
+    parser.add_argument("--signals", type=Path, metavar="DIR", help="play and log `identify`'s signals instead")
+    parser.add_argument("--camera-delay", action="store_true", help="sway the arm to measure it instead")
+    parser.add_argument("--out", type=Path, help="for the recordings (default: RUN/deploy/NNN)")
+    _add_rig_and_json(parser)
+
+
+def _run_deploy(options: Namespace) -> None:
     from perception.deploy.job import deploy
     from perception.deploy.summary import describe_deployment
+    from perception.rig.folder import Rig
 
-    chosen = {name: getattr(options, name) for name in ("encoder", "attempts", "seconds", "signals", "delay", "out")}
-    record = deploy(options.run, _connection(options), _rig(options), **chosen)
+    connection = _connection(options)
+    require(connection, "--driver is empty. Give sim, lerobot, or your own as module:Class.")
+    assert connection
+    record = deploy(
+        options.run,
+        connection,
+        Rig(options.rig),
+        encoder=options.encoder,
+        attempts=options.attempts,
+        seconds=options.seconds,
+        signals=options.signals,
+        measure_delay=options.camera_delay,
+        out=options.out,
+    )
     shared.report(options, describe_deployment(record), record)
 
 
-def _add_arm(parser: ArgumentParser, required: bool) -> None:
-    repeated: dict[str, Any] = {"action": "append", "default": [], "metavar": "KEY=VALUE"}
+def _add_connection(parser: ArgumentParser, required: bool) -> None:
     parser.add_argument("--driver", required=required, help="sim, lerobot, or your own as module:Class")
-    parser.add_argument("--option", help="for the driver, such as port=/dev/ttyACM0; may repeat", **repeated)
+    parser.add_argument(
+        "--option",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="for the driver, such as port=/dev/ttyACM0; may repeat",
+    )
     parser.add_argument("--source", help="a webcam's number or device (default: the driver's camera, or 0)")
-    parser.add_argument("--limit", help="a safety limit, such as speed=1; may repeat", **repeated)
+    parser.add_argument(
+        "--limit", action="append", default=[], metavar="KEY=VALUE", help="a safety limit, such as speed=1; may repeat"
+    )
     parser.add_argument("--move", action="store_true", help="send commands to the arm; without it, none is sent")
 
 
-def _add_rig_steps(steps: Any) -> list[ArgumentParser]:
-    camera = shared.add_command(
-        steps, "camera", "Write the boards to print, or fit intrinsics to views of one", _camera
-    )
-    camera.add_argument("source", type=Path, nargs="?", help="a folder, a video or a live camera's number")
-    camera.add_argument("--size", type=_size, metavar="WxH", help="to ask a live camera for")
+def _connection(options: Namespace) -> "Connection | None":
+    """Returns None if no --driver is given."""
+    from perception.deploy.drivers import Connection
 
-    capture = shared.add_command(steps, "capture", "Save sharp and varied photos to adapt to", _capture)
-    capture.add_argument("source", type=Path, help="a live camera's number, a video or a folder")
-    capture.add_argument("--count", type=shared.at_least(1), default=100, help="(default: %(default)s)")
-    capture.add_argument("--out", type=Path, default=Path("datasets/real"), help="(default: %(default)s)")
-
-    handeye = shared.add_command(steps, "handeye", "Solve the camera's pose, joint offsets and the table", _handeye)
-    handeye.add_argument("run", type=Path, nargs="?", metavar="RUN", help="a run or a policy.onnx, for its arm")
-    shared.add_workcell(handeye)
-    _add_arm(handeye, required=False)
-    handeye.add_argument("--views", type=shared.at_least(1), default=30, help="to take (default: %(default)s)")
-    handeye.add_argument("--more", action="store_true", help="add to the views, if board and camera have not moved")
-    handeye.add_argument("--thickness-mm", type=float, default=0, metavar="MM", help="of the table board")
-
-    label = shared.add_command(steps, "label", "Make a labelled test scene of the part on the board", _label)
-    label.add_argument("encoder", type=Path, help="encoder.onnx, for the mesh and a first guess")
-    label.add_argument("photos", type=Path, help="a folder, with a folder in it for each placement of the part")
-    label.add_argument("--out", type=Path, default=Path("datasets/labelled"), help="(default: %(default)s)")
-    for step in (handeye, label):
-        step.add_argument("--camera", type=Path, help="intrinsics (default: camera.json in the rig's folder)")
-    for step in (camera, handeye, label):
-        step.add_argument("--square-mm", type=float, metavar="MM", help="of the boards; it is remembered (default: 28)")
-    return [camera, capture, handeye, label]
+    require(options.driver or not options.move, "--move needs an arm. Give --driver.")
+    if not options.driver:
+        return None
+    return Connection(options.driver, options.option, options.source, options.limit, options.move)
 
 
-def add_commands(commands: Any) -> None:
-    summary = "Calibrate a camera and an arm with a printed board, and gather photos"
-    rig = commands.add_parser("rig", help=summary, description=f"{summary}.")
-    steps = _add_rig_steps(rig.add_subparsers(title="steps", metavar="STEP", required=True))
+def _workcell_config(options: Namespace) -> "WorkcellConfig | None":
+    """Returns the workcell that --workcell and --robot describe, or None if neither is given."""
+    from perception.formats.configs import build
+    from perception.robot.config import WorkcellConfig
 
-    deploy = shared.add_command(commands, "deploy", "Run the policy on an arm; a dry run without --move", _deploy)
-    deploy.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or a policy.onnx")
-    _add_arm(deploy, required=True)
-    deploy.add_argument("--encoder", type=Path, help="such as an 8-bit one (default: the policy's own)")
-    deploy.add_argument("--attempts", type=shared.at_least(1), default=1, help="(default: %(default)s)")
-    deploy.add_argument("--seconds", type=float, help="of each attempt (default: the task's, or 10 in a dry run)")
-    deploy.add_argument("--signals", type=Path, metavar="DIR", help="play and log `identify`'s signals instead")
-    deploy.add_argument("--camera-delay", dest="delay", action="store_true", help="sway the arm to measure it instead")
-    deploy.add_argument("--out", type=Path, help="for the recordings (default: RUN/deploy/NNN)")
-    for parser in (*steps, deploy):
-        parser.add_argument("--rig", type=Path, default=Path("rig"), metavar="DIR", help="(default: %(default)s)")
-        shared.add_json(parser)
+    if not options.workcell and not options.robot:
+        return None
+    values = dict(shared.workcell_values(options).get("workcell", {}))
+    if options.robot:
+        values["robot"] = options.robot
+    return build(WorkcellConfig, values, "the workcell")
+
+
+def _add_camera_file(parser: ArgumentParser) -> None:
+    parser.add_argument("--camera", type=Path, help="intrinsics (default: camera.json in the rig's folder)")
+
+
+def _add_square_size(parser: ArgumentParser) -> None:
+    parser.add_argument("--square-mm", type=float, metavar="MM", help="of the boards; it is remembered (default: 28)")
+
+
+def _add_rig_and_json(parser: ArgumentParser) -> None:
+    parser.add_argument("--rig", type=Path, default=Path("rig"), metavar="DIR", help="(default: %(default)s)")
+    shared.add_json(parser)
+
+
+def _parse_size(text: str) -> tuple[int, int]:
+    """Reads a width and a height, as in 1280x720."""
+    match = re.fullmatch(r"(\d+)[xX](\d+)", text)
+    if not match:
+        raise ArgumentTypeError(f"{text} is not a size such as 1280x720")
+    return int(match[1]), int(match[2])

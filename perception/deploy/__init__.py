@@ -1,1 +1,1 @@
-"""Moves an arm: the policy, excitation signals and calibration poses."""
+"""Everything that moves an arm: running a policy, playing excitation signals, and posing for hand-eye calibration."""

@@ -1,114 +1,169 @@
-"""One run of the policy, from home."""
+"""One run of the policy on the arm, starting from its home position."""
 
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 from perception.console import say
+from perception.deploy.frame_feeder import FrameFeeder
 from perception.deploy.session import Session
-from perception.deploy.watcher import Watcher
 from perception.evaluate.overlay import overlay
 from perception.formats.images import write_image
+from perception.formats.outcomes import AttemptRecord, VerdictRecord
 from perception.geometry.poses import transform
 from perception.runtime.control.policy_runner import PolicyRunner
 
-_PATIENCE = 6.0  # Seconds of holding still, in a row, after which an attempt is given up.
-_LATE = 1.5  # Periods.
+_MAX_HOLD_SECONDS = 6.0  # Of holding still without a break, after which an attempt is given up.
+_LATE_STEP_PERIODS = 1.5  # A step is late if it begins more than this many control periods after the last.
+_PATH_DECIMALS = 5
 
 
 class Attempt:
+    """Runs the control loop, and records what happens. Its photos, joint log and overlay go into `out`."""
+
     def __init__(self, session: Session, runner: PolicyRunner, out: Path, number: int) -> None:
-        self._session, self._runner, self._out, self._name = session, runner, out, f"{number:03d}"
-        self._watcher = Watcher(session, runner, out / "photos", self._name)
-        self._times: list[float] = []
+        self._session = session
+        self._runner = runner
+        self._out = out
+        self._name = f"{number:03d}"
+        self._period = 1 / runner.control_hz
+        self._feeder = FrameFeeder(session, runner, out / "photos", self._name)
+        self._step_times: list[float] = []
         self._latencies: list[float] = []
-        self._holds: Counter[str] = Counter()
-        self._joints: list[np.ndarray] = []
-        self._first_pose: np.ndarray | None = None
-        self._verdict: dict[str, Any] = {"succeeded": None}
-        self.gave_up: str | None = None
+        self._held_steps_by_reason: Counter[str] = Counter()
+        self._joint_path: list[np.ndarray] = []
+        self._first_base_from_part: np.ndarray | None = None
+        self._verdict: VerdictRecord = {"succeeded": None}
+        self._reason_for_giving_up: str | None = None
 
     def run(self, seconds: float) -> None:
-        """Only the time in which the policy acts counts. In a dry run, all of it does."""
-        session, runner, driver, period = self._session, self._runner, self._session.driver, 1 / self._runner.control_hz
-        runner.reset()
-        runner.guard.log_to(self._out / f"logs/attempt_{self._name}.csv" if session.moves else None)
-        steps, held = round(seconds / period), 0
-        with self._watcher as watcher:
-            while steps > 0 and not self.gave_up:
-                watcher.catch_up()
-                readings, now = driver.read(), driver.now()
-                targets = runner.act(readings, now)
-                session.send(targets)
-                self._note(now)
-                if not session.moves and len(self._times) % round(runner.control_hz) == 0:
-                    say(self._status(targets))
-                steps, held = steps - (not runner.holding or not session.moves), (held + 1) * bool(runner.holding)
-                self.gave_up = runner.holding if session.moves and held * period > _PATIENCE else None
-                session.pace(period)
-            session.positions()
-            session.send(runner.hold())
-        runner.guard.log_to(None)
-        if watcher.latest:
-            (frame, track), part = watcher.latest, runner.controller.estimator.part
-            drawn = overlay(frame.rgb, frame.lens(runner.calibration.camera), part, track.estimate)
-            write_image(self._out / f"overlays/{self._name}.jpg", drawn)
-
-    def _note(self, now: float) -> None:
+        """Runs the policy until it has acted for `seconds`. In a dry run, the time of holding still counts too."""
         runner = self._runner
-        self._times.append(now)
-        if runner.latency is not None:
-            self._latencies.append(runner.latency + self._session.driver.now() - now)
-        if runner.holding:
-            self._holds[runner.holding] += 1
-        elif runner.guard.positions is not None:
-            self._joints.append(runner.guard.positions)
-            self._first_pose = runner.controller.base_from_part if self._first_pose is None else self._first_pose
+        runner.reset()
+        log_file = self._out / f"logs/attempt_{self._name}.csv"
+        runner.guard.log_to(log_file if self._session.moves else None)
+        with self._feeder:
+            self._control_loop(round(seconds / self._period))
+            self._session.read_positions()  # The arm is then held where it is, and not where it was a step ago.
+            self._session.send(runner.hold())
+        runner.guard.log_to(None)
+        self._write_overlay()
 
-    def _status(self, targets: dict[str, float]) -> str:
-        runner, pose, positions = self._runner, self._runner.controller.base_from_part, self._runner.guard.positions
-        if positions is None or runner.guard.targets is None:
+    def _control_loop(self, remaining_steps: int) -> None:
+        session = self._session
+        runner = self._runner
+        steps_held_in_a_row = 0
+        while remaining_steps > 0 and not self._reason_for_giving_up:
+            self._feeder.update()
+            joint_state = session.driver.read()
+            now = session.driver.now()
+            targets = runner.act(joint_state, now)
+            session.send(targets)
+            self._record_step(now)
+
+            is_whole_second = len(self._step_times) % round(runner.control_hz) == 0
+            if is_whole_second and not session.moves:
+                say(self._dry_run_status())
+
+            if runner.holding and session.moves:
+                steps_held_in_a_row += 1
+                if steps_held_in_a_row * self._period > _MAX_HOLD_SECONDS:
+                    self._reason_for_giving_up = runner.holding
+            else:
+                steps_held_in_a_row = 0
+                remaining_steps -= 1
+            session.wait_for_next_step(self._period)
+
+    def _record_step(self, start_time: float) -> None:
+        runner = self._runner
+        self._step_times.append(start_time)
+        if runner.latency is not None:
+            # The runner measures from the frame to the step's start. The command has only just been sent.
+            self._latencies.append(runner.latency + self._session.driver.now() - start_time)
+        if runner.holding:
+            self._held_steps_by_reason[runner.holding] += 1
+        elif runner.guard.positions is not None:
+            self._joint_path.append(runner.guard.positions)
+            if self._first_base_from_part is None:
+                self._first_base_from_part = runner.controller.base_from_part
+
+    def _dry_run_status(self) -> str:
+        """Describes each joint's position, how far its target would lead it, and where the part is."""
+        runner = self._runner
+        positions = runner.guard.positions
+        targets = runner.guard.targets
+        if positions is None or targets is None:
             return f"Would hold still: {runner.holding}."
-        each = zip(targets, positions, runner.guard.targets - positions, strict=True)
-        joints = ", ".join(f"{name} {position:.2f} ({lead:+.2f})" for name, position, lead in each)
-        if runner.holding or pose is None:
+        joints = ", ".join(
+            f"{name} {position:.2f} ({target - position:+.2f})"
+            for name, position, target in zip(runner.joint_names, positions, targets, strict=True)
+        )
+        base_from_part = runner.controller.base_from_part
+        if runner.holding or base_from_part is None:
             return f"{joints}. Would hold still: {runner.holding}."
-        x, y, z = transform(pose, runner.controller.estimator.part.centre)
+        x, y, z = transform(base_from_part, runner.controller.estimator.part.centre)
         return f"{joints}. The part is at {x:.3f} {y:.3f} {z:.3f} m."
 
+    def _write_overlay(self) -> None:
+        """Saves the last frame, with the tracked pose drawn on it."""
+        if self._feeder.latest is None:
+            return
+        frame, track = self._feeder.latest
+        camera = frame.lens(self._runner.calibration.camera)
+        image = overlay(frame.rgb, camera, self._runner.controller.estimator.part, track.estimate)
+        write_image(self._out / f"overlays/{self._name}.jpg", image)
+
     def judge(self) -> None:
-        """The robot's own belief is no evidence, so the simulation or a person says how it went."""
-        if verdict := self._session.driver.verdict():
-            self._verdict = verdict | {"judged_by": "simulation"}
-        elif (answer := self._session.answer("Did it work? y or n, then Enter.")) and answer[0] in "yn":
+        """Asks the simulation or the operator whether it worked. The robot's own pose estimate is no evidence."""
+        verdict = self._session.driver.verdict()
+        if verdict:
+            self._verdict = cast(VerdictRecord, {**verdict, "judged_by": "simulation"})
+            return
+        answer = self._session.ask("Did it work? y or n, then Enter.")
+        if answer and answer[0] in "yn":
             self._verdict = {"succeeded": answer[0] == "y", "judged_by": "operator"}
 
-    def put_back(self, home: np.ndarray) -> None:
-        """A part in the jaws is lowered to where it was taken, and not dropped."""
-        session, grips = self._session, self._runner.guard.joints.grips
-        if grips.any() and session.tool and self._joints:
-            lowest = self._joints[int(session.tool.pose(np.array(self._joints))[:, 2, 3].argmin())]
-            session.glide(lowest, keeps_grip=True)
-            session.glide(np.where(grips, home, lowest))
-        session.glide(home)
+    def return_home(self, home: np.ndarray) -> None:
+        """Moves to `home` (J,). A part in the jaws is first lowered to where it was grasped, so that it cannot drop."""
+        session = self._session
+        is_gripper = self._runner.guard.joints.grips
+        if is_gripper.any() and session.tool is not None and self._joint_path:
+            tool_heights = session.tool.pose(np.array(self._joint_path))[:, 2, 3]
+            lowest = self._joint_path[int(tool_heights.argmin())]
+            session.move_to(lowest, keep_grip=True)
+            session.move_to(np.where(is_gripper, home, lowest))  # Opens the jaws.
+        session.move_to(home)
 
-    def record(self) -> dict[str, Any]:
-        runner, period, pose = self._runner, 1 / self._runner.control_hz, self._runner.controller.base_from_part
-        tool, joints = self._session.tool, np.reshape(self._joints, (-1, len(runner.joint_names)))
-        latency = np.quantile(self._latencies, [0.5, 0.95]).tolist() if self._latencies else (None, None)
-        return self._verdict | {
-            "gave_up": self.gave_up,
-            "seconds": len(self._times) * period,
-            "held_seconds": {reason: count * period for reason, count in self._holds.items()},
-            "late_steps": int(np.sum(np.diff(self._times) > _LATE * period)),
-            "frames": self._watcher.frames,
-            "tracked_frames": self._watcher.tracked,
-            "median_latency_s": latency[0],
-            "latency_95_s": latency[1],
-            "first_base_from_part": None if self._first_pose is None else self._first_pose.tolist(),
-            "base_from_part": None if pose is None else pose.tolist(),
-            "joint_path": joints.round(5).tolist(),
-            "tool_path": tool and tool.pose(joints)[:, :3, 3].round(5).tolist(),
+    def record(self) -> AttemptRecord:
+        """Returns this attempt's entry in outcomes.json. It may be called after `run` has failed."""
+        median_latency = None
+        latency_95 = None
+        if self._latencies:
+            median_latency, latency_95 = np.quantile(self._latencies, [0.5, 0.95]).tolist()
+
+        joint_path = np.reshape(self._joint_path, (-1, len(self._runner.joint_names)))
+        tool_path = None
+        if self._session.tool is not None:
+            tool_path = self._session.tool.pose(joint_path)[:, :3, 3].round(_PATH_DECIMALS).tolist()
+
+        return {
+            **self._verdict,
+            "gave_up": self._reason_for_giving_up,
+            "seconds": len(self._step_times) * self._period,
+            "held_seconds": {reason: steps * self._period for reason, steps in self._held_steps_by_reason.items()},
+            "late_steps": int(np.sum(np.diff(self._step_times) > _LATE_STEP_PERIODS * self._period)),
+            "frames": self._feeder.num_frames,
+            "tracked_frames": self._feeder.num_tracked_frames,
+            "median_latency_s": median_latency,
+            "latency_95_s": latency_95,
+            "first_base_from_part": _pose_as_list(self._first_base_from_part),
+            "base_from_part": _pose_as_list(self._runner.controller.base_from_part),
+            "joint_path": joint_path.round(_PATH_DECIMALS).tolist(),
+            "tool_path": tool_path,
         }
+
+
+def _pose_as_list(pose: np.ndarray | None) -> list[list[float]] | None:
+    return None if pose is None else pose.tolist()

@@ -1,24 +1,65 @@
-"""From `--driver` and its options to a connected driver."""
+"""From the flags `--driver`, `--option` and `--limit` to a connected driver and its safety limits."""
 
 import importlib
 import inspect
 import json
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from perception.errors import UserError, require
+from perception.runtime.control.safety import Limits
 from perception.runtime.drivers.base import Driver
 
-_BUILT_IN = {
-    "sim": "perception.deploy.simulated:SimulatedDriver",
+SIMULATED_DRIVER = "sim"
+_BUILT_IN_DRIVERS = {
+    SIMULATED_DRIVER: "perception.deploy.simulated:SimulatedDriver",
     "lerobot": "perception.runtime.drivers.lerobot:LeRobotDriver",
 }
 
 
-def assignments(texts: Sequence[str], flag: str) -> dict[str, Any]:
-    """A value is JSON where it can be, and text otherwise."""
+@dataclass(frozen=True)
+class Connection:
+    """The flags that all commands which talk to an arm have in common."""
+
+    driver: str
+    """A built-in driver's name, or `module:Class`."""
+    options: Sequence[str]
+    """Arguments for the driver's constructor, each as KEY=VALUE."""
+    source: str | None
+    """A webcam to use in place of the driver's own camera."""
+    limits: Sequence[str]
+    """Fields of `Limits`, each as KEY=VALUE."""
+    moves: bool
+    """Whether commands are sent to the arm. Without it, the run is a dry run."""
+
+    def parse_limits(self) -> Limits:
+        values = _parse_assignments(self.limits, "--limit")
+        known = [field.name for field in fields(Limits)]
+        for name in values:
+            require(name in known, f"--limit {name} is unknown. Choose among {', '.join(known)}.")
+        return Limits(**values)
+
+    def open_driver(self, policy: Path) -> Driver:
+        """Connects to the arm. The simulated driver builds its workcell from the `policy` file."""
+        driver_class = _load_driver_class(self.driver)
+        arguments = _parse_assignments(self.options, "--option")
+        if self.driver == SIMULATED_DRIVER:
+            arguments["policy"] = policy
+        signature = inspect.signature(driver_class)
+        try:
+            signature.bind(**arguments)
+        except TypeError as error:
+            known = ", ".join(name for name in signature.parameters if name != "policy") or "none"
+            message = f"The driver {self.driver}: {error}. Its options, each as --option KEY=VALUE: {known}."
+            raise UserError(message) from error
+        return driver_class(**arguments)
+
+
+def _parse_assignments(texts: Sequence[str], flag: str) -> dict[str, Any]:
+    """Parses KEY=VALUE pairs. A value is read as JSON where it can be, and as text otherwise."""
     values = {}
     for text in texts:
         key, equals, value = text.partition("=")
@@ -30,27 +71,23 @@ def assignments(texts: Sequence[str], flag: str) -> dict[str, Any]:
     return values
 
 
-def _driver_class(name: str) -> type[Driver]:
-    module, colon, attribute = _BUILT_IN.get(name, name).partition(":")
-    require(module and colon, f"--driver is {name}. Give {', '.join(_BUILT_IN)}, or your own as module:Class.")
-    if name not in _BUILT_IN and str(Path.cwd()) not in sys.path:
+def _load_driver_class(name: str) -> type[Driver]:
+    module_name, colon, class_name = _BUILT_IN_DRIVERS.get(name, name).partition(":")
+    require(
+        module_name and colon,
+        f"--driver is {name}. Give {', '.join(_BUILT_IN_DRIVERS)}, or your own as module:Class.",
+    )
+    if name not in _BUILT_IN_DRIVERS and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        kind = getattr(importlib.import_module(module), attribute, None)
+        driver_class = getattr(importlib.import_module(module_name), class_name, None)
     except ImportError as error:
         raise UserError(f"The driver {name} cannot be loaded ({error}). Check its name and what it needs.") from error
-    if not (isinstance(kind, type) and issubclass(kind, Driver)):
-        raise UserError(f"{module} has no {attribute} that is a subclass of perception.runtime.Driver. Check the name.")
-    require(not inspect.isabstract(kind), f"{name} lacks {' and '.join(sorted(kind.__abstractmethods__))}. Add that.")
-    return kind
 
-
-def open_driver(name: str, options: Sequence[str], policy: Path) -> Driver:
-    kind, values = _driver_class(name), assignments(options, "--option")
-    signature, values = inspect.signature(kind), values | ({"policy": policy} if name == "sim" else {})
-    try:
-        signature.bind(**values)
-    except TypeError as error:
-        known = ", ".join(it for it in signature.parameters if it != "policy") or "none"
-        raise UserError(f"The driver {name}: {error}. Its options, each as --option KEY=VALUE: {known}.") from error
-    return kind(**values)
+    if not (isinstance(driver_class, type) and issubclass(driver_class, Driver)):
+        raise UserError(
+            f"{module_name} has no {class_name} that is a subclass of perception.runtime.Driver. Check the name."
+        )
+    unimplemented = sorted(driver_class.__abstractmethods__)
+    require(not unimplemented, f"{name} lacks {' and '.join(unimplemented)}. Add that.")
+    return driver_class

@@ -1,25 +1,25 @@
-"""`rig handeye`: takes views with a connected arm if there is one, and solves them."""
+"""`rig handeye`: takes views of the board with a connected arm, if there is one, and solves the calibration."""
 
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
-from perception.deploy.drivers import open_driver
-from perception.deploy.job import Connection, policy_file
-from perception.deploy.posing import CAMERA_DELAY, Poser
+from perception.deploy.drivers import Connection
+from perception.deploy.job import policy_file
 from perception.deploy.session import Session
+from perception.deploy.view_collector import MAX_CAMERA_DELAY, ViewCollector
 from perception.errors import require
 from perception.evaluate.stored_policy import StoredPolicy
 from perception.formats.calibrations import Calibration, write_calibration
 from perception.formats.files import set_aside, write_bytes
 from perception.geometry.camera import Camera
 from perception.rig.board import Board, Boards
-from perception.rig.board_views import TABLE, save_view, solve_folder
+from perception.rig.board_views import SIMULATED_MARKER, TABLE_FOLDER, calibrate_from_folder, save_view
 from perception.rig.folder import Rig
-from perception.rig.handeye import Linkage
+from perception.rig.handeye import HandEyeSetup
 from perception.robot.config import WorkcellConfig
 from perception.robot.envs.layout import check_mount
 from perception.robot.model.arm import Arm
@@ -28,105 +28,204 @@ from perception.robot.model.workcell import Workcell
 from perception.runtime.control.controller import policy_joints
 from perception.runtime.control.safety import SafetyFilter
 
-_SIMULATED = "simulated"  # A file among the views that marks them.
-_LIFT = 0.8  # Of the hand board's width: the tool's height as it shows it.
-_MARGIN = 0.15  # Radians. The offsets are not known yet, so a hard stop may be this much nearer than it seems.
+_MAX_BOARD_THICKNESS = 0.05  # Metres.
+_MIN_JOINT_MARGIN = (
+    0.15  # Radians. The offsets are not known yet, so a hard stop may be this much nearer than it seems.
+)
+_TOOL_HEIGHT = 0.8  # Above the table in the first pose, in widths of the hand board.
+_MAX_REACH_ERROR = 0.02  # Metres.
+# A joint stays at home in the first pose if that changes the tool's axis and its position by less than these.
+_NEGLIGIBLE_TILT = 0.05  # Radians.
+_NEGLIGIBLE_SHIFT = 0.03  # Metres.
+_CONFIG_DECIMALS = 4
 
 
-def _linkage(arm: Arm, config: WorkcellConfig, boards: Boards) -> Linkage:
-    carrier = arm.chain_to(config.mount.link)
-    board = boards.table if carrier else boards.hand
-    return Linkage(carrier or arm.chain, carrier is not None, arm.joint_names, arm.units, board)
+class MountValues(TypedDict):
+    """The keys of `robot.config.Mount`."""
+
+    position: list[float]
+    looks_at: list[float]
+    up: list[float]
+    link: NotRequired[str]
 
 
-def _showing_pose(workcell: Workcell, board: Board) -> np.ndarray:
-    """Joints (J,). A fixed camera may not see the hand at home, but it does see the region."""
-    if workcell.carrier:
-        return workcell.home
-    arm, place = workcell.arm, np.append(workcell.region.mean(axis=0), workcell.table + _LIFT * board.size[0])
-    joints, miss, _ = arm.solve(place, downwards=True)
-    # A joint that hardly moves the tool, such as a wrist's roll or the gripper, stays at home.
-    shifts = arm.chain.pose(np.where(np.eye(len(joints)), workcell.home, joints)) - arm.chain.pose(joints[None])
-    idle = (np.linalg.norm(shifts[:, :3, 2:], axis=1) < (0.05, 0.03)).all(axis=1)
-    return np.where(idle, workcell.home, joints) if miss < 0.02 else workcell.home
+class WorkcellValues(TypedDict):
+    """The keys of a workcell file that a calibration measures."""
 
-
-def _take_views(
-    policy: StoredPolicy, connection: Connection, camera: Camera, boards: Boards, folder: Path, count: int, more: bool
-) -> None:
-    workcell, linkage = policy.workcell, _linkage(policy.workcell.arm, policy.workcell.config, boards)
-    limits = connection.parsed_limits()
-    guard = SafetyFilter(policy_joints(policy.metadata), {}, replace(limits, margin=max(limits.margin, _MARGIN)))
-    driver = open_driver(connection.driver, connection.options, policy.path)
-    with Session(driver, guard, connection.moves, workcell.arm.chain, workcell.table) as session:
-        rest, poser = session.positions(), Poser(session, linkage, camera, folder)
-        session.open_camera(connection.source, camera)
-        session.fresh_frame().lens(camera)
-        if not more:
-            set_aside(folder)
-        if driver.simulated:
-            write_bytes(folder / _SIMULATED, b"")
-        if session.moves:
-            session.glide(workcell.home)
-        if not linkage.carries_camera and not (folder / TABLE).exists():
-            session.arrange("board on table", boards.table)
-            rgb = session.fresh_frame(CAMERA_DELAY).rgb
-            while (
-                not boards.table.find(rgb)
-                and session.answer("It is not seen. Move it and press Enter, or s to skip.") == ""
-            ):
-                rgb = session.fresh_frame(CAMERA_DELAY).rgb
-            save_view(folder / TABLE, rgb)
-        if session.moves:
-            session.glide(showing := _showing_pose(workcell, linkage.board))
-        if not more or driver.simulated:
-            session.arrange("board on table" if linkage.carries_camera else "board in hand", linkage.board)
-        if session.moves:
-            poser.by_itself(count, showing, workcell.table, np.random.default_rng(len(list(folder.glob("*.png")))))
-            session.glide(workcell.home)
-            if not linkage.carries_camera and not driver.simulated:
-                session.answer("Take the board off the hand, unless you mean to add views. Then press Enter.")
-            session.glide(rest)
-        else:
-            with suppress(KeyboardInterrupt):
-                poser.by_hand(count)
+    mount: MountValues
+    table_height: NotRequired[float]
 
 
 def calibrate_hand_eye(
     run: Path | None,
-    workcell: WorkcellConfig | None,
+    config: WorkcellConfig | None,
     connection: Connection | None,
     rig: Rig,
     camera: Camera,
     boards: Boards,
-    count: int,
-    more: bool,
+    num_views: int,
+    keep_views: bool,
     thickness: float,
 ) -> Calibration:
-    """The arm is that of the `run`'s policy, or else of `cell`. `thickness` is the table board's, in metres."""
-    require((run is None) != (workcell is None), "Say which arm it is: give RUN, or else --robot or --cell.")
+    """Solves the calibration from the rig's folder of views, and writes calibration.json.
+
+    Args:
+        run: A run's folder or its policy.onnx, which describes the arm.
+        config: A workcell, which describes the arm if there is no `run`.
+        connection: The arm with which to take the views. Without it, they must be in the folder already.
+        rig: Where the views and the result are kept.
+        camera: The intrinsics.
+        boards: The boards, at their printed size.
+        num_views: How many views to take.
+        keep_views: Whether to add to the views that are there, and not to replace them.
+        thickness: The table board's, in metres.
+    """
+    require((run is None) != (config is None), "Say which arm it is: give RUN, or else --robot or --workcell.")
     require(run or not connection, "--driver needs RUN, for the arm's home pose. Without one, take the views yourself.")
-    require(0 <= thickness <= 0.05, f"--thickness-mm is {thickness * 1000:g}. It must be between 0 and 50.")
-    policy, folder = run and StoredPolicy(policy_file(run)), rig.board_views
-    config = policy.workcell.config if policy else workcell or WorkcellConfig()
-    arm = policy.workcell.arm if policy else load_arm(config)[0]
+    require(
+        0 <= thickness <= _MAX_BOARD_THICKNESS,
+        f"--thickness-mm is {thickness * 1000:g}. It must be between 0 and {_MAX_BOARD_THICKNESS * 1000:g}.",
+    )
+    if run is not None:
+        policy = StoredPolicy(policy_file(run))
+        config = policy.workcell.config
+        arm = policy.workcell.arm
+    else:
+        assert config is not None
+        policy = None
+        arm = load_arm(config)[0]
     check_mount(arm, config, arm.jaws is not None)
-    if policy and connection:
-        _take_views(policy, connection, camera, boards, folder, count, more)
+    setup = _hand_eye_setup(arm, config, boards)
+
+    folder = rig.hand_eye_views_folder
+    if policy is not None and connection is not None:
+        with _open_session(policy, connection) as session:
+            rest_pose = session.read_positions()
+            session.open_camera(connection.source, camera)
+            session.wait_for_frame().lens(camera)  # A frame of the wrong shape is refused before anything changes.
+            if not keep_views:
+                set_aside(folder)
+            _take_views(session, policy.workcell, setup, camera, boards.table, folder, num_views, keep_views)
+            if session.moves:
+                session.move_to(rest_pose)
+
     require(folder.is_dir(), f"{folder} does not exist. Put views of the board there, or take them with --driver.")
-    linkage = _linkage(arm, config, boards)
-    calibration = solve_folder(folder, camera, linkage, config.mount.link, arm.chain, boards.table, thickness)
-    calibration.quality["simulated"] = (folder / _SIMULATED).exists()
+    calibration = calibrate_from_folder(folder, camera, setup, config.mount.link, arm.chain, boards.table, thickness)
     set_aside(rig.calibration_file)
     write_calibration(rig.calibration_file, calibration)
     return calibration
 
 
-def workcell_keys(calibration: Calibration) -> dict[str, Any]:
-    """What a cell's config needs, for training on the camera and the table as they are."""
-    pose, table = calibration.mount_from_camera, calibration.table
-    points = {"position": pose[:3, 3], "looks_at": pose[:3, 3] + pose[:3, 2], "up": -pose[:3, 1]}
-    mount = {name: it.round(4).tolist() for name, it in points.items()} | (
-        {"link": it} if (it := calibration.link) else {}
+def workcell_values(calibration: Calibration) -> WorkcellValues:
+    """Returns what a workcell file needs, for training with the camera and the table where they really are."""
+    position = calibration.mount_from_camera[:3, 3]
+    forward = calibration.mount_from_camera[:3, 2]
+    down = calibration.mount_from_camera[:3, 1]
+    mount: MountValues = {
+        "position": position.round(_CONFIG_DECIMALS).tolist(),
+        "looks_at": (position + forward).round(_CONFIG_DECIMALS).tolist(),
+        "up": (-down).round(_CONFIG_DECIMALS).tolist(),
+    }
+    if calibration.link:
+        mount["link"] = calibration.link
+
+    values: WorkcellValues = {"mount": mount}
+    if calibration.table is not None:
+        height_at_base = float(-calibration.table[3] / calibration.table[2])
+        values["table_height"] = round(height_at_base, _CONFIG_DECIMALS)
+    return values
+
+
+def _hand_eye_setup(arm: Arm, config: WorkcellConfig, boards: Boards) -> HandEyeSetup:
+    chain_to_camera = arm.chain_to(config.mount.link)
+    eye_in_hand = chain_to_camera is not None
+    return HandEyeSetup(
+        chain=arm.chain if chain_to_camera is None else chain_to_camera,
+        eye_in_hand=eye_in_hand,
+        joint_names=arm.joint_names,
+        units=arm.units,
+        board=boards.table if eye_in_hand else boards.hand,
     )
-    return {"mount": mount} | ({} if table is None else {"table_height": round(float(-table[3] / table[2]), 4)})
+
+
+def _open_session(policy: StoredPolicy, connection: Connection) -> Session:
+    """Connects to the arm, with no joint offsets and a wide margin to the ends of the joints' ranges."""
+    limits = connection.parse_limits()
+    limits = replace(limits, margin=max(limits.margin, _MIN_JOINT_MARGIN))
+    safety = SafetyFilter(policy_joints(policy.metadata), {}, limits)
+    driver = connection.open_driver(policy.path)
+    return Session(driver, safety, connection.moves, policy.workcell.arm.chain, policy.workcell.table)
+
+
+def _take_views(
+    session: Session,
+    workcell: Workcell,
+    setup: HandEyeSetup,
+    camera: Camera,
+    table_board: Board,
+    folder: Path,
+    num_views: int,
+    board_is_in_place: bool,
+) -> None:
+    """Saves views to `folder`, with one of the table for a fixed camera. An arm that moves itself ends at home."""
+    simulated = session.driver.simulated
+    if simulated:
+        write_bytes(folder / SIMULATED_MARKER, b"")
+    if session.moves:
+        session.move_to(workcell.home)
+    if not setup.eye_in_hand and not (folder / TABLE_FOLDER).exists():
+        _take_table_view(session, table_board, folder / TABLE_FOLDER)
+
+    first_pose = None
+    if session.moves:
+        first_pose = _first_pose(workcell, setup.board)
+        session.move_to(first_pose)
+    if simulated or not board_is_in_place:  # A simulation starts anew each time, without the board.
+        session.arrange("board on table" if setup.eye_in_hand else "board in hand", setup.board)
+
+    collector = ViewCollector(session, setup, camera, folder)
+    if first_pose is None:
+        with suppress(KeyboardInterrupt):
+            collector.collect_by_hand(num_views)
+        return
+
+    num_earlier_views = len(list(folder.glob("*.png")))
+    rng = np.random.default_rng(num_earlier_views)  # Views that are added then come from other poses.
+    collector.collect_automatically(num_views, first_pose, workcell.table, rng)
+    session.move_to(workcell.home)
+    if not setup.eye_in_hand and not simulated:
+        session.ask("Take the board off the hand, unless you mean to add views. Then press Enter.")
+
+
+def _take_table_view(session: Session, board: Board, folder: Path) -> None:
+    """Saves an image of the board lying on the table. The operator may try again until the board is detected."""
+    session.arrange("board on table", board)
+    rgb = session.wait_for_frame(MAX_CAMERA_DELAY).rgb
+    while board.detect(rgb) is None:
+        if session.ask("It is not seen. Move it and press Enter, or s to skip.") != "":
+            break
+        rgb = session.wait_for_frame(MAX_CAMERA_DELAY).rgb
+    save_view(folder, rgb)
+
+
+def _first_pose(workcell: Workcell, board: Board) -> np.ndarray:
+    """Returns the joint positions (J,) around which the views are taken.
+
+    A fixed camera may not see the hand at home, but it does see the region in which the part lies. So the hand starts
+    above that, if it can reach there.
+    """
+    if workcell.carrier:
+        return workcell.home
+    arm = workcell.arm
+    above_region = np.append(workcell.region.mean(axis=0), workcell.table + _TOOL_HEIGHT * board.size[0])
+    joints, reach_error, _ = arm.solve(above_region, downwards=True)
+    if reach_error >= _MAX_REACH_ERROR:
+        return workcell.home
+
+    # A joint that hardly moves the tool, such as a wrist's roll or the gripper, stays at home.
+    with_one_joint_at_home = np.where(np.eye(len(joints)), workcell.home, joints)
+    pose_changes = arm.chain.pose(with_one_joint_at_home) - arm.chain.pose(joints[None])
+    tilts = np.linalg.norm(pose_changes[:, :3, 2], axis=1)
+    shifts = np.linalg.norm(pose_changes[:, :3, 3], axis=1)
+    stays_at_home = (tilts < _NEGLIGIBLE_TILT) & (shifts < _NEGLIGIBLE_SHIFT)
+    return np.where(stays_at_home, workcell.home, joints)

@@ -1,106 +1,216 @@
-"""`deploy`: checks what it can before the arm is touched, and records what then happens."""
+"""`sim2real deploy`: checks what it can before it connects to the arm, and records what then happens."""
 
-import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from perception.console import say
 from perception.deploy.attempt import Attempt
-from perception.deploy.drivers import assignments, open_driver
-from perception.deploy.excitation import measure_camera_delay, play_signals, read_signals
+from perception.deploy.camera_delay import measure_camera_delay
+from perception.deploy.drivers import SIMULATED_DRIVER, Connection
+from perception.deploy.excitation import play_signals, read_signals
 from perception.deploy.session import Session
 from perception.errors import UserError, require
 from perception.formats.calibrations import Calibration, read_calibration, write_calibration
 from perception.formats.cameras import camera_from_values, read_camera
 from perception.formats.files import sha256, visible_entries, write_json
 from perception.formats.model_metadata import PolicyMetadata
-from perception.formats.models import open_model, own_encoder
-from perception.formats.outcomes import FORMAT_VERSION, OUTCOMES
+from perception.formats.models import own_encoder
+from perception.formats.outcomes import FORMAT_VERSION, OUTCOMES, DeploymentRecord
 from perception.rig.folder import Rig
+from perception.runtime.control.onnx_policy import OpenPolicy, open_policy
 from perception.runtime.control.policy_runner import PolicyRunner
-from perception.runtime.control.safety import Limits
 
-_DRY_SECONDS = 10.0
-
-
-@dataclass(frozen=True)
-class Connection:
-    """What every command that talks to an arm is told."""
-
-    driver: str
-    options: Sequence[str]
-    source: str | None
-    limits: Sequence[str]
-    moves: bool
-
-    def parsed_limits(self) -> Limits:
-        values, known = assignments(self.limits, "--limit"), Limits.__dataclass_fields__
-        for name in values:
-            require(name in known, f"--limit {name} is unknown. Choose among {', '.join(known)}.")
-        return Limits(**values)
+_DRY_RUN_SECONDS = 10.0
+_MAX_SECONDS = 3000  # Of one attempt.
+_TABLE_HEIGHT_TOLERANCE = 0.01  # Metres between the calibrated table and training's, beyond which the user is warned.
 
 
 def policy_file(run: Path) -> Path:
+    """Returns the policy.onnx in a run's folder, or `run` itself if it is a file."""
     path = run / "policy.onnx" if run.is_dir() else run
     require(path.is_file(), f"{path} does not exist. Give the folder of a run with a policy, or its policy.onnx.")
     return path
 
 
-def _metadata(policy: Path) -> PolicyMetadata:
-    metadata = open_model(policy, "policy")[1]
-    if "home" not in metadata:  # The first files are all for the built-in arm's cell, which takes MuJoCo to lay out.
+def deploy(
+    run: Path,
+    connection: Connection,
+    rig: Rig,
+    encoder: Path | None = None,
+    attempts: int = 1,
+    seconds: float | None = None,
+    signals: Path | None = None,
+    measure_delay: bool = False,
+    out: Path | None = None,
+) -> DeploymentRecord:
+    """Runs a policy on an arm, and returns what it wrote to outcomes.json. The arm ends where it began.
+
+    Args:
+        run: A run's folder, or a policy.onnx.
+        connection: The arm, and whether it may move.
+        rig: The folder with the calibration.
+        encoder: An encoder to use in place of the policy's own, such as its 8-bit version.
+        attempts: How many times to run the policy. A dry run makes one attempt.
+        seconds: The length of each attempt. By default it is the task's, or 10 in a dry run.
+        signals: A folder of excitation signals, which are played in place of the policy.
+        measure_delay: Whether to measure the camera's delay in place of running the policy.
+        out: A new folder for the recordings. By default it is the next deploy/NNN beside the policy.
+    """
+    path = policy_file(run)
+    limits = connection.parse_limits()
+    policy = open_policy(path)
+    metadata = _complete_metadata(policy)
+    out = _new_folder(out, path.parent)
+    moves = connection.moves
+    runs_policy = not (signals or measure_delay)
+    require(
+        rig.calibration_file.is_file() or not moves,
+        f"{rig.calibration_file} is missing, and the arm does not move without it. Run `sim2real rig handeye`, or "
+        "give --rig.",
+    )
+    require(moves or runs_policy, "--signals and --camera-delay move the arm. Add --move.")
+    require(
+        seconds is None or 0 < seconds <= _MAX_SECONDS,
+        f"--seconds is {seconds}. It must be above 0, and at most {_MAX_SECONDS}.",
+    )
+    calibration = _load_calibration(rig, connection, metadata, path)
+    runner = PolicyRunner(encoder or own_encoder(path, metadata), policy, calibration, limits)
+    signal_logs = read_signals(signals, runner.joint_names) if signals else []
+    home = np.array(metadata["home"])
+    table_height = _table_height(calibration, metadata)
+    if seconds is None:
+        seconds = metadata["task_config"]["seconds"] if moves else _DRY_RUN_SECONDS
+
+    driver = connection.open_driver(path)
+    record: DeploymentRecord = {
+        "format_version": FORMAT_VERSION,
+        "folder": str(out),
+        "attempts": [],
+        "task": metadata["task"],
+        "policy_sha256": sha256(path),
+        "driver": connection.driver,
+        "simulated": driver.simulated,
+        "moved": moves,
+        "stopped": None,
+        "camera_delay_s": calibration.camera_delay,
+        "signals": [signal.name for signal in signal_logs],
+        "trained_latency_s": _longest_trained_delay(metadata),
+    }
+    with Session(driver, runner.guard, moves, calibration.tool, table_height) as session:
+        rest_pose = session.read_positions()
+        if runs_policy or measure_delay:
+            session.open_camera(connection.source, calibration.camera)
+            runner.see(session.wait_for_frame())  # A wrong frame is refused here, and a GPU builds its kernels.
+        write_json(out / OUTCOMES, record)
+        try:
+            if moves:
+                session.move_to(home)
+            if measure_delay:
+                delay = measure_camera_delay(session, _pose_in_view(calibration, home))
+                session.move_to(home)
+                record["camera_delay_s"] = delay
+                write_calibration(rig.calibration_file, replace(calibration, camera_delay=delay))
+            if signal_logs:
+                play_signals(session, signal_logs, home, out / "logs")
+            if runs_policy:
+                _run_attempts(session, runner, home, attempts if moves else 1, seconds, out, record)
+            if moves:
+                session.move_to(rest_pose)
+        except BaseException as error:
+            session.stop()
+            record["stopped"] = str(error) if isinstance(error, UserError) else type(error).__name__
+            raise
+        finally:
+            write_json(out / OUTCOMES, record)
+    return record
+
+
+def _complete_metadata(policy: OpenPolicy) -> PolicyMetadata:
+    """Returns the policy's metadata, with its home position and its workcell even if the file lacks them.
+
+    Such a file is for the built-in arm. Laying out that workcell takes MuJoCo, which nothing else here needs.
+    """
+    metadata = policy.metadata.copy()
+    if "home" not in metadata:
         from perception.evaluate.stored_policy import StoredPolicy
 
-        workcell = StoredPolicy(policy).workcell
-        metadata |= {"home": workcell.home.tolist(), "cell": workcell.to_stored()}
+        workcell = StoredPolicy(policy.path).workcell
+        metadata["home"] = workcell.home.tolist()
+        metadata["cell"] = workcell.to_stored()
     return metadata
 
 
-def _planned(metadata: PolicyMetadata, policy: Path, rig: Rig) -> Calibration:
-    """The camera where training had it, for a dry run."""
-    camera = (
-        read_camera(rig.camera_file) if rig.camera_file.is_file() else camera_from_values(metadata["camera"], policy)
-    )
-    workcell = metadata["cell"]
-    assert workcell
-    say(f"There is no {rig.calibration_file}, so the part's place on the table will be wrong.")
-    return Calibration(camera, np.array(workcell["mount_from_camera"]), workcell["config"]["mount"]["link"])
-
-
-def _table_height(calibration: Calibration, metadata: PolicyMetadata) -> float:
-    """Below the tool's home. It must be near the one that the policy was trained on."""
-    assert metadata["cell"]
-    trained = metadata["cell"]["config"]["table_height"]
-    if calibration.table is None or calibration.tool is None:
-        return trained
-    x, y = calibration.tool.pose(np.array([metadata["home"]]))[0, :2, 3]
-    height = float(-(calibration.table @ (x, y, 0, 1)) / calibration.table[2])
-    if abs(height - trained) > 0.01:
-        say(f"The table is at {height:.3f} m, and training's was at {trained:.3f}. Set cell.table_height.")
-    return height
-
-
 def _new_folder(out: Path | None, parent: Path) -> Path:
+    """Returns `out` if it is given, which must hold nothing, and otherwise the first free deploy/NNN in `parent`."""
     if out:
         require(not out.is_file(), f"{out} is a file. Give a folder with --out.")
         require(not out.exists() or not visible_entries(out), f"{out} is not empty. Give a new folder with --out.")
         return out
-    return next(it for number in itertools.count(1) if not (it := parent / f"deploy/{number:03d}").exists())
+    number = 1
+    while (parent / f"deploy/{number:03d}").exists():
+        number += 1
+    return parent / f"deploy/{number:03d}"
 
 
-def _attempts(
+def _load_calibration(rig: Rig, connection: Connection, metadata: PolicyMetadata, policy: Path) -> Calibration:
+    """Reads the rig's calibration. A dry run can do without one, and then has the camera where training had it."""
+    if rig.calibration_file.is_file():
+        calibration = read_calibration(rig.calibration_file)
+        moves_real_arm = connection.moves and connection.driver != SIMULATED_DRIVER
+        require(
+            not (moves_real_arm and calibration.quality.get("simulated")),
+            f"{rig.calibration_file} is of the simulated arm. Run `sim2real rig handeye` on this one.",
+        )
+        return calibration
+
+    if rig.camera_file.is_file():
+        camera = read_camera(rig.camera_file)
+    else:
+        camera = camera_from_values(metadata["camera"], policy)
+    workcell = metadata["cell"]
+    assert workcell
+    say(f"There is no {rig.calibration_file}, so the part's position on the table will be wrong.")
+    return Calibration(camera, np.array(workcell["mount_from_camera"]), workcell["config"]["mount"]["link"])
+
+
+def _table_height(calibration: Calibration, metadata: PolicyMetadata) -> float:
+    """Returns the table's height below the tool's home, in metres, and warns if training's differed."""
+    assert metadata["cell"]
+    trained_height = metadata["cell"]["config"]["table_height"]
+    if calibration.table is None or calibration.tool is None:
+        return trained_height
+    x, y = calibration.tool.pose(np.array([metadata["home"]]))[0, :2, 3]
+    height = float(-(calibration.table @ (x, y, 0, 1)) / calibration.table[2])
+    if abs(height - trained_height) > _TABLE_HEIGHT_TOLERANCE:
+        say(f"The table is at {height:.3f} m, and training's was at {trained_height:.3f}. Set workcell.table_height.")
+    return height
+
+
+def _longest_trained_delay(metadata: PolicyMetadata) -> float:
+    """Returns the upper end of the camera delay that training randomized over, in seconds."""
+    ranges = metadata["ranges"] or {}
+    _, longest = ranges.get("camera_delay", (0, 0))
+    return longest
+
+
+def _pose_in_view(calibration: Calibration, home: np.ndarray) -> np.ndarray:
+    """Returns the joints (J,) of the hand-eye calibration's first view. At home the arm may not be in view."""
+    chain_positions = calibration.quality.get("first_view", [])
+    return np.concatenate([chain_positions, home[len(chain_positions) :]])
+
+
+def _run_attempts(
     session: Session,
     runner: PolicyRunner,
     home: np.ndarray,
     count: int,
     seconds: float,
     out: Path,
-    record: dict[str, Any],
+    record: DeploymentRecord,
 ) -> None:
+    """Adds each attempt to `record` and to outcomes.json as soon as it ends, even if an error ends it."""
     for number in range(1, count + 1):
         session.arrange("part")
         attempt = Attempt(session, runner, out, number)
@@ -112,73 +222,4 @@ def _attempts(
             record["attempts"].append(attempt.record())
             write_json(out / OUTCOMES, record)
         if session.moves:
-            attempt.put_back(home)
-
-
-def deploy(
-    run: Path,
-    connection: Connection,
-    rig: Rig,
-    encoder: Path | None = None,
-    attempts: int = 1,
-    seconds: float | None = None,
-    signals: Path | None = None,
-    delay: bool = False,
-    out: Path | None = None,
-) -> dict[str, Any]:
-    """With `signals` or `delay`, those motions take the policy's place. Returns what outcomes.json holds."""
-    policy, limits, moves, calibrated = (
-        policy_file(run),
-        connection.parsed_limits(),
-        connection.moves,
-        rig.calibration_file,
-    )
-    metadata, out = _metadata(policy), _new_folder(out, policy.parent)
-    require(
-        calibrated.is_file() or not moves,
-        f"{calibrated} is missing, and the arm does not move without it. Run `sim2real rig handeye`, or give --rig.",
-    )
-    require(moves or not (signals or delay), "--signals and --camera-delay move the arm. Add --move.")
-    require(seconds is None or 0 < seconds <= 3000, f"--seconds is {seconds}. It must be above 0, and at most 3000.")
-    calibration = read_calibration(calibrated) if calibrated.is_file() else _planned(metadata, policy, rig)
-    require(
-        not (moves and calibration.quality.get("simulated") and connection.driver != "sim"),
-        f"{calibrated} is of the simulated arm. Run `sim2real rig handeye` on this one.",
-    )
-    runner = PolicyRunner(encoder or own_encoder(policy, metadata), policy, calibration, limits)
-    played, home = signals and read_signals(signals, runner.guard.joints), np.array(metadata["home"])
-    table, driver = _table_height(calibration, metadata), open_driver(connection.driver, connection.options, policy)
-    record: dict[str, Any] = {"format_version": FORMAT_VERSION, "folder": str(out), "attempts": []}
-    record |= {"task": metadata["task"], "policy_sha256": sha256(policy)}
-    record |= {"driver": connection.driver, "simulated": driver.simulated, "moved": moves, "stopped": None}
-    record |= {"camera_delay_s": calibration.camera_delay, "signals": [it.name for it in played or []]}
-    record["trained_latency_s"] = (metadata["ranges"] or {}).get("camera_delay", [0, 0])[1]
-    with Session(driver, runner.guard, moves, calibration.tool, table) as session:
-        rest = session.positions()
-        if delay or not signals:
-            session.open_camera(connection.source, calibration.camera)
-            runner.see(session.fresh_frame())  # A wrong frame is refused now, and a GPU builds its kernels.
-        write_json(out / OUTCOMES, record)
-        try:
-            if moves:
-                session.glide(home)
-            if delay:
-                in_view = calibration.quality.get("first_view", [])  # At home, the camera may not see the arm.
-                measured = measure_camera_delay(session, np.concatenate([in_view, home[len(in_view) :]]))
-                session.glide(home)
-                record["camera_delay_s"] = measured
-                write_calibration(calibrated, replace(calibration, camera_delay=measured))
-            if played:
-                play_signals(session, played, home, out / "logs")
-            if not (signals or delay):
-                usual = metadata["task_config"]["seconds"] if moves else _DRY_SECONDS
-                _attempts(session, runner, home, attempts if moves else 1, seconds or usual, out, record)
-            if moves:
-                session.glide(rest)
-        except BaseException as error:
-            session.stop()
-            record["stopped"] = str(error) if isinstance(error, UserError) else type(error).__name__
-            raise
-        finally:
-            write_json(out / OUTCOMES, record)
-    return record
+            attempt.return_home(home)

@@ -1,10 +1,9 @@
-"""A policy's own cell in simulation, built a little wrong, as a real one is."""
+"""`--driver sim`: a policy's own workcell in simulation, built slightly wrong, as a real one is."""
 
-from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,125 +14,228 @@ from perception.rig.board import Board
 from perception.robot.envs.environment import Environment
 from perception.robot.envs.sensors import Sensors
 from perception.robot.envs.workcell_renderer import WorkcellRenderer
+from perception.robot.model.workcell import Workcell
+from perception.robot.sim.delay import DelayLine
 from perception.robot.sim.world import random_directions
 from perception.runtime.drivers.base import Driver, JointState, Setting
 from perception.runtime.frames import CameraFrame
+from perception.scene.description import Scene
 
-_HZ = 100
-_ONLY = np.array([0])
-_SHIFT, _TURN, _OFFSET, _DELAY = 0.1, 0.06, 0.07, 0.08  # Of the camera's distance from the part; rad; rad; s.
-_ASIDE = rigid(translation=np.array([-20.0, 0, 0]))
-_COLD, _WARMING = 25.0, 45.0  # Degrees Celsius.
-_LOAD_SECONDS = 0.05  # Over which a load is averaged. A stiff servo saturates for an instant at every new target.
-_STAND_OFF = 0.6  # Of the hand board's width, from the tool towards the camera.
+_DRIVER_STREAM = 11
+_STEP_HZ = 100
+_ENV_IDS = np.array([0])  # There is one environment.
+_OUT_OF_VIEW = rigid(translation=np.array([-20.0, 0, 0]))  # Moves the part off the table.
+
+# The hidden errors, when the option `error` is 1.
+_FIXED_CAMERA_SHIFT = 0.1  # Of the camera's distance from the middle of the region.
+_WRIST_CAMERA_SHIFT = _FIXED_CAMERA_SHIFT / 4
+_CAMERA_ROTATION = 0.06  # Radians.
+_MAX_JOINT_OFFSET = 0.07  # Radians.
+_CAMERA_DELAY = 0.08  # Seconds.
+
+_COLD_TEMPERATURE = 25.0  # Degrees Celsius.
+_TEMPERATURE_RISE = 45.0  # Degrees Celsius, when a servo's heat is 1.
+_LOAD_TIME_CONSTANT = 0.05  # Seconds. Loads are smoothed, as a stiff servo saturates briefly at every new target.
+_BOARD_STANDOFF = 0.6  # From the tool towards the camera, in widths of the hand board.
+_BOARD_ROTATION_STD = 0.1  # Radians.
+
+
+class _SceneState(NamedTuple):
+    """What moves in the camera's view."""
+
+    joints: np.ndarray
+    base_from_part: np.ndarray
+
+
+class _PlacedBoard(NamedTuple):
+    board: Board
+    holder_from_board: np.ndarray
+    in_hand: bool
+    """Whether the holder is the tool. Otherwise it is the base."""
 
 
 class SimulatedDriver(Driver):
-    """The camera's pose, its delay and the joints' offsets are drawn from `seed`, and told to nobody.
+    """An arm whose camera pose, camera delay and joint offsets are wrong by amounts that calibration has to find.
 
-    `error` scales them all, and `camera_hz` is low because rendering is slow.
+    Args:
+        policy: The policy.onnx whose workcell and task are simulated.
+        seed: Chooses the errors, the dynamics and the scenes.
+        error: Scales all of the errors.
+        camera_hz: The frame rate. It is low by default, because rendering is slow.
     """
 
     simulated = True
 
     def __init__(self, policy: Path, seed: int = 0, error: float = 1.0, camera_hz: float = 5.0) -> None:
         require(isinstance(seed, int) and seed >= 0, f"The option seed is {seed}. Give a whole number.")
-        for name, value, low, high in (("error", error, 0, 3), ("camera_hz", camera_hz, 1, _HZ)):
-            usable = isinstance(value, int | float) and low <= value <= high
-            require(usable, f"The option {name} is {value}. It must be between {low} and {high}.")
-        stored, (built, self._rng, self._noise) = StoredPolicy(policy), np.random.default_rng([seed, 11]).spawn(3)
-        workcell, arm = stored.workcell, stored.workcell.arm
-        away = np.linalg.norm(
-            workcell.base_from_camera(workcell.home)[:3, 3] - np.append(workcell.region.mean(axis=0), workcell.table)
-        )
-        shift, turn = (
-            random_directions((2,), built) * error * [[_SHIFT * away / (4 if workcell.carrier else 1)], [_TURN]]
-        )
-        self.workcell = replace(
-            workcell, mount_from_camera=workcell.mount_from_camera @ rigid(rotation_from_vector(turn), shift)
-        )
-        self.offsets = built.uniform(-1, 1, len(workcell.home)) * error * _OFFSET * arm.units
+        _require_between("error", error, 0, 3)
+        _require_between("camera_hz", camera_hz, 1, _STEP_HZ)
+        stored = StoredPolicy(policy)
+        build_rng, self._scene_rng, self._noise_rng = np.random.default_rng([seed, _DRIVER_STREAM]).spawn(3)
+
+        self.workcell = _with_displaced_camera(stored.workcell, error, build_rng)
+        """The workcell as it really is."""
+        arm = self.workcell.arm
+        num_joints = len(self.workcell.home)
+        self.offsets = build_rng.uniform(-1, 1, num_joints) * error * _MAX_JOINT_OFFSET * arm.units
+        """(J,) by which the true joint positions exceed the readings."""
         self.offsets[len(arm.chain.axes) :] = 0  # A gripper's zero is where it shuts.
-        self.delay = error * _DELAY
-        self._world = world = Environment(self.workcell, replace(stored.task, control_hz=_HZ), 1, self._noise)
-        dynamics = stored.randomizer().draw(1, len(workcell.home), built)[0]
-        world.reset(_ONLY, (_ASIDE @ workcell.place_part(built))[None], dynamics)
-        self._sensors, self._stage = Sensors(world, self._noise), WorkcellRenderer(self.workcell, None, built)
-        self._targets, self._ticks, self._ticks_per_frame = world.joints[0].copy(), 0, round(_HZ / camera_hz)
-        self._loads = np.zeros(len(workcell.home))
-        self._past: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_HZ)
+
+        self._env = Environment(self.workcell, replace(stored.task, control_hz=_STEP_HZ), 1, self._noise_rng)
+        dynamics = stored.randomizer().draw(1, num_joints, build_rng)[0]
+        base_from_part = _OUT_OF_VIEW @ self.workcell.place_part(build_rng)
+        self._env.reset(_ENV_IDS, base_from_part[None], dynamics)
+        self._sensors = Sensors(self._env, self._noise_rng)
+        self._renderer = WorkcellRenderer(self.workcell, None, build_rng)
+
+        self._step = 0
+        self._targets = self._env.joints[0].copy()
+        self._loads = np.zeros(num_joints)
+        self._steps_per_frame = round(_STEP_HZ / camera_hz)
+        self._delay_steps = round(error * _CAMERA_DELAY * _STEP_HZ)
+        self._delay_line: DelayLine[_SceneState] = DelayLine()
         self._frame: CameraFrame | None = None
-        self._set_scene(None)
-
-    def _set_scene(self, base_from_part: np.ndarray | None) -> None:
-        """The arm stays as it is."""
-        world, placed = self._world, self.workcell.place_part(self._rng) if base_from_part is None else base_from_part
-        world.reset(_ONLY, (_ASIDE @ placed if base_from_part is None else placed)[None], starts=world.joints.copy())
-        world.servos.heat[:] = 0
-        self._sensors.reset(_ONLY)
-        self._scene = self._stage.sample_scene(placed, self._rng)
-        self._board: tuple[Board, np.ndarray, bool] | None = None
-        """With its pose, and whether that is in the tool's frame."""
-        self._past.clear()
-        self._frame = None
-        self._observe()
-
-    def _observe(self) -> None:
-        self._joints = self._sensors.joints()[0]
-        self._past.append((self._world.joints[0].copy(), self._world.base_from_part[0].copy()))
+        self._board: _PlacedBoard | None = None
+        self._scene: Scene
+        self._delayed_state: _SceneState
+        self._measured_joints: np.ndarray
+        self._reset_scene(with_part=False)
 
     def now(self) -> float:
-        return self._ticks / _HZ
+        return self._step / _STEP_HZ
 
     def wait(self, until: float) -> None:
-        while self._ticks < round(until * _HZ):
-            self._world.step(self._targets[None])
-            self._ticks += 1
-            loads = self._world.physics.data["actuator_force"][0] / self._world.servos.settings["torque_limit"][0]
-            self._loads += (loads - self._loads) / (_LOAD_SECONDS * _HZ)
-            self._observe()
+        env = self._env
+        while self._step < round(until * _STEP_HZ):
+            env.step(self._targets[None])
+            self._step += 1
+            loads = env.physics.data["actuator_force"][0] / env.servos.settings["torque_limit"][0]
+            self._loads += (loads - self._loads) / (_LOAD_TIME_CONSTANT * _STEP_HZ)
+            self._sample_sensors()
 
     def read(self) -> JointState:
-        world, names = self._world, self.workcell.arm.joint_names
-        values = self._joints - self.offsets, self._loads, _COLD + _WARMING * world.servos.heat[0]
-        positions, shares, temperatures = (dict(zip(names, it.tolist(), strict=True)) for it in values)
-        imu = self._sensors.imu(np.array([self._ticks > 0]))[0].tolist() if self.workcell.config.imu else None
-        return JointState(positions, shares, temperatures, imu)
+        temperatures = _COLD_TEMPERATURE + _TEMPERATURE_RISE * self._env.servos.heat[0]
+        imu = None
+        if self.workcell.config.imu:
+            has_started = np.array([self._step > 0])
+            imu = self._sensors.imu(has_started)[0].tolist()
+        return JointState(
+            positions=self._by_joint_name(self._measured_joints - self.offsets),
+            loads=self._by_joint_name(self._loads),
+            temperatures=self._by_joint_name(temperatures),
+            imu=imu,
+        )
 
     def write(self, targets: Mapping[str, float]) -> None:
-        for at, name in enumerate(self.workcell.arm.joint_names):
+        for joint, name in enumerate(self.workcell.arm.joint_names):
             if name in targets:
-                self._targets[at] = targets[name] + self.offsets[at]
+                self._targets[joint] = targets[name] + self.offsets[joint]
 
     def frame(self) -> CameraFrame:
-        if self._frame is None or self._ticks - round(self._frame.time * _HZ) >= self._ticks_per_frame:
-            joints, base_from_part = self._past[max(0, len(self._past) - 1 - round(self.delay * _HZ))]
-            boards = []
-            if self._board:
-                board, pose, in_hand = self._board
-                boards.append((board, self.workcell.arm.chain.pose(joints[None])[0] @ pose if in_hand else pose))
-            rgb = self._stage.render(self._scene, base_from_part, joints, self._noise, boards).rgb
-            self._frame = CameraFrame(rgb[..., ::-1].copy(), "bgr", self.now())
+        """Returns the last frame, or renders a new one of the delayed scene if one is due."""
+        if self._frame is not None:
+            age_in_steps = self._step - round(self._frame.time * _STEP_HZ)
+            if age_in_steps < self._steps_per_frame:
+                return self._frame
+
+        joints, base_from_part = self._delayed_state
+        boards = []
+        if self._board is not None:
+            base_from_board = self._board.holder_from_board
+            if self._board.in_hand:
+                base_from_board = self.workcell.arm.chain.pose(joints[None])[0] @ self._board.holder_from_board
+            boards.append((self._board.board, base_from_board))
+        rgb = self._renderer.render(self._scene, base_from_part, joints, self._noise_rng, boards).rgb
+        self._frame = CameraFrame(rgb[..., ::-1].copy(), "bgr", self.now())  # In a webcam's colour order.
         return self._frame
 
-    def arrange(self, setting: Setting, board: Any = None) -> bool:
-        workcell, rng = self.workcell, self._rng
-        self._set_scene(workcell.place_part(rng) if setting == "part" else None)
+    def arrange(self, setting: Setting, board: Board | None = None) -> bool:
+        """Sets a new scene: the part among clutter, or a board with nothing else on the table."""
+        self._reset_scene(with_part=setting == "part")
         if setting == "part":
             return True
-        self._scene = replace(self._scene, shapes=[it for it in self._scene.shapes if it.kind == "plane"])
-        eye, tool = workcell.base_from_camera(self._world.joints[0]), self._world.base_from_tool[0]
-        if setting == "board in hand":
-            towards = (eye - tool)[:3, 3] / np.linalg.norm((eye - tool)[:3, 3])
-            middle = tool[:3, 3] + towards * _STAND_OFF * board.size[0]
-            rotation = eye[:3, :3] @ rotation_from_vector(rng.normal(0, 0.1, 3))
-        else:
-            middle = np.append(workcell.region.mean(axis=0), workcell.table)
-            rotation = rotation_about_z(np.arctan2(eye[1, 0], eye[0, 0]) + rng.normal(0, 0.1)) * (1, -1, -1)
-        pose = rigid(rotation, middle - transform(rigid(rotation), board.middle))
-        self._board = (board, invert(tool) @ pose, True) if setting == "board in hand" else (board, pose, False)
+        assert board is not None
+        planes = [shape for shape in self._scene.shapes if shape.kind == "plane"]
+        self._scene = replace(self._scene, shapes=planes)
+        self._board = self._board_in_hand(board) if setting == "board in hand" else self._board_on_table(board)
         return True
 
     def verdict(self) -> dict[str, Any]:
-        world, task = self._world, self._world.task
-        return {"succeeded": bool(task.succeeded(world)[0]), "miss_m": float(task.miss(world)[0])}
+        task = self._env.task
+        return {"succeeded": bool(task.succeeded(self._env)[0]), "miss_m": float(task.miss(self._env)[0])}
+
+    def _by_joint_name(self, values: np.ndarray) -> dict[str, float]:
+        return dict(zip(self.workcell.arm.joint_names, values.tolist(), strict=True))
+
+    def _reset_scene(self, with_part: bool) -> None:
+        """Draws a new scene with no board, and cools the servos. The arm stays where it is."""
+        env = self._env
+        on_table = self.workcell.place_part(self._scene_rng)
+        base_from_part = on_table if with_part else _OUT_OF_VIEW @ on_table
+        env.reset(_ENV_IDS, base_from_part[None], starts=env.joints.copy())
+        env.servos.heat[:] = 0
+        self._sensors.reset(_ENV_IDS)
+        self._scene = self._renderer.sample_scene(on_table, self._scene_rng)
+        self._board = None
+
+        # Until the delay has passed, the camera shows the new scene's first moment.
+        self._frame = None
+        self._delay_line.clear()
+        self._delayed_state = self._present_state()
+        self._sample_sensors()
+
+    def _present_state(self) -> _SceneState:
+        return _SceneState(self._env.joints[0].copy(), self._env.base_from_part[0].copy())
+
+    def _sample_sensors(self) -> None:
+        """Reads the joint encoders, and moves what the camera shows on by one step."""
+        self._measured_joints = self._sensors.joints()[0]
+        self._delay_line.send(self._present_state(), self._delay_steps)
+        for state in self._delay_line.receive():
+            self._delayed_state = state
+        self._delay_line.advance()
+
+    def _board_in_hand(self, board: Board) -> _PlacedBoard:
+        """Fixes the board in front of the tool, roughly facing the camera."""
+        base_from_camera = self.workcell.base_from_camera(self._env.joints[0])
+        base_from_tool = self._env.base_from_tool[0]
+        to_camera = base_from_camera[:3, 3] - base_from_tool[:3, 3]
+        direction = to_camera / np.linalg.norm(to_camera)
+        centre = base_from_tool[:3, 3] + direction * _BOARD_STANDOFF * board.size[0]
+        rotation = base_from_camera[:3, :3] @ rotation_from_vector(self._scene_rng.normal(0, _BOARD_ROTATION_STD, 3))
+        tool_from_board = invert(base_from_tool) @ _board_pose(board, rotation, centre)
+        return _PlacedBoard(board, tool_from_board, in_hand=True)
+
+    def _board_on_table(self, board: Board) -> _PlacedBoard:
+        """Lays the board in the middle of the region, roughly upright in the image."""
+        base_from_camera = self.workcell.base_from_camera(self._env.joints[0])
+        camera_yaw = np.arctan2(base_from_camera[1, 0], base_from_camera[0, 0])
+        yaw = camera_yaw + self._scene_rng.normal(0, _BOARD_ROTATION_STD)
+        rotation = rotation_about_z(yaw) * (1, -1, -1)  # The board's z axis points down, into the paper.
+        return _PlacedBoard(board, _board_pose(board, rotation, _region_centre(self.workcell)), in_hand=False)
+
+
+def _require_between(option: str, value: object, low: float, high: float) -> None:
+    is_valid = isinstance(value, int | float) and low <= value <= high
+    require(is_valid, f"The option {option} is {value}. It must be between {low} and {high}.")
+
+
+def _region_centre(workcell: Workcell) -> np.ndarray:
+    """Returns the point (3,) on the table in the middle of the part's region, in the base frame."""
+    return np.append(workcell.region.mean(axis=0), workcell.table)
+
+
+def _with_displaced_camera(workcell: Workcell, error: float, rng: np.random.Generator) -> Workcell:
+    """Shifts and rotates the camera on its mount, in random directions."""
+    camera_position = workcell.base_from_camera(workcell.home)[:3, 3]
+    distance = np.linalg.norm(camera_position - _region_centre(workcell))
+    shift = (_WRIST_CAMERA_SHIFT if workcell.carrier else _FIXED_CAMERA_SHIFT) * distance
+    shift_direction, rotation_axis = random_directions((2,), rng)
+    rotation = rotation_from_vector(rotation_axis * error * _CAMERA_ROTATION)
+    displacement = rigid(rotation, shift_direction * error * shift)
+    return replace(workcell, mount_from_camera=workcell.mount_from_camera @ displacement)
+
+
+def _board_pose(board: Board, rotation: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """Returns the pose (4, 4) with this rotation (3, 3) that puts the board's centre at `centre` (3,)."""
+    return rigid(rotation, centre - transform(rigid(rotation), board.centre))

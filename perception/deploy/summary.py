@@ -1,45 +1,74 @@
-"""A deployment's record, in plain words."""
+"""The text that `sim2real deploy` prints at its end."""
 
 import statistics
-from typing import Any
+
+from perception.deploy.drivers import SIMULATED_DRIVER
+from perception.formats.outcomes import AttemptRecord, DeploymentRecord
+
+_VERDICTS = {True: "succeeded", False: "failed", None: "ended"}
+_LATENCY_TOLERANCE = 0.05  # Seconds beyond the longest delay in training, after which the user is warned.
 
 
-def _attempt(number: int, attempt: dict[str, Any]) -> str:
-    verdict = {True: "succeeded", False: "failed", None: "ended"}[attempt["succeeded"]]
-    verdict += f", {attempt['miss_m'] * 1000:.0f} mm from its goal" if "miss_m" in attempt else ""
-    verdict += f". It was given up: {attempt['gave_up']}" if attempt["gave_up"] else ""
-    return f"Attempt {number} {verdict}."
+def describe_deployment(record: DeploymentRecord) -> list[str]:
+    folder = record["folder"]
+    lines = []
+    if record["simulated"]:
+        lines.append("The arm was simulated.")
 
-
-def _timing(record: dict[str, Any]) -> list[str]:
-    attempts, delay = record["attempts"], record["camera_delay_s"]
-    frames, tracked, seconds, late = (
-        sum(it[key] for it in attempts) for key in ("frames", "tracked_frames", "seconds", "late_steps")
-    )
-    lines = [f"The part was tracked in {tracked} of {frames} frames, at {frames / max(seconds, 1e-9):.0f} a second."]
-    if timed := [it for it in attempts if it["median_latency_s"] is not None and record["driver"] != "sim"]:
-        usual, worst = (
-            statistics.median(it["median_latency_s"] for it in timed),
-            max(it["latency_95_s"] for it in timed),
-        )
-        source = "a frame's arrival" if delay is None else "the camera"
-        usual, worst = usual + (delay or 0), worst + (delay or 0)
-        lines.append(f"From {source} to a command: {usual * 1000:.0f} ms, and 95% within {worst * 1000:.0f} ms.")
-        if delay is None:
-            lines.append("The camera's own delay comes on top. Measure it with --camera-delay --move.")
-        if usual > record["trained_latency_s"] + 0.05:
-            lines.append(f"Training allowed {record['trained_latency_s'] * 1000:.0f} ms. Widen ranges.camera_delay.")
-    return lines + [f"{late} control steps were late. Close other programs, or use a smaller frame."] * bool(late)
-
-
-def describe_deployment(record: dict[str, Any]) -> list[str]:
-    folder, attempts = record["folder"], record["attempts"]
-    lines = ["The arm was simulated."] * record["simulated"]
     if not record["moved"]:
-        return [*lines, *_timing(record), f"That was a dry run. Look at {folder}/overlays, and then add --move."]
-    if attempts:
-        lines += [_attempt(number, it) for number, it in enumerate(attempts, 1)] + _timing(record)
-        return [*lines, f"The photos, joint logs and outcomes are in {folder}."]
-    if record["camera_delay_s"] is not None:
-        lines.append(f"The camera's delay is {record['camera_delay_s'] * 1000:.0f} ms, and is in the calibration.")
-    return lines + [f"Next: sim2real identify {folder}/logs --robot FILE"] * bool(record["signals"])
+        lines += _describe_timing(record)
+        lines.append(f"That was a dry run. Look at {folder}/overlays, and then add --move.")
+    elif record["attempts"]:
+        lines += [_describe_attempt(number, attempt) for number, attempt in enumerate(record["attempts"], start=1)]
+        lines += _describe_timing(record)
+        lines.append(f"The photos, joint logs and outcomes are in {folder}.")
+    else:
+        if record["camera_delay_s"] is not None:
+            lines.append(f"The camera's delay is {record['camera_delay_s'] * 1000:.0f} ms, and is in the calibration.")
+        if record["signals"]:
+            lines.append(f"Next: sim2real identify {folder}/logs --robot FILE")
+    return lines
+
+
+def _describe_attempt(number: int, attempt: AttemptRecord) -> str:
+    text = f"Attempt {number} {_VERDICTS[attempt['succeeded']]}"
+    if "miss_m" in attempt:
+        text += f", {attempt['miss_m'] * 1000:.0f} mm from its goal"
+    if attempt["gave_up"]:
+        text += f". It was given up: {attempt['gave_up']}"
+    return f"{text}."
+
+
+def _describe_timing(record: DeploymentRecord) -> list[str]:
+    attempts = record["attempts"]
+    frames = sum(attempt["frames"] for attempt in attempts)
+    tracked_frames = sum(attempt["tracked_frames"] for attempt in attempts)
+    seconds = sum(attempt["seconds"] for attempt in attempts)
+    late_steps = sum(attempt["late_steps"] for attempt in attempts)
+
+    frame_rate = frames / max(seconds, 1e-9)
+    lines = [f"The part was tracked in {tracked_frames} of {frames} frames, at {frame_rate:.0f} a second."]
+    if record["driver"] != SIMULATED_DRIVER:  # Simulated time stands still while the computer works.
+        lines += _describe_latency(record)
+    if late_steps:
+        lines.append(f"{late_steps} control steps were late. Close other programs, or use a smaller frame.")
+    return lines
+
+
+def _describe_latency(record: DeploymentRecord) -> list[str]:
+    attempts = record["attempts"]
+    medians = [attempt["median_latency_s"] for attempt in attempts if attempt["median_latency_s"] is not None]
+    percentiles_95 = [attempt["latency_95_s"] for attempt in attempts if attempt["latency_95_s"] is not None]
+    if not medians:
+        return []
+
+    camera_delay = record["camera_delay_s"]
+    start = "a frame's arrival" if camera_delay is None else "the camera"
+    typical = statistics.median(medians) + (camera_delay or 0)
+    worst = max(percentiles_95) + (camera_delay or 0)
+    lines = [f"From {start} to a command: {typical * 1000:.0f} ms, and 95% within {worst * 1000:.0f} ms."]
+    if camera_delay is None:
+        lines.append("The camera's own delay comes on top. Measure it with --camera-delay --move.")
+    if typical > record["trained_latency_s"] + _LATENCY_TOLERANCE:
+        lines.append(f"Training allowed {record['trained_latency_s'] * 1000:.0f} ms. Widen ranges.camera_delay.")
+    return lines

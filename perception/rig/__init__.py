@@ -1,1 +1,1 @@
-"""Calibrating a camera and an arm with a printed board, and gathering photos."""
+"""Camera and hand-eye calibration with a printed ChArUco board, and the capture and labelling of photos."""

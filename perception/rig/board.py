@@ -1,11 +1,11 @@
-"""The two ChArUco boards, and finding them in photos.
+"""The two ChArUco calibration boards, and their detection in photos.
 
-A board's frame starts at its top left corner, with x to the right, y down, and z into the paper.
+A board's frame has its origin at the top left corner, with x to the right, y down, and z into the paper.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -13,128 +13,174 @@ import numpy as np
 from perception.geometry.camera import Camera
 from perception.geometry.poses import rigid, rotation_from_vector, transform
 
-SQUARE = 0.028
-"""Metres. The larger board then fits on A4 and on US Letter."""
-_MARKER = 0.7  # Of a square.
+DEFAULT_SQUARE = 0.028
+"""The side of a square, in metres. With it, the larger board fits on A4 and on US Letter."""
+_MARKER_FRACTION = 0.7  # Of a square's side.
 _MIN_CORNERS = 6
-_ASTRAY = 0.3  # Squares from where a flat board would have it. A wide lens bends it by less.
-_SEARCHED_SIDE = 1400  # Pixels. Markers in a small image are easier to read once it is enlarged.
+_HOMOGRAPHY_THRESHOLD = 0.3  # Squares from where a flat board would have a corner. A wide lens bends it by less.
+_DETECTION_SIDE = 1400  # Pixels. Markers in a small image are easier to read once it is enlarged.
+_MIN_OUTLIER_ERROR = 0.5  # Pixels.
+_OUTLIER_FACTOR = 3  # Times the median reprojection error.
 
 
 class Corners(NamedTuple):
+    """The chessboard corners that were detected in one image."""
+
     points: np.ndarray
-    """(N, 3) in the board's frame."""
+    """(N, 3) metres, in the board's frame."""
     pixels: np.ndarray
     """(N, 2)"""
 
-    def only(self, which: np.ndarray | slice) -> "Corners":
-        return Corners(self.points[which], self.pixels[which])
+    def select(self, indices: np.ndarray | slice) -> "Corners":
+        return Corners(self.points[indices], self.pixels[indices])
 
-    def misses(self, camera: Camera, camera_from_board: np.ndarray) -> np.ndarray:
-        """(N,) pixels."""
-        return np.linalg.norm(camera.project(transform(camera_from_board, self.points)) - self.pixels, axis=1)
+    def reprojection_errors(self, camera: Camera, camera_from_board: np.ndarray) -> np.ndarray:
+        """Returns each corner's distance (N,) from its projection, in pixels."""
+        projected = camera.project(transform(camera_from_board, self.points))
+        return np.linalg.norm(projected - self.pixels, axis=1)
 
-    def pose(self, camera: Camera) -> np.ndarray:
-        """`camera_from_board`, without the corners that fit far worse than the rest."""
-        lens, used = (camera.matrix, np.array(camera.distortion)), self
-        for _ in range(2):
-            _, turn, shift = cv2.solvePnP(used.points, used.pixels, *lens, flags=cv2.SOLVEPNP_SQPNP)
-            turn, shift = cv2.solvePnPRefineLM(used.points, used.pixels, *lens, turn, shift)
-            pose = rigid(rotation_from_vector(turn), shift[:, 0])
-            misses = self.misses(camera, pose)
-            used = self.only(misses <= max(0.5, 3 * np.median(misses)))
-            if not _spans_a_plane(used.points):
-                break
-        return pose
+    def estimate_pose(self, camera: Camera) -> np.ndarray:
+        """Returns `camera_from_board` (4, 4) by PnP, solved again without the corners that fit far worse than most."""
+        camera_from_board = self._solve_pnp(camera)
+        errors = self.reprojection_errors(camera, camera_from_board)
+        inliers = self.select(errors <= max(_MIN_OUTLIER_ERROR, _OUTLIER_FACTOR * np.median(errors)))
+        return inliers._solve_pnp(camera) if _spans_a_plane(inliers.points) else camera_from_board
+
+    def _solve_pnp(self, camera: Camera) -> np.ndarray:
+        distortion = np.array(camera.distortion)
+        _, rotation_vector, translation = cv2.solvePnP(
+            self.points, self.pixels, camera.matrix, distortion, flags=cv2.SOLVEPNP_SQPNP
+        )
+        rotation_vector, translation = cv2.solvePnPRefineLM(
+            self.points, self.pixels, camera.matrix, distortion, rotation_vector, translation
+        )
+        return rigid(rotation_from_vector(rotation_vector), translation[:, 0])
 
 
 def _spans_a_plane(points: np.ndarray) -> bool:
-    """Whether two rows have two corners each, or more."""
-    return bool((np.unique(points[:, 1], return_counts=True)[1] > 1).sum() > 1)
+    """Whether at least two of the board's rows have at least two of these corners (N, 3) each."""
+    _, corners_per_row = np.unique(points[:, 1], return_counts=True)
+    return bool((corners_per_row > 1).sum() > 1)
 
 
 @dataclass(frozen=True)
 class Board:
+    """A ChArUco board of `columns` by `rows` squares."""
+
     columns: int
     rows: int
     square: float
-    """Metres."""
+    """The side of a square, in metres."""
     first_marker: int
+    """The id of its first ArUco marker. The others follow in order."""
 
     @property
     def size(self) -> np.ndarray:
-        """(2,) metres."""
+        """(2,) the width and the height, in metres."""
         return np.array([self.columns, self.rows]) * self.square
 
     @property
-    def middle(self) -> np.ndarray:
+    def centre(self) -> np.ndarray:
+        """(3,) metres, in the board's frame."""
         return np.append(self.size / 2, 0)
 
     @property
     def outline(self) -> np.ndarray:
-        """(4, 3)"""
-        return np.array([[0, 0, 0], [1, 0, 0], [1, 1, 0], [0, 1, 0]]) * 2 * self.middle
-
-    @cached_property
-    def _layout(self) -> Any:
-        markers = self.first_marker + np.arange(self.columns * self.rows // 2)
-        dictionary = cv2.aruco.getPredefinedDictionary(cv2.aruco.DICT_4X4_50)
-        return cv2.aruco.CharucoBoard((self.columns, self.rows), 1.0, _MARKER, dictionary, markers)
-
-    @cached_property
-    def _detector(self) -> Any:
-        """Set for markers that are small and soft."""
-        corners, markers = cv2.aruco.CharucoParameters(), cv2.aruco.DetectorParameters()
-        corners.checkMarkers = False  # One misread marker would lose the whole board. `find` drops its corners.
-        corners.tryRefineMarkers, markers.polygonalApproxAccuracyRate = True, 0.06
-        markers.adaptiveThreshWinSizeMin, markers.adaptiveThreshWinSizeMax, markers.adaptiveThreshWinSizeStep = (
-            9,
-            39,
-            15,
-        )
-        markers.perspectiveRemovePixelPerCell, markers.perspectiveRemoveIgnoredMarginPerCell = 8, 0.25
-        return cv2.aruco.CharucoDetector(self._layout, corners, markers)
+        """(4, 3) the outer corners, in metres in the board's frame."""
+        unit_square = np.array([[0, 0, 0], [1, 0, 0], [1, 1, 0], [0, 1, 0]])
+        return unit_square * np.append(self.size, 0)
 
     def picture(self, square_pixels: int) -> np.ndarray:
-        """(H, W) uint8, with no margin."""
-        return self._layout.generateImage((self.columns * square_pixels, self.rows * square_pixels), marginSize=0)
+        """Draws the board as a (H, W) uint8 image with no margin."""
+        size = (self.columns * square_pixels, self.rows * square_pixels)
+        return self._charuco.generateImage(size, marginSize=0)
 
-    def find(self, rgb: np.ndarray) -> Corners | None:
-        """None unless enough of it shows to give a pose."""
+    def detect(self, rgb: np.ndarray) -> Corners | None:
+        """Returns the board's corners in an image, or None if too few of them show to give a pose."""
         grey = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)
-        zoom = float(np.clip(_SEARCHED_SIDE / max(grey.shape), 0.5, 3))
-        searched = cv2.resize(grey, None, None, zoom, zoom, cv2.INTER_CUBIC if zoom > 1 else cv2.INTER_AREA)
-        sharpened = cv2.addWeighted(searched, 2.5, cv2.GaussianBlur(searched, (0, 0), 1.2 * max(zoom, 1)), -1.5, 0)
-        pixels, numbers, _, _ = self._detector.detectBoard(sharpened)
-        if numbers is None or len(numbers) < _MIN_CORNERS:
+        zoom = float(np.clip(_DETECTION_SIDE / max(grey.shape), 0.5, 3))
+        interpolation = cv2.INTER_CUBIC if zoom > 1 else cv2.INTER_AREA
+        resized = cv2.resize(grey, None, fx=zoom, fy=zoom, interpolation=interpolation)
+        blurred = cv2.GaussianBlur(resized, (0, 0), 1.2 * max(zoom, 1))
+        sharpened = cv2.addWeighted(resized, 2.5, blurred, -1.5, 0)
+
+        pixels, corner_ids, _, _ = self._detector.detectBoard(sharpened)
+        if corner_ids is None or len(corner_ids) < _MIN_CORNERS:
             return None
-        points = np.array(self._layout.getChessboardCorners(), float).reshape(-1, 3)[numbers.ravel()] * self.square
+        all_corners = np.array(self._charuco.getChessboardCorners(), float).reshape(-1, 3)
+        points = all_corners[corner_ids.ravel()] * self.square
         if not _spans_a_plane(points):
             return None
-        # OpenCV's releases differ by half a pixel in these corners, so they are found again here.
+
         pixels = pixels.reshape(-1, 2).astype(np.float32)
-        nearest = np.sort(np.linalg.norm(pixels[:, None] - pixels, axis=2), axis=1)[:, 1]
-        reach = int(np.clip(np.median(nearest) * (1 - _MARKER) / 2, 2, 12))
-        until = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 50, 0.002)
-        pixels = cv2.cornerSubPix(searched, pixels, (reach, reach), (-1, -1), until)
-        found = Corners(points, (pixels.reshape(-1, 2).astype(float) + 0.5) / zoom - 0.5)
-        flat = cv2.findHomography(points[:, :2], found.pixels, cv2.RANSAC, _ASTRAY * np.median(nearest) / zoom)[1]
-        found = found.only(flat.ravel() > 0)
-        return found if len(found.points) >= _MIN_CORNERS and _spans_a_plane(found.points) else None
+        spacing = _median_spacing(pixels)
+        pixels = _refine_corners(resized, pixels, spacing)
+        corners = Corners(points, (pixels + 0.5) / zoom - 0.5)
+
+        threshold = _HOMOGRAPHY_THRESHOLD * spacing / zoom
+        _, is_inlier = cv2.findHomography(points[:, :2], corners.pixels, cv2.RANSAC, threshold)
+        corners = corners.select(is_inlier.ravel() > 0)
+        if len(corners.points) < _MIN_CORNERS or not _spans_a_plane(corners.points):
+            return None
+        return corners
+
+    @cached_property
+    def _charuco(self) -> "cv2.aruco.CharucoBoard":
+        """OpenCV's model of the board, with squares of side 1."""
+        marker_ids = self.first_marker + np.arange(self.columns * self.rows // 2)
+        dictionary = cv2.aruco.getPredefinedDictionary(cv2.aruco.DICT_4X4_50)
+        return cv2.aruco.CharucoBoard((self.columns, self.rows), 1.0, _MARKER_FRACTION, dictionary, marker_ids)
+
+    @cached_property
+    def _detector(self) -> "cv2.aruco.CharucoDetector":
+        """A detector that is tuned for small, blurred markers."""
+        charuco = cv2.aruco.CharucoParameters()
+        charuco.checkMarkers = False  # One misread marker would lose the whole board. `detect` drops its corners.
+        charuco.tryRefineMarkers = True
+
+        markers = cv2.aruco.DetectorParameters()
+        markers.polygonalApproxAccuracyRate = 0.06
+        markers.adaptiveThreshWinSizeMin = 9
+        markers.adaptiveThreshWinSizeMax = 39
+        markers.adaptiveThreshWinSizeStep = 15
+        markers.perspectiveRemovePixelPerCell = 8
+        markers.perspectiveRemoveIgnoredMarginPerCell = 0.25
+        return cv2.aruco.CharucoDetector(self._charuco, charuco, markers)
+
+
+def _median_spacing(pixels: np.ndarray) -> np.floating:
+    """Returns the median distance from a corner (N, 2) to its nearest neighbour, which is about a square's side."""
+    distances = np.linalg.norm(pixels[:, None] - pixels, axis=2)
+    return np.median(np.sort(distances, axis=1)[:, 1])
+
+
+def _refine_corners(grey: np.ndarray, pixels: np.ndarray, spacing: np.floating) -> np.ndarray:
+    """Returns subpixel corners (N, 2). OpenCV's releases differ by half a pixel in those that its detector gives."""
+    # The window stays within the white margin between a corner and the markers beside it.
+    radius = int(np.clip(spacing * (1 - _MARKER_FRACTION) / 2, 2, 12))
+    criteria = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 50, 0.002)
+    refined = cv2.cornerSubPix(grey, pixels, (radius, radius), (-1, -1), criteria)
+    return refined.reshape(-1, 2).astype(float)
 
 
 class Boards(NamedTuple):
-    """Their markers differ, so both may be in a photo."""
+    """The pair of boards. Their markers differ, so both may be in one photo."""
 
     table: Board
+    """The larger one, which lies on the table. It also serves to calibrate the intrinsics."""
     hand: Board
+    """The smaller one, which is fixed to the arm's last link."""
 
     @classmethod
-    def of(cls, square: float = SQUARE) -> "Boards":
-        return cls(Board(9, 6, square, 0), Board(5, 4, square, 30))
+    def with_square(cls, square: float = DEFAULT_SQUARE) -> "Boards":
+        """`square` is the side of a printed square, in metres."""
+        table = Board(columns=9, rows=6, square=square, first_marker=0)
+        hand = Board(columns=5, rows=4, square=square, first_marker=30)
+        return cls(table, hand)
 
 
-def tilt(camera_from_board: np.ndarray, board: Board) -> np.ndarray:
-    """(2,) radians by which the board's right side and its lower side, in the image, are turned away."""
-    sight, normal = transform(camera_from_board, board.middle), camera_from_board[:3, 2]
-    return np.arctan2(sight[:2], sight[2]) - np.arctan2(normal[:2], normal[2])
+def board_tilt(camera_from_board: np.ndarray, board: Board) -> np.ndarray:
+    """Returns the angles (2,), in radians, by which the board's right and lower sides in the image are turned away."""
+    centre = transform(camera_from_board, board.centre)
+    normal = camera_from_board[:3, 2]
+    return np.arctan2(centre[:2], centre[2]) - np.arctan2(normal[:2], normal[2])

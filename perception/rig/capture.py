@@ -1,11 +1,14 @@
-"""Sharp and varied photos, from a camera or a video."""
+"""`rig capture`: sharp and varied photos for domain adaptation, from a live camera, a video or a folder.
+
+Frames are compared by their thumbnails. Two frames differ by the fraction of thumbnail pixels that have changed.
+"""
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import cv2
 import numpy as np
@@ -16,123 +19,216 @@ from perception.formats.cameras import write_camera
 from perception.formats.images import IMAGE_SUFFIXES, list_images, read_images, write_image
 from perception.formats.recordings import is_live, is_recording, read_frames
 from perception.geometry.camera import Camera, pixel_centres
-from perception.rig.regions import region_names, regions_of
+from perception.rig.regions import region_indices, region_names
 
-_BURST = 5  # Frames of a video, of which only the sharpest is a candidate.
-_BLURRED = 0.6  # Of the recent candidates' median sharpness.
-_THUMBNAIL = (32, 24)
-_CHANGED, _NEW = 20, 0.005  # Levels by which a thumbnail's cell changes; and the share of cells that makes a new photo.
-_RECENT = 100
-_EVEN_LIGHT = 1.15  # Between the brightest photo and the darkest.
+_BURST_LENGTH = 5  # Consecutive frames of a video, of which only the sharpest is a candidate.
+_MIN_RELATIVE_SHARPNESS = 0.6  # Of the candidates' median. A frame below it counts as blurred.
+_SHARPNESS_WINDOW = 100  # The number of recent candidates over which that median is first taken.
+_SHARPNESS_SIDE = 960  # Pixels. Larger frames are shrunk to this before their sharpness is measured.
+_THUMBNAIL_WIDTH = 32
+_THUMBNAIL_HEIGHT = 24
+_CHANGE_THRESHOLD = 20  # Levels out of 255, by which a channel of a thumbnail's pixel must change.
+_MIN_DIFFERENCE = 0.005  # The fraction of a thumbnail's pixels that must change for a frame to be new.
+_MAX_LIVE_CANDIDATES = 1000  # Only the latest are remembered.
+_CANDIDATES_PER_PHOTO = 20  # A long recording is thinned to about this many before the photos are chosen.
+_MAX_COMPARED_CANDIDATES = 500  # For the figure `held_out_change`.
+_MIN_CHANGED_PIXELS_PER_REGION = 3
+_MIN_BRIGHTNESS_RATIO = 1.15  # Between the brightest photo and the darkest.
+
+
+class CaptureResult(TypedDict):
+    """What `rig capture --json` writes."""
+
+    photos: int
+    """How many the folder holds, with those that were there before."""
+    added: int
+    blurred: int
+    held_out_change: float
+    """The median fraction of the image in which a frame that was left out differs from the most similar photo."""
+    missing: list[str]
+    """The photos that the user should still add."""
 
 
 class _Candidate(NamedTuple):
-    number: int
+    """A frame that is sharp enough to be saved."""
+
+    frame_index: int
     sharpness: float
     thumbnail: np.ndarray
 
 
+class _PhotoFolder:
+    """The output folder, with a thumbnail of each photo in it."""
+
+    def __init__(self, folder: Path, camera: Camera | None) -> None:
+        self._folder = folder
+        self._camera = camera
+        has_images = any(path.suffix.lower() in IMAGE_SUFFIXES for path in folder.rglob("[!.]*"))
+        existing = list_images(folder) if has_images else []
+        self.thumbnails = [_thumbnail(rgb) for _, rgb in read_images(existing)]
+        numbered_paths = (folder / f"{number:06d}.jpg" for number in itertools.count())
+        self._free_paths = (path for path in numbered_paths if not path.exists())
+
+    @property
+    def count(self) -> int:
+        return len(self.thumbnails)
+
+    def add(self, rgb: np.ndarray) -> None:
+        """Saves a photo. The intrinsics are stored with the first one whose aspect ratio they fit."""
+        height, width = rgb.shape[:2]
+        camera_file = self._folder / "camera.json"
+        if self._camera and not camera_file.exists() and self._camera.has_shape_of(width, height):
+            write_camera(camera_file, self._camera.resized(width, height))
+        write_image(next(self._free_paths), rgb)
+        self.thumbnails.append(_thumbnail(rgb))
+
+
+class _SharpFrames:
+    """Yields the sharpest frame of each burst, unless it is blurred in comparison with recent ones."""
+
+    def __init__(self, source: Path, camera: Camera | None) -> None:
+        self.source = source
+        self.num_blurred = 0
+        self._requested_size = (camera.width, camera.height) if camera else None
+
+    def __iter__(self) -> Iterator[tuple[_Candidate, np.ndarray]]:
+        are_separate_photos = self.source.is_dir() and not is_recording(self.source)
+        burst_length = 1 if are_separate_photos else _BURST_LENGTH
+        named_frames = read_frames(self.source, "Looking for sharp frames", size=self._requested_size)
+        frames = enumerate(rgb for _, rgb in named_frames)
+        recent_scores: deque[float] = deque(maxlen=_SHARPNESS_WINDOW)
+        while burst := list(itertools.islice(frames, burst_length)):
+            scores = [sharpness(rgb) for _, rgb in burst]
+            score = max(scores)
+            frame_index, rgb = burst[scores.index(score)]
+            recent_scores.append(score)
+            if score < _MIN_RELATIVE_SHARPNESS * np.median(recent_scores):
+                self.num_blurred += 1
+            else:
+                yield _Candidate(frame_index, score, _thumbnail(rgb)), rgb
+
+
+def capture_photos(source: Path, out: Path, count: int, camera: Camera | None = None) -> CaptureResult:
+    """Adds to the photos in `out` until there are `count`. The `camera`, if it is known, is stored with them."""
+    is_inside_source = source.is_dir() and out.resolve().is_relative_to(source.resolve())
+    require(not is_inside_source, f"Give --out outside {source}.")
+    photos = _PhotoFolder(out, camera)
+    count_before = photos.count
+    require(count_before < count, f"{out} already has {count_before} photos. Give a larger --count, or another --out.")
+
+    frames = _SharpFrames(source, camera)
+    capture = _capture_live if is_live(source) else _capture_recorded
+    candidates = capture(frames, photos, count)
+    require(photos.count, f"{source} gave no sharp frame of a scene at rest. Keep it still for a moment.")
+    return {
+        "photos": photos.count,
+        "added": photos.count - count_before,
+        "blurred": frames.num_blurred,
+        "held_out_change": _held_out_change(candidates, photos.thumbnails),
+        "missing": _missing_photos(photos.thumbnails, count),
+    }
+
+
+def _capture_live(frames: _SharpFrames, photos: _PhotoFolder, count: int) -> list[_Candidate]:
+    """Saves each new scene until there are `count` photos or Ctrl-C is pressed. Returns the latest candidates."""
+    candidates: list[_Candidate] = []
+    with suppress(KeyboardInterrupt):
+        for candidate, rgb in frames:
+            # A scene is saved once it has come to rest, and so without the hand that changed it.
+            previous = [earlier.thumbnail for earlier in candidates[-1:]]
+            is_at_rest = _difference_from_nearest(candidate.thumbnail, previous) < _MIN_DIFFERENCE
+            candidates.append(candidate)
+            if is_at_rest and _difference_from_nearest(candidate.thumbnail, photos.thumbnails) >= _MIN_DIFFERENCE:
+                photos.add(rgb)
+                say(f"Photo {photos.count} of {count}. Move something, or press Ctrl-C to end.")
+                if photos.count >= count:
+                    break
+            del candidates[:-_MAX_LIVE_CANDIDATES]
+    return candidates
+
+
+def _capture_recorded(frames: _SharpFrames, photos: _PhotoFolder, count: int) -> list[_Candidate]:
+    """Saves the most varied sharp frames of a video or a folder, in a second pass. Returns all the sharp ones."""
+    candidates = [candidate for candidate, _ in frames]
+    min_sharpness = _MIN_RELATIVE_SHARPNESS * np.median([candidate.sharpness for candidate in candidates])
+    sharp_candidates = [candidate for candidate in candidates if candidate.sharpness >= min_sharpness]
+    frames.num_blurred += len(candidates) - len(sharp_candidates)
+
+    stride = 1 + len(sharp_candidates) // (_CANDIDATES_PER_PHOTO * count)
+    chosen = _choose_most_varied(sharp_candidates[::stride], photos.thumbnails, count - photos.count)
+    for frame_index, (_, rgb) in enumerate(read_frames(frames.source, "Saving photos")):
+        if frame_index in chosen:
+            photos.add(rgb)
+    return sharp_candidates
+
+
 def sharpness(rgb: np.ndarray) -> float:
-    """Fine edges over coarse ones, in the direction where that is least: a shake blurs only one."""
+    """Returns the ratio of fine to coarse gradient energy, along the axis where it is lower. A shake blurs only one."""
     grey = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY).astype(np.float32)
-    zoom = min(1.0, 960 / max(grey.shape))
-    fine = cv2.GaussianBlur(cv2.resize(grey, None, None, zoom, zoom, cv2.INTER_AREA), (0, 0), 0.8)
-    slopes = [[cv2.Sobel(it, -1, *axis) for axis in ((1, 0), (0, 1))] for it in (fine, cv2.blur(fine, (9, 9)))]
-    return min(
-        float(np.square(sharp).mean() / (np.square(soft).mean() + 1)) for sharp, soft in zip(*slopes, strict=True)
-    )
+    zoom = min(1.0, _SHARPNESS_SIDE / max(grey.shape))
+    resized = cv2.resize(grey, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_AREA)
+    fine = cv2.GaussianBlur(resized, (0, 0), 0.8)
+    coarse = cv2.blur(fine, (9, 9))
+    ratios = []
+    for dx, dy in ((1, 0), (0, 1)):
+        fine_energy = np.square(cv2.Sobel(fine, -1, dx, dy)).mean()
+        coarse_energy = np.square(cv2.Sobel(coarse, -1, dx, dy)).mean()
+        ratios.append(float(fine_energy / (coarse_energy + 1)))
+    return min(ratios)
 
 
 def _thumbnail(rgb: np.ndarray) -> np.ndarray:
-    return cv2.resize(rgb, _THUMBNAIL, interpolation=cv2.INTER_AREA).astype(np.int16)
+    """Returns a (24, 32, 3) image of int16, so that it can be subtracted from another."""
+    return cv2.resize(rgb, (_THUMBNAIL_WIDTH, _THUMBNAIL_HEIGHT), interpolation=cv2.INTER_AREA).astype(np.int16)
 
 
-def _changes(thumbnails: Iterable[np.ndarray], one: np.ndarray) -> np.ndarray:
-    """(N, cells) bool."""
-    return np.abs(np.reshape(list(thumbnails), (-1, one.size // 3, 3)) - one.reshape(-1, 3)).max(axis=2) > _CHANGED
+def _changed_pixels(thumbnail: np.ndarray, others: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
+    """Returns a (N, pixels) bool mask of where each of N other thumbnails differs from this one."""
+    colours = thumbnail.reshape(-1, 3)
+    other_colours = np.reshape(others, (-1, *colours.shape))
+    return np.abs(other_colours - colours).max(axis=2) > _CHANGE_THRESHOLD
 
 
-def _gap(thumbnails: Iterable[np.ndarray], one: np.ndarray) -> float:
-    """The share of its cells in which `one` differs from the most alike."""
-    return float(_changes(thumbnails, one).mean(axis=1).min(initial=1))
+def _difference_from_nearest(thumbnail: np.ndarray, others: Sequence[np.ndarray]) -> float:
+    """Returns the fraction of pixels in which a thumbnail differs from the most similar other, or 1 without others."""
+    return float(_changed_pixels(thumbnail, others).mean(axis=1).min(initial=1))
 
 
-def _sharp_frames(
-    source: Path, size: tuple[int, int] | None, blurred: list[int]
-) -> Iterator[tuple[_Candidate, np.ndarray]]:
-    frames, recent = enumerate(read_frames(source, "Looking for sharp frames", size=size)), deque[float](maxlen=_RECENT)
-    while burst := list(itertools.islice(frames, 1 if source.is_dir() and not is_recording(source) else _BURST)):
-        sharp, number, rgb = max(((sharpness(rgb), at, rgb) for at, (_, rgb) in burst), key=lambda it: it[0])
-        recent.append(sharp)
-        if sharp < _BLURRED * np.median(recent):
-            blurred.append(number)
-        else:
-            yield _Candidate(number, sharp, _thumbnail(rgb)), rgb
-
-
-def _most_varied(candidates: list[_Candidate], earlier: list[np.ndarray], count: int) -> set[int]:
-    """Each next one is the least like those before it."""
-    thumbnails, chosen = [it.thumbnail for it in candidates], set[int]()
-    gaps = np.array([_gap(earlier, it) for it in thumbnails])
-    while len(chosen) < count and gaps.max(initial=0) >= _NEW:
-        chosen.add((best := candidates[gaps.argmax()]).number)
-        gaps = np.minimum(gaps, _changes(thumbnails, best.thumbnail).mean(axis=1))
+def _choose_most_varied(candidates: list[_Candidate], existing: list[np.ndarray], count: int) -> set[int]:
+    """Returns up to `count` frame indices by farthest-point sampling, starting from the `existing` thumbnails."""
+    thumbnails = [candidate.thumbnail for candidate in candidates]
+    differences = np.array([_difference_from_nearest(thumbnail, existing) for thumbnail in thumbnails])
+    chosen: set[int] = set()
+    while len(chosen) < count and differences.max(initial=0) >= _MIN_DIFFERENCE:
+        farthest = candidates[differences.argmax()]
+        chosen.add(farthest.frame_index)
+        differences = np.minimum(differences, _changed_pixels(farthest.thumbnail, thumbnails).mean(axis=1))
     return chosen
 
 
-def _missing(thumbnails: list[np.ndarray], wanted: int) -> list[str]:
-    regions = regions_of(pixel_centres(_THUMBNAIL[::-1]).reshape(-1, 2), *_THUMBNAIL)
-    light = np.mean(thumbnails, axis=(1, 2, 3)) + 1
-    evened = np.array(thumbnails) * (np.median(light) / light)[:, None, None, None]
-    still = np.bincount(regions, _changes(evened, np.median(evened, axis=0)).any(axis=0)) < 3
-    return [
-        *[f"something new at the image's {region_names(still)}"] * bool(still.any()),
-        *["brighter or darker light"] * bool(light.max() < _EVEN_LIGHT * light.min()),
-        *[f"{wanted} more, with the part, the clutter or the camera moved"] * (wanted > 0),
-    ]
+def _held_out_change(candidates: list[_Candidate], saved: list[np.ndarray]) -> float:
+    """Returns the median difference from the nearest photo, over the candidates that differ from every photo."""
+    stride = 1 + len(candidates) // _MAX_COMPARED_CANDIDATES
+    differences = [_difference_from_nearest(candidate.thumbnail, saved) for candidate in candidates[::stride]]
+    left_out = [difference for difference in differences if difference > 0]
+    return float(np.median(left_out)) if left_out else 0.0
 
 
-def capture_photos(source: Path, out: Path, count: int, camera: Camera | None = None) -> dict[str, Any]:
-    """Adds to the photos in `out` until there are `count`. The `camera`, if it is known, is stored with them."""
-    require(not (source.is_dir() and out.resolve().is_relative_to(source.resolve())), f"Give --out outside {source}.")
-    present = list_images(out) if any(it.suffix.lower() in IMAGE_SUFFIXES for it in out.rglob("[!.]*")) else []
-    saved = [_thumbnail(rgb) for _, rgb in read_images(present)]
-    require(len(saved) < count, f"{out} already has {len(saved)} photos. Give a larger --count, or another --out.")
-    names = (path for number in itertools.count() if not (path := out / f"{number:06d}.jpg").exists())
-    before, blurred, live = len(saved), list[int](), is_live(source)
-    candidates: list[_Candidate] = []
+def _missing_photos(thumbnails: list[np.ndarray], count: int) -> list[str]:
+    """Describes the photos that the user should still add."""
+    # With their brightness made equal, a change of light does not count as a change of the scene.
+    brightness = np.mean(thumbnails, axis=(1, 2, 3)) + 1
+    equalized = np.array(thumbnails) * (np.median(brightness) / brightness)[:, None, None, None]
+    ever_changes = _changed_pixels(np.median(equalized, axis=0), equalized).any(axis=0)
+    pixels = pixel_centres((_THUMBNAIL_HEIGHT, _THUMBNAIL_WIDTH)).reshape(-1, 2)
+    regions = region_indices(pixels, _THUMBNAIL_WIDTH, _THUMBNAIL_HEIGHT)
+    is_static = np.bincount(regions, weights=ever_changes) < _MIN_CHANGED_PIXELS_PER_REGION
 
-    def save(rgb: np.ndarray) -> None:
-        if camera and not (out / "camera.json").exists() and camera.has_shape_of(*rgb.shape[1::-1]):
-            write_camera(out / "camera.json", camera.resized(*rgb.shape[1::-1]))
-        write_image(next(names), rgb)
-        saved.append(_thumbnail(rgb))
-
-    with suppress(*[KeyboardInterrupt] * live):
-        for candidate, rgb in _sharp_frames(source, (camera.width, camera.height) if camera else None, blurred):
-            candidates.append(candidate)
-            # A live scene is saved once it has come to rest, and so without the hand that changed it.
-            settled = len(candidates) > 1 and _gap([candidates[-2].thumbnail], candidate.thumbnail) < _NEW
-            if live and settled and _gap(saved, candidate.thumbnail) >= _NEW:
-                save(rgb)
-                say(f"Photo {len(saved)} of {count}. Move something, or press Ctrl-C to end.")
-                if len(saved) >= count:
-                    break
-            del candidates[: -10 * _RECENT * live]
-    if not live:
-        least = _BLURRED * np.median([it.sharpness for it in candidates])
-        blurred += [it.number for it in candidates if it.sharpness < least]
-        candidates = [it for it in candidates if it.sharpness >= least]
-        chosen = _most_varied(candidates[:: 1 + len(candidates) // (20 * count)], saved, count - before)
-        for number, (_, rgb) in enumerate(read_frames(source, "Saving photos")):
-            if number in chosen:
-                save(rgb)
-    require(saved, f"{source} gave no sharp frame of a scene at rest. Keep it still for a moment.")
-    gaps = [gap for it in candidates[:: 1 + len(candidates) // 500] if (gap := _gap(saved, it.thumbnail)) > 0]
-    return {
-        "photos": len(saved),
-        "added": len(saved) - before,
-        "blurred": len(blurred),
-        "held_out_change": float(np.median(gaps)) if gaps else 0.0,
-        "missing": _missing(saved, count - len(saved)),
-    }
+    missing = []
+    if is_static.any():
+        missing.append(f"something new at the image's {region_names(is_static)}")
+    if brightness.max() < _MIN_BRIGHTNESS_RATIO * brightness.min():
+        missing.append("brighter or darker light")
+    if len(thumbnails) < count:
+        missing.append(f"{count - len(thumbnails)} more, with the part, the clutter or the camera moved")
+    return missing

@@ -1,205 +1,174 @@
-"""The camera's pose and the joints' offsets, from views of a board at known joint readings.
+"""Hand-eye calibration: the camera's pose and the joints' offsets, from views of a board at known joint readings.
 
-A fixed camera watches a board in the hand, and one on a link watches a board on the table. Either way, the unknowns are
-`mount_from_camera` and `holder_from_board`, and the arm's kinematics join the mount to the holder.
+The camera is fixed to a mount, and the board to a holder. With a fixed camera (eye-to-hand), the mount is the robot's
+base and the holder is its hand. With a camera on a link (eye-in-hand), the mount is that link and the holder is the
+base. Either way the unknowns are `mount_from_camera` and `holder_from_board`, and the arm's kinematics give
+`mount_from_holder`.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
-from perception.errors import UserError, require
-from perception.geometry.camera import Camera
+from perception.geometry.camera import NO_DISTORTION, Camera
 from perception.geometry.chain import Chain
 from perception.geometry.poses import invert, nearest_rotation, rigid, rotation_from_vector, transform
 from perception.rig.board import Board, Corners
 
-MIN_VIEWS, ENOUGH_VIEWS = 8, 20
-_USUAL_OFFSET = 0.1  # Radians. This prior holds still an offset that the views say nothing about.
-_FOLDS = 4
-_MIN_SWING, _WIDE_SWING = 0.1, 0.5  # Radians.
-_WORST_MISS, _VAGUEST = 0.02, 0.03  # Metres.
-_WRONG_SCALE, _SCALE_GAIN = 0.015, 0.7
+_OFFSET_PRIOR_STD = 0.1  # Radians. This prior holds still an offset that the views say nothing about.
+_MIN_CLOSED_FORM_VIEWS = 4
+_ROBUST_LOSS_SCALES = (10.0, 1.0)  # Pixels beyond which a corner counts for less, in the first pass and the second.
+_MAX_EVALUATIONS = 40  # Of each pass.
 
 
 class BoardView(NamedTuple):
+    """The board in one image, with the arm's joints at that moment."""
+
     readings: np.ndarray
-    """(J,)"""
+    """(J,) radians, or metres for a slide, without offsets."""
     corners: Corners
     camera: Camera
 
+    def estimate_board_pose(self) -> np.ndarray:
+        """Returns `camera_from_board` (4, 4) from this image alone."""
+        return self.corners.estimate_pose(self.camera)
+
+    def undistorted(self) -> "BoardView":
+        """Returns this view as the same camera without distortion would have taken it."""
+        pinhole = replace(self.camera, distortion=NO_DISTORTION)
+        pixels = pinhole.project(self.camera.rays(self.corners.pixels))
+        return BoardView(self.readings, Corners(self.corners.points, pixels), pinhole)
+
+
+def stack_readings(views: Sequence[BoardView]) -> np.ndarray:
+    """Returns the joint readings (N, J) of N views."""
+    return np.array([view.readings for view in views])
+
 
 @dataclass(frozen=True)
-class Linkage:
+class HandEyeSetup:
+    """What is known before the calibration: the arm's kinematics, where the camera is mounted, and the board."""
+
     chain: Chain
-    """To the link that carries the camera, or else the board."""
-    carries_camera: bool
+    """From the base to the link that carries the camera, or with a fixed camera to the one that carries the board."""
+    eye_in_hand: bool
+    """Whether the camera moves with the arm."""
     joint_names: Sequence[str]
+    """All J of the arm's joints. Those of the chain come first."""
     units: np.ndarray
+    """(J,) what counts as a radian of each joint: 1 for a hinge, and a length in metres for a slide."""
     board: Board
 
     @property
-    def measurable(self) -> slice:
-        """An offset of the first joint or the last only moves the camera or the board, so it cannot be told apart."""
-        return slice(1, max(1, len(self.chain.axes) - 1))
+    def num_chain_joints(self) -> int:
+        return len(self.chain.axes)
+
+    @property
+    def observable_joints(self) -> slice:
+        """The joints whose offsets can be solved for.
+
+        An offset of the chain's first or last joint cannot be told apart from a move of the camera or the board.
+        """
+        return slice(1, max(1, self.num_chain_joints - 1))
 
     def mount_from_holder(self, joints: np.ndarray) -> np.ndarray:
-        """(N, 4, 4) for joints (N, J)."""
-        poses = self.chain.pose(joints)
-        return np.linalg.inv(poses) if self.carries_camera else poses
+        """Returns poses (N, 4, 4) for joint positions (N, J)."""
+        base_from_link = self.chain.pose(joints)
+        return np.linalg.inv(base_from_link) if self.eye_in_hand else base_from_link
 
 
 @dataclass(frozen=True)
-class Solution:
-    linkage: Linkage
+class HandEyeSolution:
+    """Values for the unknowns of a calibration."""
+
+    setup: HandEyeSetup
     mount_from_camera: np.ndarray
     holder_from_board: np.ndarray
     offsets: np.ndarray
-    """(J,) that are added to readings."""
-    scale: float = 1.0
-    """Of the board, against its stated size."""
+    """(J,) that are added to the readings to give the model's joint positions."""
+    board_scale: float = 1.0
+    """The board's true size over its stated size."""
 
     def camera_from_board(self, readings: np.ndarray) -> np.ndarray:
-        """(N, 4, 4) for readings (N, J)."""
-        between = self.linkage.mount_from_holder(readings + self.offsets)
-        return invert(self.mount_from_camera) @ between @ self.holder_from_board
+        """Returns the poses (N, 4, 4) at which the board is expected for joint readings (N, J)."""
+        mount_from_holder = self.setup.mount_from_holder(readings + self.offsets)
+        return invert(self.mount_from_camera) @ mount_from_holder @ self.holder_from_board
 
-    def misses(self, views: Sequence[BoardView]) -> np.ndarray:
-        """(corners, 2) pixels, in the undistorted images."""
-        poses, misses = self.camera_from_board(np.array([it.readings for it in views])), []
-        for pose, (_, (points, pixels), camera) in zip(poses, views, strict=True):
-            misses.append(camera.project(transform(pose, points * self.scale)) - pixels)
-        return np.vstack(misses)
+    def residuals(self, views: Sequence[BoardView]) -> np.ndarray:
+        """Returns the reprojection residuals (corners, 2) of all the views' corners, in pixels."""
+        residuals = []
+        for view, camera_from_board in zip(views, self.camera_from_board(stack_readings(views)), strict=True):
+            points = transform(camera_from_board, view.corners.points * self.board_scale)
+            residuals.append(view.camera.project(points) - view.corners.pixels)
+        return np.vstack(residuals)
 
-
-def _undistorted(view: BoardView) -> BoardView:
-    lens = replace(view.camera, distortion=(0.0,) * 5)
-    return BoardView(
-        view.readings, Corners(view.corners.points, lens.project(view.camera.rays(view.corners.pixels))), lens
-    )
+    def median_error(self, views: Sequence[BoardView]) -> float:
+        """Returns the corners' median reprojection error, in pixels."""
+        return float(np.median(np.linalg.norm(self.residuals(views), axis=1)))
 
 
-def _closed_form(views: Sequence[BoardView], linkage: Linkage) -> Solution | None:
-    seen = np.array([it.corners.pose(it.camera) for it in views])
-    moved = linkage.mount_from_holder(np.array([it.readings for it in views]))
+def solve_hand_eye(views: Sequence[BoardView], setup: HandEyeSetup) -> HandEyeSolution | None:
+    """Refines the best of several closed-form solutions. Returns None if the views give none."""
+    views = [view.undistorted() for view in views]
+    # A small board's own pose can come out mirrored, which spoils any closed form that includes it. So subsets of
+    # the views are tried too.
+    subsets = [views, views[0::2], views[1::2], views[0::3], views[1::3], views[2::3]]
+    attempts = [_solve_closed_form(subset, setup) for subset in subsets if len(subset) >= _MIN_CLOSED_FORM_VIEWS]
+    starts = [solution for solution in attempts if solution is not None]
+    if not starts:
+        return None
+    best_start = min(starts, key=lambda solution: solution.median_error(views))
+    return refine_hand_eye(best_start, views)
+
+
+def _solve_closed_form(views: Sequence[BoardView], setup: HandEyeSetup) -> HandEyeSolution | None:
+    """Solves AX = ZB for the two poses, with no joint offsets. Returns None for degenerate views."""
+    camera_from_board = np.array([view.estimate_board_pose() for view in views])
+    mount_from_holder = setup.mount_from_holder(stack_readings(views))
     try:
-        found = cv2.calibrateRobotWorldHandEye(
-            *(list(poses[:, :3, columns]) for poses in (seen, moved) for columns in (slice(3), slice(3, 4)))
+        result = cv2.calibrateRobotWorldHandEye(
+            list(camera_from_board[:, :3, :3]),
+            list(camera_from_board[:, :3, 3:]),
+            list(mount_from_holder[:, :3, :3]),
+            list(mount_from_holder[:, :3, 3:]),
         )
     except cv2.error:
         return None
-    if not all(np.isfinite(it).all() for it in found):
+    if not all(np.isfinite(array).all() for array in result):
         return None
-    board, camera = (invert(rigid(nearest_rotation(turn), shift[:, 0])) for turn, shift in (found[:2], found[2:]))
-    return Solution(linkage, camera, board, np.zeros(len(linkage.joint_names)))
+    board_rotation, board_translation, camera_rotation, camera_translation = result
+    board_from_holder = rigid(nearest_rotation(board_rotation), board_translation[:, 0])
+    camera_from_mount = rigid(nearest_rotation(camera_rotation), camera_translation[:, 0])
+    offsets = np.zeros(len(setup.joint_names))
+    return HandEyeSolution(setup, invert(camera_from_mount), invert(board_from_holder), offsets)
 
 
-def _refined(start: Solution, views: Sequence[BoardView], with_scale: bool = False) -> Solution:
+def refine_hand_eye(start: HandEyeSolution, views: Sequence[BoardView], fit_scale: bool = False) -> HandEyeSolution:
+    """Minimizes the robust reprojection error over both poses, the joint offsets and perhaps the board's scale."""
     from scipy.optimize import least_squares
 
-    free, units = start.linkage.measurable, start.linkage.units
+    setup = start.setup
+    observable = setup.observable_joints
+    # The parameters are steps from the start: 6 for the camera, 6 for the board, the scale, and then the offsets.
+    first_offset = 13 if fit_scale else 12
 
-    def moved(step: np.ndarray) -> Solution:
-        camera, board = (rigid(rotation_from_vector(it[:3]), it[3:]) for it in (step[:6], step[6:12]))
+    def solution_at(step: np.ndarray) -> HandEyeSolution:
+        mount_from_camera = start.mount_from_camera @ rigid(rotation_from_vector(step[0:3]), step[3:6])
+        holder_from_board = start.holder_from_board @ rigid(rotation_from_vector(step[6:9]), step[9:12])
+        board_scale = 1 + step[12] if fit_scale else 1.0
         offsets = start.offsets.copy()
-        offsets[free] += step[12 + with_scale :] * units[free]
-        poses = start.mount_from_camera @ camera, start.holder_from_board @ board
-        return Solution(start.linkage, *poses, offsets, 1 + step[12] if with_scale else 1.0)
+        offsets[observable] += step[first_offset:] * setup.units[observable]
+        return HandEyeSolution(setup, mount_from_camera, holder_from_board, offsets, board_scale)
 
     def residuals(step: np.ndarray) -> np.ndarray:
-        solution = moved(step)
-        return np.append(solution.misses(views), solution.offsets / units / _USUAL_OFFSET)
+        solution = solution_at(step)
+        prior = solution.offsets / setup.units / _OFFSET_PRIOR_STD
+        return np.append(solution.residuals(views), prior)
 
-    steps = np.zeros(12 + with_scale + len(units[free]))
-    for scale in (10.0, 1.0):  # Pixels, beyond which a corner counts for less.
-        steps = least_squares(residuals, steps, loss="soft_l1", f_scale=scale, x_scale="jac", max_nfev=40).x
-    return moved(steps)
-
-
-def _typical_miss(solution: Solution, views: Sequence[BoardView]) -> float:
-    return float(np.median(np.linalg.norm(solution.misses(views), axis=1)))
-
-
-def solve(views: Sequence[BoardView], linkage: Linkage) -> Solution | None:
-    """None if the views give no start."""
-    views = list(map(_undistorted, views))
-    # A small board's own pose can come out mirrored, which spoils any start that includes it.
-    groups = [views, *(views[first::2] for first in range(2)), *(views[first::3] for first in range(3))]
-    starts = filter(None, (_closed_form(group, linkage) for group in groups if len(group) >= 4))
-    start = min(starts, key=lambda it: _typical_miss(it, views), default=None)
-    return start and _refined(start, views)
-
-
-def missing_views(views: Sequence[BoardView], linkage: Linkage) -> list[str]:
-    swings = np.ptp([it.readings for it in views], axis=0) / linkage.units
-    named = zip(linkage.joint_names[: len(linkage.chain.axes)], swings, strict=False)
-    return [
-        *(f"{name} turned further, both ways" for name, swing in named if swing < _WIDE_SWING),
-        *[f"{ENOUGH_VIEWS - len(views)} more of any kind"] * (len(views) < ENOUGH_VIEWS),
-    ]
-
-
-def _cross_checked(best: Solution, views: Sequence[BoardView]) -> dict[str, Any]:
-    """Errors on views that a fit has not seen, and the jackknife's deviations."""
-    board, pixels, metres, fits = best.linkage.board, [], [], []
-    for fold in range(_FOLDS):
-        fit, held = _refined(best, [it for at, it in enumerate(views) if at % _FOLDS != fold]), views[fold::_FOLDS]
-        expected = fit.camera_from_board(np.array([it.readings for it in held]))
-        seen = np.array([it.corners.pose(it.camera) for it in held])
-        metres += np.linalg.norm((expected - seen) @ np.append(board.middle, 1), axis=1).tolist()
-        pixels += np.linalg.norm(fit.misses(held), axis=1).tolist()
-        shift = invert(best.mount_from_camera) @ fit.mount_from_camera
-        fits.append([*shift[:3, 3], *cv2.Rodrigues(shift[:3, :3])[0].ravel(), *fit.offsets])
-    deviations = np.std(fits, axis=0) * np.sqrt(_FOLDS - 1)
-    free = best.linkage.measurable
-    return {
-        "views": len(views),
-        "held_out_px": float(np.median(pixels)),
-        "held_out_m": float(np.median(metres)),
-        "position_deviation_m": float(np.linalg.norm(deviations[:3])),
-        "turn_deviation_rad": float(np.linalg.norm(deviations[3:6])),
-        "offset_deviations": dict(zip(best.linkage.joint_names[free], deviations[6:][free].tolist(), strict=True)),
-    }
-
-
-def fit_hand_eye(views: Sequence[BoardView], linkage: Linkage) -> tuple[Solution, dict[str, Any]]:
-    """Refuses a result that an arm should not move on."""
-    require(
-        len(views) >= MIN_VIEWS,
-        f"The board shows in {len(views)} view(s), and {ENOUGH_VIEWS} are wanted. It must face the camera, with "
-        "squares 20 pixels wide or more. For a far camera, print it larger with `sim2real rig camera --square-mm`.",
-    )
-    views, missing = list(map(_undistorted, views)), missing_views(views, linkage)
-    turns = linkage.chain.pose(np.array([it.readings for it in views]))[:, :3, :3]
-    spread = np.linalg.svd([cv2.Rodrigues(turns[0].T @ it)[0][:, 0] for it in turns], compute_uv=False)
-    best = solve(views, linkage) if spread[1] / np.sqrt(len(views)) > _MIN_SWING / 3 else None
-    if best is None:
-        raise UserError(f"The hand must turn about two different axes between views. Add: {'; '.join(missing)}.")
-    figures: dict[str, Any] = _cross_checked(best, views) | {"missing": missing, "warnings": []}
-    scaled = _refined(best, views, with_scale=True)
-    gain = _typical_miss(scaled, views) / _typical_miss(best, views)
-    if abs(scaled.scale - 1) > _WRONG_SCALE and gain < _SCALE_GAIN:
-        stated = linkage.board.square * 1000
-        figures["warnings"].append(
-            f"The arm's motion says that a square is about {stated * scaled.scale:.1f} mm, not {stated:g}. "
-            "Measure the print, and give --square-mm."
-        )
-    require(
-        figures["held_out_m"] < _WORST_MISS and figures["position_deviation_m"] < _VAGUEST,
-        f"The views disagree by {figures['held_out_m'] * 1000:.0f} mm, and leave the camera's place uncertain by "
-        f"{figures['position_deviation_m'] * 1000:.0f} mm, so nothing was written. Check that neither the board "
-        "nor the camera moved, and that each joint reads radians in the robot file's direction. "
-        + " ".join(figures["warnings"] + [f"Add: {'; '.join(missing)}."] * bool(missing)),
-    )
-    return best, figures
-
-
-def table_plane(base_from_boards: Sequence[np.ndarray], board: Board, thickness: float) -> np.ndarray:
-    """The unit plane (4,) under a board that lay in these places, and is `thickness` metres thick."""
-    points = np.vstack([transform(pose, board.outline) for pose in base_from_boards])
-    normal = np.linalg.svd(points - points.mean(axis=0))[2][2]
-    normal *= np.sign(normal[2])
-    return np.append(normal, thickness - normal @ points.mean(axis=0))
+    step = np.zeros(first_offset + len(setup.units[observable]))
+    for scale in _ROBUST_LOSS_SCALES:
+        step = least_squares(residuals, step, loss="soft_l1", f_scale=scale, x_scale="jac", max_nfev=_MAX_EVALUATIONS).x
+    return solution_at(step)

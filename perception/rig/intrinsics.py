@@ -1,9 +1,9 @@
-"""A camera's intrinsics and distortion, from views of the table board."""
+"""`rig camera`: a camera's intrinsics and distortion, from views of the table board."""
 
+import math
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 import cv2
 import numpy as np
@@ -15,109 +15,205 @@ from perception.formats.files import set_aside
 from perception.formats.images import write_image
 from perception.formats.recordings import is_live, read_frames
 from perception.geometry.camera import Camera
-from perception.rig.board import Board, Corners, tilt
+from perception.rig.board import Board, Corners, board_tilt
 from perception.rig.folder import Rig
-from perception.rig.regions import region_names, regions_of
+from perception.rig.regions import NUM_REGIONS, region_indices, region_names
 
-_FEWEST, _ENOUGH, _MOST = 5, 15, 60
-_MIN_CORNERS, _FOLDS = 10, 4
-_NEW = 0.04  # Of the image's width: how far the board must have moved from every view that was kept.
-_TILTED = np.radians(18)
-_SIDES = {"right": (0, 1), "left": (0, -1), "lower": (1, 1), "upper": (1, -1)}
-_VAGUEST_FOCAL = 0.02
-_CUBIC_GAIN = 0.95  # The share of the held-out error that k3 must get below. It bends wildly outside the views.
+_MIN_VIEWS = 5
+_RECOMMENDED_VIEWS = 15
+_MAX_VIEWS = 60
+_MIN_CORNERS = 10  # In a view.
+_MIN_CORNERS_PER_REGION = 4  # Over all the views.
+_NUM_FOLDS = 4
+_VIDEO_HZ = 5  # The rate at which a video's frames are searched.
+_MIN_BOARD_MOTION = 0.04  # Of the image's width: how far the board must be from where every kept view has it.
+_MIN_TILT = np.radians(18)
+_MIN_OUTLIER_ERROR = 0.5  # Pixels.
+_OUTLIER_FACTOR = 5  # Times the median reprojection error.
+_MIN_INLIER_FRACTION = 0.8  # Of a view's corners.
+_MAX_FOCAL_DEVIATION = 0.02  # Of the focal length.
+# k3 bends wildly outside the views, so it is fitted only if it cuts the held-out error to less than this.
+_MAX_K3_ERROR_RATIO = 0.95
+_NUM_SIDES = 4
+
+ImageSize = tuple[int, int]
+"""The width and the height, in pixels."""
 
 
-def _fit(views: Sequence[Corners], size: tuple[int, int], flags: int) -> tuple[Camera, float]:
-    """With the focal length's standard deviation, as a share of it."""
-    points, pixels = ([it.astype(np.float32) for it in each] for each in zip(*views, strict=True))
+class IntrinsicsResult(TypedDict):
+    """What `rig camera --json` writes."""
+
+    camera: dict[str, Any]
+    """The fields of the Camera, as in camera.json."""
+    views: int
+    held_out_px: float
+    """The root mean square reprojection error, by cross-validation over the views."""
+    focal_deviation: float
+    """The focal length's standard deviation, as a fraction of it."""
+    missing: list[str]
+    """The views that the user should still add."""
+
+
+class _CameraFit(NamedTuple):
+    camera: Camera
+    focal_deviation: float
+    """The focal length's standard deviation, as a fraction of it."""
+
+
+def calibrate_camera(source: Path, rig: Rig, board: Board, requested_size: ImageSize | None = None) -> IntrinsicsResult:
+    """Fits intrinsics to a folder, a video or a live camera, and writes them to the rig's camera.json.
+
+    A live camera is asked for frames of `requested_size`.
+    """
+    views, size = _collect_views(source, board, rig, requested_size)
+    require(
+        len(views) >= _MIN_VIEWS,
+        f"{source} has {len(views)} different view(s) of the table board, and {_RECOMMENDED_VIEWS} are wanted. "
+        "Hold it near enough for its squares to be 20 pixels wide, and keep it still.",
+    )
+    views = _without_outliers(views, size)
+    flags, held_out_error = _choose_distortion_model(views, size)
+    camera, focal_deviation = _fit_camera(views, size, flags)
+
+    missing = _missing_views(views, camera, board)
+    is_ever_tilted = len(_untilted_sides(views, camera, board)) < _NUM_SIDES
+    require(
+        0 < focal_deviation < _MAX_FOCAL_DEVIATION and is_ever_tilted,
+        f"These views do not fix the focal length, so none is written. Add: {'; '.join(missing) or 'more'}.",
+    )
+    set_aside(rig.camera_file)
+    write_camera(rig.camera_file, camera)
+    return {
+        "camera": vars(camera),
+        "views": len(views),
+        "held_out_px": held_out_error,
+        "focal_deviation": focal_deviation,
+        "missing": missing,
+    }
+
+
+def _collect_views(
+    source: Path, board: Board, rig: Rig, requested_size: ImageSize | None
+) -> tuple[list[Corners], ImageSize]:
+    """Returns the board's corners in the frames where it has moved, and the frames' size.
+
+    With a live camera, it guides the user until no view is missing or Ctrl-C is pressed, and saves the views.
+    """
+    views: list[Corners] = []
+    outlines: list[np.ndarray] = []
+    size = (0, 0)
+    live = is_live(source)
+    try:
+        for name, rgb in read_frames(source, "Looking for the board", _VIDEO_HZ, requested_size):
+            height, width = rgb.shape[:2]
+            require(
+                size in ((0, 0), (width, height)),
+                f"{name} is {width}x{height}, and the images before it are {size[0]}x{size[1]}. "
+                "Give images of one camera, at one size and all the same way up.",
+            )
+            size = (width, height)
+            corners = board.detect(rgb)
+            if corners is None or len(corners.points) < _MIN_CORNERS:
+                continue
+            outline = _outline_in_image(board, corners)
+            if any(np.abs(earlier - outline).max() < _MIN_BOARD_MOTION * width for earlier in outlines):
+                continue
+            views.append(corners)
+            outlines.append(outline)
+            if not live:
+                continue
+
+            if len(views) == 1:
+                set_aside(rig.camera_views_folder)
+            write_image(rig.camera_views_folder / f"{len(views):06d}.png", rgb)
+            guessed_camera = Camera.centred(width, height, max(size))
+            missing = _missing_views(views, guessed_camera, board)
+            if not missing:
+                say("That is enough.")
+                break
+            say(f"View {len(views)}. Next: {missing[0]}.")
+    except KeyboardInterrupt:
+        if not live:
+            raise
+    stride = max(1, math.ceil(len(views) / _MAX_VIEWS))
+    return views[::stride], size
+
+
+def _outline_in_image(board: Board, corners: Corners) -> np.ndarray:
+    """Returns the pixels (4, 2) of the board's outer corners, which need not be in view."""
+    homography, _ = cv2.findHomography(corners.points[:, :2], corners.pixels)
+    return cv2.perspectiveTransform(board.outline[None, :, :2], homography)[0]
+
+
+def _fit_camera(views: Sequence[Corners], size: ImageSize, flags: int) -> _CameraFit:
+    points = [view.points.astype(np.float32) for view in views]
+    pixels = [view.pixels.astype(np.float32) for view in views]
     try:
         _, matrix, distortion, _, _, deviations, *_ = cv2.calibrateCameraExtended(
             points, pixels, size, None, None, flags=flags
         )
     except cv2.error as error:
         raise UserError("These views of the board fit no camera. Tilt it, and move it all over the image.") from error
-    return Camera.from_matrix(matrix, *size, distortion.ravel()[:5].tolist()), float(deviations.flat[0] / matrix[0, 0])
+    camera = Camera.from_matrix(matrix, *size, distortion.ravel()[:5].tolist())
+    return _CameraFit(camera, float(deviations.flat[0] / matrix[0, 0]))
 
 
-def _held_out(views: Sequence[Corners], size: tuple[int, int], flags: int) -> float:
-    """Pixels, root mean square, of views that their camera was not fitted to."""
-    misses = []
-    for fold in range(_FOLDS):
-        camera = _fit([it for at, it in enumerate(views) if at % _FOLDS != fold], size, flags)[0]
-        misses += [it.misses(camera, it.pose(camera)) for it in views[fold::_FOLDS]]
-    return float(np.sqrt(np.square(np.concatenate(misses)).mean()))
+def _reprojection_errors(view: Corners, camera: Camera) -> np.ndarray:
+    """Returns the errors (N,) in pixels, with the board at the pose that fits this view best."""
+    return view.reprojection_errors(camera, view.estimate_pose(camera))
 
 
-def missing_views(views: Sequence[Corners], camera: Camera, board: Board) -> list[str]:
-    covered = np.bincount(regions_of(np.vstack([it.pixels for it in views]), camera.width, camera.height), minlength=9)
-    tilts = np.array([tilt(it.pose(camera), board) for it in views])
-    level = [side for side, (axis, sign) in _SIDES.items() if (sign * tilts[:, axis]).max() < _TILTED]
-    return [
-        *[f"the board at the image's {region_names(covered < 4)}"] * bool((covered < 4).any()),
-        *(f"the board with its {side} side turned away by 30 degrees" for side in level),
-        *[f"{_ENOUGH - len(views)} more of any kind"] * (len(views) < _ENOUGH),
-    ]
+def _without_outliers(views: list[Corners], size: ImageSize) -> list[Corners]:
+    """Drops the corners that a first fit misses by far, and views with many of them, unless too few would be left."""
+    camera = _fit_camera(views, size, flags=0).camera
+    errors_per_view = [_reprojection_errors(view, camera) for view in views]
+    median_error = float(np.median(np.concatenate(errors_per_view)))
+    threshold = max(_MIN_OUTLIER_ERROR, _OUTLIER_FACTOR * median_error)
+
+    cleaned = []
+    for view, errors in zip(views, errors_per_view, strict=True):
+        is_inlier = errors < threshold
+        if is_inlier.mean() > _MIN_INLIER_FRACTION:
+            cleaned.append(view.select(is_inlier))
+    return cleaned if len(cleaned) >= _MIN_VIEWS else views
 
 
-def fit_camera(views: Sequence[Corners], size: tuple[int, int], board: Board) -> tuple[Camera, dict[str, Any]]:
-    """`size` is the width and the height."""
-    rough = _fit(views, size, 0)[0]
-    misses = [it.misses(rough, it.pose(rough)) for it in views]
-    usual = max(0.5, 5 * float(np.median(np.concatenate(misses))))
-    cleaned = [it.only(miss < usual) for it, miss in zip(views, misses, strict=True) if np.mean(miss < usual) > 0.8]
-    views = cleaned if len(cleaned) >= _FEWEST else views
-    simple, cubic = (_held_out(views, size, flags) for flags in (cv2.CALIB_FIX_K3, 0))
-    error, flags = (cubic, 0) if cubic < _CUBIC_GAIN * simple else (simple, cv2.CALIB_FIX_K3)
-    camera, vagueness = _fit(views, size, flags)
-    missing = missing_views(views, camera, board)
-    require(
-        0 < vagueness < _VAGUEST_FOCAL and sum("turned away" in it for it in missing) < len(_SIDES),
-        f"These views do not fix the focal length, so none is written. Add: {'; '.join(missing) or 'more'}.",
-    )
-    return camera, {"views": len(views), "held_out_px": error, "focal_deviation": vagueness, "missing": missing}
+def _choose_distortion_model(views: Sequence[Corners], size: ImageSize) -> tuple[int, float]:
+    """Returns OpenCV's flags for the model with or without k3, and that model's held-out error in pixels."""
+    error_without_k3 = _held_out_error(views, size, cv2.CALIB_FIX_K3)
+    error_with_k3 = _held_out_error(views, size, flags=0)
+    if error_with_k3 < _MAX_K3_ERROR_RATIO * error_without_k3:
+        return 0, error_with_k3
+    return cv2.CALIB_FIX_K3, error_without_k3
 
 
-def _gather(
-    source: Path, board: Board, rig: Rig, asked: tuple[int, int] | None
-) -> tuple[list[Corners], tuple[int, int]]:
-    views: list[Corners] = []
-    places, size, live = np.zeros((0, 4, 2)), (0, 0), is_live(source)
-    with suppress(*[KeyboardInterrupt] * live):
-        for name, rgb in read_frames(source, "Looking for the board", 5, asked):
-            require(
-                size in ((0, 0), rgb.shape[1::-1]),
-                f"{name} is {rgb.shape[1]}x{rgb.shape[0]}, and the images before it are {size[0]}x{size[1]}. "
-                "Give images of one camera, at one size and all the same way up.",
-            )
-            size, corners = rgb.shape[1::-1], board.find(rgb)
-            if corners is None or len(corners.points) < _MIN_CORNERS:
-                continue
-            homography = cv2.findHomography(corners.points[:, :2], corners.pixels)[0]
-            place = cv2.perspectiveTransform(board.outline[None, :, :2], homography)
-            if (np.abs(places - place).max(axis=(1, 2)) < _NEW * size[0]).any():
-                continue
-            views, places = [*views, corners], np.vstack([places, place])
-            if live:
-                if len(views) == 1:
-                    set_aside(rig.folder / "camera")
-                write_image(rig.folder / f"camera/{len(views):06d}.png", rgb)
-                missing = missing_views(views, Camera.centred(*size, max(size)), board)
-                say(f"View {len(views)}. Next: {missing[0]}." if missing else "That is enough.")
-                if not missing:
-                    break
-    return views[:: max(1, -(-len(views) // _MOST))], size
+def _held_out_error(views: Sequence[Corners], size: ImageSize, flags: int) -> float:
+    """Returns the root mean square reprojection error in pixels, by cross-validation over the views."""
+    errors = []
+    for fold in range(_NUM_FOLDS):
+        training_views = [view for index, view in enumerate(views) if index % _NUM_FOLDS != fold]
+        camera = _fit_camera(training_views, size, flags).camera
+        errors += [_reprojection_errors(view, camera) for view in views[fold::_NUM_FOLDS]]
+    return float(np.sqrt(np.square(np.concatenate(errors)).mean()))
 
 
-def calibrate_camera(source: Path, rig: Rig, board: Board, asked: tuple[int, int] | None = None) -> dict[str, Any]:
-    """From a folder, a video or a live camera, which is `asked` for a width and a height."""
-    views, size = _gather(source, board, rig, asked)
-    require(
-        len(views) >= _FEWEST,
-        f"{source} has {len(views)} different view(s) of the table board, and {_ENOUGH} are wanted. Hold it near "
-        "enough for its squares to be 20 pixels wide, and keep it still.",
-    )
-    camera, figures = fit_camera(views, size, board)
-    set_aside(rig.camera_file)
-    write_camera(rig.camera_file, camera)
-    return {"camera": vars(camera)} | figures
+def _untilted_sides(views: Sequence[Corners], camera: Camera, board: Board) -> list[str]:
+    """Names the board's sides that are turned away from the camera in none of the views."""
+    horizontal, vertical = np.array([board_tilt(view.estimate_pose(camera), board) for view in views]).T
+    tilts = {"right": horizontal, "left": -horizontal, "lower": vertical, "upper": -vertical}
+    return [side for side, angles in tilts.items() if angles.max() < _MIN_TILT]
+
+
+def _missing_views(views: Sequence[Corners], camera: Camera, board: Board) -> list[str]:
+    """Describes the views that the user should still add."""
+    missing = []
+    pixels = np.vstack([view.pixels for view in views])
+    corners_per_region = np.bincount(region_indices(pixels, camera.width, camera.height), minlength=NUM_REGIONS)
+    is_uncovered = corners_per_region < _MIN_CORNERS_PER_REGION
+    if is_uncovered.any():
+        missing.append(f"the board at the image's {region_names(is_uncovered)}")
+    for side in _untilted_sides(views, camera, board):
+        missing.append(f"the board with its {side} side turned away by 30 degrees")
+    if len(views) < _RECOMMENDED_VIEWS:
+        missing.append(f"{_RECOMMENDED_VIEWS - len(views)} more of any kind")
+    return missing

@@ -1,7 +1,7 @@
-"""Where a part rests on the board, from many photos of it.
+"""The pose in which a part rests on the board, from many photos of it.
 
-The encoder says only roughly how it lies. The pose then comes from the board, which gives each photo's camera and the
-plane that the part rests on, and from the part's outline in all the photos at once.
+The encoder gives only a rough pose. The accuracy comes from the board, which gives each photo's camera and the plane
+that the part rests on, and from fitting the part's contour to the edges in all the photos at once.
 """
 
 from collections.abc import Sequence
@@ -15,72 +15,130 @@ from perception.geometry.part import Part
 from perception.geometry.poses import invert, nearest_rotation, rigid, rotation_about_z, transform
 from perception.geometry.raster import draw_depth
 from perception.geometry.support import lay_on
+from perception.geometry.symmetry import nearest_symmetric_pose
 from perception.geometry.views import crop_view, cut_view
 from perception.runtime.pose.contour import colour_chances, edge_chances, edge_pulls
 
-_BOARD = np.array([0, 0, -1.0, 0])  # As a unit plane, in its own frame.
-_AGREEING = 0.25  # Diameters.
-_SIDE, _SPAN = 224, 0.75
-_SPREADS = ((6.0, 4.0, 3.0), (3.0, 2.0, 1.5), (2.0, 1.5, 1.0))  # Pixels, for each drawing of the outline.
+_BOARD_PLANE = np.array([0, 0, -1.0, 0])  # In the board's own frame, with the unit normal out of the paper.
+_AGREEMENT_THRESHOLD = 0.25  # Diameters between two poses that count as the same.
+_VOTING_POINTS = 16
+_CROP_SIZE = 224  # Pixels.
+_CROP_SPAN = 0.75  # The part's diameter, as a fraction of the crop's side.
+_FINITE_DIFFERENCE = 1e-4  # Diameters or radians.
+# Each row is a new rendering of the contour. It lists, for each Gauss-Newton step, the standard deviation in pixels of
+# the window in which an edge is sought.
+_SEARCH_SCHEDULE = (
+    (6.0, 6.0, 4.0, 4.0, 3.0, 3.0),
+    (3.0, 3.0, 2.0, 2.0, 1.5, 1.5),
+    (2.0, 2.0, 1.5, 1.5, 1.0, 1.0),
+)
 
 
-class Sight(NamedTuple):
+class PosedImage(NamedTuple):
+    """An image whose camera's pose is known from the board."""
+
     rgb: np.ndarray
     camera: Camera
     camera_from_board: np.ndarray
 
 
-def distance(part: Part, probes: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
-    """Metres between where two poses put the points (N, 3), on average, for the nearest twin."""
-    points = np.column_stack([probes, np.ones(len(probes))]).T
-    return float(np.linalg.norm((second @ part.symmetries - first) @ points, axis=1).mean(axis=1).min())
+class _Contour(NamedTuple):
+    """The part's contour in one image, and the evidence for edges along its normals."""
+
+    image: PosedImage
+    points: np.ndarray
+    """(N, 3) metres, in the part's frame."""
+    pixels: np.ndarray
+    """(N, 2) where the points were when the contour was rendered."""
+    normals: np.ndarray
+    """(N, 2) unit vectors in the image."""
+    edge_probabilities: np.ndarray
+    """(N, offsets) of where along each normal the part ends."""
+
+    def normal_offsets(self, board_from_part: np.ndarray) -> np.ndarray:
+        """Returns the pixels (N,) by which another pose moves each point along its normal."""
+        camera_from_part = self.image.camera_from_board @ board_from_part
+        projected = self.image.camera.project(transform(camera_from_part, self.points))
+        return ((projected - self.pixels) * self.normals).sum(axis=1)
 
 
-def consensus(part: Part, probes: np.ndarray, guesses: Sequence[np.ndarray]) -> tuple[np.ndarray, int]:
-    """The mean of the largest group of poses `board_from_part` that agree, resting on the board; and its size."""
-    gaps = np.array([[distance(part, probes[:16], one, other) for other in guesses] for one in guesses]) / part.diameter
-    leader = int(np.minimum(gaps, _AGREEING).sum(axis=1).argmin())
-    twins = np.array(guesses)[gaps[leader] < _AGREEING, None] @ part.symmetries
-    nearest = np.einsum("nsij,ij->ns", twins[..., :3, :3], guesses[leader][:3, :3]).argmax(axis=1)
-    group = twins[np.arange(len(twins)), nearest]
-    rotation, centre = nearest_rotation(group[:, :3, :3].sum(axis=0)), group[:, :3] @ np.append(part.centre, 1)
-    return lay_on(_BOARD, part, rigid(rotation, np.median(centre, axis=0) - rotation @ part.centre)), len(group)
+def pose_distance(part: Part, points: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
+    """Returns the mean distance in metres between the part's points (N, 3) under two poses, up to its symmetries."""
+    homogeneous = np.column_stack([points, np.ones(len(points))]).T
+    displacements = (second @ part.symmetries - first) @ homogeneous
+    return float(np.linalg.norm(displacements, axis=1).mean(axis=1).min())
 
 
-def _slid(part: Part, board_from_part: np.ndarray, step: np.ndarray) -> np.ndarray:
-    """By x and y in diameters, and a turn about the part's centre."""
-    centre, turn = transform(board_from_part, part.centre), rotation_about_z(step[2])
-    return rigid(turn, centre - turn @ centre + np.append(step[:2], 0) * part.diameter) @ board_from_part
+def consensus_pose(part: Part, points: np.ndarray, poses: Sequence[np.ndarray]) -> tuple[np.ndarray, int]:
+    """Averages the largest group of poses `board_from_part` that agree, by their distance over the points (N, 3).
+
+    Returns that pose, set to rest on the board, and the size of the group.
+    """
+    points = points[:_VOTING_POINTS]
+    metres = np.array([[pose_distance(part, points, first, second) for second in poses] for first in poses])
+    distances = metres / part.diameter
+    medoid = int(np.minimum(distances, _AGREEMENT_THRESHOLD).sum(axis=1).argmin())
+    agreeing = np.array(poses)[distances[medoid] < _AGREEMENT_THRESHOLD]
+    aligned = np.array([nearest_symmetric_pose(part, pose, poses[medoid][:3, :3]) for pose in agreeing])
+
+    rotation = nearest_rotation(aligned[:, :3, :3].sum(axis=0))
+    centres = aligned[:, :3] @ np.append(part.centre, 1)
+    translation = np.median(centres, axis=0) - rotation @ part.centre
+    return lay_on(_BOARD_PLANE, part, rigid(rotation, translation)), len(aligned)
 
 
-def close_up(sight: Sight, part: Part, board_from_part: np.ndarray) -> Sight:
-    """Only the part's surroundings, undistorted."""
-    view = crop_view(transform(sight.camera_from_board @ board_from_part, part.centre), part.diameter, _SIDE, _SPAN)
-    turned = invert(rigid(view.camera_from_view)) @ sight.camera_from_board
-    return Sight(cut_view(sight.rgb, sight.camera, view), view.lens, turned)
+def crop_around_part(image: PosedImage, part: Part, board_from_part: np.ndarray) -> PosedImage:
+    """Returns an undistorted crop, from a virtual camera that is turned towards the part."""
+    centre = transform(image.camera_from_board @ board_from_part, part.centre)
+    view = crop_view(centre, part.diameter, _CROP_SIZE, _CROP_SPAN)
+    view_from_board = invert(rigid(view.camera_from_view)) @ image.camera_from_board
+    return PosedImage(cut_view(image.rgb, image.camera, view), view.lens, view_from_board)
 
 
-def fit_outlines(part: Part, close_ups: Sequence[Sight], board_from_part: np.ndarray) -> np.ndarray:
-    """The pose, slid and turned on the board until its outline meets the photos' edges."""
-    pose, nudges = board_from_part, 1e-4 * np.eye(3)
-    for spreads in _SPREADS:
-        edges = []
-        for rgb, lens, camera_from_board in close_ups:
-            outline, normals = silhouette(part, camera_from_board @ pose, lens)
-            if len(outline):
-                mask = (draw_depth(part.coarse, camera_from_board @ pose, lens) > 0).astype(np.float32)
-                starts = lens.project(transform(camera_from_board @ pose, outline))
-                chances = edge_chances(rgb.astype(np.float32), colour_chances(rgb, mask), starts, normals)
-                edges.append((lens, camera_from_board, outline, normals, starts, chances))
-        for spread in np.repeat(spreads, 2):
-            tried, rows = [pose, *(_slid(part, pose, it) for it in nudges)], []
-            for lens, camera_from_board, outline, normals, starts, chances in edges:
-                here, *nudged = (
-                    ((lens.project(transform(camera_from_board @ it, outline)) - starts) * normals).sum(axis=1)
-                    for it in tried
-                )
-                gaps, trust = edge_pulls(chances, here, spread)
-                rows.append(np.column_stack([(np.array(nudged) - here).T / 1e-4, gaps]) * np.sqrt(trust)[:, None])
-            system = np.vstack([*rows, np.eye(3, 4)])  # The last rows keep a round part from spinning.
-            pose = _slid(part, pose, np.linalg.lstsq(system[:, :3], system[:, 3], rcond=None)[0])
-    return pose
+def fit_to_contours(part: Part, crops: Sequence[PosedImage], board_from_part: np.ndarray) -> np.ndarray:
+    """Slides and turns a pose in the board's plane until the part's contour meets the edges in all the crops."""
+    for search_widths in _SEARCH_SCHEDULE:
+        rendered = [_render_contour(part, crop, board_from_part) for crop in crops]
+        contours = [contour for contour in rendered if contour is not None]
+        for search_width in search_widths:
+            step = _gauss_newton_step(part, contours, board_from_part, search_width)
+            board_from_part = _moved_in_plane(part, board_from_part, step)
+    return board_from_part
+
+
+def _render_contour(part: Part, image: PosedImage, board_from_part: np.ndarray) -> _Contour | None:
+    """Returns None if no point of the contour is in the image."""
+    camera_from_part = image.camera_from_board @ board_from_part
+    points, normals = silhouette(part, camera_from_part, image.camera)
+    if not len(points):
+        return None
+    pixels = image.camera.project(transform(camera_from_part, points))
+    mask = (draw_depth(part.coarse, camera_from_part, image.camera) > 0).astype(np.float32)
+    foreground_probabilities = colour_chances(image.rgb, mask)
+    edge_probabilities = edge_chances(image.rgb.astype(np.float32), foreground_probabilities, pixels, normals)
+    return _Contour(image, points, pixels, normals, edge_probabilities)
+
+
+def _gauss_newton_step(
+    part: Part, contours: Sequence[_Contour], board_from_part: np.ndarray, search_width: float
+) -> np.ndarray:
+    """Returns the step (3,) for `_moved_in_plane` that brings the contours nearest to their edges."""
+    perturbed_poses = [_moved_in_plane(part, board_from_part, step) for step in _FINITE_DIFFERENCE * np.eye(3)]
+    rows = []
+    for contour in contours:
+        offsets = contour.normal_offsets(board_from_part)
+        perturbed_offsets = np.array([contour.normal_offsets(pose) for pose in perturbed_poses])
+        jacobian = (perturbed_offsets - offsets).T / _FINITE_DIFFERENCE
+        residuals, weights = edge_pulls(contour.edge_probabilities, offsets, search_width)
+        rows.append(np.column_stack([jacobian, residuals]) * np.sqrt(weights)[:, None])
+    damping = np.eye(3, 4)  # It keeps a round part from spinning.
+    system = np.vstack([*rows, damping])
+    return np.linalg.lstsq(system[:, :3], system[:, 3], rcond=None)[0]
+
+
+def _moved_in_plane(part: Part, board_from_part: np.ndarray, step: np.ndarray) -> np.ndarray:
+    """Applies a step (3,): shifts along the board's x and y in diameters, and radians about the part's centre."""
+    centre = transform(board_from_part, part.centre)
+    rotation = rotation_about_z(step[2])
+    shift = np.append(step[:2], 0) * part.diameter
+    return rigid(rotation, centre - rotation @ centre + shift) @ board_from_part

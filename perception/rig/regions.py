@@ -1,15 +1,17 @@
-"""An image's ninths, for saying where a view is missing."""
+"""A 3 x 3 grid over the image, for telling the user where views are still missing."""
 
 import numpy as np
 
-_NAMES = ("top left", "top", "top right", "left", "middle", "right", "bottom left", "bottom", "bottom right")
+_REGION_NAMES = ("top left", "top", "top right", "left", "middle", "right", "bottom left", "bottom", "bottom right")
+NUM_REGIONS = len(_REGION_NAMES)
 
 
-def regions_of(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
-    """(N,) from 0 to 8, row by row, for pixels (N, 2)."""
-    return (pixels * 3 // (width, height)).clip(0, 2).astype(int) @ (1, 3)
+def region_indices(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
+    """Returns the region (N,) in which each of the pixels (N, 2) lies, numbered row by row from 0 to 8."""
+    columns, rows = (pixels * 3 // (width, height)).clip(0, 2).astype(int).T
+    return 3 * rows + columns
 
 
-def region_names(chosen: np.ndarray) -> str:
-    """`chosen` is (9,) bool."""
-    return ", ".join(np.array(_NAMES)[chosen])
+def region_names(is_chosen: np.ndarray) -> str:
+    """Lists the regions of a (9,) bool mask, as in "top, top right"."""
+    return ", ".join(np.array(_REGION_NAMES)[is_chosen])

@@ -1,3 +1,5 @@
+"""`rig label`."""
+
 import json
 from dataclasses import replace
 
@@ -16,31 +18,51 @@ from perception.scene.assets import Assets
 from perception.scene.layout import Layout
 from perception.scene.sampler import Sampler
 
+SQUARE_MM = 40
+NUM_PHOTOS = 12
+
+
+def photograph_part_on_board(workcell, camera, folder, rng):
+    """Writes photos from all around and from two heights, and one without the board.
+
+    Returns the true `camera_from_part` of those with the board.
+    """
+    board = Boards.with_square(SQUARE_MM / 1000).table
+    world_from_board = rigid(np.diag([1.0, -1, -1]), board.centre * (-1, 1, 0))  # Face up, about the origin.
+    world_from_part = workcell.place_part(rng, np.array([0.01, -0.02]))
+    sampler = Sampler(held_out_config(), Assets([workcell.body], wood_textures(rng), None, camera))
+    renderer = WarpRenderer(sampler.assets, sampler.capacity, batch=1)
+    scene = sampler.around(Layout([(0, world_from_part)]), camera, orbit(np.zeros(3), 1, 0, 1), rng, wall=False)
+    without_clutter = replace(scene, shapes=scene.shapes[:1])
+
+    true_poses = []
+    for number in range(NUM_PHOTOS):
+        azimuth = 2 * np.pi * number / NUM_PHOTOS
+        elevation = 1.1 if number % 3 == 0 else 0.7
+        world_from_camera = orbit(rng.uniform(-0.02, 0.02, 3), 0.6, azimuth, elevation)
+        camera_from_world = invert(world_from_camera)
+        (frame,) = renderer.draw([replace(without_clutter, world_from_camera=world_from_camera)])
+        with_board = draw_board(frame, board, camera_from_world @ world_from_board)
+        write_image(folder / f"{number:02d}.jpg", photograph(with_board, rng))
+        true_poses.append(camera_from_world @ world_from_part)
+    write_image(folder / "no_board.jpg", frame.rgb)
+    return true_poses
+
 
 def test_labels_are_within_three_millimetres(run, workcell, webcam, sim2real, mistake, rng, tmp_path):
-    board, pose = Boards.of(0.04).table, workcell.place_part(rng, np.array([0.01, -0.02]))
-    lying = rigid(np.diag([1.0, -1, -1]), board.middle * (-1, 1, 0))
-    sampler = Sampler(held_out_config(), Assets([workcell.body], wood_textures(rng), None, webcam))
-    renderer, pose_source = WarpRenderer(sampler.assets, sampler.capacity, batch=1), []
-    scene = sampler.around(Layout([(0, pose)]), webcam, orbit(np.zeros(3), 1, 0, 1), rng, wall=False)
-    for number in range(12):
-        pose_source.append(orbit(rng.uniform(-0.02, 0.02, 3), 0.6, number * np.pi / 6, 0.7 + 0.4 * (number % 3 == 0)))
-        (frame,) = renderer.draw([replace(scene, shapes=scene.shapes[:1], world_from_camera=pose_source[-1])])
-        write_image(
-            tmp_path / f"photos/{number:02d}.jpg",
-            photograph(draw_board(frame, board, invert(pose_source[-1]) @ lying), rng),
-        )
-    write_image(tmp_path / "photos/no_board.jpg", frame.rgb)
+    true_poses = photograph_part_on_board(workcell, webcam, tmp_path / "photos", rng)
     write_camera(tmp_path / "camera.json", webcam)
-    command = "rig", "label", run / "encoder.onnx", tmp_path / "photos", "--rig", tmp_path, "--out", tmp_path / "out"
-    printed = sim2real(*command, "--square-mm", 40, "--json", tmp_path / "j")
+    out = tmp_path / "out"
+    command = ["rig", "label", run / "encoder.onnx", tmp_path / "photos", "--rig", tmp_path, "--out", out]
+
+    printed = sim2real(*command, "--square-mm", SQUARE_MM, "--json", tmp_path / "result.json")
+
     assert "does not show in 1" in printed
-    labels = read_targets(tmp_path / "out/test/000000")
-    for (label,), eye in zip(labels.values(), pose_source, strict=True):
-        assert (
-            pose_errors(label.camera_from_part, invert(eye) @ pose, workcell.part, webcam).mssd * workcell.part.diameter
-            < 0.003
-        )
-    assert 0 < json.loads((tmp_path / "j").read_text())["placements"][0]["held_out_m"] < 0.003
-    assert "of 12 targets" in sim2real("evaluate", run / "encoder.onnx", tmp_path / "out/test")
+    labels = read_targets(out / "test/000000")
+    for (label,), true_pose in zip(labels.values(), true_poses, strict=True):
+        errors = pose_errors(label.camera_from_part, true_pose, workcell.part, webcam)
+        assert errors.mssd * workcell.part.diameter < 0.003
+    (placement,) = json.loads((tmp_path / "result.json").read_text())["placements"]
+    assert 0 < placement["held_out_m"] < 0.003
+    assert f"of {NUM_PHOTOS} targets" in sim2real("evaluate", run / "encoder.onnx", out / "test")
     assert "may hold labels" in mistake(*command)
