@@ -1,6 +1,6 @@
-"""A coarse search, and then least squares, on the open-loop error."""
+"""Fits servo settings by minimizing the open-loop error: differential evolution first, and then least squares."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,160 +10,215 @@ from scipy.stats import norm
 from perception.console import track
 from perception.robot.model.servo_file import Settings
 from perception.robot.sim.servos import HIDDEN
-from perception.robot.sysid.local_minima import descend
-from perception.robot.sysid.plant import TIMESTEP, Recording
+from perception.robot.sysid.local_minima import LocalMinima, find_local_minima
+from perception.robot.sysid.plant import Recording
+from perception.robot.sysid.search_space import SearchSpace
 
-_POPULATION, _LEADERS, _GENERATIONS, _STRIDE, _CROSSOVER = 36, 6, 32, 0.7, 0.9
-_NUDGE = 0.01  # Of the finite differences: wide enough to step over friction's corners.
-# In timesteps. Less delay and more inertia look alike, and along that trade the errors have many shallow minima.
-_OTHER_DELAYS, _NEAR_DELAYS = (0, -1, -0.5, 0.5, 1), (-0.3, -0.15, 0.15, 0.3)
-_PRIOR = 3.0  # Standard deviation, in e-folds. It keeps the intervals finite where the logs say nothing.
-_TOO_ALIKE, _TOO_WIDE = 0.97, 3.0
-_RESIDUAL_COST = 0.2  # A weight of one torque limit costs as much as this share of the error that was there.
-Errors = Callable[[np.ndarray], np.ndarray]
-"""From candidates (C, P) to their residuals (C, M)."""
+# Differential evolution.
+_POPULATION_SIZE = 36
+_NUM_ELITES = 6
+_NUM_GENERATIONS = 32
+_DIFFERENTIAL_WEIGHT = 0.7
+_CROSSOVER_PROB = 0.9
+
+# Least squares.
+_DIFFERENCE_STEPS = (0.05, 0.01)  # Of the finite differences in each pass: wide enough to step over friction's corners.
+_MAX_EVALUATIONS = 15  # Of each pass.
+_PRIOR_STD = 3.0  # In e-folds. The prior keeps the intervals finite where the logs say nothing.
+
+# Less delay and more inertia look alike, and along that trade the error has many shallow minima. So the fit is
+# restarted with so many more timesteps of delay: coarsely at first, and then finely around the best.
+_COARSE_DELAY_SHIFTS = (0, -1, -0.5, 0.5, 1)
+_FINE_DELAY_SHIFTS = (-0.3, -0.15, 0.15, 0.3)
+
+# Warnings.
+_MAX_CORRELATION = 0.97  # Between two settings of one joint.
+_MAX_INTERVAL_RATIO = 3.0  # Between the two ends of a setting's interval.
+
+# The residual network.
+_RESIDUAL_WEIGHT_PENALTY = 0.2  # A weight of one torque limit costs as much as this fraction of the error without it.
+_RESIDUAL_DIFFERENCE_STEP = 0.002
+_RESIDUAL_MAX_EVALUATIONS = 12
+
+_BatchResiduals = Callable[[np.ndarray], np.ndarray]
+"""From C flat parameter vectors (C, P) to their residuals (C, M)."""
 
 
 @dataclass(frozen=True)
 class ServoFit:
+    """The fitted servos of a plant's J joints."""
+
     settings: Settings
     """(J,) each."""
     intervals: dict[str, np.ndarray]
-    """(J, 2) for each fitted key. With 95% confidence they all hold at once, if the model is the right one."""
+    """(J, 2) for each fitted setting. With 95% confidence they all hold at once, if the model is the right one."""
     warnings: list[str]
+    """Which settings the logs do not determine."""
 
 
-class _Space:
-    """Coordinates (J, K) that are logarithmic for large values, and reach zero."""
+class _Objective:
+    """The residuals of a replay, in standard deviations of each joint's noise, followed by those of a weak prior.
 
-    def __init__(self, recording: Recording) -> None:
-        plant = self._plant = recording.plant
-        torque, units, one = plant.stated["torque_limit"], plant.units, np.ones(len(plant.joints))
-        boxes = {
-            "kp": (0.1 * torque / units, np.maximum(50 * torque / units, 1.5 * plant.stated["kp"])),
-            "torque_limit": (torque / 6, torque * 2),
-            "damping": (0.01 * torque / units, 0.6 * torque / units),
-            "armature": (2e-4 * torque / units, 0.04 * torque / units),
-            "friction": (0.002 * torque, 0.15 * torque),
-            "load_friction": (0.01 * one, 0.4 * one),
-            "stiction": (0.1 * one, 1.5 * one),
-            "delay": (TIMESTEP * one, 0.1 * one),
-        }
-        if not recording.enabled.all():
-            boxes["free_damping"] = (0.001 * torque / units, 0.1 * torque / units)
-        self.keys, (self._floor, top) = list(boxes), np.array(list(boxes.values())).transpose(1, 2, 0)
-        self.box = np.arcsinh([np.ones_like(top), top / self._floor])
-        least = [{"kp": 0.1, "torque_limit": 0.05, "armature": 0.05, "delay": 1}.get(key, 0) for key in self.keys]
-        most = [{"load_friction": 2.4, "stiction": 4, "delay": 4}.get(key, 10) for key in self.keys]
-        self.bounds = np.arcsinh([least * np.ones_like(top), most * top / self._floor])
+    The noise is estimated from the errors at `point` (J, K).
+    """
 
-    def delayed(self, point: np.ndarray, timesteps: Sequence[float]) -> np.ndarray:
-        """(C, J, K) copies of a point (J, K), each with that much more delay."""
-        points, at = np.tile(point, (len(timesteps), 1, 1)), self.keys.index("delay")
-        points[..., at] = np.arcsinh(np.add.outer(timesteps, np.sinh(point[:, at])))
-        return points
+    def __init__(self, recording: Recording, space: SearchSpace, point: np.ndarray) -> None:
+        self._recording = recording
+        self._space = space
+        self._prior_mean = space.plausible.mean(axis=0)
+        self._noise = _effective_noise(self._replay_errors(point)[0])
 
-    def settings(self, points: np.ndarray) -> Settings:
-        """(..., J) each, for points (..., J, K)."""
-        values = np.sinh(points) * self._floor
-        fitted = {key: values[..., at] for at, key in enumerate(self.keys)}
-        stated = self._plant.stated
-        derivative = np.broadcast_to(stated["kd"], fitted["kp"].shape)
-        return {"kd": derivative, "free_damping": fitted["damping"]} | fitted
+    def _replay_errors(self, points: np.ndarray) -> np.ndarray:
+        """Returns errors (C, N, J) for points (..., J, K), whose leading axes are flattened into C."""
+        settings = self._space.settings(points.reshape(-1, *self._prior_mean.shape))
+        return self._recording.errors(self._recording.replay(settings))
 
+    def residuals_by_joint(self, points: np.ndarray) -> np.ndarray:
+        """Returns residuals (..., J, M) for points (..., J, K)."""
+        whitened = self._replay_errors(points) / self._noise
+        data_residuals = whitened.mT.reshape(*points.shape[:-1], -1)
+        prior_residuals = (points - self._prior_mean) / _PRIOR_STD
+        return np.concatenate([data_residuals, prior_residuals], axis=-1)
 
-def _search(recording: Recording, space: _Space, rng: np.random.Generator) -> np.ndarray:
-    """(J, K) by differential evolution. A joint's error is mostly its own, so each joint keeps its own winners."""
-    low, high = np.array([space.box[0] / 2, space.box[1] + 0.3]).clip(*space.bounds)
-    points = trials = rng.uniform(space.box[0], space.box[1], (_POPULATION, *low.shape))
-    costs = np.full(points.shape[:2], np.inf)
-    for _ in track(range(_GENERATIONS), "Searching", _GENERATIONS):
-        tried = np.square(recording.errors(recording.replay(space.settings(trials)))).mean(axis=1)
-        points, costs = np.where((tried < costs)[..., None], trials, points), np.fmin(tried, costs)
-        ranked = np.take_along_axis(points, costs.argsort(axis=0)[..., None], axis=0)
-        leaders = ranked[rng.integers(_LEADERS, size=_POPULATION)]
-        strides = _STRIDE * (leaders - points + rng.permutation(points) - rng.permutation(points))
-        trials = points + strides * (rng.random(points.shape) < _CROSSOVER)
-        trials = trials.clip((points + low) / 2, (points + high) / 2)
-    return ranked[0]
-
-
-def _slopes(errors: Errors, point: np.ndarray, bounds: np.ndarray, nudge: float) -> np.ndarray:
-    """(M, P) by central differences, all in one batch."""
-    above, below = ((point + side * nudge * np.eye(len(point))).clip(*bounds) for side in (1, -1))
-    results = errors(np.vstack([above, below]))
-    return (results[: len(point)] - results[len(point) :]).T / np.diag(above - below)
-
-
-def _polish(errors: Errors, start: np.ndarray, bounds: np.ndarray, nudge: float, evaluations: int) -> np.ndarray:
-    return least_squares(
-        lambda point: errors(point[None])[0],
-        start.clip(bounds[0] + 1e-9, bounds[1] - 1e-9),
-        lambda point: _slopes(errors, point, bounds, nudge),
-        bounds,
-        ftol=1e-4,
-        xtol=1e-6,
-        gtol=None,
-        max_nfev=evaluations,
-    ).x
-
-
-def _noise(errors: np.ndarray) -> np.ndarray:
-    """(J,) of errors (N, J): their deviation, raised for the number of steps over which they stay alike."""
-    spectrum = np.abs(np.fft.rfft(errors, 2 * len(errors), axis=0)) ** 2
-    covariance = np.fft.irfft(spectrum, axis=0)[: len(errors)] / len(errors)
-    alike = covariance * np.logical_and.accumulate(covariance > 0, axis=0)
-    return np.sqrt(2 * alike.sum(axis=0) - alike[0] + 1e-12)
-
-
-def _warnings(joints: list[str], keys: list[str], covariances: np.ndarray, widths: np.ndarray) -> list[str]:
-    found = []
-    for joint, covariance, width in zip(joints, covariances, widths, strict=True):
-        deviations = np.sqrt(np.diag(covariance))
-        together = (np.abs(covariance / deviations / deviations[:, None]) > _TOO_ALIKE).sum(axis=1) > 1
-        loose = (width > np.log(_TOO_WIDE)) & ~together
-        for chosen, verdict in ((together, "cannot tell apart"), (loose, "do not pin down")):
-            if chosen.any():
-                found.append(f"{joint}: the logs {verdict} {', '.join(np.array(keys)[chosen])}.")
-    return found
+    def flat_residuals(self, flat_points: np.ndarray) -> np.ndarray:
+        """Returns residuals (C, J * M) for points (C, J * K)."""
+        points = flat_points.reshape(-1, *self._prior_mean.shape)
+        return self.residuals_by_joint(points).reshape(len(points), -1)
 
 
 def fit_servos(recording: Recording, rng: np.random.Generator) -> ServoFit:
-    space = _Space(recording)
-    point, middle, delay = _search(recording, space, rng), space.box.mean(axis=0), space.keys.index("delay")
+    """Fits every joint's servo settings, with intervals that span all the local minima which fit about as well."""
+    space = SearchSpace(recording)
+    point = _differential_evolution(recording, space, rng)
 
-    def raw(points: np.ndarray) -> np.ndarray:
-        return recording.errors(recording.replay(space.settings(points.reshape(-1, *middle.shape))))
+    # Each joint is weighted by its errors, which fall as the fit improves. So each pass has a new objective.
+    flat_bounds = space.bounds.reshape(2, -1)
+    for step in track(_DIFFERENCE_STEPS, "Refining", len(_DIFFERENCE_STEPS)):
+        objective = _Objective(recording, space, point)
+        flat_point = _minimize(objective.flat_residuals, point.ravel(), flat_bounds, step, _MAX_EVALUATIONS)
+        point = flat_point.reshape(point.shape)
 
-    def by_joint(points: np.ndarray) -> np.ndarray:
-        errors = (raw(points) / noise).mT.reshape(*points.shape[:-1], -1)
-        return np.concatenate([errors, (points - middle) / _PRIOR], axis=-1)
-
-    def together(points: np.ndarray) -> np.ndarray:
-        return by_joint(points.reshape(-1, *middle.shape)).reshape(len(points), -1)
-
-    # The joints' weights follow their errors, which fall as the fit improves.
-    for nudge in track((5 * _NUDGE, _NUDGE), "Refining", 2):
-        noise = _noise(raw(point)[0])
-        point = _polish(together, point.ravel(), space.bounds.reshape(2, -1), nudge, 15).reshape(middle.shape)
-    noise = _noise(raw(point)[0])
-    valleys = descend(by_joint, space.delayed(point, _OTHER_DELAYS), space.bounds, delay, 3, 9)
-    valleys += descend(by_joint, space.delayed(valleys.best()[0], _NEAR_DELAYS), space.bounds, delay, 7, 0)
-    (best, covariances), extent = valleys.best(), valleys.extent(norm.isf(0.025 / point.size))
-    ends = space.settings(extent.clip(0, space.bounds[1]))
-    warnings = _warnings(recording.plant.joints, space.keys, covariances, extent[1] - extent[0])
-    return ServoFit(space.settings(best), {key: ends[key].T for key in space.keys}, warnings)
+    minima = _restart_at_other_delays(_Objective(recording, space, point), space, point)
+    best_point, covariances = minima.best()
+    num_deviations = norm.isf(0.025 / point.size)  # Two-sided 95%, with Bonferroni's correction.
+    region = minima.confidence_region(num_deviations)
+    interval_ends = space.settings(region.clip(0, space.bounds[1]))
+    return ServoFit(
+        settings=space.settings(best_point),
+        intervals={key: interval_ends[key].T for key in space.keys},
+        warnings=_identifiability_warnings(recording.plant.joints, space.keys, covariances, region[1] - region[0]),
+    )
 
 
 def fit_residual(recording: Recording, settings: Settings) -> np.ndarray:
-    """The second layer (J, H) of each joint's residual network, fitted through the simulation."""
-    shape = len(recording.plant.joints), HIDDEN.shape[1]
+    """Fits the output weights (J, H) of each joint's residual network through the simulation, with a ridge penalty."""
+    shape = (len(recording.plant.joints), HIDDEN.shape[1])
 
-    def raw(points: np.ndarray) -> np.ndarray:
-        each = {key: np.tile(value, (len(points), 1)) for key, value in settings.items()}
-        return recording.errors(recording.replay(each, points.reshape(-1, *shape))).reshape(len(points), -1)
+    def replay_errors(weights: np.ndarray) -> np.ndarray:
+        num_candidates = len(weights)
+        candidate_settings = {key: np.tile(values, (num_candidates, 1)) for key, values in settings.items()}
+        positions = recording.replay(candidate_settings, weights.reshape(-1, *shape))
+        return recording.errors(positions).reshape(num_candidates, -1)
 
     start = np.zeros(np.prod(shape))
-    cost = _RESIDUAL_COST * np.linalg.norm(raw(start[None]))
+    penalty = _RESIDUAL_WEIGHT_PENALTY * np.linalg.norm(replay_errors(start[None]))
+
+    def residuals(weights: np.ndarray) -> np.ndarray:
+        return np.hstack([replay_errors(weights), penalty * weights])
+
     bounds = np.array([start - 1, start + 1])
-    return _polish(lambda it: np.hstack([raw(it), cost * it]), start, bounds, 0.002, 12).reshape(shape)
+    return _minimize(residuals, start, bounds, _RESIDUAL_DIFFERENCE_STEP, _RESIDUAL_MAX_EVALUATIONS).reshape(shape)
+
+
+def _differential_evolution(recording: Recording, space: SearchSpace, rng: np.random.Generator) -> np.ndarray:
+    """Returns the best point (J, K) of a current-to-pbest search.
+
+    A joint's error depends mostly on its own settings, so selection is done for each joint separately.
+    """
+    plausible_low, plausible_high = space.plausible
+    low = (plausible_low / 2).clip(*space.bounds)
+    high = (plausible_high + 0.3).clip(*space.bounds)
+    trials = rng.uniform(plausible_low, plausible_high, (_POPULATION_SIZE, *low.shape))
+    population = trials
+    costs = np.full(population.shape[:2], np.inf)
+    for _ in track(range(_NUM_GENERATIONS), "Searching", _NUM_GENERATIONS):
+        errors = recording.errors(recording.replay(space.settings(trials)))
+        trial_costs = np.square(errors).mean(axis=1)
+        population = np.where((trial_costs < costs)[..., None], trials, population)
+        costs = np.fmin(trial_costs, costs)
+        ranked = np.take_along_axis(population, costs.argsort(axis=0)[..., None], axis=0)
+
+        elites = ranked[rng.integers(_NUM_ELITES, size=_POPULATION_SIZE)]
+        first_donors = rng.permutation(population)
+        second_donors = rng.permutation(population)
+        mutations = _DIFFERENTIAL_WEIGHT * (elites - population + first_donors - second_donors)
+        crosses_over = rng.random(population.shape) < _CROSSOVER_PROB
+        trials = population + mutations * crosses_over
+        trials = trials.clip((population + low) / 2, (population + high) / 2)  # At most half way to a limit.
+    return ranked[0]
+
+
+def _minimize(
+    residuals: _BatchResiduals, start: np.ndarray, bounds: np.ndarray, difference_step: float, max_evaluations: int
+) -> np.ndarray:
+    """Returns the point (P,) within the bounds (2, P) with the least sum of squares, near `start`."""
+    result = least_squares(
+        fun=lambda point: residuals(point[None])[0],
+        x0=start.clip(bounds[0] + 1e-9, bounds[1] - 1e-9),
+        jac=lambda point: _jacobian(residuals, point, bounds, difference_step),
+        bounds=bounds,
+        ftol=1e-4,
+        xtol=1e-6,
+        gtol=None,
+        max_nfev=max_evaluations,
+    )
+    return result.x
+
+
+def _jacobian(residuals: _BatchResiduals, point: np.ndarray, bounds: np.ndarray, step: float) -> np.ndarray:
+    """Returns the Jacobian (M, P) by central differences, which are all simulated in one batch."""
+    steps = step * np.eye(len(point))
+    above = (point + steps).clip(*bounds)
+    below = (point - steps).clip(*bounds)
+    residuals_above, residuals_below = np.split(residuals(np.vstack([above, below])), 2)
+    return (residuals_above - residuals_below).T / np.diag(above - below)
+
+
+def _restart_at_other_delays(objective: _Objective, space: SearchSpace, point: np.ndarray) -> LocalMinima:
+    residuals = objective.residuals_by_joint
+    starts = space.with_extra_delays(point, _COARSE_DELAY_SHIFTS)
+    coarse = find_local_minima(residuals, starts, space.bounds, space.delay_index, frozen_steps=3, free_steps=9)
+    best_point, _ = coarse.best()
+    starts = space.with_extra_delays(best_point, _FINE_DELAY_SHIFTS)
+    fine = find_local_minima(residuals, starts, space.bounds, space.delay_index, frozen_steps=7, free_steps=0)
+    return coarse.joined_with(fine)
+
+
+def _effective_noise(errors: np.ndarray) -> np.ndarray:
+    """Returns the standard deviation (J,) of errors (N, J), raised by the root of their autocorrelation time.
+
+    The autocovariance is summed up to the first lag at which it is not positive.
+    """
+    num_rows = len(errors)
+    power_spectrum = np.abs(np.fft.rfft(errors, 2 * num_rows, axis=0)) ** 2
+    autocovariance = np.fft.irfft(power_spectrum, axis=0)[:num_rows] / num_rows
+    truncated = autocovariance * np.logical_and.accumulate(autocovariance > 0, axis=0)
+    return np.sqrt(2 * truncated.sum(axis=0) - truncated[0] + 1e-12)
+
+
+def _identifiability_warnings(
+    joints: list[str], keys: list[str], covariances: np.ndarray, interval_widths: np.ndarray
+) -> list[str]:
+    """Names the settings that are confounded, by their covariances (J, K, K), or have wide intervals (J, K)."""
+    names = np.array(keys)
+    warnings = []
+    for joint, covariance, widths in zip(joints, covariances, interval_widths, strict=True):
+        deviations = np.sqrt(np.diag(covariance))
+        correlations = np.abs(covariance / deviations / deviations[:, None])
+        is_confounded = (correlations > _MAX_CORRELATION).sum(axis=1) > 1  # Each correlates with itself.
+        is_undetermined = (widths > np.log(_MAX_INTERVAL_RATIO)) & ~is_confounded
+        if is_confounded.any():
+            warnings.append(f"{joint}: the logs cannot tell apart {', '.join(names[is_confounded])}.")
+        if is_undetermined.any():
+            warnings.append(f"{joint}: the logs do not pin down {', '.join(names[is_undetermined])}.")
+    return warnings

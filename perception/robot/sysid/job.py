@@ -17,19 +17,15 @@ from perception.formats.robots import read_robot, write_robot
 from perception.robot.config import SERVO_KEYS
 from perception.robot.model.loading import require_known
 from perception.robot.model.servo_file import write_servos
+from perception.robot.sim.dynamics import SERVO_MULTIPLIERS
 from perception.robot.sysid.fitting import ServoFit, fit_residual, fit_servos
 from perception.robot.sysid.plant import Plant, Recording, bench_spec
 from perception.robot.sysid.plot import plot_replays
 
 _FITTED_FRACTION = 0.7  # Of a log that is the only one. The rest of it is held out.
 _MAX_RESIDUAL_ERROR_RATIO = 0.9  # The residual network is kept if it cuts the held-out error to less than this.
-_FACTORS = {
-    "kp": "kp",
-    "strength": "torque_limit",
-    "damping": "damping",
-    "armature": "armature",
-    "joint_friction": "friction",
-}
+# The fitted settings that get a randomization range, in the order in which the ranges are written.
+_RANDOMIZED_SETTINGS = ("kp", "torque_limit", "damping", "armature", "friction")
 # A range is never very narrow, because a servo also changes with its temperature and its supply.
 _MIN_RELATIVE_HALF_WIDTH = 0.1
 _MAX_RELATIVE_HALF_WIDTH = 0.6
@@ -172,10 +168,10 @@ def _fitted_values(fit: ServoFit, joint_index: int) -> dict[str, FittedValue]:
 def _randomization_ranges(fit: ServoFit) -> dict[str, list[float]]:
     """Returns ranges about the fit, each as wide as the confidence interval of its least certain joint."""
     ranges = {}
-    for name, key in _FACTORS.items():
+    for key in _RANDOMIZED_SETTINGS:
         relative_half_widths = np.ptp(fit.intervals[key], axis=1) / 2 / fit.settings[key].clip(1e-12)
         half_width = np.clip(relative_half_widths.max(), _MIN_RELATIVE_HALF_WIDTH, _MAX_RELATIVE_HALF_WIDTH)
-        ranges[name] = [1 - half_width, 1 + half_width]
+        ranges[SERVO_MULTIPLIERS[key]] = [1 - half_width, 1 + half_width]
 
     widest_delay_interval = np.ptp(fit.intervals["delay"], axis=1).max()
     seconds = np.clip(widest_delay_interval / 2, _MIN_DELAY_HALF_WIDTH, _MAX_DELAY_HALF_WIDTH)

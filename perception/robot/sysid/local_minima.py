@@ -1,16 +1,26 @@
-"""Least squares from several starts. Near a good fit a joint's errors are its own, so one replay serves them all."""
+"""Levenberg-Marquardt from several starts at once.
+
+Near a good fit, a joint's errors depend only on its own settings. So each joint is a problem of its own, and one
+replay serves all of them.
+"""
 
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 
 from perception.console import track
 
-JointErrors = Callable[[np.ndarray], np.ndarray]
-"""From candidates (..., J, K) to each joint's residuals (..., J, M), in standard deviations."""
-_DAMPINGS = np.array([0, 10, 100, 2000])
-_FIRST_NUDGE, _WIDEST_NUDGE = 0.01, 0.3
+JointResiduals = Callable[[np.ndarray], np.ndarray]
+"""From points (..., J, K) to each joint's residuals (..., J, M), in standard deviations."""
+
+_DAMPINGS = np.array([0, 10, 100, 2000])  # Every step tries them all.
+_HESSIAN_RIDGE = 1e-3
+_FREEZING_STIFFNESS = 1e9
+# Static friction makes the residuals rough at small scales, so finite differences span this many standard deviations.
+_DIFFERENCE_DEVIATIONS = 3
+_FIRST_DIFFERENCE_STEP = 0.01
+_MAX_DIFFERENCE_STEP = 0.3
 
 
 @dataclass(frozen=True)
@@ -20,57 +30,103 @@ class LocalMinima:
     points: np.ndarray
     """(C, J, K)"""
     costs: np.ndarray
-    """(C, J) sums of squares."""
+    """(C, J) sums of squared residuals."""
     covariances: np.ndarray
-    """(C, J, K, K) from the slopes there."""
+    """(C, J, K, K) the inverses of the Gauss-Newton Hessians."""
 
-    def __add__(self, other: "LocalMinima") -> "LocalMinima":
-        return LocalMinima(*map(np.concatenate, zip(astuple(self), astuple(other), strict=True)))
+    def joined_with(self, other: "LocalMinima") -> "LocalMinima":
+        return LocalMinima(
+            np.concatenate([self.points, other.points]),
+            np.concatenate([self.costs, other.costs]),
+            np.concatenate([self.covariances, other.covariances]),
+        )
 
     def best(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each joint's point (J, K) and covariance (J, K, K)."""
-        chosen = self.costs.argmin(axis=0), np.arange(self.costs.shape[1])
-        return self.points[chosen], self.covariances[chosen]
+        """Returns each joint's point (J, K) of lowest cost, and the covariance (J, K, K) there."""
+        starts = self.costs.argmin(axis=0)
+        joints = np.arange(self.costs.shape[1])
+        return self.points[starts, joints], self.covariances[starts, joints]
 
-    def extent(self, deviations: float) -> np.ndarray:
-        """(2, J, K) the ends of all that fits within `deviations` of the best, in any of the valleys."""
-        room = (deviations**2 - self.costs + self.costs.min(axis=0))[..., None]
-        reach = np.sqrt(np.abs(room) * self.covariances.diagonal(axis1=-2, axis2=-1))
-        reach = np.where(room > 0, reach, -np.inf)
-        return np.array([(self.points - reach).min(axis=0), (self.points + reach).max(axis=0)])
+    def confidence_region(self, num_deviations: float) -> np.ndarray:
+        """Returns the low and high ends (2, J, K) of all points whose cost is within `num_deviations`^2 of the best.
 
-
-def _nudges(curvature: np.ndarray) -> np.ndarray:
-    """(K, C, J, K) along the axes, each by three deviations: sticking makes the errors rough over less."""
-    steepness, axes = np.linalg.eigh(curvature)
-    return np.moveaxis(axes * np.minimum(3 / np.sqrt(steepness), _WIDEST_NUDGE)[..., None, :], -1, 0)
-
-
-def _slopes(errors: JointErrors, points: np.ndarray, nudges: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """(C, J, K, M)"""
-    sides = np.array([points + nudges, points - nudges]).clip(*bounds)
-    run, rise = (np.moveaxis(it[0] - it[1], 0, -2) for it in (sides, errors(sides)))
-    return np.linalg.pinv(run) @ rise
+        The cost is taken to be quadratic about each minimum, and the region spans every minimum that is low enough.
+        """
+        spare_cost = (num_deviations**2 - self.costs + self.costs.min(axis=0))[..., None]
+        variances = self.covariances.diagonal(axis1=-2, axis2=-1)
+        half_widths = np.where(spare_cost > 0, np.sqrt(np.abs(spare_cost) * variances), -np.inf)
+        low = (self.points - half_widths).min(axis=0)
+        high = (self.points + half_widths).max(axis=0)
+        return np.array([low, high])
 
 
-def descend(
-    errors: JointErrors, starts: np.ndarray, bounds: np.ndarray, held: int, held_steps: int, free_steps: int
+def find_local_minima(
+    residuals_at: JointResiduals,
+    starts: np.ndarray,
+    bounds: np.ndarray,
+    frozen_index: int,
+    frozen_steps: int,
+    free_steps: int,
 ) -> LocalMinima:
-    """From `starts` (C, J, K). Coordinate `held` stays for the first steps, while the others adapt to it."""
-    points, identity = starts.clip(*bounds), np.eye(starts.shape[-1])
-    curvature = np.tile(identity * (3 / _FIRST_NUDGE) ** 2, (*starts.shape[:2], 1, 1))
-    for step in track(range(held_steps + free_steps), "Trying other fits", held_steps + free_steps):
-        slopes = _slopes(errors, points, _nudges(curvature), bounds)
-        curvature = slopes @ slopes.mT + 1e-3 * identity
-        stiff = curvature + np.diag(1e9 * identity[held] * (step < held_steps))
-        residuals = errors(points)
-        trials, costs = [points[None]], [np.square(residuals).sum(axis=-1)[None]]
-        # The valleys are curved, so a long step is followed by a short one, back to the floor.
-        for dampings in (_DAMPINGS, _DAMPINGS[-1:]):
-            moves = np.linalg.solve(stiff + dampings.reshape(-1, 1, 1, 1, 1) * identity, slopes @ residuals[..., None])
-            trials.append((trials[-1] - moves[..., 0]).clip(*bounds))
-            residuals = errors(trials[-1])
-            costs.append(np.square(residuals).sum(axis=-1))
-        best = np.concatenate(costs).argmin(axis=0)
-        points = np.take_along_axis(np.concatenate(trials), best[None, ..., None], axis=0)[0]
-    return LocalMinima(points, np.square(errors(points)).sum(axis=-1), np.linalg.inv(curvature))
+    """Descends from `starts` (C, J, K), within the low and high `bounds` (2, ...).
+
+    The coordinate `frozen_index` stays at its start for the first `frozen_steps`, while the others adapt to it.
+    """
+    points = starts.clip(*bounds)
+    identity = np.eye(starts.shape[-1])
+    first_hessian = identity * (_DIFFERENCE_DEVIATIONS / _FIRST_DIFFERENCE_STEP) ** 2
+    hessians = np.tile(first_hessian, (*starts.shape[:2], 1, 1))
+    freezing = np.diag(_FREEZING_STIFFNESS * identity[frozen_index])
+    num_steps = frozen_steps + free_steps
+    for step in track(range(num_steps), "Trying other fits", num_steps):
+        jacobians = _transposed_jacobians(residuals_at, points, _difference_steps(hessians), bounds)
+        hessians = jacobians @ jacobians.mT + _HESSIAN_RIDGE * identity
+        step_hessians = hessians + freezing if step < frozen_steps else hessians
+        points = _best_step(residuals_at, points, jacobians, step_hessians, bounds)
+    return LocalMinima(points, _costs(residuals_at(points)), np.linalg.inv(hessians))
+
+
+def _costs(residuals: np.ndarray) -> np.ndarray:
+    return np.square(residuals).sum(axis=-1)
+
+
+def _difference_steps(hessians: np.ndarray) -> np.ndarray:
+    """Returns K steps (K, C, J, K) for finite differences, along the eigenvectors of the Hessians (C, J, K, K)."""
+    eigenvalues, eigenvectors = np.linalg.eigh(hessians)
+    lengths = np.minimum(_DIFFERENCE_DEVIATIONS / np.sqrt(eigenvalues), _MAX_DIFFERENCE_STEP)
+    return np.moveaxis(eigenvectors * lengths[..., None, :], -1, 0)
+
+
+def _transposed_jacobians(
+    residuals_at: JointResiduals, points: np.ndarray, steps: np.ndarray, bounds: np.ndarray
+) -> np.ndarray:
+    """Returns the derivatives (C, J, K, M) at the points (C, J, K), by central differences over the `steps`."""
+    probes = np.array([points + steps, points - steps]).clip(*bounds)
+    residuals = residuals_at(probes)
+    point_changes = np.moveaxis(probes[0] - probes[1], 0, -2)
+    residual_changes = np.moveaxis(residuals[0] - residuals[1], 0, -2)
+    return np.linalg.pinv(point_changes) @ residual_changes
+
+
+def _best_step(
+    residuals_at: JointResiduals, points: np.ndarray, jacobians: np.ndarray, hessians: np.ndarray, bounds: np.ndarray
+) -> np.ndarray:
+    """Tries a step with each damping, and returns each joint's best result (C, J, K), which may be where it was."""
+    identity = np.eye(points.shape[-1])
+
+    def damped_steps(origins: np.ndarray, residuals: np.ndarray, dampings: np.ndarray) -> np.ndarray:
+        damped_hessians = hessians + dampings.reshape(-1, 1, 1, 1, 1) * identity
+        steps = np.linalg.solve(damped_hessians, jacobians @ residuals[..., None])
+        return (origins - steps[..., 0]).clip(*bounds)
+
+    residuals = residuals_at(points)
+    stepped = damped_steps(points, residuals, _DAMPINGS)
+    stepped_residuals = residuals_at(stepped)
+    # The cost's troughs are curved, so a straight step climbs their side. A short second step comes back down.
+    corrected = damped_steps(stepped, stepped_residuals, _DAMPINGS[-1:])
+    corrected_residuals = residuals_at(corrected)
+
+    trials = np.concatenate([points[None], stepped, corrected])
+    costs = np.concatenate([_costs(residuals)[None], _costs(stepped_residuals), _costs(corrected_residuals)])
+    best = costs.argmin(axis=0)
+    return np.take_along_axis(trials, best[None, ..., None], axis=0)[0]

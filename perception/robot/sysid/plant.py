@@ -1,8 +1,6 @@
-"""What was logged, as a model: one joint on a test bench, or an arm. It replays logs under many settings at once."""
+"""The simulated plant on which logs are replayed: one joint on a test bench, or a whole arm."""
 
 from collections.abc import Sequence
-from functools import cache
-from typing import Any
 
 import mujoco
 import numpy as np
@@ -14,70 +12,130 @@ from perception.robot.sim import servos
 from perception.robot.sim.physics import BatchPhysics
 
 TIMESTEP = 0.005
-_UNLOADED_TORQUE = 0.2  # N m. Without a load it only sets the scale.
+"""Seconds, of the physics."""
+_GRAVITY = 9.81  # m/s^2.
+_UNLOADED_TORQUE_LIMIT = 0.2  # N m. Without a load, it only sets the scale of the torques.
 
 
-def bench_spec(load_kg: float, load_m: float) -> Any:
-    """A `mujoco.MjSpec` of a point mass on a massless arm, which hangs straight down at zero."""
+def bench_spec(load_kg: float, load_m: float) -> mujoco.MjSpec:
+    """Returns a test bench: one hinge, with a point mass on a massless rod that hangs straight down at zero.
+
+    The torque limit, around which the search begins, is twice what holds the rod level.
+    """
+    torque_limit = 2 * _GRAVITY * load_kg * load_m
+    if torque_limit == 0:
+        torque_limit = _UNLOADED_TORQUE_LIMIT
     spec = mujoco.MjSpec()
     body = spec.worldbody.add_body(name="load", mass=max(load_kg, 1e-6), ipos=(0, 0, -load_m), inertia=[1e-9] * 3)
-    body.explicitinertial, torque = True, 2 * 9.81 * load_kg * load_m or _UNLOADED_TORQUE
-    body.add_joint(name=UNNAMED, axis=(0, 1, 0), actfrcrange=(-torque, torque))
+    body.explicitinertial = True
+    body.add_joint(name=UNNAMED, axis=(0, 1, 0), actfrcrange=(-torque_limit, torque_limit))
     return spec
 
 
 class Plant:
-    """The `joints` of `source`, an MjModel, under its gravity. Its other joints are held at their zero."""
+    """The `joints` of the model `source`, under its gravity. Its other joints are held at zero."""
 
-    def __init__(self, source: Any, joints: Sequence[str]) -> None:
-        self.joints, self.units = list(joints), joint_units(source, joints)
-        self.stated, guessed = read_servos(source, joints)
-        self.stated["kd"][np.isin(joints, guessed)] = 0  # It is not fitted, so a guess would stay in the fit.
+    def __init__(self, source: mujoco.MjModel, joints: Sequence[str]) -> None:
+        self.joints = list(joints)
+        self.units = joint_units(source, joints)
+        """(J,) what counts as a radian of each joint: 1 for a hinge, and a length in metres for a slide."""
+        settings, guessed_joints = read_servos(source, joints)
+        settings["kd"][np.isin(joints, guessed_joints)] = 0  # It is not fitted, so a guess would stay in the fit.
+        self.stated = settings
+        """The servo settings (J,) that the robot's file states or implies."""
+
         spec = skeleton(source, [source.joint(name).id for name in joints])
         spec.option.timestep = TIMESTEP
-        write_servos(spec, joints, self.stated, {})
+        write_servos(spec, joints, settings, {})
         self.model = spec.compile()
 
 
 class Recording:
-    """Logs on the physics' own clock, padded to one length."""
+    """Joint logs, resampled to the physics' timestep and padded to one length, for replay under many settings at once.
+
+    Each log is replayed from its start, but only the part from `span[0]` to `span[1]`, as fractions of its duration,
+    is scored.
+    """
 
     def __init__(self, plant: Plant, logs: Sequence[JointLog], span: tuple[float, float] = (0, 1)) -> None:
-        """Only the share `span` of each log is scored."""
-        self.names, self.plant = [log.name for log in logs], plant
-        self.time = time = np.arange(0, span[1] * max(log.time[-1] for log in logs), TIMESTEP)
-        rows = [np.searchsorted(log.time, time + 1e-9, "right") - 1 for log in logs]
-        self.command = np.stack([log.command[at] for log, at in zip(logs, rows, strict=True)])
+        start, end = span
+        self.plant = plant
+        self.names = [log.name for log in logs]
+        self.time = np.arange(0, end * max(log.time[-1] for log in logs), TIMESTEP)
+        """(T,) seconds."""
+
+        resampled = [_resample(log, self.time) for log in logs]
+        self.command = np.stack([log.command for log in resampled])
         """(L, T, J), like the next two."""
-        self.enabled = np.stack([log.enabled[at] for log, at in zip(logs, rows, strict=True)])
-        self.position = np.array([[np.interp(time, log.time, it) for it in log.position.T] for log in logs]).mT
-        self.scored = np.array([(time >= span[0] * log.time[-1]) & (time <= span[1] * log.time[-1]) for log in logs])
-        """(L, T)"""
-        kept = [(it.time >= span[0] * it.time[-1]) & (it.time <= min(span[1] * it.time[-1], time[-1])) for it in logs]
-        self._logs = np.repeat(range(len(logs)), [rows.sum() for rows in kept])
-        self._steps = np.concatenate([log.time[rows] for log, rows in zip(logs, kept, strict=True)]) / TIMESTEP
-        self._readings = np.vstack([log.position[rows] for log, rows in zip(logs, kept, strict=True)])
-        self._physics = cache(lambda count: BatchPhysics(plant.model, count, servos.FIELDS))
+        self.enabled = np.stack([log.enabled for log in resampled])
+        self.position = np.stack([log.position for log in resampled])
+        self.scored = np.array([_between(self.time, start * log.time[-1], end * log.time[-1]) for log in logs])
+        """(L, T) bool."""
+
+        # The N rows of the logs that are scored, one log after the other.
+        log_indices = []
+        times = []
+        positions = []
+        for index, log in enumerate(logs):
+            is_scored = _between(log.time, start * log.time[-1], min(end * log.time[-1], self.time[-1]))
+            log_indices.append(np.full(is_scored.sum(), index))
+            times.append(log.time[is_scored])
+            positions.append(log.position[is_scored])
+        self._row_logs = np.concatenate(log_indices)
+        self._row_steps = np.concatenate(times) / TIMESTEP
+        self._row_positions = np.vstack(positions)
+        self._physics_by_size: dict[int, BatchPhysics] = {}
 
     def replay(self, settings: Settings, residual: np.ndarray | None = None) -> np.ndarray:
-        """Positions (C, L, T, J), open loop from each log's first, for settings (C, J) and residuals (C, J, H)."""
-        candidates, logs = len(settings["kp"]), len(self.names)
-        physics, everyone = self._physics(candidates * logs), np.arange(candidates * logs)
+        """Plays the logged commands open loop from each log's first position, and returns positions (C, L, T, J).
+
+        There are C candidates, each with its servo settings (C, J) and perhaps its residual weights (C, J, H).
+        """
+        num_candidates = len(settings["kp"])
+        num_logs = len(self.names)
+        env_ids = np.arange(num_candidates * num_logs)
+        physics = self._physics(len(env_ids))
+        commands = np.tile(self.command, (num_candidates, 1, 1))
+        enabled = np.tile(self.enabled, (num_candidates, 1, 1))
+
         motors = servos.Servos(physics, self.plant.model, self.plant.joints)
         if residual is not None:
-            motors.residual[:] = residual.repeat(logs, axis=0)
-        command, enabled = (np.tile(it, (candidates, 1, 1)) for it in (self.command, self.enabled))
-        motors.configure(everyone, {key: it.repeat(logs, axis=0) for key, it in settings.items()}, command[:, 0])
-        physics.reset(everyone)
-        qpos, positions = physics.data["qpos"], np.empty_like(command)
-        qpos[:, motors.positions] = np.tile(self.position[:, 0], (candidates, 1))
+            motors.residual[:] = residual.repeat(num_logs, axis=0)
+        settings_per_env = {key: values.repeat(num_logs, axis=0) for key, values in settings.items()}
+        motors.configure(env_ids, settings_per_env, commands[:, 0])
+        physics.reset(env_ids)
+        qpos = physics.data["qpos"]
+        qpos[:, motors.positions] = np.tile(self.position[:, 0], (num_candidates, 1))
+
+        positions = np.empty_like(commands)
         for step in range(len(self.time)):
             positions[:, step] = qpos[:, motors.positions]
-            motors.drive(command[:, step], 1, powered=enabled[:, step])
-        return positions.reshape(candidates, *self.command.shape)
+            motors.drive(commands[:, step], 1, powered=enabled[:, step])
+        return positions.reshape(num_candidates, *self.command.shape)
 
     def errors(self, positions: np.ndarray) -> np.ndarray:
-        """(..., N, J) for positions (..., L, T, J), at the logs' own moments: between them, a log cuts corners."""
-        steps = self._steps.astype(int).clip(0, len(self.time) - 2)
-        before, after = positions[..., self._logs, steps, :], positions[..., self._logs, steps + 1, :]
-        return before + (after - before) * (self._steps - steps)[:, None] - self._readings
+        """Returns the errors (..., N, J) of positions (..., L, T, J) at the logs' N scored rows.
+
+        The positions are interpolated to the rows' times. Interpolating a log instead would cut its corners.
+        """
+        steps = self._row_steps.astype(int).clip(0, len(self.time) - 2)
+        fractions = (self._row_steps - steps)[:, None]
+        before = positions[..., self._row_logs, steps, :]
+        after = positions[..., self._row_logs, steps + 1, :]
+        return before + (after - before) * fractions - self._row_positions
+
+    def _physics(self, num_envs: int) -> BatchPhysics:
+        if num_envs not in self._physics_by_size:
+            self._physics_by_size[num_envs] = BatchPhysics(self.plant.model, num_envs, servos.FIELDS)
+        return self._physics_by_size[num_envs]
+
+
+def _resample(log: JointLog, time: np.ndarray) -> JointLog:
+    """Returns the log at other times (T,). Each command holds until the next, and positions are interpolated."""
+    latest_rows = np.searchsorted(log.time, time + 1e-9, "right") - 1
+    position = np.column_stack([np.interp(time, log.time, joint_positions) for joint_positions in log.position.T])
+    return JointLog(log.name, log.joints, time, log.command[latest_rows], position, log.enabled[latest_rows])
+
+
+def _between(time: np.ndarray, first: float, last: float) -> np.ndarray:
+    return (time >= first) & (time <= last)

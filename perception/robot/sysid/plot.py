@@ -1,9 +1,6 @@
 """The plot of a fit: commands, logged positions and the model's positions, with a row a joint and a column a log."""
 
-from collections.abc import Sequence
-
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from perception.robot.sysid.plant import Recording
@@ -30,7 +27,8 @@ def plot_replays(
     return figure
 
 
-def _plot_log(column: Sequence[Axes], recording: Recording, log_index: int, positions: np.ndarray, title: str) -> None:
+def _plot_log(column: np.ndarray, recording: Recording, log_index: int, positions: np.ndarray, title: str) -> None:
+    """Draws one log into a column (J,) of the figure's axes."""
     scored = recording.scored[log_index]
     time = recording.time[scored]
     for joint, axes in enumerate(column):

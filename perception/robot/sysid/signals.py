@@ -1,8 +1,7 @@
-"""Commands to play on the robot and record, which between them show each of a servo's parameters."""
+"""Excitation signals: commands to play on the robot and log, which between them reveal each of a servo's settings."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import mujoco
 import numpy as np
@@ -12,67 +11,121 @@ from perception.formats.joint_logs import UNNAMED, write_joint_log
 from perception.formats.robots import read_robot
 from perception.geometry.poses import transform
 from perception.robot.model.convex import corners
-from perception.robot.model.skeleton import posed, simple_joints
+from perception.robot.model.skeleton import follower_joints, home_qpos, posed, simple_joints
 from perception.scene.robot import link_meshes
 
-_SECONDS, _HZ, _REST = 8.0, 100, 0.3
-_WIDEST, _RANGE_SHARE = 0.8, 0.2  # Radians each way; and of a joint's range.
-_HEADROOM = 0.02  # Metres.
+_DURATION = 8.0  # Seconds.
+_RATE = 100  # Hz.
+_INITIAL_REST = 0.3  # Seconds.
+_FINAL_REST = 0.6  # Seconds, of the steps. The other signals fade out over the last second.
+_NUM_LEVELS = 20  # Of the steps.
+_LEVEL_DURATION = 0.55  # Seconds.
+_SMALL_STEP_SCALE = 0.1
+_MAX_AMPLITUDE = 0.8  # Radians.
+_MAX_RANGE_FRACTION = 0.2  # The amplitude is also at most this fraction of a joint's range.
+_AMPLITUDE_SCALES = 0.8 ** np.arange(12)  # Tried in turn, until the arm clears the table.
+_TABLE_CLEARANCE = 0.02  # Metres.
+_CHECK_STRIDE = 4  # Every so many commands are checked against the table.
 
-
-def shapes(joints: int, rng: np.random.Generator) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Times (T,), and signals (T, J) within -1 to 1 that start and end at 0. No two joints move alike."""
-    time = np.arange(0, _SECONDS + 1e-9, 1 / _HZ)
-    moving = (time - _REST).clip(0)[:, None] * rng.uniform(0.8, 1.0, joints)
-    # Small steps show the gain, large ones the torque limit, and any step the delay.
-    levels = rng.uniform(-1, 1, (20, joints)) * np.where(np.arange(20) % 4 < 2, 1, 0.1)[:, None]
-    levels[0] = 0
-    steps = np.take_along_axis(levels, np.ceil(moving / 0.55).astype(int), axis=0) * (time < _SECONDS - 0.6)[:, None]
-    fade = np.minimum(1, _SECONDS - time)[:, None] * rng.choice([-1, 1], joints)
-    chirp = np.sin(2 * np.pi * (0.2 * moving + 0.22 * moving**2)) / (1 + moving / 4)  # Inertia and damping.
-    ramps = np.arcsin(np.sin(2 * np.pi * (0.12 * moving + 0.02 * moving**2))) * 2 / np.pi  # Friction.
-    return time, {"steps": steps, "chirp": chirp * fade, "ramps": ramps * fade}
-
-
-def _clears_the_table(model: Any, joints: Sequence[int], hulls: dict[int, np.ndarray], commands: np.ndarray) -> bool:
-    qpos = model.qpos0.copy()
-    for command in commands:
-        qpos[model.jnt_qposadr[joints]] = command
-        poses = posed(model, qpos)
-        if any(transform(poses[body], points)[:, 2].min() < _HEADROOM for body, points in hulls.items()):
-            return False
-    return True
-
-
-def _for_arm(robot: Path, rng: np.random.Generator) -> tuple[list[str], np.ndarray, dict[str, np.ndarray]]:
-    model = read_robot(robot, whole=True)[1]
-    followers = model.eq_obj1id[model.eq_type == mujoco.mjtEq.mjEQ_JOINT]
-    joints = [joint for joint in simple_joints(model) if joint not in followers]
-    require(joints, f"{robot} has no hinge or slide. Give the robot's MJCF or URDF file.")
-    limits = np.where(model.jnt_limited[joints, None], model.jnt_range[joints], (-np.pi, np.pi))
-    has_home = mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_KEY, "home") >= 0
-    middle = model.key("home").qpos[model.jnt_qposadr[joints]] if has_home else limits.mean(axis=1)
-    links = {
-        body: link for body, link in link_meshes(model).items() if model.body_weldid[body] > model.jnt_bodyid[joints[0]]
-    }
-    hulls = {body: corners(link.part.vertices) for body, link in links.items()}
-    (time, signals), widest = shapes(len(joints), rng), np.minimum(_WIDEST, _RANGE_SHARE * np.ptp(limits, axis=1))
-    for scale in 0.8 ** np.arange(12):
-        commands = {name: (middle + it * widest * scale).clip(*limits.T) for name, it in signals.items()}
-        if _clears_the_table(model, joints, hulls, np.vstack(list(commands.values()))[::4]):
-            return [model.joint(joint).name for joint in joints], time, commands
-    raise UserError(f"{robot} touches the table around its middle pose. Give it a keyframe `home` that is clear.")
+Signals = dict[str, np.ndarray]
+"""(T, J) by the signal's name."""
 
 
 def write_signals(folder: Path, robot: Path | None, rng: np.random.Generator) -> list[Path]:
-    """For one joint about zero, or for all of a robot's about its home, staying above the plane of its base."""
-    time, signals = shapes(1, rng)
-    names, commands = [UNNAMED], {name: signal * _WIDEST for name, signal in signals.items()}
+    """Writes each signal as a CSV file of commands, and returns the files.
+
+    Without a `robot`, they move one joint about zero. With one, they move all its joints about its home, and keep it
+    above the plane of its base.
+    """
+    time = signal_times()
+    # These are drawn even for a robot, as its signals for a given seed depend on the draws before them.
+    single_joint_signals = unit_signals(1, rng)
     if robot:
-        names, time, commands = _for_arm(robot, rng)
+        joint_names, commands = _arm_commands(robot, rng)
+    else:
+        joint_names = [UNNAMED]
+        commands = {name: signal * _MAX_AMPLITUDE for name, signal in single_joint_signals.items()}
+
     paths = [folder / f"{name}.csv" for name in commands]
     for path in paths:
         require(not path.exists(), f"{path} exists, and may be a recording. Give an empty folder.")
     for path, command in zip(paths, commands.values(), strict=True):
-        write_joint_log(path, names, time, command=command)
+        write_joint_log(path, joint_names, time, command=command)
     return paths
+
+
+def signal_times() -> np.ndarray:
+    """Returns the seconds (T,) at which every signal is sampled."""
+    return np.arange(0, _DURATION + 1e-9, 1 / _RATE)
+
+
+def unit_signals(num_joints: int, rng: np.random.Generator) -> Signals:
+    """Returns steps, a chirp and ramps, within -1 to 1, that start and end at 0. No two joints move alike."""
+    time = signal_times()
+    clock_rates = rng.uniform(0.8, 1.0, num_joints)
+    joint_time = (time - _INITIAL_REST).clip(0)[:, None] * clock_rates
+
+    # Small steps reveal kp, large ones the torque limit, and any step the delay. They alternate in pairs.
+    is_large = np.arange(_NUM_LEVELS) % 4 < 2
+    levels = rng.uniform(-1, 1, (_NUM_LEVELS, num_joints)) * np.where(is_large, 1, _SMALL_STEP_SCALE)[:, None]
+    levels[0] = 0
+    level_indices = np.ceil(joint_time / _LEVEL_DURATION).astype(int)
+    is_before_rest = time < _DURATION - _FINAL_REST
+    steps = np.take_along_axis(levels, level_indices, axis=0) * is_before_rest[:, None]
+
+    # A sine that speeds up reveals inertia and damping.
+    chirp_cycles = 0.2 * joint_time + 0.22 * joint_time**2
+    chirp = np.sin(2 * np.pi * chirp_cycles) / (1 + joint_time / 4)
+
+    # A slow triangle wave reveals friction.
+    ramp_cycles = 0.12 * joint_time + 0.02 * joint_time**2
+    ramps = np.arcsin(np.sin(2 * np.pi * ramp_cycles)) * 2 / np.pi
+
+    signs = rng.choice([-1, 1], num_joints)
+    envelope = np.minimum(1, _DURATION - time)[:, None] * signs
+    return {"steps": steps, "chirp": chirp * envelope, "ramps": ramps * envelope}
+
+
+def _arm_commands(robot: Path, rng: np.random.Generator) -> tuple[list[str], Signals]:
+    """Returns the names of the robot's driven joints, and the widest signals for them that clear the table."""
+    _, model = read_robot(robot, whole=True)
+    followers = follower_joints(model)
+    joints = [joint for joint in simple_joints(model) if joint not in followers]
+    require(joints, f"{robot} has no hinge or slide. Give the robot's MJCF or URDF file.")
+    limits = np.where(model.jnt_limited[joints, None], model.jnt_range[joints], (-np.pi, np.pi))
+    low, high = limits.T
+    home = home_qpos(model)
+    centre = limits.mean(axis=1) if home is None else home[model.jnt_qposadr[joints]]
+    amplitudes = np.minimum(_MAX_AMPLITUDE, _MAX_RANGE_FRACTION * np.ptp(limits, axis=1))
+
+    hulls = _moving_hulls(model, first_joint=joints[0])
+    signals = unit_signals(len(joints), rng)
+    for scale in _AMPLITUDE_SCALES:
+        commands = {name: (centre + signal * amplitudes * scale).clip(low, high) for name, signal in signals.items()}
+        checked_commands = np.vstack(list(commands.values()))[::_CHECK_STRIDE]
+        if _clears_table(model, joints, hulls, checked_commands):
+            return [model.joint(joint).name for joint in joints], commands
+    raise UserError(f"{robot} touches the table around its middle pose. Give it a keyframe `home` that is clear.")
+
+
+def _moving_hulls(model: mujoco.MjModel, first_joint: int) -> dict[int, np.ndarray]:
+    """Returns, by body id, the convex hull's vertices (N, 3) of each link beyond the one that the first joint turns."""
+    first_body = model.jnt_bodyid[first_joint]
+    hulls = {}
+    for body, mesh in link_meshes(model).items():
+        if model.body_weldid[body] > first_body:
+            hulls[body] = corners(mesh.part.vertices)
+    return hulls
+
+
+def _clears_table(
+    model: mujoco.MjModel, joints: Sequence[int], hulls: dict[int, np.ndarray], commands: np.ndarray
+) -> bool:
+    qpos = model.qpos0.copy()
+    for command in commands:
+        qpos[model.jnt_qposadr[joints]] = command
+        base_from_body = posed(model, qpos)
+        for body, vertices in hulls.items():
+            if transform(base_from_body[body], vertices)[:, 2].min() < _TABLE_CLEARANCE:
+                return False
+    return True
