@@ -1,1 +1,1 @@
-"""What to draw. Everything random is decided here, so that back ends only draw."""
+"""What to draw: randomized scenes as plain values, which any render back end can take."""

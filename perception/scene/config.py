@@ -1,4 +1,8 @@
-"""Every randomization range. A pair is (low, high); lengths are in part diameters, angles in degrees."""
+"""The ranges of visual domain randomization.
+
+A pair is (low, high). Lengths are in diameters of the part, so that the defaults suit a part of any size.
+Angles are in degrees.
+"""
 
 from dataclasses import dataclass, field
 from math import inf
@@ -12,26 +16,31 @@ Range = tuple[float, float]
 
 @dataclass(frozen=True)
 class ViewRanges:
-    """The camera. Its focal length follows from the distance and the span."""
+    """The camera's pose and intrinsics. Its focal length follows from the distance and the span.
+
+    A training image is either a crop, which the part nearly fills and which trains pose estimation, or a wider
+    detection view, which trains detection. The span is the part's apparent diameter over the image's side.
+    """
 
     size: int = 96
-    """Side of each image in pixels, a multiple of 16."""
+    """The side of each square image in pixels, a multiple of 16."""
     crop_prob: float = 0.7
-    """Share of close views, which teach the pose. The rest are wide, and teach finding the part."""
+    """The probability that an image is a crop, and not a detection view."""
     crop_span: Range = (0.75, 1.1)
-    """The part's diameter over the image's side, in close views."""
     crop_shift: float = 0.1
-    """How far the part may be from the middle of a close view, over the image's side."""
+    """The part's largest offset from the middle of a crop, as a fraction of the image's side."""
     detection_span: Range = (0.18, 0.7)
     detection_shift: float = 0.4
+    """Likewise, for a detection view."""
     distance: Range = (2.0, 14.0)
+    """From the camera to the part's centre."""
     elevation_deg: Range = (5.0, 88.0)
     azimuth_deg: Range = (-180.0, 180.0)
     roll_deg: Range = (-25.0, 25.0)
     aspect: Range = (0.99, 1.01)
-    """fy over fx."""
+    """The ratio of the focal lengths, fy / fx."""
     principal_shift: float = 0.05
-    """How far the principal point may be from the middle, over the image's side."""
+    """The principal point's largest offset from the middle, as a fraction of the image's side."""
 
     def __post_init__(self) -> None:
         require(self.size >= 32 and self.size % 16 == 0, f"size is {self.size}. Use a multiple of 16, from 32.")
@@ -44,25 +53,26 @@ class ViewRanges:
 
 @dataclass(frozen=True)
 class PartRanges:
-    """How the part lies. The three weights are relative."""
+    """The parts' poses, number and appearance. `upright`, `resting` and `any` are relative sampling weights."""
 
     upright: float = 0.5
-    """Weight of standing as modelled, with the mesh's z axis up."""
+    """The weight of the orientation in which the part was modelled, with the mesh's up axis vertical."""
     resting: float = 0.4
-    """Weight of the poses in which it would stay on a table."""
+    """The weight of the part's stable poses on a level surface."""
     any: float = 0.1
-    """Weight of any rotation at all."""
+    """The weight of a uniformly random rotation."""
     tilt_deg: Range = (0.0, 8.0)
+    """A further tilt, about a random horizontal axis."""
     absent_prob: float = 0.02
-    """Share of images without the part."""
+    """The probability that an image shows no part."""
     tint: Range = (0.85, 1.15)
-    """Gain on each channel of the mesh's own colours."""
+    """A factor on each channel of the mesh's colours."""
     repaint_prob: float = 0.0
-    """Share of images in which the part gets a random look. A mesh with no colours always does."""
+    """The probability that the part gets a random colour or texture. A mesh with no colours always does."""
     instances: tuple[int, int] = (1, 1)
-    """Parts in a scene, each of a mesh picked at random."""
+    """The number of parts in a scene. Each one's mesh is chosen at random."""
     spacing: Range = (1.0, 2.0)
-    """Distance between scattered neighbours. At 1, the balls around them touch."""
+    """The distance between scattered neighbours, over the distance at which their bounding spheres touch."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 1, 64, "instances", "spacing")
@@ -74,16 +84,19 @@ class PartRanges:
 
 @dataclass(frozen=True)
 class BinRanges:
-    """Piles of `part.instances` parts, settled by physics. Lengths are in diameters of the largest part."""
+    """Piles of `part.instances` parts, dropped into a bin. Lengths are in diameters of the largest part."""
 
     prob: float = 0.0
-    """Share of images that show a pile in a bin, and not parts scattered on the ground."""
+    """The probability that an image shows a pile in a bin, and not parts scattered on the ground."""
     width: Range = (1.6, 2.6)
-    """Of each side, inside."""
+    """The inner length of each side."""
     depth: Range = (0.4, 1.0)
-    """A bin is never lower than its pile."""
+    """The height of the walls. They are raised to the top of the pile if it is higher."""
     views: int = 8
-    """Frames in a row that share one pile, each with its own camera and look. Settling is slower than drawing."""
+    """The number of consecutive frames that share one pile, since simulating it is slower than rendering it.
+
+    Each frame has its own camera and appearance.
+    """
 
     def __post_init__(self) -> None:
         check_bounds(self, 0, 1, "prob")
@@ -94,14 +107,14 @@ class BinRanges:
 
 @dataclass(frozen=True)
 class RobotRanges:
-    """Used when there is a `robot` file. Its joints are drawn within their limits."""
+    """The robot as an occluder, if there is a `robot` file. Its joints are sampled within their limits."""
 
     prob: float = 0.5
-    """Share of images with the robot."""
+    """The probability that an image shows the robot."""
     height: Range = (0.0, 1.2)
-    """Of the hand's lowest point, above the part's centre."""
+    """The height of the hand's lowest point above the part's centre."""
     offset: Range = (0.0, 1.0)
-    """Of that point from the part, along the ground."""
+    """The horizontal distance of that point from the part's centre."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 0, 1, "prob")
@@ -110,17 +123,20 @@ class RobotRanges:
 
 @dataclass(frozen=True)
 class ClutterRanges:
+    """Primitive shapes: distractors on the ground around the part, and occluders between it and the camera."""
+
     distractors: tuple[int, int] = (2, 9)
     size: Range = (0.06, 0.4)
     """Half of a distractor's extent along each of its axes."""
     spread: float = 2.2
-    """How far from the part distractors may stand."""
+    """A distractor's largest distance from the part."""
     occlusion_prob: float = 0.55
-    """Share of images with shapes put between the camera and the part."""
+    """The probability that an image has occluders."""
     occluders: tuple[int, int] = (1, 2)
     occluder_size: Range = (0.05, 0.3)
+    """Half of an occluder's extent along each of its axes."""
     occluder_offset: Range = (0.15, 0.55)
-    """Distance of an occluder from the line of sight to the part's centre."""
+    """An occluder's distance from the ray between the camera and the part's centre."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 0, 64, "distractors", "occluders")
@@ -130,14 +146,17 @@ class ClutterRanges:
 
 @dataclass(frozen=True)
 class LightRanges:
+    """Directional lights, and ambient light."""
+
     count: tuple[int, int] = (1, 3)
     intensity: Range = (0.3, 1.3)
-    """Summed over the lights; 1 shows a facing surface in its own colour."""
+    """The sum over the directional lights. At 1, a surface that faces them shows its unshaded colour."""
     ambient: Range = (0.25, 0.85)
     elevation_deg: Range = (15.0, 90.0)
     tint: Range = (0.85, 1.15)
+    """A factor on each colour channel of each light."""
     shadow_prob: float = 0.7
-    """Share of images in which the strongest light casts shadows."""
+    """The probability that the strongest light casts shadows."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 1, 8, "count")
@@ -148,16 +167,17 @@ class LightRanges:
 
 @dataclass(frozen=True)
 class MaterialRanges:
-    """Looks of the ground, the backdrop and the clutter. Gloss applies to the part too."""
+    """Materials of the ground, the backdrop and the clutter. `specular` and `shininess` apply to the part too."""
 
     texture_folder: Path | None = None
     """Images to use in place of procedural textures."""
     texture_count: int = 128
     texture_prob: float = 0.55
-    """Share of the clutter with a texture."""
+    """The probability that a clutter shape has a texture, and not a plain colour."""
     background_texture_prob: float = 0.9
+    """Likewise, for the ground and the backdrop."""
     background_tile: Range = (1.0, 6.0)
-    """Width of one repeat of the ground's or the backdrop's texture."""
+    """The width of one repeat of the ground's or the backdrop's texture."""
     saturation: Range = (0.0, 1.0)
     brightness: Range = (0.05, 1.0)
     specular: Range = (0.0, 0.5)
@@ -172,6 +192,8 @@ class MaterialRanges:
 
 @dataclass(frozen=True)
 class SceneConfig:
+    """The `scene` section of a render config."""
+
     view: ViewRanges = field(default_factory=ViewRanges)
     part: PartRanges = field(default_factory=PartRanges)
     clutter: ClutterRanges = field(default_factory=ClutterRanges)

@@ -1,17 +1,25 @@
-"""One scene as plain values: the contract between the sampler and every back end.
+"""One scene as plain values: the contract between the sampler and every render back end.
 
-The world is in metres with z up, and the ground is the plane z = 0.
+The world frame is in metres with z up, and the ground is the plane z = 0.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from perception.geometry.camera import Camera
 
 SOLIDS = ("box", "cylinder", "ellipsoid", "capsule")
-Sphere = tuple[np.ndarray, float]
-"""A centre (3,) and a radius."""
+"""The kinds of primitive shape that clutter is made of."""
+
+
+class Sphere(NamedTuple):
+    """A bounding sphere in the world frame."""
+
+    centre: np.ndarray
+    """(3,)."""
+    radius: float
 
 
 @dataclass(frozen=True)
@@ -19,39 +27,45 @@ class Material:
     colour: np.ndarray
     """(3,) RGB, which multiplies the texture."""
     texture: int | None = None
-    """An index into the assets' textures."""
+    """An index into `Assets.textures`."""
     repeat: float = 1.0
-    """Repeats of the texture across the shape."""
+    """How many times the texture repeats across the shape."""
     specular: float = 0.0
     shininess: float = 0.5
 
 
 @dataclass(frozen=True)
 class Shape:
+    """A primitive without labels: the ground, the backdrop, a bin's wall or a piece of clutter."""
+
     kind: str
-    """One of SOLIDS, or "plane", which faces along its z axis."""
+    """One of SOLIDS, or "plane", whose normal is its z axis."""
     world_from_shape: np.ndarray
+    """(4, 4)."""
     half_size: np.ndarray
-    """(3,). Cylinders and capsules run along z with radius x; a capsule's z leaves out its caps."""
+    """(3,) metres. Cylinders and capsules run along z with radius x, and a capsule's z leaves out its caps."""
     material: Material
 
 
 @dataclass(frozen=True)
 class Placed:
-    """A part, or a link of the robot."""
+    """An instance of a mesh: a part, or a link of the robot."""
 
     mesh: int
-    """An index into the assets' meshes."""
+    """An index into `Assets.meshes`."""
     world_from_mesh: np.ndarray
+    """(4, 4)."""
     material: Material
     keeps_own_colours: bool
-    """Whether the mesh's colours stand in for the material's texture."""
+    """Whether the mesh's vertex colours or texture are drawn, in place of the material's texture."""
 
 
 @dataclass(frozen=True)
 class Light:
+    """A directional light."""
+
     direction: np.ndarray
-    """(3,) unit vector along which the light travels."""
+    """(3,) the unit vector along which the light travels."""
     colour: np.ndarray
     """(3,) RGB intensity."""
     casts_shadow: bool
@@ -59,31 +73,45 @@ class Light:
 
 @dataclass(frozen=True)
 class Scene:
+    """Everything that a back end needs to render one image, besides the assets."""
+
     camera: Camera
     world_from_camera: np.ndarray
+    """(4, 4), with OpenCV's camera axes."""
     placed: list[Placed]
-    """The part that the camera frames, any others, and then the robot's links."""
+    """The part that the camera is aimed at, then any other parts, and then the robot's links."""
     shapes: list[Shape]
     lights: list[Light]
     ambient: np.ndarray
     """(3,) RGB intensity."""
     dome: tuple[float, float] = (0.0, 0.0)
-    """For a back end that shapes the ambient light with an HDR image: which one, from 0 up to 1, and its turn."""
+    """For a back end that shapes the ambient light with an HDR environment map.
+
+    The first number, from 0 up to 1, chooses the map. The second is its rotation about z, in radians.
+    """
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """The most that a job's scenes hold. A renderer makes room for it once."""
+    """Upper bounds on what a job's scenes hold, so that a renderer can allocate its objects once."""
 
     width: int
     height: int
+    """This and `width` are the image's, in pixels."""
     solids: int
-    """Shapes of each kind."""
+    """The number of shapes of each kind in SOLIDS."""
     lights: int
     seats: tuple[int, ...] = (0,)
-    """The mesh of each copy that a scene may place."""
+    """One slot for each mesh instance that a scene may hold, as an index into `Assets.meshes`.
+
+    The slots of one mesh are consecutive.
+    """
 
     def seat(self, scene: Scene) -> list[int]:
-        """An index into `seats` for each placed mesh."""
+        """Assigns each of `scene.placed` a slot, as an index into `seats`."""
         meshes = [placed.mesh for placed in scene.placed]
-        return [self.seats.index(mesh) + meshes[:at].count(mesh) for at, mesh in enumerate(meshes)]
+        slots = []
+        for index, mesh in enumerate(meshes):
+            earlier_instances = meshes[:index].count(mesh)
+            slots.append(self.seats.index(mesh) + earlier_instances)
+        return slots

@@ -15,80 +15,115 @@ from perception.geometry.poses import (
 from perception.scene.assets import Assets, Body
 from perception.scene.config import PartRanges, SceneConfig
 from perception.scene.description import Sphere
-from perception.scene.piles import Pile, drop_pile
+from perception.scene.piles import Pile, Wall, drop_pile
 
-_TRIES = 20
+_PLACEMENT_TRIES = 20  # After this many overlapping positions, a scattered part is left out.
+_GAP_TOLERANCE = 0.999  # Lets bounding spheres touch in spite of rounding.
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The poses of a scene's parts, and their bin if they are in one."""
+
     parts: list[tuple[int, np.ndarray]]
-    """Which part, and its `world_from_part`. The camera frames the first."""
-    walls: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
-    """`world_from_box` and the half size (3,) of each side of the bin."""
+    """Each instance's index into `Assets.bodies`, and its `world_from_part`. The camera is aimed at the first."""
+    walls: list[Wall] = field(default_factory=list)
     bin: Sphere | None = None
+    """Covers the bin's footprint, so that clutter can be kept out of it."""
 
     def spheres(self, assets: Assets) -> list[Sphere]:
-        parts = ((assets.bodies[kind].mesh.part, pose) for kind, pose in self.parts)
-        return [(transform(pose, part.centre), part.diameter / 2) for part, pose in parts]
+        """Each instance's bounding sphere."""
+        spheres = []
+        for body_index, world_from_part in self.parts:
+            part = assets.bodies[body_index].mesh.part
+            spheres.append(Sphere(transform(world_from_part, part.centre), part.diameter / 2))
+        return spheres
 
 
 def lying_pose(body: Body, ranges: PartRanges, position: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """`world_from_part` of a part touching the ground, its centre above `position` (2,)."""
-    pick = rng.uniform(0, ranges.upright + ranges.resting + ranges.any)
-    if pick < ranges.upright:
-        rotation = body.mesh.upright
-    elif pick < ranges.upright + ranges.resting:
-        rotation = rng.choice(body.resting_rotations, p=body.resting_chances)
-    else:
-        rotation = random_rotation(rng)
-    tilt = rotation_from_vector(direction(rng.uniform(0, 2 * np.pi), 0) * np.radians(rng.uniform(*ranges.tilt_deg)))
-    rotation = tilt @ rotation_about_z(rng.uniform(0, 2 * np.pi)) @ rotation
-    sideways = position - (rotation @ body.mesh.part.centre)[:2]
-    return rigid(rotation, np.append(sideways, -(body.outline @ rotation[2]).min()))
+    """Samples `world_from_part` (4, 4) for a part that touches the ground, with its centre above `position` (2,)."""
+    orientation = _sample_orientation(body, ranges, rng)
+    tilt_axis = direction(rng.uniform(0, 2 * np.pi), 0)
+    tilt_angle = np.radians(rng.uniform(*ranges.tilt_deg))
+    yaw = rng.uniform(0, 2 * np.pi)
+    rotation = rotation_from_vector(tilt_axis * tilt_angle) @ rotation_about_z(yaw) @ orientation
+
+    origin_xy = position - (rotation @ body.mesh.part.centre)[:2]
+    lowest_z = (body.outline @ rotation[2]).min()
+    return rigid(rotation, np.append(origin_xy, -lowest_z))
 
 
-class Arranger:
+def _sample_orientation(body: Body, ranges: PartRanges, rng: np.random.Generator) -> np.ndarray:
+    """A rotation (3, 3) that is upright, stable or uniformly random, by the weights in `ranges`."""
+    choice = rng.uniform(0, ranges.upright + ranges.resting + ranges.any)
+    if choice < ranges.upright:
+        return body.mesh.upright
+    if choice < ranges.upright + ranges.resting:
+        return rng.choice(body.resting_rotations, p=body.resting_chances)
+    return random_rotation(rng)
+
+
+class LayoutSampler:
+    """Samples layouts. It keeps the last pile, which consecutive scenes share."""
+
     def __init__(self, config: SceneConfig, assets: Assets) -> None:
-        self._config, self._bodies = config, assets.bodies
-        self._last_pile: tuple[list[int], Pile] | None = None
+        self._config = config
+        self._bodies = assets.bodies
+        self._last_pile: Pile | None = None
+        self._last_pile_seed: list[int] | None = None
 
-    def arrange(self, pile_seed: list[int], rng: np.random.Generator) -> Layout:
+    def sample(self, pile_seed: list[int], rng: np.random.Generator) -> Layout:
         """A pile depends on `pile_seed` alone, so that several scenes can share one."""
-        share = self._config.bin.prob
-        if not share or rng.random() >= share:
-            return self._scattered(rng)
-        pile = self._pile(pile_seed)
-        parts = list(pile.parts)
-        parts.insert(0, parts.pop(int(len(parts) * rng.random() ** 2)))  # The buried ones are seldom worth a view.
-        return Layout(parts, pile.walls, (np.zeros(3), pile.radius))
+        bin_prob = self._config.bin.prob
+        if bin_prob > 0 and rng.random() < bin_prob:
+            return self._piled_layout(pile_seed, rng)
+        return self._scattered_layout(rng)
 
-    def _count(self, rng: np.random.Generator) -> int:
+    def _sample_instance_count(self, rng: np.random.Generator) -> int:
         return int(rng.integers(*self._config.part.instances, endpoint=True))
 
-    def _pile(self, seed: list[int]) -> Pile:
-        if self._last_pile is None or self._last_pile[0] != seed:
-            rng = np.random.default_rng(seed)
-            self._last_pile = seed, drop_pile(self._bodies, self._count(rng), self._config.bin, rng)
-        return self._last_pile[1]
+    def _piled_layout(self, pile_seed: list[int], rng: np.random.Generator) -> Layout:
+        pile = self._pile(pile_seed)
+        parts = list(pile.parts)
+        # Squaring favours the highest parts, since the buried ones are seldom worth a view.
+        target_index = int(len(parts) * rng.random() ** 2)
+        target = parts.pop(target_index)
+        return Layout([target, *parts], pile.walls, Sphere(np.zeros(3), pile.radius))
 
-    def _scattered(self, rng: np.random.Generator) -> Layout:
-        """Each lies near one that is there already, and touches none."""
+    def _pile(self, seed: list[int]) -> Pile:
+        if self._last_pile is None or self._last_pile_seed != seed:
+            rng = np.random.default_rng(seed)
+            count = self._sample_instance_count(rng)
+            self._last_pile = drop_pile(self._bodies, count, self._config.bin, rng)
+            self._last_pile_seed = seed
+        return self._last_pile
+
+    def _scattered_layout(self, rng: np.random.Generator) -> Layout:
+        """The first part lies at the origin. Each further one lies near an earlier one, and touches none."""
+        count = self._sample_instance_count(rng)
+        body_indices = [int(rng.integers(len(self._bodies))) for _ in range(count)]
         parts: list[tuple[int, np.ndarray]] = []
-        places, radii = np.zeros((0, 2)), np.zeros(0)
-        for kind in [int(rng.integers(len(self._bodies))) for _ in range(self._count(rng))]:
-            radius = self._bodies[kind].mesh.part.diameter / 2
-            place = self._free_place(places, radii + radius, rng) if parts else np.zeros(2)
-            if place is not None:
-                parts.append((kind, lying_pose(self._bodies[kind], self._config.part, place, rng)))
-                places, radii = np.vstack([places, place]), np.append(radii, radius)
+        positions = np.zeros((0, 2))
+        radii = np.zeros(0)
+        for body_index in body_indices:
+            body = self._bodies[body_index]
+            radius = body.mesh.part.diameter / 2
+            position = self._free_position(positions, radii + radius, rng) if parts else np.zeros(2)
+            if position is None:
+                continue
+            parts.append((body_index, lying_pose(body, self._config.part, position, rng)))
+            positions = np.vstack([positions, position])
+            radii = np.append(radii, radius)
         return Layout(parts)
 
-    def _free_place(self, taken: np.ndarray, gaps: np.ndarray, rng: np.random.Generator) -> np.ndarray | None:
-        """(2,) at least `gaps` (N,) from the places `taken` (N, 2)."""
-        for _ in range(_TRIES):
-            beside, away = rng.integers(len(taken)), direction(rng.uniform(0, 2 * np.pi), 0)[:2]
-            place = taken[beside] + away * gaps[beside] * rng.uniform(*self._config.part.spacing)
-            if (np.linalg.norm(taken - place, axis=1) > 0.999 * gaps).all():
-                return place
+    def _free_position(self, taken: np.ndarray, min_gaps: np.ndarray, rng: np.random.Generator) -> np.ndarray | None:
+        """A position (2,) that is at least `min_gaps` (N,) from the positions `taken` (N, 2), if one is found."""
+        for _ in range(_PLACEMENT_TRIES):
+            neighbour = rng.integers(len(taken))
+            heading = direction(rng.uniform(0, 2 * np.pi), 0)[:2]
+            spacing = rng.uniform(*self._config.part.spacing)
+            position = taken[neighbour] + heading * min_gaps[neighbour] * spacing
+            gaps = np.linalg.norm(taken - position, axis=1)
+            if (gaps > _GAP_TOLERANCE * min_gaps).all():
+                return position
         return None

@@ -1,8 +1,8 @@
-"""Parts dropped into a bin, and left to settle by MuJoCo's physics. Each collides as its convex hull."""
+"""Parts that are dropped into a bin, and simulated in MuJoCo until they rest. Each collides as its convex hull."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -10,95 +10,151 @@ from perception.geometry.poses import rigid
 from perception.scene.assets import Body
 from perception.scene.config import BinRanges
 
-_SIMULATED_DIAMETER = 0.1  # Metres. Every pile is scaled to this, so that one time step suits any part.
-_TIME_STEP, _STEPS_BETWEEN_BRAKES, _MAX_BRAKES = 0.003, 10, 100
-_BRAKE = 0.8  # On every speed. It keeps falls gentle, and stops round parts from rolling for ever.
-_AT_REST = 0.0005  # The most that a position, in metres, or a quaternion changes between two brakes.
-_WALL_THICKNESS = 0.05
-_SIDES = np.array([[1, 0, 0], [-1, 0, 0], [0, 1, 0], [0, -1, 0.0]])
+if TYPE_CHECKING:
+    from mujoco import MjData, MjModel
+
+_SIMULATED_DIAMETER = 0.1  # Metres. The largest part is scaled to this, so that one time step suits any part.
+_MIN_HULL_THICKNESS = 0.02 * _SIMULATED_DIAMETER  # Metres, at that scale.
+_TIME_STEP = 0.003  # Seconds.
+_SLIDING_FRICTION = 0.5
+_DROP_CANDIDATES = 6  # Random positions, of which a part starts at the lowest.
+
+# The simulation runs in rounds. Damping after each keeps falls gentle, and stops round parts from rolling for ever.
+_STEPS_PER_ROUND = 10
+_MAX_ROUNDS = 100
+_VELOCITY_DECAY = 0.8  # A factor on every velocity, after each round.
+_REST_THRESHOLD = 0.0005  # At rest, no position (in metres) or quaternion changes by this much in a round.
+
+_WALL_THICKNESS = 0.05  # Diameters of the largest part.
+_FLOOR_NORMAL = np.array([0, 0, 1.0])
+_WALL_NORMALS = np.array([[1, 0, 0], [-1, 0, 0], [0, 1, 0], [0, -1, 0.0]])
+
+
+class Wall(NamedTuple):
+    """One side of a bin, as a box."""
+
+    world_from_box: np.ndarray
+    """(4, 4)."""
+    half_size: np.ndarray
+    """(3,) metres."""
 
 
 @dataclass(frozen=True)
 class Pile:
-    """In a bin that stands on the ground at the origin."""
+    """Parts at rest in a bin that stands on the ground at the origin."""
 
     parts: list[tuple[int, np.ndarray]]
-    """Which part, and its `world_from_part`; the highest first."""
-    walls: list[tuple[np.ndarray, np.ndarray]]
-    """`world_from_box` and the half size (3,) of each."""
+    """Each instance's index into the bodies, and its `world_from_part` (4, 4). The highest comes first."""
+    walls: list[Wall]
     radius: float
-
-
-def _hull_points(body: Body, scale: float) -> np.ndarray:
-    points = (body.outline - body.mesh.part.centre) * scale
-    normal = np.linalg.svd(points - points.mean(axis=0))[2][2]
-    thickness = 0.02 * _SIMULATED_DIAMETER
-    if np.ptp(points @ normal) > thickness:
-        return points
-    return np.vstack([points + side * normal * thickness / 2 for side in (-1, 1)])  # A sheet has no mass.
-
-
-def _drop_points(radii: np.ndarray, half_floor: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """(N, 3) low places in which balls of these radii do not touch."""
-    places = np.zeros((len(radii), 3))
-    for index, radius in enumerate(radii):
-        spots = rng.uniform(-1, 1, (6, 2)) * np.maximum(half_floor - radius, 0)
-        slack = (radii[:index] + radius) ** 2 - np.square(spots[:, None] - places[:index, :2]).sum(axis=-1)
-        heights = np.where(slack > 0, places[:index, 2] + np.sqrt(slack.clip(0)), 0).max(axis=1, initial=radius)
-        places[index] = *spots[heights.argmin()], heights.min()
-    return places
-
-
-def _model(hulls: dict[int, np.ndarray], kinds: list[int], half_floor: np.ndarray, rng: np.random.Generator) -> Any:
-    import mujoco
-
-    spec, shapes = mujoco.MjSpec(), mujoco.mjtGeom
-    spec.option.timestep, spec.default.geom.solref = _TIME_STEP, [2 * _TIME_STEP, 1]
-    spec.default.geom.friction[0] = 0.5
-    for normal in (np.array([0, 0, 1.0]), *_SIDES):  # Planes, so that nothing can bounce out.
-        spec.worldbody.add_geom(
-            type=shapes.mjGEOM_PLANE, size=[0, 0, 1], zaxis=normal, pos=-normal * np.append(half_floor, 0)
-        )
-    for kind, points in hulls.items():
-        spec.add_mesh(name=str(kind)).uservert = points.ravel()
-    radii = np.array([np.linalg.norm(hulls[kind], axis=1).max() for kind in kinds])
-    for kind, place in zip(kinds, _drop_points(radii, half_floor, rng), strict=True):
-        body = spec.worldbody.add_body(pos=place, quat=rng.normal(size=4))
-        body.add_freejoint()
-        body.add_geom(type=shapes.mjGEOM_MESH, meshname=str(kind))
-    return spec.compile()
-
-
-def _settled(model: Any) -> Any:
-    import mujoco
-
-    data = mujoco.MjData(model)
-    for _ in range(_MAX_BRAKES):
-        before = data.qpos.copy()
-        mujoco.mj_step(model, data, _STEPS_BETWEEN_BRAKES)
-        data.qvel *= _BRAKE
-        if np.abs(data.qpos - before).max() < _AT_REST:
-            break
-    mujoco.mj_kinematics(model, data)
-    return data
+    """Metres from the origin to the bin's outer corners, along the ground."""
 
 
 def drop_pile(bodies: Sequence[Body], count: int, ranges: BinRanges, rng: np.random.Generator) -> Pile:
-    largest = max(body.mesh.part.diameter for body in bodies)
-    scale, kinds = _SIMULATED_DIAMETER / largest, rng.integers(len(bodies), size=count).tolist()
-    half_floor = rng.uniform(*ranges.width, 2) * largest / 2
-    hulls = {kind: _hull_points(bodies[kind], scale) for kind in sorted(set(kinds))}
-    data = _settled(_model(hulls, kinds, half_floor * scale, rng))
-    centres, rotations = data.xpos[1:] / scale, data.xmat[1:].reshape(-1, 3, 3)
-    parts = [
-        (kinds[at], rigid(rotations[at], centres[at] - rotations[at] @ bodies[kinds[at]].mesh.part.centre))
-        for at in np.argsort(-centres[:, 2])
-    ]
-    # No lower than the pile, whose top would otherwise lean on nothing.
-    height, thickness = max(rng.uniform(*ranges.depth) * largest, centres[:, 2].max()), _WALL_THICKNESS * largest
-    outer = np.append(half_floor + thickness, height / 2)
-    walls = [
-        (rigid(translation=side * (outer - thickness / 2) + (0, 0, height / 2)), np.where(side, thickness / 2, outer))
-        for side in _SIDES
-    ]
-    return Pile(parts, walls, float(np.hypot(*outer[:2])))
+    """Drops `count` instances, each of a body chosen at random, into a bin of random size."""
+    largest_diameter = max(body.mesh.part.diameter for body in bodies)
+    scale = _SIMULATED_DIAMETER / largest_diameter
+    body_indices = rng.integers(len(bodies), size=count).tolist()
+    half_floor = rng.uniform(*ranges.width, 2) * largest_diameter / 2
+
+    hulls = {index: _hull_points(bodies[index], scale) for index in sorted(set(body_indices))}
+    model = _build_model(hulls, body_indices, half_floor * scale, rng)
+    data = _simulate_until_rest(model)
+    centres = data.xpos[1:] / scale  # MuJoCo's body 0 is the world.
+    rotations = data.xmat[1:].reshape(-1, 3, 3)
+
+    parts = []
+    for instance in np.argsort(-centres[:, 2]):
+        body_index = body_indices[instance]
+        origin = centres[instance] - rotations[instance] @ bodies[body_index].mesh.part.centre
+        parts.append((body_index, rigid(rotations[instance], origin)))
+
+    # The walls are no lower than the pile, whose top would otherwise lean on nothing.
+    height = max(rng.uniform(*ranges.depth) * largest_diameter, centres[:, 2].max())
+    thickness = _WALL_THICKNESS * largest_diameter
+    outer_half_size = np.append(half_floor + thickness, height / 2)
+    radius = float(np.hypot(outer_half_size[0], outer_half_size[1]))
+    return Pile(parts, _walls(outer_half_size, thickness), radius)
+
+
+def _walls(outer_half_size: np.ndarray, thickness: float) -> list[Wall]:
+    bin_centre = np.array([0, 0, outer_half_size[2]])
+    walls = []
+    for normal in _WALL_NORMALS:
+        centre = normal * (outer_half_size - thickness / 2) + bin_centre
+        half_size = np.where(normal, thickness / 2, outer_half_size)
+        walls.append(Wall(rigid(translation=centre), half_size))
+    return walls
+
+
+def _hull_points(body: Body, scale: float) -> np.ndarray:
+    """The points (N, 3) whose convex hull a part collides as, relative to its centre and at the simulation's scale."""
+    points = (body.outline - body.mesh.part.centre) * scale
+    thinnest_axis = np.linalg.svd(points - points.mean(axis=0)).Vh[2]
+    if np.ptp(points @ thinnest_axis) > _MIN_HULL_THICKNESS:
+        return points
+    # A sheet would have no mass, so it is thickened.
+    offset = thinnest_axis * _MIN_HULL_THICKNESS / 2
+    return np.vstack([points - offset, points + offset])
+
+
+def _drop_positions(radii: np.ndarray, half_floor: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Low starting positions (N, 3) in the bin, at which spheres of these `radii` (N,) do not overlap."""
+    positions = np.zeros((len(radii), 3))
+    for index, radius in enumerate(radii):
+        candidates = rng.uniform(-1, 1, (_DROP_CANDIDATES, 2)) * np.maximum(half_floor - radius, 0)
+        earlier = positions[:index]
+
+        # At each candidate, the height at which the sphere would touch each earlier one: (candidates, earlier).
+        squared_horizontal_gaps = np.square(candidates[:, None] - earlier[:, :2]).sum(axis=-1)
+        squared_vertical_gaps = (radii[:index] + radius) ** 2 - squared_horizontal_gaps
+        contact_heights = np.where(squared_vertical_gaps > 0, earlier[:, 2] + np.sqrt(squared_vertical_gaps.clip(0)), 0)
+        heights = contact_heights.max(axis=1, initial=radius)
+
+        lowest = heights.argmin()
+        positions[index, :2] = candidates[lowest]
+        positions[index, 2] = heights[lowest]
+    return positions
+
+
+def _build_model(
+    hulls: dict[int, np.ndarray], body_indices: list[int], half_floor: np.ndarray, rng: np.random.Generator
+) -> "MjModel":
+    """The bin, with one free body in a random orientation for each of `body_indices`, which are keys of `hulls`."""
+    import mujoco
+
+    spec = mujoco.MjSpec()
+    spec.option.timestep = _TIME_STEP
+    spec.default.geom.solref = [2 * _TIME_STEP, 1]
+    spec.default.geom.friction[0] = _SLIDING_FRICTION
+
+    # The floor and the walls are infinite planes, so that nothing can bounce out.
+    for normal in (_FLOOR_NORMAL, *_WALL_NORMALS):
+        position = -normal * np.append(half_floor, 0)
+        spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1], zaxis=normal, pos=position)
+
+    for body_index, points in hulls.items():
+        mesh = spec.add_mesh(name=str(body_index))
+        mesh.uservert = points.ravel()
+
+    radii = np.array([np.linalg.norm(hulls[body_index], axis=1).max() for body_index in body_indices])
+    positions = _drop_positions(radii, half_floor, rng)
+    for body_index, position in zip(body_indices, positions, strict=True):
+        body = spec.worldbody.add_body(pos=position, quat=rng.normal(size=4))
+        body.add_freejoint()
+        body.add_geom(type=mujoco.mjtGeom.mjGEOM_MESH, meshname=str(body_index))
+    return spec.compile()
+
+
+def _simulate_until_rest(model: "MjModel") -> "MjData":
+    import mujoco
+
+    data = mujoco.MjData(model)
+    for _ in range(_MAX_ROUNDS):
+        previous_qpos = data.qpos.copy()
+        mujoco.mj_step(model, data, _STEPS_PER_ROUND)
+        data.qvel *= _VELOCITY_DECAY
+        if np.abs(data.qpos - previous_qpos).max() < _REST_THRESHOLD:
+            break
+    mujoco.mj_kinematics(model, data)
+    return data

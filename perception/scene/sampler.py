@@ -1,193 +1,339 @@
-"""Draws random scenes. A scene depends only on the config, the assets and the generator.
+"""Samples domain-randomized scenes. A scene depends only on the config, the assets and the random generator.
 
-A feature that is off draws no random number, so that stored datasets go on with the scenes that they would have had.
+The order of the random draws is part of the dataset format, because a dataset can be resumed and extended. For the
+same reason, a feature that is switched off draws no random number.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from perception.geometry.camera import Camera
-from perception.geometry.poses import (
-    direction,
-    orbit,
-    random_rotation,
-    rigid,
-    rotation_about_z,
-    rotation_between,
-)
+from perception.geometry.poses import direction, orbit, random_rotation, rigid, rotation_about_z, rotation_between
 from perception.scene.assets import Assets
 from perception.scene.config import Range, SceneConfig
 from perception.scene.description import SOLIDS, Capacity, Light, Material, Placed, Scene, Shape, Sphere
-from perception.scene.framing import framing
-from perception.scene.layout import Arranger, Layout
+from perception.scene.framing import sample_framing
+from perception.scene.layout import Layout, LayoutSampler
 from perception.scene.robot import pose_robot
 from perception.scene.textures import random_colour
 
-_UP = np.array([0, 0, 1.0])
-_PLANE_HALF_SIZE = 60  # Diameters: past the edge of any view.
+_Z_AXIS = np.array([0, 0, 1.0])
+_PLANE_HALF_SIZE = 60  # Diameters, which is past the edge of any view.
+_BACKDROP_DISTANCE = (2, 6)  # Diameters behind the part.
+_MAX_GROUND_SHIFT = 3  # Diameters by which the ground moves, so that its texture is not aligned with the part.
 _BIN_WALLS = 4
+_TUMBLED_DISTRACTOR_PROB = 0.4  # The other distractors stand upright.
+_CLUTTER_TEXTURE_REPEAT = (0.2, 1.2)
 
 
-def _angle(degrees: Range, rng: np.random.Generator) -> float:
+def _sample_radians(degrees: Range, rng: np.random.Generator) -> float:
     return float(np.radians(rng.uniform(*degrees)))
 
 
-def _log_uniform(bounds: Range, rng: np.random.Generator) -> float:
-    return float(bounds[0] * (bounds[1] / bounds[0]) ** rng.random())
+def _sample_log_uniform(bounds: Range, rng: np.random.Generator) -> float:
+    low, high = bounds
+    return float(low * (high / low) ** rng.random())
 
 
-def _count(bounds: tuple[int, int], rng: np.random.Generator) -> int:
+def _sample_count(bounds: tuple[int, int], rng: np.random.Generator) -> int:
     return int(rng.integers(*bounds, endpoint=True))
 
 
-def _dome(rng: np.random.Generator) -> tuple[float, float]:
-    return rng.random(), rng.uniform(0, 2 * np.pi)
+def _sample_dome(rng: np.random.Generator) -> tuple[float, float]:
+    """A value for `Scene.dome`."""
+    choice = rng.random()
+    rotation = rng.uniform(0, 2 * np.pi)
+    return choice, rotation
 
 
 class Sampler:
+    """Samples the scenes of one render job."""
+
     def __init__(self, config: SceneConfig, assets: Assets) -> None:
-        self.config, self.assets = config, assets
-        self._arranger = Arranger(config, assets)
+        self.config = config
+        self.assets = assets
+        self._layouts = LayoutSampler(config, assets)
 
     @property
     def capacity(self) -> Capacity:
-        config, assets, clutter = self.config, self.assets, self.config.clutter
-        size = (assets.camera.width, assets.camera.height) if assets.camera else (config.view.size,) * 2
-        solids = -(-(clutter.distractors[1] + clutter.occluders[1]) // len(SOLIDS))  # The kinds take turns.
-        copies = [config.part.instances[1] if mesh < len(assets.bodies) else 1 for mesh in range(len(assets.meshes))]
-        seats = tuple(mesh for mesh, count in enumerate(copies) for _ in range(count))
-        return Capacity(*size, solids + _BIN_WALLS * (config.bin.prob > 0), config.lights.count[1], seats)
+        """Upper bounds on what this sampler's scenes hold."""
+        config = self.config
+        camera = self.assets.camera
+        width = camera.width if camera else config.view.size
+        height = camera.height if camera else config.view.size
+
+        # Clutter cycles through the kinds of solid, so each kind needs only its part of the total.
+        max_clutter = config.clutter.distractors[1] + config.clutter.occluders[1]
+        solids_per_kind = math.ceil(max_clutter / len(SOLIDS))
+        if config.bin.prob > 0:
+            solids_per_kind += _BIN_WALLS
+
+        mesh_slots = []
+        for mesh_index in range(len(self.assets.meshes)):
+            is_part = mesh_index < len(self.assets.bodies)
+            max_instances = config.part.instances[1] if is_part else 1
+            mesh_slots += [mesh_index] * max_instances
+        return Capacity(width, height, solids_per_kind, config.lights.count[1], tuple(mesh_slots))
 
     def training_view(self, rng: np.random.Generator, pile_seed: Sequence[int] = (0,)) -> Scene:
-        """A small view around one part, close or wide; or a whole frame, if the assets have a camera."""
-        layout = self._arranger.arrange(list(pile_seed), rng)
-        scene = self.around(layout, *self._camera(layout.spheres(self.assets)[0], rng), rng)
-        placed = [] if rng.random() < self.config.part.absent_prob else scene.placed
-        dome = _dome(rng)
-        return replace(scene, placed=placed + self._robot(layout, scene.world_from_camera[:3, 3], rng), dome=dome)
+        """Samples a whole scene: a crop or a detection view of one part, or a full frame if the assets have a camera.
+
+        Scenes with the same `pile_seed` show the same pile, if they show one.
+        """
+        layout = self._layouts.sample(list(pile_seed), rng)
+        target = layout.spheres(self.assets)[0]
+        camera, world_from_camera = self._sample_camera(target, rng)
+        scene = self.around(layout, camera, world_from_camera, rng)
+
+        parts_are_absent = rng.random() < self.config.part.absent_prob
+        parts = [] if parts_are_absent else scene.placed
+        dome = _sample_dome(rng)
+        links = self._sample_robot(layout, world_from_camera[:3, 3], rng)
+        return replace(scene, placed=parts + links, dome=dome)
 
     def around(
         self, layout: Layout, camera: Camera, world_from_camera: np.ndarray, rng: np.random.Generator, wall: bool = True
     ) -> Scene:
-        """Random clutter, looks and lights for given parts and a given camera."""
-        (framed, *others), eye = layout.spheres(self.assets), world_from_camera[:3, 3]
-        others = [layout.bin] if layout.bin else others
-        shapes = [*self._background(framed, others, eye, rng)[: 1 + wall], *self._clutter(framed, others, eye, rng)]
+        """Samples the background, clutter, materials and lights for given parts and a given camera.
+
+        Without `wall`, there is no backdrop behind the parts.
+        """
+        camera_position = world_from_camera[:3, 3]
+        target, *other_parts = layout.spheres(self.assets)
+        obstacles = [layout.bin] if layout.bin else other_parts
+
+        ground, backdrop = self._sample_background(target, obstacles, camera_position, rng)
+        shapes = [ground, backdrop] if wall else [ground]
+        shapes += self._sample_clutter(target, obstacles, camera_position, rng)
         if layout.walls:
-            material = self._material(self.config.materials.texture_prob / 2, 1.0, rng)
-            shapes += [Shape("box", pose, half_size, material) for pose, half_size in layout.walls]
-        return Scene(camera, world_from_camera, self._dressed(layout.parts, rng), shapes, **self._lighting(rng))
+            material = self._sample_object_material(rng)
+            shapes += [Shape("box", side.world_from_box, side.half_size, material) for side in layout.walls]
+
+        placed = self._with_materials(layout.parts, rng)
+        ambient = self._sample_ambient(rng)
+        lights = self._sample_lights(rng)
+        return Scene(camera, world_from_camera, placed, shapes, lights, ambient)
 
     def restyle(self, scene: Scene, rng: np.random.Generator) -> Scene:
-        """The same geometry in another look."""
-        ranges, shapes = self.config.materials, []
+        """Keeps a scene's geometry and camera, and samples new materials and lights."""
+        ranges = self.config.materials
+        shapes = []
         for shape in scene.shapes:
-            textured = ranges.background_texture_prob if shape.kind == "plane" else ranges.texture_prob
-            shapes.append(replace(shape, material=self._material(textured, shape.material.repeat, rng)))
-        placed = self._dressed([(it.mesh, it.world_from_mesh) for it in scene.placed], rng)
-        return replace(scene, placed=placed, shapes=shapes, **self._lighting(rng), dome=_dome(rng))
+            texture_prob = ranges.background_texture_prob if shape.kind == "plane" else ranges.texture_prob
+            material = self._sample_material(texture_prob, shape.material.repeat, rng)
+            shapes.append(replace(shape, material=material))
 
-    def _dressed(self, poses: Sequence[tuple[int, np.ndarray]], rng: np.random.Generator) -> list[Placed]:
-        """Copies of one mesh share a look, as real ones do. The first mesh's is drawn even when it is absent."""
-        looks = {mesh: self._look(mesh, rng) for mesh in sorted({0, *(mesh for mesh, _ in poses)})}
-        return [Placed(mesh, pose, *looks[mesh]) for mesh, pose in poses]
+        poses = [(placed.mesh, placed.world_from_mesh) for placed in scene.placed]
+        placed = self._with_materials(poses, rng)
+        ambient = self._sample_ambient(rng)
+        lights = self._sample_lights(rng)
+        dome = _sample_dome(rng)
+        return replace(scene, placed=placed, shapes=shapes, lights=lights, ambient=ambient, dome=dome)
 
-    def _look(self, mesh: int, rng: np.random.Generator) -> tuple[Material, bool]:
-        keeps_colours = self.assets.meshes[mesh].colours is not None and rng.random() >= self.config.part.repaint_prob
-        material = self._material(self.config.materials.texture_prob / 2, 1.0, rng)
-        if keeps_colours:
-            material = replace(material, colour=rng.uniform(*self.config.part.tint, 3), texture=None)
-        return material, keeps_colours
+    def _sample_camera(self, target: Sphere, rng: np.random.Generator) -> tuple[Camera, np.ndarray]:
+        """The intrinsics and `world_from_camera` of a camera that has the target in view."""
+        ranges = self.config.view
+        camera = self.assets.camera
+        if camera is None:
+            span_range, max_shift = sample_framing(ranges, rng)
+            distance = _sample_log_uniform(ranges.distance, rng)
+            camera = self._sample_intrinsics(span_range, distance, rng)
+        else:
+            max_shift = ranges.detection_shift
+            distance = _sample_log_uniform(ranges.distance, rng)
 
-    def _robot(self, layout: Layout, eye: np.ndarray, rng: np.random.Generator) -> list[Placed]:
-        robot, ranges = self.assets.robot, self.config.robot
+        azimuth = _sample_radians(ranges.azimuth_deg, rng)
+        elevation = _sample_radians(ranges.elevation_deg, rng)
+        roll = _sample_radians(ranges.roll_deg, rng)
+        world_from_centred_camera = orbit(target.centre, distance * 2 * target.radius, azimuth, elevation, roll)
+
+        # The camera is then rotated, so that the target appears off centre.
+        image_size = np.array([camera.width, camera.height])
+        target_pixel = (image_size - 1) / 2 + rng.uniform(-1, 1, 2) * max_shift * image_size
+        centred_camera_from_camera = rigid(rotation_between(camera.rays(target_pixel), _Z_AXIS))
+        return camera, world_from_centred_camera @ centred_camera_from_camera
+
+    def _sample_intrinsics(self, span_range: Range, distance: float, rng: np.random.Generator) -> Camera:
+        """A square camera in which a part at `distance` diameters has a span in `span_range`."""
+        ranges = self.config.view
+        fx = _sample_log_uniform(span_range, rng) * ranges.size * distance
+        cx, cy = (ranges.size - 1) / 2 + rng.uniform(-1, 1, 2) * ranges.principal_shift * ranges.size
+        fy = fx * rng.uniform(*ranges.aspect)
+        return Camera(ranges.size, ranges.size, fx, fy, float(cx), float(cy))
+
+    def _sample_robot(self, layout: Layout, camera_position: np.ndarray, rng: np.random.Generator) -> list[Placed]:
+        """The robot's links, or none if this scene has no robot."""
+        robot = self.assets.robot
+        ranges = self.config.robot
         if robot is None or rng.random() >= ranges.prob:
             return []
-        poses = pose_robot(robot, ranges, layout.spheres(self.assets), eye, rng)
-        return self._dressed(list(enumerate(poses, len(self.assets.bodies))), rng)
+        link_poses = pose_robot(robot, ranges, layout.spheres(self.assets), camera_position, rng)
+        first_link_mesh = len(self.assets.bodies)
+        return self._with_materials(list(enumerate(link_poses, first_link_mesh)), rng)
 
-    def _lighting(self, rng: np.random.Generator) -> dict[str, Any]:
-        ambient = rng.uniform(*self.config.lights.ambient) * rng.uniform(*self.config.lights.tint, 3)
-        return {"lights": self._lights(rng), "ambient": ambient}
+    def _with_materials(self, poses: Sequence[tuple[int, np.ndarray]], rng: np.random.Generator) -> list[Placed]:
+        """Samples materials for pairs of a mesh's index and its `world_from_mesh`.
 
-    def _camera(self, framed: Sphere, rng: np.random.Generator) -> tuple[Camera, np.ndarray]:
-        view, camera, (centre, radius) = self.config.view, self.assets.camera, framed
-        span, shift = (view.detection_span, view.detection_shift) if camera else framing(view, rng)
-        distance = _log_uniform(view.distance, rng)
-        if camera is None:
-            focal = _log_uniform(span, rng) * view.size * distance
-            cx, cy = (view.size - 1) / 2 + rng.uniform(-1, 1, 2) * view.principal_shift * view.size
-            camera = Camera(view.size, view.size, focal, focal * rng.uniform(*view.aspect), float(cx), float(cy))
-        angles = (_angle(bounds, rng) for bounds in (view.azimuth_deg, view.elevation_deg, view.roll_deg))
-        facing, size = orbit(centre, distance * 2 * radius, *angles), np.array([camera.width, camera.height])
-        towards_part = camera.rays((size - 1) / 2 + rng.uniform(-1, 1, 2) * shift * size)
-        return camera, facing @ rigid(rotation_between(towards_part, _UP))
+        Instances of one mesh share a material, as real ones do.
+        """
+        # Mesh 0's material is sampled even when it is absent, which keeps the order of the draws.
+        mesh_indices = sorted({0} | {mesh_index for mesh_index, _ in poses})
+        appearances = {mesh_index: self._sample_mesh_appearance(mesh_index, rng) for mesh_index in mesh_indices}
+        placed = []
+        for mesh_index, world_from_mesh in poses:
+            material, keeps_own_colours = appearances[mesh_index]
+            placed.append(Placed(mesh_index, world_from_mesh, material, keeps_own_colours))
+        return placed
 
-    def _material(self, texture_prob: float, repeat: float, rng: np.random.Generator) -> Material:
+    def _sample_mesh_appearance(self, mesh_index: int, rng: np.random.Generator) -> tuple[Material, bool]:
+        """A mesh's material, and whether it keeps its own colours, which the material then only tints."""
+        keeps_own_colours = False
+        if self.assets.meshes[mesh_index].colours is not None:
+            keeps_own_colours = rng.random() >= self.config.part.repaint_prob
+        material = self._sample_object_material(rng)
+        if keeps_own_colours:
+            tint = rng.uniform(*self.config.part.tint, 3)
+            material = replace(material, colour=tint, texture=None)
+        return material, keeps_own_colours
+
+    def _sample_object_material(self, rng: np.random.Generator) -> Material:
+        """For parts, links and bins, which are textured half as often as clutter."""
+        return self._sample_material(self.config.materials.texture_prob / 2, 1.0, rng)
+
+    def _sample_material(self, texture_prob: float, repeat: float, rng: np.random.Generator) -> Material:
         ranges = self.config.materials
-        gloss = rng.uniform(*ranges.specular), rng.uniform(*ranges.shininess)
+        specular = rng.uniform(*ranges.specular)
+        shininess = rng.uniform(*ranges.shininess)
         if rng.random() < texture_prob:
-            return Material(np.ones(3), int(rng.integers(len(self.assets.textures))), repeat, *gloss)
-        return Material(random_colour(ranges, rng), None, repeat, *gloss)
+            texture = int(rng.integers(len(self.assets.textures)))
+            return Material(np.ones(3), texture, repeat, specular, shininess)
+        return Material(random_colour(ranges, rng), None, repeat, specular, shininess)
 
-    def _background(
-        self, framed: Sphere, others: list[Sphere], eye: np.ndarray, rng: np.random.Generator
+    def _sample_background(
+        self, target: Sphere, obstacles: list[Sphere], camera_position: np.ndarray, rng: np.random.Generator
+    ) -> tuple[Shape, Shape]:
+        """The ground, and a vertical backdrop behind all the parts, for views that would see the horizon."""
+        diameter = 2 * target.radius
+        target_to_camera = camera_position - target.centre
+        towards_camera = direction(np.arctan2(target_to_camera[1], target_to_camera[0]), 0)
+
+        obstacle_extents = [(target.centre - sphere.centre) @ towards_camera + sphere.radius for sphere in obstacles]
+        min_distance = max(obstacle_extents, default=0) / diameter
+        distance = max(rng.uniform(*_BACKDROP_DISTANCE), min_distance)
+        backdrop_position = target.centre - towards_camera * distance * diameter
+        world_from_backdrop = rigid(rotation_between(_Z_AXIS, towards_camera), backdrop_position)
+
+        ground_rotation = rotation_about_z(rng.uniform(0, 2 * np.pi))
+        ground_shift = rng.uniform(-_MAX_GROUND_SHIFT, _MAX_GROUND_SHIFT, 2) * diameter
+        world_from_ground = rigid(ground_rotation, np.append(ground_shift, 0))
+
+        ground = self._sample_plane(world_from_ground, diameter, rng)
+        backdrop = self._sample_plane(world_from_backdrop, diameter, rng)
+        return ground, backdrop
+
+    def _sample_plane(self, world_from_plane: np.ndarray, diameter: float, rng: np.random.Generator) -> Shape:
+        ranges = self.config.materials
+        repeat = 2 * _PLANE_HALF_SIZE / _sample_log_uniform(ranges.background_tile, rng)
+        material = self._sample_material(ranges.background_texture_prob, repeat, rng)
+        return Shape("plane", world_from_plane, np.full(3, _PLANE_HALF_SIZE * diameter), material)
+
+    def _sample_clutter(
+        self, target: Sphere, obstacles: list[Sphere], camera_position: np.ndarray, rng: np.random.Generator
     ) -> list[Shape]:
-        """The ground, and a wall behind the parts for views that see the horizon."""
-        ranges, centre, diameter = self.config.materials, framed[0], 2 * framed[1]
-        towards_eye = direction(np.arctan2(eye[1] - centre[1], eye[0] - centre[0]), 0)
-        room = max([(centre - middle) @ towards_eye + radius for middle, radius in others], default=0)
-        behind = max(rng.uniform(2, 6), room / diameter)
-        wall = rigid(rotation_between(_UP, towards_eye), centre - towards_eye * behind * diameter)
-        ground = rigid(rotation_about_z(rng.uniform(0, 2 * np.pi)), np.append(rng.uniform(-3, 3, 2) * diameter, 0))
-        planes = []
-        for pose in (ground, wall):
-            repeat = 2 * _PLANE_HALF_SIZE / _log_uniform(ranges.background_tile, rng)
-            material = self._material(ranges.background_texture_prob, repeat, rng)
-            planes.append(Shape("plane", pose, np.full(3, _PLANE_HALF_SIZE * diameter), material))
-        return planes
-
-    def _clutter(self, framed: Sphere, others: list[Sphere], eye: np.ndarray, rng: np.random.Generator) -> list[Shape]:
-        ranges, centre, diameter = self.config.clutter, framed[0], 2 * framed[1]
-        distractors = _count(ranges.distractors, rng)
-        occluders = _count(ranges.occluders, rng) if rng.random() < ranges.occlusion_prob else 0
+        """Distractors, without those that would stand in one of the `obstacles`, and then occluders."""
+        ranges = self.config.clutter
+        distractor_count = _sample_count(ranges.distractors, rng)
+        occluder_count = 0
+        if rng.random() < ranges.occlusion_prob:
+            occluder_count = _sample_count(ranges.occluders, rng)
         first_kind = rng.integers(len(SOLIDS))
-        sight = rotation_between(_UP, eye - centre)
+        kinds = [SOLIDS[(first_kind + index) % len(SOLIDS)] for index in range(distractor_count + occluder_count)]
+
         shapes = []
-        for index in range(distractors + occluders):
-            kind = SOLIDS[(first_kind + index) % len(SOLIDS)]
-            half_size = rng.uniform(*(ranges.size if index < distractors else ranges.occluder_size), 3) * diameter
-            if kind == "capsule":
-                half_size[0] /= 2
-            clearance = diameter / 2 + half_size.max()
-            outwards = direction(rng.uniform(0, 2 * np.pi), 0)
-            if index < distractors:
-                reach = rng.uniform(clearance, max(clearance, ranges.spread * diameter))
-                position = np.append(centre[:2] + outwards[:2] * reach, half_size[2])
-                rotation = random_rotation(rng) if rng.random() < 0.4 else rotation_about_z(rng.uniform(0, np.pi))
-            else:
-                position = centre + sight @ (
-                    outwards * rng.uniform(*ranges.occluder_offset) * diameter + _UP * clearance
-                )
-                rotation = random_rotation(rng)
-            material = self._material(self.config.materials.texture_prob, rng.uniform(0.2, 1.2), rng)
-            gaps = (np.linalg.norm((position - middle)[:2]) - radius for middle, radius in others)
-            if index >= distractors or min(gaps, default=np.inf) > half_size.max():
-                shapes.append(Shape(kind, rigid(rotation, position), half_size, material))
+        for kind in kinds[:distractor_count]:
+            distractor = self._sample_distractor(kind, target, rng)
+            if all(_stands_clear_of(distractor, obstacle) for obstacle in obstacles):
+                shapes.append(distractor)
+        for kind in kinds[distractor_count:]:
+            shapes.append(self._sample_occluder(kind, target, camera_position, rng))
         return shapes
 
-    def _lights(self, rng: np.random.Generator) -> list[Light]:
+    def _sample_distractor(self, kind: str, target: Sphere, rng: np.random.Generator) -> Shape:
+        """A solid on the ground, near the target and clear of it."""
+        ranges = self.config.clutter
+        diameter = 2 * target.radius
+        half_size = _sample_half_size(kind, ranges.size, diameter, rng)
+        heading = direction(rng.uniform(0, 2 * np.pi), 0)
+
+        min_distance = target.radius + half_size.max()
+        max_distance = max(min_distance, ranges.spread * diameter)
+        distance = rng.uniform(min_distance, max_distance)
+        position = np.append(target.centre[:2] + heading[:2] * distance, half_size[2])
+
+        is_tumbled = rng.random() < _TUMBLED_DISTRACTOR_PROB
+        rotation = random_rotation(rng) if is_tumbled else rotation_about_z(rng.uniform(0, np.pi))
+        return Shape(kind, rigid(rotation, position), half_size, self._sample_clutter_material(rng))
+
+    def _sample_occluder(
+        self, kind: str, target: Sphere, camera_position: np.ndarray, rng: np.random.Generator
+    ) -> Shape:
+        """A solid that floats just in front of the target, a little off the ray from the target to the camera."""
+        ranges = self.config.clutter
+        diameter = 2 * target.radius
+        half_size = _sample_half_size(kind, ranges.occluder_size, diameter, rng)
+        heading = direction(rng.uniform(0, 2 * np.pi), 0)
+
+        # These two offsets are in a frame whose z axis is that ray.
+        across_ray = heading * rng.uniform(*ranges.occluder_offset) * diameter
+        along_ray = _Z_AXIS * (target.radius + half_size.max())
+        world_from_ray = rotation_between(_Z_AXIS, camera_position - target.centre)
+        position = target.centre + world_from_ray @ (across_ray + along_ray)
+
+        rotation = random_rotation(rng)
+        return Shape(kind, rigid(rotation, position), half_size, self._sample_clutter_material(rng))
+
+    def _sample_clutter_material(self, rng: np.random.Generator) -> Material:
+        repeat = rng.uniform(*_CLUTTER_TEXTURE_REPEAT)
+        return self._sample_material(self.config.materials.texture_prob, repeat, rng)
+
+    def _sample_ambient(self, rng: np.random.Generator) -> np.ndarray:
+        """(3,) RGB intensity."""
         ranges = self.config.lights
-        strengths = np.sort(rng.dirichlet(np.ones(_count(ranges.count, rng))))[::-1] * rng.uniform(*ranges.intensity)
-        shadows = rng.random() < ranges.shadow_prob
-        return [
-            Light(
-                -direction(rng.uniform(0, 2 * np.pi), _angle(ranges.elevation_deg, rng)),
-                strength * rng.uniform(*ranges.tint, 3),
-                shadows and index == 0,
-            )
-            for index, strength in enumerate(strengths)
-        ]
+        intensity = rng.uniform(*ranges.ambient)
+        tint = rng.uniform(*ranges.tint, 3)
+        return intensity * tint
+
+    def _sample_lights(self, rng: np.random.Generator) -> list[Light]:
+        """Directional lights, the strongest first. Only that one may cast shadows."""
+        ranges = self.config.lights
+        count = _sample_count(ranges.count, rng)
+        fractions = np.sort(rng.dirichlet(np.ones(count)))[::-1]
+        intensities = fractions * rng.uniform(*ranges.intensity)
+        has_shadows = rng.random() < ranges.shadow_prob
+
+        lights = []
+        for index, intensity in enumerate(intensities):
+            azimuth = rng.uniform(0, 2 * np.pi)
+            elevation = _sample_radians(ranges.elevation_deg, rng)
+            colour = intensity * rng.uniform(*ranges.tint, 3)
+            casts_shadow = has_shadows and index == 0
+            lights.append(Light(-direction(azimuth, elevation), colour, casts_shadow))
+        return lights
+
+
+def _sample_half_size(kind: str, size_range: Range, diameter: float, rng: np.random.Generator) -> np.ndarray:
+    """`Shape.half_size` (3,) in metres, from a range in diameters."""
+    half_size = rng.uniform(*size_range, 3) * diameter
+    if kind == "capsule":
+        half_size[0] /= 2  # Its caps add the radius to its length.
+    return half_size
+
+
+def _stands_clear_of(shape: Shape, obstacle: Sphere) -> bool:
+    """Whether the two are apart, as seen from above."""
+    offset = shape.world_from_shape[:3, 3] - obstacle.centre
+    gap = np.linalg.norm(offset[:2]) - obstacle.radius
+    return bool(gap > shape.half_size.max())

@@ -1,67 +1,79 @@
 import numpy as np
 import pytest
 import trimesh
+from trimesh.creation import box, cone, cylinder
 
 from perception.errors import UserError
 from perception.formats.meshes import read_mesh, write_models
 from perception.geometry.part import Mesh
 from perception.geometry.poses import random_rotation, rigid, transform
-from perception.scene.assets import describe, load_mesh
+from perception.scene.assets import load_mesh, make_assets
 from perception.scene.symmetries import declare_symmetries, find_symmetries
 
-create = trimesh.creation
+BOX_SIDES = (0.1, 0.06, 0.02)
 
 
-def with_pin():
-    pin = create.cylinder(0.003, 0.008, transform=rigid(translation=np.array([0.02, 0.01, 0.014])))
-    return trimesh.util.concatenate([create.box((0.1, 0.06, 0.02)), pin])
+def box_with_a_pin():
+    pin = cylinder(0.003, 0.008, transform=rigid(translation=np.array([0.02, 0.01, 0.014])))
+    return trimesh.util.concatenate([box(BOX_SIDES), pin])
 
 
-def painted_box():
-    box = create.box((0.1, 0.06, 0.02))
-    box.unmerge_vertices()
-    box.visual.vertex_colors = np.where(box.face_normals[:, 2:].repeat(3, axis=0) > 0.5, (200, 0, 0), (0, 0, 200))
-    return box
+def box_with_a_red_top():
+    shape = box(BOX_SIDES)
+    shape.unmerge_vertices()
+    vertex_is_on_top = shape.face_normals[:, 2:].repeat(3, axis=0) > 0.5
+    shape.visual.vertex_colors = np.where(vertex_is_on_top, (200, 0, 0), (0, 0, 200))
+    return shape
 
 
 @pytest.mark.parametrize(
-    ("shape", "positions", "is_round"),
+    ("shape", "discrete_poses", "continuous_axes"),
     [
-        (create.box((0.1, 0.06, 0.02)), 4, False),
-        (create.box((0.05, 0.05, 0.05)), 24, False),
-        (create.cylinder(0.03, 0.02, sections=6), 12, False),
-        (create.cone(0.03, 0.05, sections=5), 5, False),
-        (create.cylinder(0.02, 0.1), 2, True),
-        (create.cone(0.03, 0.05), 1, True),
-        (with_pin(), 1, False),
-        (painted_box(), 2, False),
+        pytest.param(box(BOX_SIDES), 4, 0, id="box"),
+        pytest.param(box((0.05, 0.05, 0.05)), 24, 0, id="cube"),
+        pytest.param(cylinder(0.03, 0.02, sections=6), 12, 0, id="nut"),
+        pytest.param(cone(0.03, 0.05, sections=5), 5, 0, id="pyramid"),
+        pytest.param(cylinder(0.02, 0.1), 2, 1, id="rod"),
+        pytest.param(cone(0.03, 0.05), 1, 1, id="cone"),
+        pytest.param(box_with_a_pin(), 1, 0, id="box with a small pin"),
+        pytest.param(box_with_a_red_top(), 2, 0, id="box with a red top"),
     ],
-    ids=["box", "cube", "nut", "pyramid", "rod", "cone", "box with a small pin", "box with a red top"],
 )
-def test_symmetries_are_found_in_any_frame_and_stored_with_the_model(shape, positions, is_round, rng, tmp_path):
-    shape.copy().apply_transform(rigid(random_rotation(rng), np.array([0.3, -0.2, 0.1]))).export(tmp_path / "p.ply")
-    mesh = load_mesh(tmp_path / "p.ply")
+def test_symmetries_are_detected_in_any_frame_and_stored_with_the_model(
+    shape, discrete_poses, continuous_axes, textures, rng, tmp_path
+):
+    arbitrary_pose = rigid(random_rotation(rng), np.array([0.3, -0.2, 0.1]))
+    shape.copy().apply_transform(arbitrary_pose).export(tmp_path / "part.ply")
+
+    mesh = load_mesh(tmp_path / "part.ply")
+
     part = mesh.part
-    assert (len(part.discrete_symmetries) + 1, len(part.symmetry_axes)) == (positions, is_round)
-    assert ("alike in" in describe(mesh), "round" in describe(mesh)) == (positions > 1, is_round)
-    for twin in part.discrete_symmetries:
-        moved = transform(twin, part.vertices)
-        assert np.linalg.norm(moved[:, None] - part.vertices, axis=-1).min(axis=1).max() < 0.03 * part.diameter
-    assert read_mesh(write_models(tmp_path / "models", mesh)).part.symmetries == pytest.approx(
-        part.symmetries, abs=1e-6
-    )
+    assert len(part.discrete_symmetries) == discrete_poses - 1  # The identity is not listed.
+    assert len(part.symmetry_axes) == continuous_axes
+    for symmetry in part.discrete_symmetries:
+        moved = transform(symmetry, part.vertices)
+        distances_to_nearest_vertex = np.linalg.norm(moved[:, None] - part.vertices, axis=-1).min(axis=1)
+        assert distances_to_nearest_vertex.max() < 0.03 * part.diameter
+
+    description = make_assets(mesh, textures).describe()
+    assert ("alike in" in description) == (discrete_poses > 1)
+    assert ("round" in description) == (continuous_axes > 0)
+
+    stored_part = read_mesh(write_models(tmp_path / "models", mesh)).part
+    assert stored_part.symmetries == pytest.approx(part.symmetries, abs=1e-6)
 
 
-def test_models_info_and_declarations_overrule_the_mesh(tmp_path):
-    create.box((0.1, 0.06, 0.02)).export(tmp_path / "box.ply")
+def test_models_info_and_declarations_overrule_detection(tmp_path):
+    box(BOX_SIDES).export(tmp_path / "box.ply")
     assert len(load_mesh(tmp_path / "box.ply", symmetry="none").part.symmetries) == 1
-    listed = write_models(tmp_path / "models", read_mesh(tmp_path / "box.ply"))
-    assert len(load_mesh(listed).part.symmetries) == 1
-    assert len(load_mesh(listed, symmetry="z:2").part.symmetries) == 2
+
+    listed_without_symmetries = write_models(tmp_path / "models", read_mesh(tmp_path / "box.ply"))
+    assert len(load_mesh(listed_without_symmetries).part.symmetries) == 1
+    assert len(load_mesh(listed_without_symmetries, symmetry="z:2").part.symmetries) == 2
 
 
 @pytest.mark.parametrize(("text", "count"), [("z:6", 6), ("Z:6, x:2", 12), ("z:4,x:4", 24), ("z:round,x:2", 630)])
-def test_declared_turns_are_completed_to_their_group(text, count, mesh):
+def test_declared_rotations_are_completed_to_their_group(text, count, mesh):
     assert len(declare_symmetries(mesh.part, text).symmetries) == count
 
 
@@ -72,10 +84,11 @@ def test_impossible_declarations_are_refused(text, mesh):
 
 
 @pytest.mark.real
-def test_a_near_symmetry_counts_only_when_it_is_stated(shared):
-    """Turned by half, the scanned eggbox misses itself by up to 6% of its diameter."""
+def test_an_approximate_symmetry_counts_only_when_it_is_stated(shared):
+    """After a rotation by 180 degrees, the scanned eggbox misses itself by up to 6% of its diameter."""
     eggbox = load_mesh(shared / "real/models/obj_000010.ply").part
     assert len(eggbox.symmetries) == 2
     assert len(find_symmetries(Mesh(eggbox)).symmetries) == 1
+
     declared = declare_symmetries(eggbox, "z:2")
     assert declared.symmetries[:, :3, :3] == pytest.approx(eggbox.symmetries[:, :3, :3], abs=0.02)

@@ -1,0 +1,39 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import trimesh
+
+from perception.geometry.part import Mesh, Part
+from perception.scene.assets import make_assets, make_body, numbered_apart
+
+
+def test_stable_poses_stand_on_a_face(mesh):
+    body = make_body(mesh)
+    for rotation in body.resting_rotations:
+        heights = body.outline @ rotation[2]
+        touches_ground = heights < heights.min() + 1e-5
+        assert touches_ground.sum() >= 3
+
+
+def test_a_sheet_lies_flat_on_either_side():
+    corners = np.array([[0, 0, 0], [1, 0, 0], [1, 0, 1], [0, 0, 1.0]]) * 0.1
+    sheet_facing_y = Mesh(Part(corners, np.array([[0, 1, 2], [0, 2, 3]]), 0.14))
+
+    up_directions = make_body(sheet_facing_y).resting_rotations[:, 2]
+
+    assert sorted(up_directions[:, 1]) == pytest.approx([-1, 1])
+
+
+def test_parts_with_the_same_object_id_are_renumbered(mesh):
+    meshes = [replace(mesh, part=replace(mesh.part, object_id=object_id)) for object_id in (1, 1, 2, 8)]
+    assert [renumbered.part.object_id for renumbered in numbered_apart(meshes)] == [1, 9, 2, 8]
+
+
+def test_assets_describe_each_part_without_computing_its_stable_poses_again(mesh, cube, textures, monkeypatch):
+    assets = make_assets(mesh, textures, [cube])
+    monkeypatch.delattr(trimesh.poses, "compute_stable_poses")
+    assert assets.describe().splitlines() == [
+        "Part 1: 105 x 80 x 82 mm, 420 triangles, coloured.",
+        "Part 1: 30 x 30 x 30 mm, 12 triangles, no colours.",
+    ]
