@@ -1,1 +1,1 @@
-"""Runs models on data and tasks, and reports on them."""
+"""Runs exported models on images and in simulation, and scores them."""

@@ -1,14 +1,14 @@
-"""Networks that turn images into the vectors which the gap is measured on."""
+"""Feature extractors: the networks in whose features the domain gap is measured."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from perception.console import say
 from perception.encoder.weights import create_timm_model
@@ -21,61 +21,116 @@ from perception.runtime.pose.estimator import PoseEstimator
 from perception.runtime.pose.onnx_encoder import load_pose_estimator
 
 RESNET = "resnet18.a1_in1k"
+"""The timm model that is used where Inception's weights are not available."""
+
+_INCEPTION_INPUT_SIZE = 299  # Pixels.
 _DINOV2 = "facebook/dinov2-small"
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_DINOV2_INPUT_SIZE = 224  # Pixels.
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)
 class Extractor:
+    """A network that maps square images to feature vectors."""
+
     name: str
     size: int
+    """The side of its input, in pixels."""
     embed: Callable[[np.ndarray], np.ndarray]
-    """(B, size, size, 3) uint8 to (B, D)."""
+    """Maps images (B, size, size, 3) uint8 RGB to features (B, D)."""
 
-    def shrink(self, image: np.ndarray) -> np.ndarray:
-        """Resizing is part of the metric: always Pillow's anti-aliased bicubic filter, to a square."""
+    def resize(self, image: np.ndarray) -> np.ndarray:
+        """Resizing affects FID and its relatives, so it is always Pillow's anti-aliased bicubic filter, to a square."""
         return np.asarray(Image.fromarray(image).resize((self.size, self.size), Image.Resampling.BICUBIC))
 
 
-def _torch_extractor(name: str, size: int, model: Any, run: Callable[[Tensor], Tensor]) -> Extractor:
+def load_extractor(features: str) -> Extractor:
+    """`features` is `inception`, a .pth of its weights, `dinov2`, an encoder's .onnx or .ckpt, or a timm model."""
+    if features == "inception":
+        return _downloaded_inception()
+    if features == "dinov2":
+        return _dinov2()
+    path = Path(features)
+    if path.suffix in (".pth", ".pt"):
+        return _inception_from_file(path)
+    if path.suffix in (".onnx", ".ckpt"):
+        return _pose_encoder(path)
+    return _timm_model(features)
+
+
+def open_pose_estimator(path: Path) -> PoseEstimator:
+    """Opens an encoder from its ONNX file, or from a training checkpoint."""
+    if path.suffix != ".ckpt":
+        return load_pose_estimator(path)
+    from perception.encoder.inference import torch_pose_estimator
+    from perception.encoder.pose import PoseEncoder
+
+    encoder = PoseEncoder.rebuild(read_checkpoint(path, "encoder"))
+    return torch_pose_estimator(encoder)
+
+
+def _torch_extractor(name: str, size: int, model: nn.Module, forward: Callable[[Tensor], Tensor]) -> Extractor:
+    """`forward` runs `model` on images (B, 3, size, size) uint8, and returns features (B, D)."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model.eval().to(device)
 
     @torch.no_grad()
     def embed(images: np.ndarray) -> np.ndarray:
-        return run(torch.from_numpy(images).to(device).permute(0, 3, 1, 2)).cpu().numpy()
+        batch = torch.from_numpy(images).to(device).permute(0, 3, 1, 2)
+        return forward(batch).cpu().numpy()
 
     return Extractor(name, size, embed)
 
 
-def _normalise(images: Tensor, mean: Sequence[float], deviation: Sequence[float]) -> Tensor:
+def _normalise(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    """Scales images (B, 3, H, W) uint8 to between 0 and 1, and standardizes each channel."""
     scaled = images / 255
-    return (scaled - scaled.new_tensor(mean)[:, None, None]) / scaled.new_tensor(deviation)[:, None, None]
+    channel_mean = scaled.new_tensor(mean)[:, None, None]
+    channel_std = scaled.new_tensor(std)[:, None, None]
+    return (scaled - channel_mean) / channel_std
 
 
-def _timm(name: str) -> Extractor:
-    model: Any = create_timm_model(name, True, num_classes=0)
-    card = model.pretrained_cfg
-    return _torch_extractor(
-        name, card["input_size"][-1], model, lambda x: model(_normalise(x, card["mean"], card["std"]))
-    )
+def _timm_model(name: str) -> Extractor:
+    model = create_timm_model(name, True, num_classes=0)
+    preprocessing = cast(dict, model.pretrained_cfg)
+
+    def forward(images: Tensor) -> Tensor:
+        return model(_normalise(images, preprocessing["mean"], preprocessing["std"]))
+
+    return _torch_extractor(name, preprocessing["input_size"][-1], model, forward)
 
 
-def _inception(weights: Path | None) -> Extractor:
+def _downloaded_inception() -> Extractor:
     from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
 
-    if weights is not None:
-        require_file(weights)
     try:
-        if weights is not None:
-            torch.load(weights, weights_only=True)  # torch-fidelity would run any code in the file.
-        model = FeatureExtractorInceptionV3("inception", ["2048"], weights and str(weights), verbose=True)
-    except Exception as error:
-        if weights is not None:
-            raise UserError(f"{weights} is not torch-fidelity's Inception weights. Give that .pth file.") from error
+        model = FeatureExtractorInceptionV3("inception", ["2048"], None, verbose=True)
+    except Exception:
         say("Inception's weights could not be downloaded, so this uses ResNet-18 features and is not FID.")
-        return _timm(RESNET)
-    return _torch_extractor("inception", 299, model, lambda images: model(images)[0])
+        return _timm_model(RESNET)
+    return _inception_extractor(model)
+
+
+def _inception_from_file(weights: Path) -> Extractor:
+    from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
+
+    require_file(weights)
+    try:
+        # This load refuses a file that holds code, which torch-fidelity's own load would run.
+        torch.load(weights, weights_only=True)
+        model = FeatureExtractorInceptionV3("inception", ["2048"], str(weights), verbose=True)
+    except Exception as error:
+        raise UserError(f"{weights} is not torch-fidelity's Inception weights. Give that .pth file.") from error
+    return _inception_extractor(model)
+
+
+def _inception_extractor(model: nn.Module) -> Extractor:
+    def forward(images: Tensor) -> Tensor:
+        (pooled_features,) = model(images)
+        return pooled_features
+
+    return _torch_extractor("inception", _INCEPTION_INPUT_SIZE, model, forward)
 
 
 def _dinov2() -> Extractor:
@@ -87,34 +142,21 @@ def _dinov2() -> Extractor:
         raise UserError("--features dinov2 needs an extra. Install it with `pip install transformers`.") from error
     except OSError as error:
         raise UserError(f"{_DINOV2} could not be downloaded. Connect to huggingface.co once.") from error
-    return _torch_extractor("dinov2", 224, model, lambda images: model(_normalise(images, *_IMAGENET)).pooler_output)
+
+    def forward(images: Tensor) -> Tensor:
+        return model(_normalise(images, _IMAGENET_MEAN, _IMAGENET_STD)).pooler_output
+
+    return _torch_extractor("dinov2", _DINOV2_INPUT_SIZE, model, forward)
 
 
-def open_pose_estimator(path: Path) -> PoseEstimator:
-    """From encoder.onnx, or from a checkpoint."""
-    if path.suffix != ".ckpt":
-        return load_pose_estimator(path)
-    from perception.encoder.inference import torch_pose_estimator
-    from perception.encoder.pose import PoseEncoder
-
-    return torch_pose_estimator(PoseEncoder.rebuild(read_checkpoint(path, "encoder")))
-
-
-def _encoder(path: Path) -> Extractor:
+def _pose_encoder(path: Path) -> Extractor:
     estimator = open_pose_estimator(path)
-    camera = Camera.centred(estimator.input_spec.size, estimator.input_spec.size, estimator.input_spec.size)
+    size = estimator.input_spec.size
+    # The images go in unwarped, so any intrinsics will do.
+    camera = Camera.centred(size, size, size)
+    view = whole_view(camera, 1)
 
     def embed(images: np.ndarray) -> np.ndarray:
-        return np.stack([estimator.run_network(image, camera, [whole_view(camera, 1)])[0].features for image in images])
+        return np.stack([estimator.run_network(image, camera, [view])[0].features for image in images])
 
-    return Extractor(str(path), estimator.input_spec.size, embed)
-
-
-def load_extractor(features: str) -> Extractor:
-    """`inception`, a .pth of its weights, `dinov2`, a timm model's name, or an encoder's .onnx or .ckpt."""
-    suffix = Path(features).suffix
-    if features == "inception" or suffix in (".pth", ".pt"):
-        return _inception(None if features == "inception" else Path(features))
-    if suffix in (".onnx", ".ckpt"):
-        return _encoder(Path(features))
-    return _dinov2() if features == "dinov2" else _timm(features)
+    return Extractor(str(path), size, embed)

@@ -1,79 +1,163 @@
-"""Attempts on an arm, against twins: simulated episodes with the part where the robot saw it."""
+"""Compares attempts on an arm with paired rollouts: simulated episodes with the part where the robot saw it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from perception.console import say
-from perception.evaluate.episodes import tool_paths
-from perception.evaluate.stored_policy import StoredPolicy, success_rate
+from perception.console import say, track
+from perception.evaluate.episode_camera import EpisodeCamera
+from perception.evaluate.results import DeploymentComparison, PairedMeasure
+from perception.evaluate.rollout import RolloutRunner
+from perception.evaluate.stored_policy import StoredPolicy
+from perception.evaluate.success import success_rate
 from perception.formats.files import sha256
 from perception.formats.images import write_figure
 from perception.formats.outcomes import Attempted, read_outcomes
+from perception.geometry.support import lay_on
 from perception.metrics.transfer import normalised_dtw, signed_rank_p
+from perception.robot.envs.workcell_renderer import WorkcellRenderer
 
-_TOLERANCE, _SETTLED = 0.03, 0.01  # Metres.
-_MAX_TWINS, _DRAWN = 40, 6
+_SIMULATION_STREAM = 12
+_CAMERA_STREAM = 13
+_MAX_PAIRS = 40  # The latest attempts are used.
+_MAX_PLOTTED_PAIRS = 6
+_DTW_TOLERANCE = 0.03  # Metres. Paths that are this far apart throughout score 1 / e.
+_SETTLING_RADIUS = 0.01  # Metres from its final position, within which the tool has settled.
+_COORDINATE_COLOURS = {"x": "tab:red", "y": "tab:green", "z": "tab:blue"}
 
 
-def _attempts(files: Sequence[Path], policy: StoredPolicy) -> tuple[list[Attempted], bool]:
-    """And whether the arm was simulated. A real arm's attempts are never pooled with a simulated one's."""
-    deployments, own = [], sha256(policy.path)
+class _PathPair(NamedTuple):
+    """The tool's positions (T, 3) in the base frame, at each control step. The two may differ in length."""
+
+    rollout: np.ndarray
+    attempt: np.ndarray
+
+
+def compare_with_paired_rollouts(
+    path: Path, files: Sequence[Path], seed: int, picture: Path
+) -> DeploymentComparison | None:
+    """Scores the attempts in some outcomes.json `files` of the policy at `path`, and plots the paths to `picture`.
+
+    Returns None if the arm moved in none of them.
+    """
+    policy = StoredPolicy(path)
+    attempts, simulated = _read_attempts(files, policy)
+    if not attempts:
+        return None
+
+    known_outcomes = [attempt.succeeded for attempt in attempts if attempt.succeeded is not None]
+    result: DeploymentComparison = {"simulated": simulated, "attempts": len(attempts), "judged": len(known_outcomes)}
+    if known_outcomes:
+        rate = success_rate(known_outcomes)
+        result["success_percent"] = rate["success_percent"]
+        result["interval_95"] = rate["interval_95"]
+
+    pairs = _pair_with_rollouts(policy, attempts, seed)
+    if not pairs:
+        return result
+    control_hz = policy.task.control_hz
+    write_figure(picture, _plot_paths(pairs[-_MAX_PLOTTED_PAIRS:], control_hz))
+    result["twins"] = len(pairs)
+    result["ndtw"] = float(np.mean([normalised_dtw(pair.rollout, pair.attempt, _DTW_TOLERANCE) for pair in pairs]))
+    result["paired"] = {
+        "seconds_to_settle": _compare_pairs(pairs, lambda tool_path: _steps_to_settle(tool_path) / control_hz),
+        "path_length_m": _compare_pairs(pairs, _path_length),
+    }
+    return result
+
+
+def _read_attempts(files: Sequence[Path], policy: StoredPolicy) -> tuple[list[Attempted], bool]:
+    """This policy's attempts, and whether they are of a simulated arm.
+
+    Real and simulated attempts are never pooled. If there are any real ones, the simulated ones are left out.
+    """
+    policy_checksum = sha256(policy.path)
+    deployments = []
     for path in files:
         deployment = read_outcomes(path, policy.task.grasps)
-        if deployment.policy_sha256 not in (None, own):
+        if deployment.policy_sha256 not in (None, policy_checksum):
             say(f"{path} is of another policy, and is left out.")
         elif deployment.attempts:
             deployments.append(deployment)
-    simulated = all(it.simulated for it in deployments)
-    return [one for it in deployments if it.simulated == simulated for one in it.attempts], simulated
+
+    simulated = all(deployment.simulated for deployment in deployments)
+    attempts = []
+    for deployment in deployments:
+        if deployment.simulated == simulated:
+            attempts += deployment.attempts
+    return attempts, simulated
 
 
-def _measures(path: np.ndarray, hz: float) -> dict[str, float]:
-    away = np.flatnonzero(np.linalg.norm(path - path[-1], axis=1) > _SETTLED)
+def _pair_with_rollouts(policy: StoredPolicy, attempts: Sequence[Attempted], seed: int) -> list[_PathPair]:
+    """Simulates each of the latest attempts that detected the part. Pairs with no motion to compare are left out."""
+    controller = policy.controller(None)
+    rng = np.random.default_rng([seed, _SIMULATION_STREAM])
+    renderer = WorkcellRenderer(policy.workcell, None, rng)
+    runner = RolloutRunner(policy, controller, rng)
+    table_plane = np.array([0, 0, 1, -policy.workcell.table])
+
+    attempts = [attempt for attempt in attempts if attempt.base_from_part is not None][-_MAX_PAIRS:]
+    pairs = []
+    for index, attempt in track(enumerate(attempts), "Running paired rollouts", len(attempts)):
+        assert attempt.base_from_part is not None
+        base_from_part = lay_on(table_plane, policy.workcell.part, attempt.base_from_part)
+        camera = EpisodeCamera(renderer, runner, base_from_part, [seed, _CAMERA_STREAM, index])
+        rollout_path = _simulate_tool_path(runner, camera, base_from_part)
+        # An attempt that was given more time than the task's is compared over the task's.
+        attempt_path = attempt.tool_path[: policy.task.steps]
+        if len(rollout_path) > 1 and len(attempt_path) > 1:
+            pairs.append(_PathPair(rollout_path, attempt_path))
+    return pairs
+
+
+def _simulate_tool_path(runner: RolloutRunner, camera: EpisodeCamera, base_from_part: np.ndarray) -> np.ndarray:
+    """The tool's positions (T, 3) in one episode. As in an attempt's record, they begin once the part is detected."""
+    positions = []
+
+    def record_position(_step: int) -> None:
+        if runner.controller.base_from_part is not None:
+            positions.append(runner.environment.base_from_tool[0, :3, 3].copy())
+
+    runner.run(base_from_part, camera.observe, record_position)
+    return np.reshape(positions, (-1, 3))
+
+
+def _steps_to_settle(tool_path: np.ndarray) -> int:
+    """The number of control steps after which the tool stays near its final position."""
+    distances_to_end = np.linalg.norm(tool_path - tool_path[-1], axis=1)
+    unsettled_steps = np.flatnonzero(distances_to_end > _SETTLING_RADIUS)
+    return int(unsettled_steps[-1]) + 1 if len(unsettled_steps) > 0 else 0
+
+
+def _path_length(tool_path: np.ndarray) -> float:
+    return float(np.linalg.norm(np.diff(tool_path, axis=0), axis=1).sum())
+
+
+def _compare_pairs(pairs: Sequence[_PathPair], measure: Callable[[np.ndarray], float]) -> PairedMeasure:
+    """Applies `measure` to both paths of every pair, and tests the differences by Wilcoxon's signed ranks."""
+    of_rollouts = np.array([measure(pair.rollout) for pair in pairs])
+    of_attempts = np.array([measure(pair.attempt) for pair in pairs])
     return {
-        "seconds_to_settle": (away[-1] + 1) / hz if len(away) else 0.0,
-        "path_length_m": float(np.linalg.norm(np.diff(path, axis=0), axis=1).sum()),
+        "sim": float(np.median(of_rollouts)),
+        "real": float(np.median(of_attempts)),
+        "wilcoxon_p": signed_rank_p(of_rollouts, of_attempts),
     }
 
 
-def _figure(pairs: Sequence[tuple[np.ndarray, np.ndarray]], hz: float) -> Figure:
+def _plot_paths(pairs: Sequence[_PathPair], control_hz: float) -> Figure:
+    """One panel for each pair, with the tool's three coordinates against time."""
     figure = Figure(figsize=(min(11, 3.6 * len(pairs)), 2.6), layout="constrained")
     panels = figure.subplots(1, len(pairs), sharey=True, squeeze=False)[0]
     for axes, pair in zip(panels, pairs, strict=True):
-        for path, style in zip(pair, ("--", "-"), strict=True):
-            for values, name, colour in zip(path.T, "xyz", ("tab:red", "tab:green", "tab:blue"), strict=True):
-                axes.plot(np.arange(len(path)) / hz, values, style, color=colour, label=name * (style == "-"))
-    panels[0].set_ylabel("the tool's place, m")
+        rollout_times = np.arange(len(pair.rollout)) / control_hz
+        attempt_times = np.arange(len(pair.attempt)) / control_hz
+        for column, (name, colour) in enumerate(_COORDINATE_COLOURS.items()):
+            axes.plot(rollout_times, pair.rollout[:, column], "--", color=colour)
+            axes.plot(attempt_times, pair.attempt[:, column], "-", color=colour, label=name)
+    panels[0].set_ylabel("tool position, m")
     panels[0].legend(frameon=False)
-    figure.supxlabel("seconds; the twin is dashed", fontsize="medium")
+    figure.supxlabel("seconds; the paired rollout is dashed", fontsize="medium")
     return figure
-
-
-def compare_with_paired_rollouts(path: Path, files: Sequence[Path], seed: int, picture: Path) -> dict[str, Any] | None:
-    """`files` are outcomes.json's. None if the arm moved in none of them."""
-    policy = StoredPolicy(path)
-    (attempts, simulated), hz = _attempts(files, policy), policy.task.control_hz
-    if not attempts:
-        return None
-    judged = [it.succeeded for it in attempts if it.succeeded is not None]
-    result: dict[str, Any] = {"simulated": simulated, "attempts": len(attempts), "judged": len(judged)}
-    result |= success_rate(judged) if judged else {}
-    seen = [(it.base_from_part, it.tool_path) for it in attempts if it.base_from_part is not None][-_MAX_TWINS:]
-    twins = tool_paths(policy, [pose for pose, _ in seen], seed)
-    # An attempt that was given more time than the task's is compared over the task's.
-    pairs = [(twin, own[: policy.task.steps]) for twin, (_, own) in zip(twins, seen, strict=True)]
-    if not (pairs := [pair for pair in pairs if min(map(len, pair)) > 1]):
-        return result
-    write_figure(picture, _figure(pairs[-_DRAWN:], hz))
-    sim, real = ([_measures(it, hz) for it in side] for side in zip(*pairs, strict=True))
-    paired = {}
-    for name in sim[0]:
-        ours, theirs = (np.array([it[name] for it in side]) for side in (sim, real))
-        medians = {"sim": float(np.median(ours)), "real": float(np.median(theirs))}
-        paired[name] = medians | {"wilcoxon_p": signed_rank_p(ours, theirs)}
-    ndtw = float(np.mean([normalised_dtw(*pair, _TOLERANCE) for pair in pairs]))
-    return result | {"twins": len(pairs), "ndtw": ndtw, "paired": paired}

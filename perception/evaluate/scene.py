@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from perception.console import track
 from perception.errors import require
+from perception.evaluate.masks import mask_score, read_mask
 from perception.evaluate.multi_instance import score_instances
 from perception.evaluate.overlay import check_overlay_folder, overlay
+from perception.evaluate.results import SceneScores
 from perception.formats.bop import find_scene, read_scene_images, read_targets
-from perception.formats.images import read_image, write_image
+from perception.formats.images import write_image
+from perception.geometry.part import Part
 from perception.metrics.pose import PoseErrors, countable, iou, match_targets, other_object, summarise
 from perception.runtime.pose.estimator import MIN_CONFIDENCE, PoseEstimator
 
@@ -24,7 +24,17 @@ def score_scene(
     min_confidence: float = MIN_CONFIDENCE,
     object_id: int | None = None,
     plane: Sequence[float] | None = None,
-) -> dict[str, Any]:
+) -> SceneScores:
+    """Estimates poses in every image of a scene, and computes BOP's recalls and the mask IoU.
+
+    Args:
+        estimator: The encoder to score.
+        folder: A BOP scene, or a folder that holds exactly one.
+        overlays: A folder for the images with their estimates drawn on.
+        min_confidence: Estimates below this are not reported.
+        object_id: The part's id in the scene's labels, by default the encoder's.
+        plane: The table (4,) in the camera frame, in metres. A pose near it is projected onto it.
+    """
     scene = find_scene(folder)
     check_overlay_folder(overlays, scene / "rgb")
     if estimator.reports_all:
@@ -33,37 +43,58 @@ def score_scene(
         )
         return score_instances(estimator, scene, overlays, min_confidence, plane)
     part = estimator.part if object_id is None else replace(estimator.part, object_id=object_id)
-    labels, images = read_targets(scene), read_scene_images(scene)
-    targets = {image.image_id: countable(labels.get(image.image_id, []), part) for image in images}
-    present = sorted({target.object_id for listed in labels.values() for target in listed})
+    return _score_single_instance(estimator, part, scene, overlays, min_confidence, plane)
+
+
+def _score_single_instance(
+    estimator: PoseEstimator,
+    part: Part,
+    scene: Path,
+    overlays: Path | None,
+    min_confidence: float,
+    plane: Sequence[float] | None,
+) -> SceneScores:
+    """Scores an encoder that reports at most one pose in an image. Any further copies of the part are misses."""
+    labels_by_image = read_targets(scene)
+    images = read_scene_images(scene)
+    labelled_ids = sorted({label.object_id for labels in labels_by_image.values() for label in labels})
     require(
-        any(targets.values()),
-        f"{scene} shows objects {present}, and the model is for object {part.object_id}. Choose with --object-id.",
+        any(countable(labels_by_image.get(image.image_id, []), part) for image in images),
+        f"{scene} shows objects {labelled_ids}, and the model is for object {part.object_id}. Choose with --object-id.",
     )
+
     errors: list[PoseErrors | None] = []
-    overlaps, sightings = [], []
+    mask_ious = []
+    estimates_and_labels = []
     for image in track(images, "Scoring", len(images)):
         rgb, camera = image.read()
-        estimate = estimator.estimate_pose(
-            rgb, camera, min_confidence, plane, image.read_depth(estimator.input_spec.inputs, rgb)
-        )
-        truths = [target.camera_from_part for target in targets[image.image_id]]
-        matched = match_targets(estimate.camera_from_part if estimate else None, truths, part, camera)
-        errors += matched
-        sightings += [(estimate.camera_from_part, labels.get(image.image_id, []))] if estimate else []
-        for target, error in zip(targets[image.image_id], matched, strict=True):
-            if target.visible_mask:
-                truth = read_image(target.visible_mask)[..., 0] > 0
-                overlaps.append(iou(estimate.mask, truth) if estimate and error else 0.0)
+        depth = image.read_depth(estimator.input_spec.inputs, rgb)
+        estimate = estimator.estimate_pose(rgb, camera, min_confidence, plane, depth)
+        labels = labels_by_image.get(image.image_id, [])
+        if estimate:
+            estimates_and_labels.append((estimate.camera_from_part, labels))
+
+        targets = countable(labels, part)
+        true_poses = [target.camera_from_part for target in targets]
+        image_errors = match_targets(estimate.camera_from_part if estimate else None, true_poses, part, camera)
+        errors += image_errors
+        for target, error in zip(targets, image_errors, strict=True):
+            if not target.visible_mask:
+                continue
+            true_mask = read_mask(target.visible_mask)
+            if estimate is None or error is None:
+                mask_ious.append(0.0)
+            else:
+                mask_ious.append(iou(estimate.mask, true_mask))
         if overlays:
-            write_image(overlays / f"{image.image_id:06d}.jpg", overlay(rgb, camera, part, estimate, truths))
-    scores = summarise(errors)
-    # Many scenes store no masks. The outline of the posed mesh is then the only mask there is to compare.
-    masks = {"mask_iou": float(np.mean(overlaps)), "mask_kind": "visible"} if overlaps else {}
+            write_image(overlays / f"{image.image_id:06d}.jpg", overlay(rgb, camera, part, estimate, true_poses))
+
+    pose_scores = summarise(errors)
+    mask_iou, mask_kind = mask_score(mask_ious, pose_scores["silhouette_iou"])
     return {
         "object_id": part.object_id,
-        "lies_on_object": other_object(sightings, part, part.object_id),
-        **scores,
-        "mask_iou": scores["silhouette_iou"],
-        "mask_kind": "silhouette",
-    } | masks
+        "lies_on_object": other_object(estimates_and_labels, part, part.object_id),
+        **pose_scores,
+        "mask_iou": mask_iou,
+        "mask_kind": mask_kind,
+    }

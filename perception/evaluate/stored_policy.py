@@ -1,46 +1,35 @@
-"""policy.onnx, with the cell and the task that it describes."""
+"""An exported policy, with the workcell, the task and the randomization ranges that its metadata describes."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from scipy.stats import binomtest
 
 from perception.formats.configs import build
-from perception.formats.models import open_model, own_encoder
-from perception.robot.envs.episodes import Outcome
+from perception.formats.models import own_encoder
 from perception.robot.envs.layout import stored_workcell
 from perception.robot.sim.dynamics import NOMINAL, RandomizationConfig, Ranges
 from perception.robot.sim.randomizer import Randomizer
 from perception.robot.tasks import Task
 from perception.runtime.control.controller import Controller
+from perception.runtime.control.onnx_policy import open_policy
 
 
 class StoredPolicy:
+    """Opens policy.onnx, and rebuilds the simulation that the policy was trained in."""
+
     def __init__(self, path: Path) -> None:
-        self.path, source = path, str(path)
-        self.session, self.metadata = open_model(path, "policy")
-        self.task = build(Task, self.metadata["task_config"], source)
-        self.workcell = stored_workcell(self.metadata, self.task, source)
-        self.ranges = build(Ranges, self.metadata["ranges"], source) if self.metadata["ranges"] else NOMINAL
+        self.path = path
+        self._policy = open_policy(path)
+        self.session = self._policy.session
+        self.metadata = self._policy.metadata
+        self.task = build(Task, self.metadata["task_config"], str(path))
+        self.workcell = stored_workcell(self.metadata, self.task, str(path))
+        stored_ranges = self.metadata["ranges"]
+        self.ranges = build(Ranges, stored_ranges, str(path)) if stored_ranges else NOMINAL
 
     def randomizer(self, ranges: Ranges | None = None) -> Randomizer:
+        """Samples dynamics from fixed `ranges`, by default those that the policy was trained with."""
         return Randomizer(RandomizationConfig("fixed", ranges or self.ranges), [])
 
     def controller(self, encoder: Path | None) -> Controller:
+        """The runtime's controller for the simulated camera. Without `encoder`, it uses the policy's own."""
         encoder = encoder or own_encoder(self.path, self.metadata)
-        return Controller(encoder, self.path, self.workcell.camera, self.workcell.mount_from_camera)
-
-
-def success_rate(succeeded: Sequence[bool]) -> dict[str, Any]:
-    test = binomtest(sum(succeeded), len(succeeded))
-    return {
-        "success_percent": float(100 * test.statistic),
-        "interval_95": [float(100 * bound) for bound in test.proportion_ci(method="wilson")],
-    }
-
-
-def summarize(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    median = float(np.median([outcome.miss for outcome in outcomes]))
-    return success_rate([outcome.succeeded for outcome in outcomes]) | {"median_distance_m": median}
+        return Controller(encoder, self._policy, self.workcell.camera, self.workcell.mount_from_camera)

@@ -1,0 +1,115 @@
+"""Reads the frames that `predict` works on, from an image, a folder, a BOP scene, a recording or a live camera."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from perception.errors import require
+from perception.formats.bop import is_scene, read_scene_images, scene_id
+from perception.formats.cameras import camera_beside, read_camera, states_size
+from perception.formats.depth import DepthFiles, depth_files
+from perception.formats.images import list_images, read_image, read_images
+from perception.formats.lenses import Lenses, photos_camera
+from perception.formats.recordings import is_live, is_recording, read_video
+from perception.geometry.camera import Camera
+
+_NO_SCENE = 0  # The scene id in BOP results, for a source that is not a BOP scene.
+
+
+@dataclass(frozen=True)
+class SourceFrame:
+    """One image of a source, with its intrinsics and the ids under which its results are written."""
+
+    name: str
+    """Unique within its source, and usable as a relative path."""
+    scene_id: int
+    image_id: int
+    rgb: np.ndarray
+    """(H, W, 3) uint8."""
+    camera: Camera
+    depth: np.ndarray | None = None
+    """(H, W) metres, if the encoder needs it."""
+
+
+def read_source(source: Path, camera_file: Path | None, inputs: str = "rgb") -> Iterator[SourceFrame]:
+    """Reads a source's frames lazily, with depth if the encoder's `inputs` need it.
+
+    Without `camera_file`, the intrinsics are the BOP scene's, or those of a camera file near the source.
+    """
+    live = is_live(source)
+    if is_scene(source):
+        return _read_scene(source, camera_file, inputs)
+
+    camera_file = camera_beside(source, camera_file)
+    depths = depth_files(inputs, camera_file)
+    if live or is_recording(source):
+        require(not depths, f"{source} has no depth, and the encoder needs it. Give a folder, or use the Python API.")
+        return _read_video(int(str(source)) if live else source, camera_file)
+    if source.is_dir():
+        return _read_folder(source, camera_file, depths)
+    return _read_single_image(source, camera_file, depths)
+
+
+def _read_scene(scene: Path, camera_file: Path | None, inputs: str) -> Iterator[SourceFrame]:
+    images = read_scene_images(scene)
+    given_camera = None
+    if camera_file:
+        given_camera = photos_camera(camera_file, [image.path for image in images])
+    for image in images:
+        rgb, scene_camera = image.read()
+        depth = image.read_depth(inputs, rgb)
+        yield SourceFrame(image.path.stem, scene_id(scene), image.image_id, rgb, given_camera or scene_camera, depth)
+
+
+def _read_video(source: Path | int, camera_file: Path) -> Iterator[SourceFrame]:
+    """`source` is a recording, or a live camera's number."""
+    camera = None
+    requested_size = None
+    if states_size(camera_file):
+        camera = read_camera(camera_file)
+        requested_size = (camera.width, camera.height)
+    for index, rgb in enumerate(read_video(source, requested_size)):
+        if camera is None:
+            height, width = rgb.shape[:2]
+            camera = read_camera(camera_file, (width, height))
+        yield SourceFrame(f"{index:06d}", _NO_SCENE, index, rgb, camera)
+
+
+def _read_folder(folder: Path, camera_file: Path, depths: DepthFiles | None) -> Iterator[SourceFrame]:
+    paths = list_images(folder)
+    if depths:
+        # Images under depth/ belong to the others, unless there are no others.
+        outside_depth_folder = [path for path in paths if "depth" not in path.relative_to(folder).parts[:-1]]
+        paths = outside_depth_folder or paths
+    image_ids = _image_ids(paths)
+    cameras = Lenses(photos_camera(camera_file, paths), paths)
+    for path, rgb in read_images(paths):
+        camera = cameras.of(rgb, path)
+        rgb, depth = _with_depth(path, rgb, depths)
+        yield SourceFrame(path.relative_to(folder).as_posix(), _NO_SCENE, image_ids[path], rgb, camera, depth)
+
+
+def _read_single_image(path: Path, camera_file: Path, depths: DepthFiles | None) -> Iterator[SourceFrame]:
+    rgb = read_image(path)
+    camera = Lenses(photos_camera(camera_file, [path]), [path]).of(rgb, path)
+    rgb, depth = _with_depth(path, rgb, depths)
+    yield SourceFrame(path.name, _NO_SCENE, _image_ids([path])[path], rgb, camera, depth)
+
+
+def _with_depth(path: Path, rgb: np.ndarray, depths: DepthFiles | None) -> tuple[np.ndarray, np.ndarray | None]:
+    if depths is None:
+        return rgb, None
+    return depths.read(path, rgb)
+
+
+def _image_ids(paths: list[Path]) -> dict[Path, int]:
+    """A file whose name is a number gets that id. The others are numbered in order, after the highest such id."""
+    image_ids = {path: int(path.stem) for path in paths if path.stem.isdecimal()}
+    next_id = max(image_ids.values(), default=-1) + 1
+    for path in paths:
+        if path not in image_ids:
+            image_ids[path] = next_id
+            next_id += 1
+    return image_ids

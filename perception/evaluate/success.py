@@ -1,0 +1,27 @@
+"""Success rates, with their confidence intervals."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.stats import binomtest
+
+from perception.evaluate.results import EpisodeScores, SuccessRate
+from perception.robot.envs.episodes import Outcome
+
+
+def success_rate(succeeded: Sequence[bool]) -> SuccessRate:
+    """The percentage of successes, with Wilson's 95% interval."""
+    test = binomtest(sum(succeeded), len(succeeded))
+    interval = test.proportion_ci(method="wilson")
+    return {
+        "success_percent": float(100 * test.statistic),
+        "interval_95": [float(100 * interval.low), float(100 * interval.high)],
+    }
+
+
+def score_outcomes(outcomes: Sequence[Outcome]) -> EpisodeScores:
+    """The success rate of some episodes, and their median final distance from the goal."""
+    return {
+        **success_rate([outcome.succeeded for outcome in outcomes]),
+        "median_distance_m": float(np.median([outcome.miss for outcome in outcomes])),
+    }

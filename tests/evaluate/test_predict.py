@@ -1,0 +1,97 @@
+import csv
+
+import cv2
+import numpy as np
+
+from perception.formats.bop import read_targets
+from perception.formats.images import read_image, write_image
+
+SCENE = "stand_in/test/000000"
+CAMERA = "stand_in/camera.json"
+
+
+def read_results(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+def translation_mm(result):
+    return np.array(result["t"].split(), float)
+
+
+def write_still_video(path, rgb, frame_count):
+    height, width = rgb.shape[:2]
+    video = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"MJPG"), 5, (width, height))
+    for _ in range(frame_count):
+        video.write(cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR))
+    video.release()
+
+
+def test_it_writes_bop_results_that_are_near_the_labels(run, sim2real, tmp_path):
+    results_file = tmp_path / "results.csv"
+    overlays = tmp_path / "overlays"
+
+    sim2real("predict", run / "encoder.onnx", run / SCENE, "--csv", results_file, "--overlay", overlays)
+
+    results = read_results(results_file)
+    labels = read_targets(run / SCENE)
+    assert list(results[0]) == ["scene_id", "im_id", "obj_id", "score", "R", "t", "time"]
+    assert len(results) == len(labels)
+    errors_mm = []
+    for result in results:
+        (label,) = labels[int(result["im_id"])]
+        errors_mm.append(np.linalg.norm(translation_mm(result) - label.camera_from_part[:3, 3] * 1000))
+    assert np.median(errors_mm) < 10
+    assert len(list(overlays.iterdir())) == len(labels)
+
+
+def test_it_takes_folders_images_and_videos(run, sim2real, tmp_path):
+    photo = read_image(run / SCENE / "rgb/000000.jpg")
+    write_image(tmp_path / "photos/000042.png", photo)
+    write_image(tmp_path / "photos/left.png", photo)
+    write_still_video(tmp_path / "video.avi", photo, 3)
+    results_file = tmp_path / "results.csv"
+    options = ["--camera", run / CAMERA, "--csv", results_file, "--min-confidence", 0]
+    image_ids_by_source = {"photos": [42, 43], "photos/000042.png": [42], "video.avi": [0, 1, 2]}
+
+    translations_mm = []
+    for source, image_ids in image_ids_by_source.items():
+        sim2real("predict", run / "encoder.onnx", tmp_path / source, *options)
+        results = read_results(results_file)
+        assert [int(result["im_id"]) for result in results] == image_ids
+        translations_mm.append(translation_mm(results[0]))
+    assert np.ptp(translations_mm, axis=0).max() < 10
+
+
+def test_an_uncertain_plane_moves_the_pose_less_than_an_exact_one(run, sim2real, mistake, tmp_path):
+    results_file = tmp_path / "results.csv"
+    command = ["predict", run / "encoder.onnx", run / SCENE / "rgb/000000.jpg", "--csv", results_file]
+    command += ["--camera", run / CAMERA, "--min-confidence", 0]
+
+    def estimated_depth(*options):
+        sim2real(*command, *options)
+        return translation_mm(read_results(results_file)[0])[2] / 1000
+
+    unconstrained = estimated_depth()
+    plane_behind_the_part = ["--plane", 0, 0, -1, 1.12 * unconstrained]
+    exact_shift = abs(estimated_depth(*plane_behind_the_part) - unconstrained)
+    uncertain_shift = abs(estimated_depth(*plane_behind_the_part, "--plane-error", 0.5) - unconstrained)
+    assert exact_shift > 0.005
+    assert uncertain_shift < exact_shift / 3
+
+    assert "needs --plane" in mistake(*command, "--plane-error", 0.01)
+    assert "in metres" in mistake(*command, *plane_behind_the_part, "--plane-error", 10)
+
+
+def test_mistakes_are_refused_and_overwrite_nothing(run, mistake, tmp_path):
+    encoder = run / "encoder.onnx"
+    photos = tmp_path / "photos"
+    write_image(photos / "a.jpg", np.zeros((10, 20, 3), np.uint8))
+    results_file = tmp_path / "results.csv"
+    results_file.write_text("earlier")
+    camera = ["--camera", run / CAMERA]
+
+    assert "--camera" in mistake("predict", encoder, photos)
+    assert "a.jpg is 20x10" in mistake("predict", encoder, photos, *camera, "--csv", results_file)
+    assert results_file.read_text() == "earlier"
+    assert "among the input images" in mistake("predict", encoder, photos, *camera, "--overlay", photos)
+    assert "holds the policy" in mistake("predict", run / "policy.onnx", photos, *camera)
