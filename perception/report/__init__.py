@@ -1,1 +1,1 @@
-"""report.html: what a run's figures mean, and the page that shows them."""
+"""Presents results: the schema of metrics.json, text for the terminal, and report.html."""

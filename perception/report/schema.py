@@ -5,7 +5,7 @@ The results of `perception.evaluate` are described in `perception.evaluate.resul
 """
 
 from pathlib import Path
-from typing import Final, Literal, NotRequired
+from typing import Final, Literal, NotRequired, cast
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -166,7 +166,7 @@ def read_metrics(path: Path) -> RunMetrics:
         TypeAdapter(RunMetrics).validate_python(metrics, strict=True)
     except ValidationError as error:
         raise UserError(f"{path} {_first_problem(error)}. It must hold {_EXPECTED_CONTENT}.") from error
-    return metrics
+    return cast(RunMetrics, metrics)
 
 
 def _first_problem(error: ValidationError) -> str:

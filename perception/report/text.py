@@ -1,127 +1,73 @@
-"""Results in plain words, for the terminal and the report."""
+"""Results as sentences and tables, for the terminal and the report.
 
-from typing import Any
+Each `describe_*` function returns lines of text. Each `*_table` function returns rows, the first of them a header.
+"""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from perception.evaluate.results import (
+    DeploymentComparison,
+    Distances,
+    EpisodeScores,
+    Gap,
+    PolicyScores,
+    ReplayScores,
+    SceneScores,
+    Sweep,
+)
+from perception.formats.migrations import current_key_path
+from perception.report.schema import REAL_CAMERA, RunMetrics, TrainingSummary
+
+if TYPE_CHECKING:
+    from perception.export.quantize import QuantizationCost
+    from perception.robot.sysid.job import IdentificationResult
+
+Table = list[list[str]]
 
 
-def _wrong_id(scores: dict[str, Any]) -> str:
-    if (other := scores.get("lies_on_object")) is None:
-        return ""
-    return f" Warning: most estimates lie on the scene's object {other}. If that is the part, use --object-id {other}."
+def describe_run(metrics: RunMetrics) -> list[str]:
+    """The main results of a finished run."""
+    photos = metrics["photos"]
+    has_real_photos = photos["source"] == REAL_CAMERA
+    lines = []
+    if not has_real_photos:
+        lines.append("This run's photos are from a held-out simulated camera, and not from a real one.")
+    lines += describe_training(metrics["training"])
 
+    detections = (
+        f"The encoder detects the part in {photos['found']} of {photos['count']} unlabelled photos "
+        f"(median confidence {photos['median_confidence']:.2f})."
+    )
+    if has_real_photos and "labelled_scene" not in metrics:
+        detections += " That is not a measure of accuracy."
+    lines.append(detections)
 
-def describe_scene(scores: dict[str, Any]) -> list[str]:
-    lines = [
-        f"Found {scores['found']} of {scores['targets']} targets. Recall: ADD(-S) {scores['add_recall']:.1f}, "
-        f"MSSD {scores['mssd_recall']:.1f}, MSPD {scores['mspd_recall']:.1f}. "
-        f"Mask IoU ({scores['mask_kind']}) {scores['mask_iou']:.2f}.{_wrong_id(scores)}"
-    ]
-    if scores.get("foreground_iou") is not None:
-        lines.append(f"It reported {scores['reported']} instances. Foreground IoU {scores['foreground_iou']:.2f}.")
-    if scores["found"]:
-        lines.append(
-            f"Median errors of those found: {scores['median_rotation_deg']:.1f} degrees, "
-            f"{scores['median_translation_m'] * 1000:.1f} mm."
-        )
+    if "labelled_scene" in metrics:
+        lines.append(_scene_paragraph("On the labelled scene", metrics["labelled_scene"]))
+    if "stand_in_scene" in metrics:
+        lines.append(_scene_paragraph("On labelled frames of the held-out simulated camera", metrics["stand_in_scene"]))
+    if "policy" in metrics:
+        lines += describe_policy(metrics["policy"])
+    if "deployment" in metrics:
+        lines += _describe_deployment(metrics["deployment"])
     return lines
 
 
-def _share(scores: dict[str, Any], count: int, of: str) -> str:
-    low, high = scores["interval_95"]
-    return (
-        f"{scores['success_percent']:.0f}% of {count} {of} (95% interval {low:.0f} to {high:.0f}; "
-        f"median miss {scores['median_distance_m'] * 1000:.0f} mm)"
-    )
-
-
-def breaking_points(sweep: dict[str, Any]) -> list[str]:
-    points = [
-        f"{name} {words} to {curve[key]:.3g}"
-        for name, curve in sweep["parameters"].items()
-        for key, words in (("breaks_below", "down"), ("breaks_above", "up"))
-        if curve[key] is not None
-    ]
-    start = f"Through the encoder's measured errors it succeeds in {sweep['success_percent']:.0f}%"
-    return (
-        [f"{start}, and half as often with:", *(f"  {it}" for it in points)]
-        if points
-        else [f"{start}. No one parameter halves that."]
-    )
-
-
-def describe_policy(scores: dict[str, Any]) -> list[str]:
-    dynamics = " and with randomized dynamics" * scores.get("randomized", False)
-    aim = scores.get("aim") or f"ends within {scores['tolerance_m'] * 100:g} cm"
-    return [
-        f"In simulation, through the stand-in camera{dynamics}, "
-        f"{scores['task']} {aim} in {_share(scores, scores['episodes'], 'episodes')}.",
-        f"With frames from other episodes: {scores['with_other_episodes_frames']['success_percent']:.0f}%.",
-        *(breaking_points(scores["sweep"]) if "sweep" in scores else []),
-    ]
-
-
-def describe_replay(scores: dict[str, Any]) -> list[str]:
-    return [
-        f"With a simulated arm, {scores['task']} {scores['aim']} in {_share(scores, scores['photos'], 'photos')}.",
-        f"Without the table plane: {scores['without_table']['success_percent']:.0f}%. "
-        f"With the photos shuffled: {scores['with_photos_shuffled']['success_percent']:.0f}%.{_wrong_id(scores)}",
-    ]
-
-
-def servo_table(found: dict[str, Any]) -> list[list[str]]:
-    return [["Joint", "Parameter", "Value", "95% interval"]] + [
-        [joint, key, f"{it['value']:.4g}", "{:.3g} to {:.3g}".format(*it["interval_95"])]
-        for joint, parameters in found["joints"].items()
-        for key, it in parameters.items()
-    ]
-
-
-def describe_identification(found: dict[str, Any]) -> list[str]:
-    lines = [
-        f"On {found['holdout']}, held out, the open-loop error is {found['holdout_rmse']:.3g} rad. "
-        f"An ideal servo's is {found['ideal_servo_rmse']:.3g}."
-    ]
-    if found["residual"]:
-        lines.append(f"That is with a residual network. Without it: {found['holdout_rmse_without_residual']:.3g}.")
-    advice = ["Logs with other speeds, steps and loads would help: see --signals."] * bool(found["warnings"])
-    return lines + [f"Warning: {warning}" for warning in found["warnings"]] + advice
-
-
-def gap_table(gap: dict[str, Any]) -> list[list[str]]:
-    """A header and three rows."""
-    rows = [["", "FID" if gap["fid"] is not None else "Fréchet", "KID", "MMD", "p"]]
-    each = gap["floor"]["n"]
-    for title, values in (
-        (f"A against B, {gap['n_a']} and {gap['n_b']} images", gap),
-        (f"A against B, {each} each", gap["matched"]),
-        (f"B against B, {each} each (the floor)", gap["floor"]),
-    ):
-        rows.append([title, *(f"{values[key]:.4g}" for key in ("frechet", "kid", "mmd", "mmd_p_value"))])
-    return rows
-
-
-def adaptation_table(stages: dict[str, Any]) -> list[list[str]]:
-    """From the gaps `before` adaptation, if there is one, and `after` it."""
-    rows = [["", "Fréchet", "Its floor", "KID", "MMD", "p", "Reality-gap index"]]
-    for stage, gap in stages.items():
-        matched, title = gap["matched"], f"{stage.capitalize()} adaptation" if len(stages) > 1 else "The encoder"
-        figures = [
-            matched["frechet"],
-            gap["floor"]["frechet"],
-            *(matched[key] for key in ("kid", "mmd", "mmd_p_value")),
-        ]
-        rows.append([title, *("none" if it is None else f"{it:.3g}" for it in [*figures, gap["reality_gap_index"]])])
-    return rows
-
-
-def describe_training(training: dict[str, Any]) -> list[str]:
-    first, last = training["candidates"][0], training["candidates"][-1]
-    chosen = next(candidate for candidate in training["candidates"] if candidate["chosen"])
-    lines = [f"The loss diverged at step {training['steps']:,}, and training stopped there."] * training["diverged"]
+def describe_training(training: TrainingSummary) -> list[str]:
+    """Whether the encoder's training diverged, and what model selection found."""
+    candidates = training["candidates"]
+    first = candidates[0]
+    last = candidates[-1]
+    chosen = next(candidate for candidate in candidates if candidate["chosen"])
+    lines = []
+    if training["diverged"]:
+        lines.append(f"The loss diverged at step {training['steps']:,}, and training stopped there.")
     if chosen is not last:
-        which = "source-only control" if chosen["source_only"] else "weights"
+        fallback = "source-only control" if chosen["source_only"] else "weights"
         lines.append(
             f"Later training did harm (label-free score {last['score']:.2f} against {chosen['score']:.2f}), "
-            f"so the run fell back to the {which} of step {chosen['step']:,}."
+            f"so the run fell back to the {fallback} of step {chosen['step']:,}."
         )
     elif first["source_only"] and not last["source_only"]:
         lines.append(
@@ -131,37 +77,165 @@ def describe_training(training: dict[str, Any]) -> list[str]:
     return lines
 
 
-def describe_run(metrics: dict[str, Any]) -> list[str]:
-    photos = metrics["photos"]
-    simulated = photos["source"] != "camera"
-    lines = ["This run's photos are from a simulated stand-in, and not from a real camera."] * simulated
-    lines += describe_training(metrics["training"])
-    lines.append(
-        f"The encoder reports the part in {photos['found']} of {photos['count']} unlabelled photos "
-        f"(median confidence {photos['median_confidence']:.2f})."
-    )
-    if not simulated and "labelled_scene" not in metrics:
-        lines[-1] += " That is not accuracy."
-    for key, which in (("labelled_scene", "the labelled scene"), ("stand_in_scene", "labelled, simulated frames")):
-        if key in metrics:
-            first, *rest = describe_scene(metrics[key])
-            lines.append(" ".join([f"On {which}: {first[0].lower()}{first[1:]}", *rest]))
-    lines += describe_policy(metrics["policy"]) if "policy" in metrics else []
-    if (arm := metrics.get("deployment")) and arm["judged"]:
-        low, high = arm["interval_95"]
+def describe_scene(scores: SceneScores) -> list[str]:
+    """An encoder's accuracy on a labelled scene. The first line can stand alone."""
+    lines = [
+        f"Found {scores['found']} of {scores['targets']} targets. Recall: ADD(-S) {scores['add_recall']:.1f}, "
+        f"MSSD {scores['mssd_recall']:.1f}, MSPD {scores['mspd_recall']:.1f}. "
+        f"Mask IoU ({scores['mask_kind']}) {scores['mask_iou']:.2f}.{_object_id_warning(scores.get('lies_on_object'))}"
+    ]
+    if scores.get("foreground_iou") is not None:
+        lines.append(f"It reported {scores['reported']} instances. Foreground IoU {scores['foreground_iou']:.2f}.")
+    if scores["median_translation_m"] is not None:
         lines.append(
-            f"Deployed on {'the simulated' if arm['simulated'] else 'your'} arm: {arm['success_percent']:.0f}% of "
-            f"{arm['judged']} attempts (95% interval {low:.0f} to {high:.0f})."
+            f"Median errors of those found: {scores['median_rotation_deg']:.1f} degrees, "
+            f"{scores['median_translation_m'] * 1000:.1f} mm."
         )
     return lines
 
 
-def describe_quantization(cost: dict[str, Any]) -> list[str]:
+def _scene_paragraph(introduction: str, scores: SceneScores) -> str:
+    text = " ".join(describe_scene(scores))
+    return f"{introduction}: {text[0].lower()}{text[1:]}"
+
+
+def _object_id_warning(other_id: int | None) -> str:
+    """A sentence to append if most estimates lie on another labelled object, or else an empty string."""
+    if other_id is None:
+        return ""
+    return (
+        f" Warning: most estimates lie on the scene's object {other_id}. "
+        f"If that is the part, use --object-id {other_id}."
+    )
+
+
+def describe_policy(scores: PolicyScores) -> list[str]:
+    """A policy's success in simulation, and its robustness sweep if the scores hold one."""
+    conditions = "with the held-out simulated camera"
+    if scores["randomized"]:
+        conditions += " and randomized dynamics"
+    success = _success_phrase(scores, scores["episodes"], "episodes")
+    control_success = scores["with_other_episodes_frames"]["success_percent"]
     lines = [
-        f"Of {cost['held_out_photos']} held-out photos it finds the part in {cost['found_after']}, and the float "
-        f"encoder in {cost['found_before']}. It locates at {cost['speed_ratio']:.1f} times the speed on this machine."
+        f"In simulation, {conditions}, {scores['task']} {scores['aim']} in {success}.",
+        f"As a control, with frames from other episodes: {control_success:.0f}%.",
+    ]
+    if "sweep" in scores:
+        lines += describe_sweep(scores["sweep"])
+    return lines
+
+
+def describe_sweep(sweep: Sweep) -> list[str]:
+    """A sentence, and then an indented line for each parameter value that halves the policy's success."""
+    failures = []
+    for stored_name, curve in sweep["parameters"].items():
+        name = current_key_path(stored_name, "ranges")
+        if curve["breaks_below"] is not None:
+            failures.append(f"  {name} down to {curve['breaks_below']:.3g}")
+        if curve["breaks_above"] is not None:
+            failures.append(f"  {name} up to {curve['breaks_above']:.3g}")
+    usual = f"With the perception noise model in place of the camera, it succeeds in {sweep['success_percent']:.0f}%"
+    if not failures:
+        return [f"{usual}. No single parameter halves that."]
+    return [f"{usual}, and under half as often with:", *failures]
+
+
+def describe_replay(scores: ReplayScores) -> list[str]:
+    """A policy's success on real photos."""
+    success = _success_phrase(scores, scores["photos"], "photos")
+    return [
+        f"With a simulated arm, {scores['task']} {scores['aim']} in {success}.",
+        f"Without the table plane: {scores['without_table']['success_percent']:.0f}%. "
+        f"As a control, with the photos shuffled: {scores['with_photos_shuffled']['success_percent']:.0f}%."
+        f"{_object_id_warning(scores['lies_on_object'])}",
+    ]
+
+
+def _success_phrase(scores: EpisodeScores, count: int, noun: str) -> str:
+    low, high = scores["interval_95"]
+    return (
+        f"{scores['success_percent']:.0f}% of {count} {noun} (95% interval {low:.0f} to {high:.0f}; "
+        f"median distance from the goal {scores['median_distance_m'] * 1000:.0f} mm)"
+    )
+
+
+def _describe_deployment(deployment: DeploymentComparison) -> list[str]:
+    if not deployment["judged"]:
+        return []
+    arm = "the simulated arm" if deployment["simulated"] else "your arm"
+    low, high = deployment["interval_95"]
+    return [
+        f"Deployed on {arm}: {deployment['success_percent']:.0f}% of {deployment['judged']} attempts "
+        f"(95% interval {low:.0f} to {high:.0f})."
+    ]
+
+
+def describe_identification(result: "IdentificationResult") -> list[str]:
+    """How well the fitted servo model predicts the held-out log, and any warnings about the fit."""
+    lines = [
+        f"On {result['holdout']}, held out, the open-loop error is {result['holdout_rmse']:.3g} rad. "
+        f"An ideal servo's is {result['ideal_servo_rmse']:.3g}."
+    ]
+    if result["residual"]:
+        lines.append(f"That is with a residual network. Without it: {result['holdout_rmse_without_residual']:.3g}.")
+    if result["warnings"]:
+        lines += [f"Warning: {warning}" for warning in result["warnings"]]
+        lines.append("Logs with other speeds, steps and loads would help: see --signals.")
+    return lines
+
+
+def servo_table(result: "IdentificationResult") -> Table:
+    """One row for each fitted parameter of each joint, under the parameter's current name."""
+    rows = [["Joint", "Parameter", "Value", "95% interval"]]
+    for joint, parameters in result["joints"].items():
+        for stored_name, fitted in parameters.items():
+            name = current_key_path(stored_name, "servo")
+            low, high = fitted["interval_95"]
+            rows.append([joint, name, f"{fitted['value']:.4g}", f"{low:.3g} to {high:.3g}"])
+    return rows
+
+
+def describe_quantization(cost: "QuantizationCost") -> list[str]:
+    """How an 8-bit encoder compares with the float one."""
+    lines = [
+        f"Of {cost['held_out_photos']} held-out photos it detects the part in {cost['found_after']}, and the float "
+        f"encoder in {cost['found_before']}. It runs at {cost['speed_ratio']:.1f} times the speed on this machine."
     ]
     if cost["median_shift_m"] is not None:
-        shift, turn = cost["median_shift_m"] * 1000, cost["median_turn_deg"]
-        lines.append(f"Their poses differ by {shift:.1f} mm and {turn:.1f} degrees, as medians.")
+        shift_mm = cost["median_shift_m"] * 1000
+        lines.append(f"Their poses differ by {shift_mm:.1f} mm and {cost['median_turn_deg']:.1f} degrees, as medians.")
     return lines
+
+
+def gap_table(gap: Gap) -> Table:
+    """Three rows: A against B with all images, the same at the noise floor's sample size, and the noise floor."""
+
+    def row(title: str, distances: Distances) -> list[str]:
+        values = (distances["frechet"], distances["kid"], distances["mmd"], distances["mmd_p_value"])
+        return [title, *(f"{value:.4g}" for value in values)]
+
+    sample_size = gap["floor"]["n"]
+    return [
+        ["", "Fréchet" if gap["fid"] is None else "FID", "KID", "MMD", "p"],
+        row(f"A against B, {gap['n_a']} and {gap['n_b']} images", gap),
+        row(f"A against B, {sample_size} each", gap["matched"]),
+        row(f"B against B, {sample_size} each (noise floor)", gap["floor"]),
+    ]
+
+
+def adaptation_table(gaps: Mapping[str, Gap]) -> Table:
+    """One row for each of the gaps "before" adaptation, if there is one, and "after" it."""
+    rows = [["", "Fréchet", "Its noise floor", "KID", "MMD", "p", "Reality-gap index"]]
+    for stage, gap in gaps.items():
+        title = f"{stage.capitalize()} adaptation" if len(gaps) > 1 else "The encoder"
+        matched = gap["matched"]
+        values = [
+            matched["frechet"],
+            gap["floor"]["frechet"],
+            matched["kid"],
+            matched["mmd"],
+            matched["mmd_p_value"],
+            gap["reality_gap_index"],
+        ]
+        rows.append([title, *("none" if value is None else f"{value:.3g}" for value in values)])
+    return rows

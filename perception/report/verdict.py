@@ -1,127 +1,177 @@
-"""How far to trust a run, and what to do next."""
+"""How far to trust a finished run, and what to do next."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from perception.data.photos import ENOUGH_PHOTOS
+from perception.report.schema import REAL_CAMERA, RunMetrics
 
-Metrics = Mapping[str, Any]
 Level = Literal["good", "unproven", "weak", "bad"]
-_FOUND, _CONFIDENCE, _MSPD, _SUCCESS = (0.7, 0.3), 0.4, (60, 30), (80, 40)  # Below which it is weak, and bad.
-_FEW_STEPS, _FEW_ATTEMPTS = 1500, 10
 
+# Below the first threshold of each pair a run is weak, and below the second it is bad.
+_WEAK_DETECTION_RATE = 0.7
+_BAD_DETECTION_RATE = 0.3
+_WEAK_MSPD_RECALL = 60
+_BAD_MSPD_RECALL = 30
+_WEAK_SUCCESS_PERCENT = 80
+_BAD_SUCCESS_PERCENT = 40
 
-class _Fault(NamedTuple):
-    serious: bool
-    finding: str
-    remedy: str
+_WEAK_MEDIAN_CONFIDENCE = 0.4
+_FEW_TRAINING_STEPS = 1500  # With fewer, more training is the first thing to try.
+_MIN_ATTEMPTS = 10  # With a known outcome on a real arm, before a policy counts as proven.
 
 
 @dataclass(frozen=True)
 class Verdict:
     level: Level
     headline: str
+    """It includes the most serious problem, if there is one."""
     findings: list[str]
+    """The other problems."""
     steps: list[str]
-    """Commands are between backticks."""
+    """What to do next, in order. Commands are between backticks."""
 
 
-def _more_training(metrics: Metrics) -> str:
+class _Problem(NamedTuple):
+    finding: str
+    remedy: str
+    serious: bool = False
+    """Whether it makes the run bad, and not only weak."""
+
+
+def judge(metrics: RunMetrics, run: str = "RUN") -> Verdict:
+    """`run` is the run's folder, as it should appear in suggested commands."""
+    problems = [*_encoder_problems(metrics), *_policy_problems(metrics)]
+    if not problems:
+        level, headline = _what_is_proven(metrics)
+        return Verdict(level, headline, [], _missing_evidence(metrics, run))
+
+    worst, *others = sorted(problems, key=lambda problem: not problem.serious)
+    findings = [problem.finding for problem in others]
+    steps = list(dict.fromkeys(problem.remedy for problem in (worst, *others)))
+    photo_count = metrics["photos"]["count"]
+    if _has_real_photos(metrics) and photo_count < 2 * ENOUGH_PHOTOS:
+        steps.append(f"It used only {photo_count} photos. Give about a hundred, and time for them.")
+
+    if worst.serious:
+        return Verdict("bad", f"Do not use this yet. {worst.finding}", findings, steps)
+    steps += _missing_evidence(metrics, run)
+    return Verdict("weak", f"It works only in part. {worst.finding}", findings, steps)
+
+
+def _has_real_photos(metrics: RunMetrics) -> bool:
+    return metrics["photos"]["source"] == REAL_CAMERA
+
+
+def _is_tested_on_a_real_arm(metrics: RunMetrics) -> bool:
+    deployment = metrics.get("deployment")
+    if deployment is None or deployment["simulated"]:
+        return False
+    return deployment["judged"] >= _MIN_ATTEMPTS
+
+
+def _remedy_for_a_weak_encoder(metrics: RunMetrics) -> str:
     steps = metrics["training"]["steps"]
-    if steps < _FEW_STEPS:
+    if steps < _FEW_TRAINING_STEPS:
         return f"Run again with more `--minutes`: the encoder had only {steps:,} steps."
     return "Add photos like the least confident and the least covered ones, and run again with more `--minutes`."
 
 
-def _encoder_faults(metrics: Metrics) -> Iterator[_Fault]:
-    photos, training, scene = metrics["photos"], metrics["training"], metrics.get("labelled_scene")
-    share = photos["found"] / photos["count"]
-    if training["diverged"]:
-        yield _Fault(
-            False, "Training diverged, and stopped early.", "Run again with a lower `fit.model.learning_rate`."
-        )
-    if share < _FOUND[0]:
-        yield _Fault(
-            share < _FOUND[1],
-            f"The encoder finds the part in only {photos['found']} of {photos['count']} photos.",
+def _encoder_problems(metrics: RunMetrics) -> Iterator[_Problem]:
+    if metrics["training"]["diverged"]:
+        yield _Problem("Training diverged, and stopped early.", "Run again with a lower `fit.model.learning_rate`.")
+
+    photos = metrics["photos"]
+    detection_rate = photos["found"] / photos["count"]
+    if detection_rate < _WEAK_DETECTION_RATE:
+        yield _Problem(
+            f"The encoder detects the part in only {photos['found']} of {photos['count']} photos.",
             "Check that those photos show the part, and with `sim2real preview` that the renders look like it.",
+            serious=detection_rate < _BAD_DETECTION_RATE,
         )
-    if share < _FOUND[0] or photos["median_confidence"] < _CONFIDENCE:
-        finding = f"The encoder is unsure: its median confidence is {photos['median_confidence']:.2f}."
-        yield _Fault(False, finding, _more_training(metrics))
-    if scene and (other := scene.get("lies_on_object")) is not None:
-        yield _Fault(
-            True,
-            f"On the labelled scene the poses lie on object {other}, and were scored against another.",
-            f"If object {other} is your part, give `sim2real report` the scene again with `--object-id {other}`.",
+    if detection_rate < _WEAK_DETECTION_RATE or photos["median_confidence"] < _WEAK_MEDIAN_CONFIDENCE:
+        yield _Problem(
+            f"The encoder is unsure: its median confidence is {photos['median_confidence']:.2f}.",
+            _remedy_for_a_weak_encoder(metrics),
         )
-    elif scene and scene["mspd_recall"] < _MSPD[0]:
-        yield _Fault(
-            scene["mspd_recall"] < _MSPD[1],
+
+    scene = metrics.get("labelled_scene")
+    if scene is None:
+        return
+    other_id = scene.get("lies_on_object")
+    if other_id is not None:
+        yield _Problem(
+            f"On the labelled scene the poses lie on object {other_id}, and were scored against another.",
+            f"If object {other_id} is your part, give `sim2real report` the scene again with `--object-id {other_id}`.",
+            serious=True,
+        )
+    elif scene["mspd_recall"] < _WEAK_MSPD_RECALL:
+        yield _Problem(
             f"On the labelled scene the poses are poor: MSPD recall is {scene['mspd_recall']:.0f}.",
-            f"Check the part's size and the camera file. {_more_training(metrics)}",
+            f"Check the part's size and the camera file. {_remedy_for_a_weak_encoder(metrics)}",
+            serious=scene["mspd_recall"] < _BAD_MSPD_RECALL,
         )
 
 
-def _policy_faults(metrics: Metrics) -> Iterator[_Fault]:
-    policy, arm = metrics.get("policy"), metrics.get("deployment", {})
-    if not policy:
+def _policy_problems(metrics: RunMetrics) -> Iterator[_Problem]:
+    if "policy" not in metrics:
         return
-    if (success := policy["success_percent"]) < _SUCCESS[0]:
-        unrendered = metrics.get("sweep", {}).get("success_percent", 0)
-        remedy = "Run again with more `--minutes`, and look at where the report's episodes go wrong."
-        yield _Fault(
-            success < _SUCCESS[1],
+    success = metrics["policy"]["success_percent"]
+    if success < _WEAK_SUCCESS_PERCENT:
+        # The sweep renders nothing. If the policy does well there, the encoder is what fails.
+        if "sweep" in metrics and metrics["sweep"]["success_percent"] >= _WEAK_SUCCESS_PERCENT:
+            remedy = _remedy_for_a_weak_encoder(metrics)
+        else:
+            remedy = "Run again with more `--minutes`, and look at where the report's episodes go wrong."
+        yield _Problem(
             f"In simulation the policy succeeds in only {success:.0f}% of episodes.",
-            _more_training(metrics) if unrendered >= _SUCCESS[0] else remedy,
-        )
-    if arm.get("success_percent", 100) < _SUCCESS[0]:
-        which = "simulated arm" if arm["simulated"] else "arm"
-        yield _Fault(
-            arm["interval_95"][1] < _SUCCESS[0] and arm["success_percent"] < _SUCCESS[1],
-            f"On the {which} it succeeded in {arm['success_percent']:.0f}% of {arm['judged']} attempts.",
-            "Check the hand-eye calibration with a ruler, measure `deploy --camera-delay`, and train on with the "
-            "servos that `sim2real identify` fits.",
+            remedy,
+            serious=success < _BAD_SUCCESS_PERCENT,
         )
 
-
-def _missing_evidence(metrics: Metrics, run: str) -> Iterator[str]:
-    arm = metrics.get("deployment", {})
-    if metrics["photos"]["source"] != "camera":
-        yield "Try your own part: `sim2real run --mesh part.ply --real photos --camera camera.json --out runs/part`."
+    deployment = metrics.get("deployment")
+    if deployment is None or "success_percent" not in deployment:
         return
+    deployed_success = deployment["success_percent"]
+    if deployed_success < _WEAK_SUCCESS_PERCENT:
+        arm = "simulated arm" if deployment["simulated"] else "arm"
+        # A few failed attempts can be chance, so the whole confidence interval must be low.
+        _, highest_plausible_success = deployment["interval_95"]
+        yield _Problem(
+            f"On the {arm} it succeeded in {deployed_success:.0f}% of {deployment['judged']} attempts.",
+            "Check the hand-eye calibration with a ruler, measure `deploy --camera-delay`, and continue training with "
+            "the servo model that `sim2real identify` fits.",
+            serious=deployed_success < _BAD_SUCCESS_PERCENT and highest_plausible_success < _WEAK_SUCCESS_PERCENT,
+        )
+
+
+def _missing_evidence(metrics: RunMetrics, run: str) -> list[str]:
+    """The steps that would measure what has not been measured yet."""
+    if not _has_real_photos(metrics):
+        return ["Try your own part: `sim2real run --mesh part.ply --real photos --camera camera.json --out runs/part`."]
+    steps = []
     if "labelled_scene" not in metrics:
-        yield "Look at the outlines in the report: they should lie on the part."
-        yield f"For the accuracy, `sim2real rig label` a scene, and then `sim2real report {run} --scene SCENE`."
-    if "policy" in metrics and (arm.get("simulated", True) or arm["judged"] < _FEW_ATTEMPTS):
-        yield (
-            "Follow the first hardware run in docs/deploy.md up to its 20 attempts at full speed, "
+        steps.append("Look at the outlines in the report: they should lie on the part.")
+        steps.append(f"For the accuracy, `sim2real rig label` a scene, and then `sim2real report {run} --scene SCENE`.")
+    if "policy" in metrics and not _is_tested_on_a_real_arm(metrics):
+        steps.append(
+            "Follow the first hardware run in docs/guides/deployment.md up to its 20 attempts at full speed, "
             f"then `sim2real report {run}`."
         )
+    return steps
 
 
-def _without_faults(metrics: Metrics) -> tuple[Level, str]:
-    arm = metrics.get("deployment", {})
-    if not arm.get("simulated", True) and arm["judged"] >= _FEW_ATTEMPTS:
-        return "good", f"It works on your arm, in {arm['success_percent']:.0f}% of {arm['judged']} attempts."
-    if metrics["photos"]["source"] != "camera":
+def _what_is_proven(metrics: RunMetrics) -> tuple[Level, str]:
+    """The level and the headline of a run that has no problems."""
+    if _is_tested_on_a_real_arm(metrics):
+        deployment = metrics["deployment"]
+        success = deployment["success_percent"]
+        return "good", f"It works on your arm, in {success:.0f}% of {deployment['judged']} attempts."
+    if not _has_real_photos(metrics):
         return "unproven", "It works in simulation. No photo here is from a real camera."
     if "labelled_scene" not in metrics:
-        return "unproven", "Promising: the encoder finds the part in your photos. Its accuracy is not measured yet."
+        return "unproven", "Promising: the encoder detects the part in your photos. Its accuracy is not measured yet."
     if "policy" in metrics:
         return "unproven", "The encoder works on your labelled photos. The policy is not proven on a real arm yet."
     return "good", "The encoder works on your labelled photos. Check that its median error suits your task."
-
-
-def judge(metrics: Metrics, run: str = "RUN") -> Verdict:
-    faults = sorted([*_encoder_faults(metrics), *_policy_faults(metrics)], key=lambda it: not it.serious)
-    level, headline = _without_faults(metrics)
-    steps = list(dict.fromkeys(it.remedy for it in faults))
-    if faults:
-        level, start = ("bad", "Do not use this yet.") if faults[0].serious else ("weak", "It works only in part.")
-        headline = f"{start} {faults[0].finding}"
-        if metrics["photos"]["source"] == "camera" and metrics["photos"]["count"] < 2 * ENOUGH_PHOTOS:
-            steps.append(f"It used only {metrics['photos']['count']} photos. Give about a hundred, and time for them.")
-    steps += _missing_evidence(metrics, run) if level != "bad" else []
-    return Verdict(level, headline, [it.finding for it in faults[1:]], steps)

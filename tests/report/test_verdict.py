@@ -4,7 +4,8 @@ from perception.formats.configs import merged
 from perception.report.transfer import compare_results
 from perception.report.verdict import judge
 
-RUN = {
+# Good results, with only the keys of metrics.json that the verdict and the comparison read.
+ENCODER = {
     "photos": {"source": "camera", "count": 100, "found": 95, "median_confidence": 0.8},
     "training": {"steps": 5000, "diverged": False},
 }
@@ -12,14 +13,13 @@ POLICY = {"policy": {"success_percent": 90}}
 SCENE = {"labelled_scene": {"mspd_recall": 80}}
 
 
-def arm(percent, interval=(0, 100), **others):
-    return {
-        "deployment": {"simulated": False, "judged": 20, "success_percent": percent, "interval_95": interval} | others
-    }
+def deployed(success_percent, interval=(0, 100), judged=20, simulated=False):
+    deployment = {"simulated": simulated, "judged": judged, "success_percent": success_percent, "interval_95": interval}
+    return {"deployment": deployment}
 
 
 @pytest.mark.parametrize(
-    ("changes", "level", "headline", "step"),
+    ("changes", "level", "in_headline", "in_steps"),
     [
         ({}, "unproven", "accuracy is not measured", "--scene"),
         ({"photos": {"source": "simulated stand-in"}}, "unproven", "No photo here is from a real camera", "own part"),
@@ -29,22 +29,29 @@ def arm(percent, interval=(0, 100), **others):
         ({"labelled_scene": {"mspd_recall": 12}}, "bad", "poses are poor", "camera file"),
         ({"labelled_scene": {"mspd_recall": 1, "lies_on_object": 8}}, "bad", "on object 8", "--object-id 8"),
         (SCENE | POLICY, "unproven", "not proven on a real arm", "20 attempts"),
-        (SCENE | POLICY | arm(95, simulated=True), "unproven", "not proven on a real arm", "20 attempts"),
-        (SCENE | POLICY | arm(100, judged=3), "unproven", "not proven on a real arm", "20 attempts"),
-        (POLICY | arm(10, (3, 30)), "bad", "10% of 20", "identify"),
-        (POLICY | arm(0, (0, 80), judged=1), "weak", "0% of 1", "identify"),
-        (POLICY | arm(90), "good", "works on your arm", "--scene"),
+        (SCENE | POLICY | deployed(95, simulated=True), "unproven", "not proven on a real arm", "20 attempts"),
+        (SCENE | POLICY | deployed(100, judged=3), "unproven", "not proven on a real arm", "20 attempts"),
+        (POLICY | deployed(10, interval=(3, 30)), "bad", "10% of 20", "identify"),
+        (POLICY | deployed(0, interval=(0, 80), judged=1), "weak", "0% of 1", "identify"),
+        (POLICY | deployed(90), "good", "works on your arm", "--scene"),
         ({"policy": {"success_percent": 50}, "sweep": {"success_percent": 95}}, "weak", "50%", "Add photos"),
     ],
 )
-def test_the_verdict_claims_no_more_than_was_measured(changes, level, headline, step):
-    verdict = judge(merged(RUN, changes))
-    assert (verdict.level, headline in verdict.headline, step in " ".join(verdict.steps)) == (level, True, True)
+def test_the_verdict_claims_no_more_than_was_measured(changes, level, in_headline, in_steps):
+    verdict = judge(merged(ENCODER, changes))
+    assert verdict.level == level
+    assert in_headline in verdict.headline
+    assert in_steps in " ".join(verdict.steps)
 
 
 def test_results_are_compared_only_where_both_sides_exist():
-    run = merged(RUN | POLICY, {"photos": {"adaptation": {"after": {"reality_gap_index": 1.0}}}})
-    assert compare_results(run | SCENE) is None
-    both = compare_results(run | arm(45, ndtw=0.8))
-    assert both["results"] == {"success_percent": {"sim": 90, "real": 45, "relative_gap": 0.5, "similarity": 0.5}}
-    assert both["overall"] == pytest.approx((0.4 * 0.5 + 0.2 * 0.8 + 0.1 * 0.5) / 0.7)
+    feature_gap = {"photos": {"adaptation": {"after": {"reality_gap_index": 1.0}}}}
+    metrics = merged(ENCODER | POLICY, feature_gap)
+    assert compare_results(metrics | SCENE) is None
+
+    deployment = merged(deployed(45), {"deployment": {"ndtw": 0.8}})
+    transfer = compare_results(metrics | deployment)
+
+    assert transfer["results"] == {"success_percent": {"sim": 90, "real": 45, "relative_gap": 0.5, "similarity": 0.5}}
+    assert transfer["scores"] == {"task": 0.5, "paths": 0.8, "features": 0.5}
+    assert transfer["overall"] == pytest.approx((0.4 * 0.5 + 0.2 * 0.8 + 0.1 * 0.5) / 0.7)
