@@ -53,16 +53,12 @@ def main() -> None:
     camera = out / "camera.json"
     write_camera(camera, _CAMERA)
     render_dataset(load_config(RenderConfig, piles, flags={"mesh": options.mesh}), options.frames, out / "synthetic")
-    whole_frames = load_config(
-        RenderConfig, piles, _FROM_ABOVE, {"mesh": options.mesh, "camera": camera, "shard_size": 5}
-    )
-    for number, frame in enumerate(
-        stereo_frames(replace(whole_frames, seed=1), options.piles, out / "unlabelled_clean")
-    ):
+    frames = load_config(RenderConfig, piles, _FROM_ABOVE, {"mesh": options.mesh, "camera": camera, "shard_size": 5})
+    for number, frame in enumerate(stereo_frames(replace(frames, seed=1), options.piles, out / "unlabelled_clean")):
         write_depth(out / f"unlabelled/{number:06d}.png", frame.depth)
     write_scene(
         out / "test/000000",
-        stereo_frames(replace(whole_frames, seed=3), options.piles, out / "test_clean"),
+        stereo_frames(replace(frames, seed=3), options.piles, out / "test_clean"),
         with_depth=True,
     )
     runs = {"DANN": ["-c", _CONFIGS / "bin_picking.yaml", "--data.real", out / "unlabelled", "--data.camera", camera]}
