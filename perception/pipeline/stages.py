@@ -19,7 +19,7 @@ from perception.pipeline.pacer import Pacer
 from perception.pipeline.run_state import RunState
 from perception.pipeline.stage_configs import fit_config, policy_config
 from perception.pipeline.unlabelled_evaluation import evaluate_unlabelled
-from perception.policy.train import CHECKPOINT, train_policy
+from perception.policy.train import CHECKPOINT_NAME, train_policy
 from perception.render.job import render_dataset
 from perception.report.schema import TrainingSummary
 from perception.robot.model.workcell import Workcell
@@ -107,7 +107,7 @@ def _score_encoder(run: RunFolder, state: RunState) -> None:
 
 
 def _make_policy(run: RunFolder, workcell: Workcell, state: RunState) -> None:
-    checkpoint = run / "policy" / CHECKPOINT
+    checkpoint = run / "policy" / CHECKPOINT_NAME
     needs_training = not state.is_done("policy_training") or _is_lost(run.policy_onnx, checkpoint)
     if needs_training:
         result = train_policy(policy_config(run), workcell)
