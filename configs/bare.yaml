@@ -1,4 +1,4 @@
-# Takes the photos out of the labelled images, so that a method listed after it is tried alone:
+# Turns off cut-paste augmentation and pseudo-labelling, so that a method listed after it is tried alone:
 # lightning fit -c configs/bare.yaml -c configs/dann.yaml
 data:
   photos:

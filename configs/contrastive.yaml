@@ -1,4 +1,5 @@
-# InfoNCE between two looks, on top of the defaults. Best on a dataset rendered with --set appearances=2.
+# Contrastive learning (InfoNCE) between two appearances of each scene, on top of the defaults.
+# Best on a dataset rendered with --set appearances=2.
 trainer:
   default_root_dir: runs/contrastive
 model:

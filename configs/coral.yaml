@@ -1,4 +1,4 @@
-# Covariance alignment to the photos, on top of the defaults.
+# Deep CORAL: aligns the covariances of rendered and real features, on top of the defaults.
 trainer:
   default_root_dir: runs/coral
 model:

@@ -1,4 +1,4 @@
-# Renders translated into the photos' look, on top of the defaults.
+# Image-to-image translation: a CycleGAN makes the renders look like the photos, on top of the defaults.
 trainer:
   default_root_dir: runs/cyclegan
 model:

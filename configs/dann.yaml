@@ -1,4 +1,4 @@
-# Domain-adversarial alignment to the photos, on top of the defaults.
+# Domain-adversarial training (DANN) on the unlabelled photos, on top of the defaults.
 # Methods combine: lightning fit -c configs/dann.yaml -c configs/mmd.yaml
 trainer:
   default_root_dir: runs/dann

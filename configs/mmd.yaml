@@ -1,4 +1,4 @@
-# Multi-kernel MMD alignment to the photos, on top of the defaults.
+# Aligns rendered and real features by multi-kernel maximum mean discrepancy (MMD), on top of the defaults.
 trainer:
   default_root_dir: runs/mmd
 model:

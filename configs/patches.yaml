@@ -1,4 +1,5 @@
-# Patches of the photos as backgrounds, occluders and decoys. On by default; this adds them back after bare.yaml.
+# Cut-paste augmentation: patches of the photos as backgrounds, occluders and hard negatives.
+# It is on by default. This file turns it on again after bare.yaml.
 trainer:
   default_root_dir: runs/patches
 data:

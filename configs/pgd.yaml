@@ -1,4 +1,4 @@
-# Adversarial pixel attacks on the training images, on top of the defaults.
+# Adversarial training by projected gradient descent (PGD) on the pixels, on top of the defaults.
 trainer:
   default_root_dir: runs/pgd
 model:

@@ -1,4 +1,5 @@
-# Photos with labels redrawn from the teacher's poses. On by default; this adds them back after bare.yaml.
+# Self-training on pseudo-labels: the mesh is rendered at the teacher's poses in the photos.
+# It is on by default. This file turns it on again after bare.yaml.
 trainer:
   default_root_dir: runs/self_training
 data:

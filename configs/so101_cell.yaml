@@ -1,4 +1,5 @@
-# sim2real run --task lift --workcell configs/so101_cell.yaml ... Metres, in the arm's base frame. Any key may be left out.
+# A workcell with an SO-101 arm: sim2real run --task lift --workcell configs/so101_cell.yaml ...
+# Lengths are in metres, in the arm's base frame. Any key may be left out.
 robot: so101/so101_new_calib.xml  # Simulation/SO101 of github.com/TheRobotStudio/SO-ARM100, with its assets folder.
 tool: gripperframe
 gripper: gripper

@@ -1,4 +1,4 @@
-# Renders alone: no real pixel reaches training. The control for every other config.
+# Domain randomization alone: no real pixel reaches training. The baseline for every other training config.
 trainer:
   default_root_dir: runs/source_only
 data:
