@@ -61,11 +61,6 @@ class Environment:
         self.reset(np.arange(num_envs), np.tile(base_from_part, (num_envs, 1, 1)))
 
     @property
-    def count(self) -> int:
-        """Another name for `num_envs`."""
-        return self.num_envs
-
-    @property
     def joints(self) -> np.ndarray:
         """The joint positions (N, J)."""
         return self.physics.data["qpos"][:, self.servos.positions]
