@@ -14,7 +14,7 @@ _DEFAULTS: Overrides = {
     "fit": {"data": {"batch_size": 16, "photos": {"pseudo_label_rounds": [0.4, 0.7]}}},
 }
 _ENCODER_COUNTS: Overrides = {"counts": {"frames": 3000, "steps": 600, "photos": 24}}
-_REACH_COUNTS: Overrides = {"counts": {"policy_iterations": 120, "episodes": 100}}
+_REACH_COUNTS: Overrides = {"counts": {"policy_iterations": 120, "episodes": 50}}
 
 
 def demo_defaults(out: Path, is_timed: bool, is_built_in_reach: bool) -> Overrides:

@@ -92,10 +92,13 @@ def _time_training(run: RunFolder, assets: Assets) -> _StepTimer:
     # With no pseudo-labelling round to wait for, the photos are mixed in from the first step, as in most of a run.
     overrides = merged(run.config.fit, {"data": {"photos": {"pseudo_label_rounds": []}}})
     probe = RunFolder(run.root, replace(run.config, fit=overrides, counts=Counts(steps=10**6, photos=_PHOTOS)))
+    seconds = min(_MAX_TRAINING_SECONDS, _FRACTION_OF_THE_RUN * 60 * run.config.minutes)
+    if run.config.counts.steps:  # No count of steps will be planned from it, so the fewest steps will do.
+        seconds = 0.0
     with tempfile.TemporaryDirectory() as scratch, quiet():
         dataset = Path(scratch, "data")
         render_dataset(run.config.render, _FRAMES, dataset, workers=1, assets=assets)
-        timer = _StepTimer(min(_MAX_TRAINING_SECONDS, _FRACTION_OF_THE_RUN * 60 * run.config.minutes))
+        timer = _StepTimer(seconds)
         fit(fit_config(probe, dataset, Path(scratch, "fit")), [timer])
     return timer
 
