@@ -1,8 +1,9 @@
-"""From an uncalibrated arm to a reach, through the commands alone."""
+"""From an uncalibrated simulated arm to a successful reach, through the commands alone."""
 
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,66 +14,101 @@ from perception.formats.calibrations import read_calibration, write_calibration
 from perception.formats.joint_logs import read_joint_logs
 from perception.geometry.poses import invert, transform
 
+pytestmark = pytest.mark.e2e
 
-def calibrate_and_deploy(policy, sim2real, mistake):
-    arm = policy, "--driver", "sim", "--option", "seed=1", "--move"
-    assert "does not move without it" in mistake("deploy", *arm)
-    sim2real("rig", "handeye", *arm, "--camera", "camera.json", "--square-mm", 45, "--views", 16)
-    sim2real("deploy", *arm, "--attempts", 3, "--out", "calibrated", "--json", "calibrated.json")
-    workcell, found = StoredPolicy(policy).workcell, read_calibration(policy.parent / "rig/calibration.json")
-    assert np.abs(found.quality["first_view"] - workcell.home).max() < 1.5
-    write_calibration(
-        policy.parent / "planned/calibration.json", replace(found, mount_from_camera=workcell.mount_from_camera)
-    )
-    sim2real("deploy", *arm, "--rig", policy.parent / "planned", "--json", "planned.json")
-    calibrated, guessed = (json.loads((policy.parent / f"{it}.json").read_text()) for it in ("calibrated", "planned"))
-    assert any(it["succeeded"] for it in calibrated["attempts"])  # The encoder is a weak one, and sometimes misses.
-    assert guessed["attempts"][0]["miss_m"] > min(it["miss_m"] for it in calibrated["attempts"]) + 0.01
-    assert len(read_joint_logs(policy.parent / "calibrated/logs")) == 3
-    return arm
+POLICY = Path("policy.onnx")
+CALIBRATION = Path("rig/calibration.json")
+MOVING_ARM = [POLICY, "--driver", "sim", "--option", "seed=1", "--move"]
+NUM_ATTEMPTS = 3
+
+
+@pytest.fixture(autouse=True)
+def working_folder(run, tmp_path, monkeypatch):
+    """Each test works in a folder of its own, which holds encoder.onnx and camera.json."""
+    shutil.copy(run / "encoder.onnx", tmp_path)
+    shutil.copy(run / "stand_in/camera.json", tmp_path)
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
-def desk(run, tmp_path, monkeypatch):
-    for name in ("encoder.onnx", "stand_in/camera.json"):
-        shutil.copy(run / name, tmp_path)
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
+def train_policy(run, sim2real):
+    """Trains a policy on the demo's encoder, and exports it as policy.onnx."""
+
+    def train(arm_flags, settings):
+        inputs = ["--encoder", "encoder.onnx", "--dataset", run / "synthetic"]
+        overrides = [f"--set={setting}" for setting in settings]
+        sim2real("policy", *inputs, *arm_flags, *overrides, "--out", "trained")
+        sim2real("export", "trained/policy.ckpt", "--out", POLICY)
+
+    return train
 
 
-def test_the_built_in_arm(run, desk, sim2real, mistake):
-    arm = calibrate_and_deploy(shutil.copy(run / "policy.onnx", desk / "policy.onnx"), sim2real, mistake)
-    sim2real("deploy", *arm, "--camera-delay")
-    assert read_calibration(desk / "rig/calibration.json").camera_delay == pytest.approx(0.08, abs=0.02)
-    assert "of the simulated arm" in mistake("deploy", desk, "--driver", "lerobot", "--move")
+def read_attempts(path):
+    return json.loads(Path(path).read_text())["attempts"]
 
 
-def test_a_camera_on_the_wrist_is_calibrated(run, desk, workcell, sim2real):
-    link = workcell.arm.model.body(int(workcell.arm.model.site("tool").bodyid[0])).name
-    hand = workcell.arm.chain_to(link).pose(workcell.home[None])[0]
-    eye, target = transform(invert(hand), np.array([hand[:3, 3] + (0.08, 0, 0.12), [0.34, 0, 0]])).tolist()
-    mount = {"link": link, "position": eye, "looks_at": target, "up": hand[0, :3].tolist()}
-    (desk / "cell.yaml").write_text(json.dumps({"mount": mount, "region": [[0.32, 0.36], [-0.03, 0.03]]}))
-    inputs = "--encoder", "encoder.onnx", "--dataset", run / "synthetic", "--cell", "cell.yaml", "--out", "trained"
-    sim2real("policy", *inputs, "--set=iterations=1", "--set=perception_noise_frames=2", "--set=ppo.arms=8")
-    sim2real("export", "trained/policy.ckpt", "--out", "policy.onnx")
-    sim2real("rig", "handeye", desk, "--driver", "sim", "--move", "--camera", "camera.json", "--views", 16)
-    found, hidden = read_calibration(desk / "rig/calibration.json"), SimulatedDriver(desk / "policy.onnx")
-    readings = workcell.home - hidden.offsets
-    joints = readings + np.array([found.joint_offsets.get(name, 0) for name in workcell.arm.joint_names])
-    believed = hidden.workcell.base_from_mount(joints[None])[0] @ found.mount_from_camera
-    assert (found.link, believed[2]) == (
-        link,
-        pytest.approx(hidden.workcell.base_from_camera(workcell.home)[2], abs=0.01),
-    )
-    assert "tracked in" in sim2real("deploy", desk, "--driver", "sim", "--seconds", 0.5)
+def check_that_calibration_makes_the_reach_succeed(sim2real, mistake):
+    assert "does not move without it" in mistake("deploy", *MOVING_ARM)
+
+    sim2real("rig", "handeye", *MOVING_ARM, "--camera", "camera.json", "--square-mm", 45, "--views", 16)
+    workcell = StoredPolicy(POLICY).workcell
+    calibration = read_calibration(CALIBRATION)
+    assert np.abs(calibration.quality["first_view"] - workcell.home).max() < 1.5
+
+    sim2real("deploy", *MOVING_ARM, "--attempts", NUM_ATTEMPTS, "--out", "calibrated", "--json", "calibrated.json")
+    attempts = read_attempts("calibrated.json")
+    assert len(read_joint_logs(Path("calibrated/logs"))) == NUM_ATTEMPTS
+
+    # The control takes the camera to be where training had it.
+    uncalibrated = replace(calibration, mount_from_camera=workcell.mount_from_camera)
+    write_calibration(Path("uncalibrated/calibration.json"), uncalibrated)
+    sim2real("deploy", *MOVING_ARM, "--rig", "uncalibrated", "--json", "uncalibrated.json")
+    (control,) = read_attempts("uncalibrated.json")
+    assert [attempt["succeeded"] for attempt in attempts] == [True] * NUM_ATTEMPTS
+    assert control["succeeded"] is False
+    assert control["miss_m"] > max(attempt["miss_m"] for attempt in attempts) + 0.02
+
+
+def test_the_built_in_arm_reaches_once_it_is_calibrated(run, sim2real, mistake):
+    shutil.copy(run / "policy.onnx", POLICY)
+    check_that_calibration_makes_the_reach_succeed(sim2real, mistake)
+
+    sim2real("deploy", *MOVING_ARM, "--camera-delay")
+    assert read_calibration(CALIBRATION).camera_delay == pytest.approx(0.08, abs=0.02)
+    assert "of the simulated arm" in mistake("deploy", Path.cwd(), "--driver", "lerobot", "--move")
+
+
+def test_a_camera_on_the_wrist_is_calibrated(workcell, train_policy, sim2real):
+    arm = workcell.arm
+    link = arm.model.body(int(arm.model.site("tool").bodyid[0])).name
+    base_from_link = arm.chain_to(link).pose(workcell.home[None])[0]
+    link_from_base = invert(base_from_link)
+    mount = {
+        "link": link,
+        "position": transform(link_from_base, base_from_link[:3, 3] + (0.08, 0, 0.12)).tolist(),
+        "looks_at": transform(link_from_base, np.array([0.34, 0, 0])).tolist(),
+        "up": link_from_base[:3, 0].tolist(),  # The base's x axis.
+    }
+    Path("workcell.yaml").write_text(json.dumps({"mount": mount, "region": [[0.32, 0.36], [-0.03, 0.03]]}))
+    train_policy(["--workcell", "workcell.yaml"], ["iterations=1", "perception_noise_frames=2", "ppo.num_envs=8"])
+
+    sim2real("rig", "handeye", Path.cwd(), "--driver", "sim", "--move", "--camera", "camera.json", "--views", 16)
+
+    calibration = read_calibration(CALIBRATION)
+    assert calibration.link == link
+    truth = SimulatedDriver(POLICY)  # With the same seed, it has the same hidden errors.
+    readings_at_home = workcell.home - truth.offsets
+    calibrated_offsets = np.array([calibration.joint_offsets.get(name, 0) for name in arm.joint_names])
+    base_from_mount = truth.workcell.base_from_mount((readings_at_home + calibrated_offsets)[None])[0]
+    estimated_pose = base_from_mount @ calibration.mount_from_camera
+    true_pose = truth.workcell.base_from_camera(workcell.home)
+    # The first joint's offset cannot be measured. It turns the camera about the base's z axis, which keeps this row.
+    assert estimated_pose[2] == pytest.approx(true_pose[2], abs=0.01)
+    assert "tracked in" in sim2real("deploy", Path.cwd(), "--driver", "sim", "--seconds", 0.5)
 
 
 @pytest.mark.real
-def test_the_so101(run, shared, desk, sim2real, mistake):
-    robot = shared / "robots/so101/so101_new_calib.xml"
-    quick = ["iterations=1", "perception_noise_frames=6", "distil={teacher: script, iterations: 60}", "ppo.arms=64"]
-    inputs = "--encoder", "encoder.onnx", "--dataset", run / "synthetic", "--robot", robot, "--out", "trained"
-    sim2real("policy", *inputs, *(f"--set={it}" for it in quick))
-    sim2real("export", "trained/policy.ckpt", "--out", "policy.onnx")
-    calibrate_and_deploy(desk / "policy.onnx", sim2real, mistake)
+def test_the_so101_reaches_once_it_is_calibrated(shared, train_policy, sim2real, mistake):
+    quick = ["iterations=1", "perception_noise_frames=6", "distil={teacher: script, iterations: 60}", "ppo.num_envs=64"]
+    train_policy(["--robot", shared / "robots/so101/so101_new_calib.xml"], quick)
+    check_that_calibration_makes_the_reach_succeed(sim2real, mistake)
