@@ -2,7 +2,6 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 
@@ -119,7 +118,7 @@ class Attempt:
         """Asks the simulation or the operator whether it worked. The robot's own pose estimate is no evidence."""
         verdict = self._session.driver.verdict()
         if verdict:
-            self._verdict = cast(VerdictRecord, {**verdict, "judged_by": "simulation"})
+            self._verdict = {**verdict, "judged_by": "simulation"}
             return
         answer = self._session.ask("Did it work? y or n, then Enter.")
         if answer and answer[0] in "yn":

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from perception.errors import require
 from perception.evaluate.stored_policy import StoredPolicy
+from perception.formats.outcomes import VerdictRecord
 from perception.geometry.poses import invert, rigid, rotation_about_z, rotation_from_vector, transform
 from perception.rig.board import Board
 from perception.robot.envs.environment import Environment
@@ -160,7 +161,7 @@ class SimulatedDriver(Driver):
         self._board = self._board_in_hand(board) if setting == "board in hand" else self._board_on_table(board)
         return True
 
-    def verdict(self) -> dict[str, Any]:
+    def verdict(self) -> VerdictRecord:
         task = self._env.task
         return {"succeeded": bool(task.succeeded(self._env)[0]), "miss_m": float(task.miss(self._env)[0])}
 
