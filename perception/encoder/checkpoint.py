@@ -32,7 +32,7 @@ class StoredEncoder(TypedDict):
 
 
 def part_to_stored(part: Part) -> StoredPart:
-    stored: StoredPart = {}
+    stored: dict[str, Any] = {}
     for name, value in part.arrays().items():
         stored[name] = torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
     return stored
