@@ -137,7 +137,8 @@ class EncoderData(LightningDataModule):
         )
 
     def setup(self, stage: str) -> None:
-        self._attached_trainer.reload_dataloaders_every_n_epochs = 1  # Each phase needs a loader with its own hooks.
+        # Each phase needs a loader with its own hooks.
+        self._attached_trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
 
     def train_dataloader(self) -> DataLoader:
         # On resuming, Lightning may ask for the loader before it has restored its own step.

@@ -47,7 +47,7 @@ class Warper:
 
     def warp_photo(self, photos: Sequence[PhotoViews], rng: np.random.Generator) -> WarpedFrame:
         """Picks one view of one of the photos, and a warp for it."""
-        close, wide = photos[rng.integers(len(photos))]
+        close, wide = photos[int(rng.integers(len(photos)))]
         if rng.random() < _CLOSE_VIEW_PROB:
             return WarpedFrame(close, self.random_warp(_centre(close), _CLOSE_VIEW_ZOOM, _CLOSE_VIEW_SHIFT, rng))
         return WarpedFrame(wide, self.random_warp(_centre(wide), _WIDE_VIEW_ZOOM, _WIDE_VIEW_SHIFT, rng))

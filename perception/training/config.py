@@ -28,7 +28,7 @@ from perception.training.parser import FitParser
 _MAX_SEED = 2**32 - 1  # NumPy's limit.
 
 # Where they differ from Lightning's. This package's callbacks write the checkpoints and show the progress.
-_TRAINER_DEFAULTS = {
+_TRAINER_DEFAULTS: dict[str, Any] = {
     "devices": 1,
     "enable_checkpointing": False,
     "enable_progress_bar": False,

@@ -31,7 +31,7 @@ class FitParser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise ParseError(message.strip()) from ex
 
-    def add_class_arguments(self, class_type: Any, *arguments: Any, **options: Any) -> list[str]:  # type: ignore[override]
+    def add_class_arguments(self, class_type: Any, *arguments: Any, **options: Any) -> list[str]:
         if class_type is CycleGAN:
             self._parses_cyclegan = True
         return super().add_class_arguments(class_type, *arguments, **options)

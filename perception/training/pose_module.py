@@ -120,4 +120,6 @@ class PoseModule(EncoderModule):
             f"{self.data.config.test} has no visible object {self.encoder.part.object_id}. Give its scene.",
         )
         scores = summarise(self._pose_errors)
-        self.log_dict({f"test/{name}": float(value) for name, value in scores.items() if value is not None})
+        self.log_dict(
+            {f"test/{name}": float(value) for name, value in scores.items() if isinstance(value, int | float)}
+        )
