@@ -5,14 +5,13 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from perception.console import Progress, say, track
 from perception.errors import require
 from perception.formats.configs import merged, to_stored
-from perception.formats.dataset import Manifest, shard_name, stored_manifest
+from perception.formats.dataset import Manifest, ManifestInputs, ShardEntry, shard_name, stored_manifest
 from perception.formats.files import fingerprint
 from perception.formats.meshes import write_models
 from perception.formats.settings import require_same_settings
@@ -106,12 +105,12 @@ def _require_same_dataset(stored: Manifest, wanted: Manifest, store: Store) -> N
     )
 
 
-def _describe_inputs(job: RenderJob) -> dict[str, Any]:
+def _describe_inputs(job: RenderJob) -> ManifestInputs:
     """The manifest's `inputs`: checksums and ids of everything besides the config that decides the frames."""
     assets = job.assets
     parts = [mesh.part for mesh in assets.part_meshes]
     has_texture_folder = job.config.scene.materials.texture_folder is not None
-    inputs: dict[str, Any] = {
+    inputs: ManifestInputs = {
         "mesh": _fingerprint_meshes(assets.part_meshes),
         "textures": fingerprint(assets.textures) if has_texture_folder else "procedural",
         "object_id": parts[0].object_id,
@@ -158,8 +157,8 @@ def _is_intact(task: ShardTask, manifest: Manifest, store: Store) -> bool:
     return manifest.shards[name] == _manifest_entry(task, content)
 
 
-def _manifest_entry(task: ShardTask, content: bytes) -> Any:
-    return {"frames": len(task.frames), "sha256": hashlib.sha256(content).hexdigest()}
+def _manifest_entry(task: ShardTask, content: bytes) -> ShardEntry:
+    return ShardEntry(frames=len(task.frames), sha256=hashlib.sha256(content).hexdigest())
 
 
 def _store_models(store: Store, assets: Assets) -> None:

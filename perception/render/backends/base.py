@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from perception.formats.bop import Frame
+from perception.formats.dataset import BackendInputs
 from perception.render.config import RenderConfig
 from perception.render.registry import BackendOptions
 from perception.scene.assets import Assets
@@ -34,7 +35,7 @@ class Backend(Protocol):
 
     title: str
     """Completes the message "Drawing with ..."."""
-    inputs: dict[str, str]
+    inputs: BackendInputs
     """Its name under the key `backend`, and a checksum of anything else that decides its frames.
 
     The manifest stores these, and a job refuses to resume if they have changed.

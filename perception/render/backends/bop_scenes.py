@@ -21,6 +21,7 @@ from perception.formats.bop import (
     read_targets,
     refuse_test_scene,
 )
+from perception.formats.dataset import BackendInputs
 from perception.formats.files import fingerprint
 from perception.formats.images import read_image
 from perception.geometry.camera import Camera
@@ -69,7 +70,7 @@ class BopScenes:
 
         poses = [label.target.camera_from_part for label in labels]
         self.title = f"views of the {len(labels):,} labels in {folder}"
-        self.inputs = {"backend": "bop", "labels": fingerprint(*poses)}
+        self.inputs = BackendInputs(backend="bop", labels=fingerprint(*poses))
 
     def worker_count(self, requested: int | None) -> int:
         return requested or cores()

@@ -10,6 +10,7 @@ import numpy as np
 
 from perception.console import say
 from perception.errors import UserError, require
+from perception.formats.dataset import BackendInputs
 from perception.formats.files import fingerprint
 from perception.render.backends.base import Availability, FrameSource, GpuUse
 from perception.render.config import RenderConfig
@@ -31,7 +32,8 @@ class Replicator:
         dome_folder = config.replicator.dome_folder
         self.isaac = isaac
         self.domes = make_domes(dome_folder, np.random.default_rng([config.seed, DOME_STREAM]))
-        self.inputs = {"backend": "replicator", "domes": fingerprint(self.domes) if dome_folder else "procedural"}
+        domes_checksum = fingerprint(self.domes) if dome_folder else "procedural"
+        self.inputs = BackendInputs(backend="replicator", domes=domes_checksum)
 
     @staticmethod
     def availability(options: BackendOptions) -> Availability:

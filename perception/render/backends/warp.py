@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
+from perception.formats.dataset import BackendInputs
 from perception.machine import cores
 from perception.render.backends.base import Availability, FrameSource, GpuUse
 from perception.render.config import RenderConfig
@@ -23,7 +24,7 @@ class Warp:
 
         self._gpu_count = cuda_devices()
         self.title = f"MuJoCo Warp on {'CUDA' if self._gpu_count else 'the CPU'}"
-        self.inputs = {"backend": "warp"}
+        self.inputs = BackendInputs(backend="warp")
 
     @staticmethod
     def availability(options: BackendOptions) -> Availability:
