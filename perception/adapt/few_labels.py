@@ -21,7 +21,7 @@ from perception.geometry.camera import Camera
 from perception.geometry.part import Part
 from perception.geometry.poses import transform
 from perception.geometry.views import crop_view, cut_view
-from perception.metrics.pose import countable
+from perception.metrics.pose import scored_targets
 from perception.runtime.pose.maps import STRIDE, InputSpec
 
 
@@ -59,7 +59,7 @@ def load_labelled(folder: Path, part: Part, input_spec: InputSpec, max_count: in
     instances = [
         (image, target)
         for image in read_scene_images(scene)
-        for target in countable(targets.get(image.image_id, []), part)
+        for target in scored_targets(targets.get(image.image_id, []), part)
     ]
     require(instances, f"{scene} has no visible object {part.object_id}. Give data.labelled a scene of this part.")
     stride = math.ceil(len(instances) / max_count)

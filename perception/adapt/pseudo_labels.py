@@ -68,13 +68,13 @@ def labelled_views(
     side = 2 * input_spec.size
 
     def labelled_view(zoom: float) -> Frame:
-        view = replace(crop, lens=Camera.centred(side, side, crop.lens.fx * zoom))
+        view = replace(crop, intrinsics=Camera.centred(side, side, crop.intrinsics.fx * zoom))
         view_from_part = invert(rigid(view.camera_from_view)) @ camera_from_part
-        depth = draw_depth(part, view_from_part, view.lens).astype(np.float32)
+        depth = draw_depth(part, view_from_part, view.intrinsics).astype(np.float32)
         silhouette = depth > 0
         visible_prob = warp_map(mask, crop, view, cv2.BORDER_REPLICATE)
         visible = silhouette & (visible_prob > _VISIBLE_THRESHOLD)
         instance = Instance(part.object_id, view_from_part, silhouette, visible)
-        return Frame(cut_view(photo.rgb, photo.camera, view), depth, view.lens, [instance])
+        return Frame(cut_view(photo.rgb, photo.camera, view), depth, view.intrinsics, [instance])
 
     return PhotoViews(close=labelled_view(1.0), wide=labelled_view(_WIDE_VIEW_ZOOM))

@@ -13,7 +13,7 @@ from perception.console import Progress
 from perception.data.augment import to_float
 from perception.encoder.pose import PoseEncoder
 from perception.encoder.targets import supervised_losses
-from perception.formats.checkpoints import read_checkpoint, restore_from_spare, stamp, write_checkpoint
+from perception.formats.checkpoints import checkpoint_header, read_checkpoint, restore_from_spare, write_checkpoint
 from perception.formats.migrations import CYCLEGAN_DISCRIMINATORS, CYCLEGAN_GENERATORS
 
 _RENDERED_CYCLE_WEIGHT = 5.0
@@ -220,7 +220,7 @@ def _update(optimizers: list[torch.optim.Adam], losses: TranslatorLosses, learni
 
 def _save(path: Path, translator: Translator, optimizers: list[torch.optim.Adam], steps_done: int) -> None:
     states = [translator.state_dict(), *(optimizer.state_dict() for optimizer in optimizers)]
-    write_checkpoint(path, stamp("translator") | {"steps": steps_done, "states": states}, spare=True)
+    write_checkpoint(path, checkpoint_header("translator") | {"steps": steps_done, "states": states}, spare=True)
 
 
 def _resume(path: Path, translator: Translator, optimizers: list[torch.optim.Adam]) -> int:

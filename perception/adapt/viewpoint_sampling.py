@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from perception.geometry.part import Part
-from perception.geometry.poses import facing_rotation
+from perception.geometry.poses import allocentric_rotation
 
 _KERNEL_WIDTH = np.radians(35)
 
@@ -19,13 +19,13 @@ class ViewpointSampler:
     """
 
     def __init__(self, part: Part, poses: Sequence[np.ndarray], min_prob: float) -> None:
-        rotations = [facing_rotation(pose, part.centre) @ part.few_symmetry_rotations for pose in poses]
+        rotations = [allocentric_rotation(pose, part.centre) @ part.few_symmetry_rotations for pose in poses]
         self._flat_rotations = np.array(rotations).reshape(-1, 9)
         self._centre = part.centre
         self._min_prob = min_prob
 
     def keep_prob(self, camera_from_part: np.ndarray) -> float:
-        rotation = facing_rotation(camera_from_part, self._centre)
+        rotation = allocentric_rotation(camera_from_part, self._centre)
         largest_trace = (self._flat_rotations @ rotation.ravel()).max()  # Of the relative rotations.
         nearest_angle = np.arccos(np.clip((largest_trace - 1) / 2, -1, 1))
         similarity = np.exp(-((nearest_angle / _KERNEL_WIDTH) ** 4))

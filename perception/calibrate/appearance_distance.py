@@ -7,7 +7,7 @@ import torch
 
 from perception.calibrate.space import Settings
 from perception.data.augment import AugmentConfig, CameraArtefacts, recolour, to_float
-from perception.encoder.pose import DEVIATION, MEAN
+from perception.encoder.pose import IMAGENET_MEAN, IMAGENET_STD
 from perception.encoder.weights import create_timm_model
 from perception.evaluate.features import RESNET
 from perception.formats.configs import build
@@ -59,7 +59,7 @@ class AppearanceDistance:
     @torch.no_grad()
     def features(self, images: np.ndarray) -> torch.Tensor:
         """(N, S, S, 3) uint8 to (N, D) channel statistics of early layers: colour, contrast, sharpness and grain."""
-        normalized = (to_float(torch.from_numpy(images)) - MEAN) / DEVIATION
+        normalized = (to_float(torch.from_numpy(images)) - IMAGENET_MEAN) / IMAGENET_STD
         feature_maps = self._network(normalized)
         return torch.cat([feature_map.mean(dim=(2, 3)).sqrt() for feature_map in feature_maps], dim=1)
 

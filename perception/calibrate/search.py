@@ -23,7 +23,7 @@ from perception.geometry.drawing import contact_sheet, draw_caption
 from perception.geometry.views import cut_view
 from perception.render.config import RenderConfig
 from perception.render.frame_generator import load_assets
-from perception.scene.assets import Assets, describe
+from perception.scene.assets import Assets
 
 _MIN_PHOTOS = 4
 _MAX_PHOTOS = 300
@@ -74,7 +74,7 @@ def calibrate(
         out: The folder for the journal and the results.
     """
     assets = load_assets(config)
-    say(describe(assets.mesh))
+    say(assets.describe())
     photos = load_photos(real, find_camera(real, camera), _MAX_PHOTOS)
     require(len(photos) >= _MIN_PHOTOS, f"{real} has {len(photos)} photo(s). Give at least {_MIN_PHOTOS}.")
 

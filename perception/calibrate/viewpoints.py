@@ -12,7 +12,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from perception.geometry.part import Part
-from perception.geometry.poses import facing_rotation, transform
+from perception.geometry.poses import allocentric_rotation, transform
 from perception.scene.assets import Assets, Body
 
 _RANGE_QUANTILES = (0.03, 0.97)
@@ -49,7 +49,7 @@ def fit_viewpoint_ranges(assets: Assets, poses: Sequence[np.ndarray]) -> Viewpoi
     support_count = hypotheses.likelihood.shape[1]
     any_orientation = np.full((len(poses), 1), _RANDOM_ROTATION_LIKELIHOOD)
     likelihoods = np.hstack([hypotheses.likelihood, any_orientation])
-    weights = _fit_mixture_weights(likelihoods, initial=np.concatenate([[1.0], body.resting_chances / 2, [0.5]]))
+    weights = _fit_mixture_weights(likelihoods, initial=np.concatenate([[1.0], body.resting_probs / 2, [0.5]]))
 
     best_components = (likelihoods * weights).argmax(axis=1)
     supported_photos = np.flatnonzero(best_components < support_count)
@@ -68,7 +68,7 @@ def _support_hypotheses(body: Body, poses: Sequence[np.ndarray]) -> _SupportHypo
     """The first support is upright. Of a symmetric part's equivalent poses, each hypothesis takes the likeliest."""
     part = body.mesh.part
     up_in_part = np.vstack([[0, 0, 1.0], body.resting_rotations[:, 2]])
-    view_from_part = np.array([facing_rotation(pose, part.centre) for pose in poses])
+    view_from_part = np.array([allocentric_rotation(pose, part.centre) for pose in poses])
     # The up direction, for a camera that is turned to the part. Each component is (photos, supports, symmetries).
     up_x, up_y, up_z = np.einsum("nij,sjk,wk->inws", view_from_part, part.few_symmetry_rotations, up_in_part)
     elevation_deg = np.degrees(np.arcsin(np.clip(-up_z, -1, 1)))

@@ -249,12 +249,11 @@ def _load_render_config(options: Namespace) -> RenderConfig:
 def _load_assets(options: Namespace, config: RenderConfig) -> Assets:
     """Loads the parts, and describes them to the user."""
     from perception.render.frame_generator import load_assets
-    from perception.scene.assets import describe
 
     if options.from_bop:
         require(config.mesh, "--from-bop needs the part's --mesh, such as models/obj_000001.ply.")
     assets = load_assets(config)
-    say(describe(*assets.part_meshes))
+    say(assets.describe())
     return assets
 
 

@@ -13,7 +13,7 @@ from perception.errors import require
 from perception.formats.cameras import camera_among, guess_camera
 from perception.formats.depth import DepthFiles
 from perception.formats.images import list_images, read_images
-from perception.formats.lenses import Lenses, photos_camera
+from perception.formats.photo_cameras import PhotoCameras, photos_camera
 from perception.formats.recordings import photo_folder
 from perception.geometry.camera import Camera
 
@@ -67,10 +67,10 @@ def load_photos(folder: Path, camera: Camera | None, max_photos: int, depths: De
     paths = list_photos(folder)
     count = min(max_photos, len(paths))
     indices = np.unique(np.linspace(0, len(paths) - 1, count).round().astype(int))
-    lenses = Lenses(camera, paths) if camera else None
+    lenses = PhotoCameras(camera, paths) if camera else None
     photos = []
     for path, rgb in read_images([paths[index] for index in indices]):
-        photo_camera = lenses.of(rgb, path) if lenses else guess_camera(rgb)
+        photo_camera = lenses.camera_for(rgb, path) if lenses else guess_camera(rgb)
         depth = None
         if depths:
             rgb, depth = depths.read(path, rgb)

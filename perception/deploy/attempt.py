@@ -42,12 +42,12 @@ class Attempt:
         runner = self._runner
         runner.reset()
         log_file = self._out / f"logs/attempt_{self._name}.csv"
-        runner.guard.log_to(log_file if self._session.moves else None)
+        runner.safety_filter.log_to(log_file if self._session.moves else None)
         with self._feeder:
             self._control_loop(round(seconds / self._period))
             self._session.read_positions()  # The arm is then held where it is, and not where it was a step ago.
             self._session.send(runner.hold())
-        runner.guard.log_to(None)
+        runner.safety_filter.log_to(None)
         self._write_overlay()
 
     def _control_loop(self, remaining_steps: int) -> None:
@@ -83,16 +83,16 @@ class Attempt:
             self._latencies.append(runner.latency + self._session.driver.now() - start_time)
         if runner.holding:
             self._held_steps_by_reason[runner.holding] += 1
-        elif runner.guard.positions is not None:
-            self._joint_path.append(runner.guard.positions)
+        elif runner.safety_filter.positions is not None:
+            self._joint_path.append(runner.safety_filter.positions)
             if self._first_base_from_part is None:
                 self._first_base_from_part = runner.controller.base_from_part
 
     def _dry_run_status(self) -> str:
         """Describes each joint's position, how far its target would lead it, and where the part is."""
         runner = self._runner
-        positions = runner.guard.positions
-        targets = runner.guard.targets
+        positions = runner.safety_filter.positions
+        targets = runner.safety_filter.targets
         if positions is None or targets is None:
             return f"Would hold still: {runner.holding}."
         joints = ", ".join(
@@ -110,7 +110,7 @@ class Attempt:
         if self._feeder.latest is None:
             return
         frame, track = self._feeder.latest
-        camera = frame.lens(self._runner.calibration.camera)
+        camera = frame.scaled_intrinsics(self._runner.calibration.camera)
         image = overlay(frame.rgb, camera, self._runner.controller.estimator.part, track.estimate)
         write_image(self._out / f"overlays/{self._name}.jpg", image)
 
@@ -127,7 +127,7 @@ class Attempt:
     def return_home(self, home: np.ndarray) -> None:
         """Moves to `home` (J,). A part in the jaws is first lowered to where it was grasped, so that it cannot drop."""
         session = self._session
-        is_gripper = self._runner.guard.joints.grips
+        is_gripper = self._runner.safety_filter.joints.is_gripper
         if is_gripper.any() and session.tool is not None and self._joint_path:
             tool_heights = session.tool.pose(np.array(self._joint_path))[:, 2, 3]
             lowest = self._joint_path[int(tool_heights.argmin())]

@@ -85,7 +85,7 @@ class FrameFeeder:
 
     def _save_photo(self, frame: CameraFrame) -> None:
         if self._num_photos == 0:
-            write_camera(self._photo_folder / "camera.json", frame.lens(self._runner.calibration.camera))
+            write_camera(self._photo_folder / "camera.json", frame.scaled_intrinsics(self._runner.calibration.camera))
         write_image(self._photo_folder / f"{self._photo_prefix}_{self._num_photos:05d}.jpg", frame.rgb)
         self._num_photos += 1
         self._last_photo_time = frame.time

@@ -102,7 +102,9 @@ def calibrate_hand_eye(
         with _open_session(policy, connection) as session:
             rest_pose = session.read_positions()
             session.open_camera(connection.source, camera)
-            session.wait_for_frame().lens(camera)  # A frame of the wrong shape is refused before anything changes.
+            session.wait_for_frame().scaled_intrinsics(
+                camera
+            )  # A frame of the wrong shape is refused before anything changes.
             if not keep_views:
                 set_aside(folder)
             _take_views(session, policy.workcell, setup, camera, boards.table, folder, num_views, keep_views)
@@ -154,7 +156,7 @@ def _open_session(policy: StoredPolicy, connection: Connection) -> Session:
     limits = replace(limits, margin=max(limits.margin, _MIN_JOINT_MARGIN))
     safety = SafetyFilter(policy_joints(policy.metadata), {}, limits)
     driver = connection.open_driver(policy.path)
-    return Session(driver, safety, connection.moves, policy.workcell.arm.chain, policy.workcell.table)
+    return Session(driver, safety, connection.moves, policy.workcell.arm.chain, policy.workcell.table_height)
 
 
 def _take_views(
@@ -191,7 +193,7 @@ def _take_views(
 
     num_earlier_views = len(list(folder.glob("*.png")))
     rng = np.random.default_rng(num_earlier_views)  # Views that are added then come from other poses.
-    collector.collect_automatically(num_views, first_pose, workcell.table, rng)
+    collector.collect_automatically(num_views, first_pose, workcell.table_height, rng)
     session.move_to(workcell.home)
     if not setup.eye_in_hand and not simulated:
         session.ask("Take the board off the hand, unless you mean to add views. Then press Enter.")
@@ -214,10 +216,10 @@ def _first_pose(workcell: Workcell, board: Board) -> np.ndarray:
     A fixed camera may not see the hand at home, but it does see the region in which the part lies. So the hand starts
     above that, if it can reach there.
     """
-    if workcell.carrier:
+    if workcell.camera_chain:
         return workcell.home
     arm = workcell.arm
-    above_region = np.append(workcell.region.mean(axis=0), workcell.table + _TOOL_HEIGHT * board.size[0])
+    above_region = np.append(workcell.region.mean(axis=0), workcell.table_height + _TOOL_HEIGHT * board.size[0])
     joints, reach_error, _ = arm.solve(above_region, downwards=True)
     if reach_error >= _MAX_REACH_ERROR:
         return workcell.home

@@ -16,7 +16,7 @@ from perception.formats.calibrations import Calibration, read_calibration, write
 from perception.formats.cameras import camera_from_values, read_camera
 from perception.formats.files import sha256, visible_entries, write_json
 from perception.formats.model_metadata import PolicyMetadata
-from perception.formats.models import own_encoder
+from perception.formats.models import find_policy_encoder
 from perception.formats.outcomes import FORMAT_VERSION, OUTCOMES, DeploymentRecord
 from perception.rig.folder import Rig
 from perception.runtime.control.onnx_policy import OpenPolicy, open_policy
@@ -76,7 +76,7 @@ def deploy(
         f"--seconds is {seconds}. It must be above 0, and at most {_MAX_SECONDS}.",
     )
     calibration = _load_calibration(rig, connection, metadata, path)
-    runner = PolicyRunner(encoder or own_encoder(path, metadata), policy, calibration, limits)
+    runner = PolicyRunner(encoder or find_policy_encoder(path, metadata), policy, calibration, limits)
     signal_logs = read_signals(signals, runner.joint_names) if signals else []
     home = np.array(metadata["home"])
     table_height = _table_height(calibration, metadata)
@@ -98,7 +98,7 @@ def deploy(
         "signals": [signal.name for signal in signal_logs],
         "trained_latency_s": _longest_trained_delay(metadata),
     }
-    with Session(driver, runner.guard, moves, calibration.tool, table_height) as session:
+    with Session(driver, runner.safety_filter, moves, calibration.tool, table_height) as session:
         rest_pose = session.read_positions()
         if runs_policy or measure_delay:
             session.open_camera(connection.source, calibration.camera)

@@ -117,16 +117,16 @@ class Session:
 
     def step(self, targets: np.ndarray | None = None, period: float = CONTROL_PERIOD) -> None:
         """Reads the arm, commands it towards `targets` (J,) or by default the last ones, and waits out the period."""
-        self.safety.sense(self.driver.read(), self.driver.now())
+        self.safety.check_state(self.driver.read(), self.driver.now())
         if targets is None:
             targets = self.safety.targets
-        self.send(self.safety.allow(targets, period))
+        self.send(self.safety.limit_targets(targets, period))
         self.wait_for_next_step(period)
 
     def read_positions(self) -> np.ndarray:
         """Reads the joint positions (J,), and tries again at each step while one of them is not a number."""
         while True:
-            positions = self.safety.sense(self.driver.read(), self.driver.now())
+            positions = self.safety.check_state(self.driver.read(), self.driver.now())
             if positions is not None:
                 return positions
             self.wait_for_next_step(CONTROL_PERIOD)
@@ -151,9 +151,9 @@ class Session:
         start = self.read_positions().copy()
         goal = self.safety.within_range(goal)
         if keep_grip and self.safety.targets is not None:
-            grip = self.safety.targets[joints.grips]
-            start[joints.grips] = grip
-            goal[joints.grips] = grip
+            grip = self.safety.targets[joints.is_gripper]
+            start[joints.is_gripper] = grip
+            goal[joints.is_gripper] = grip
         require(
             self.path_is_clear(start, goal),
             "The tool would pass through the table. Lift the arm clear, with its power off, and start again.",
@@ -167,7 +167,7 @@ class Session:
             self.step(goal)
 
         errors = np.abs(self.read_positions() - goal) / joints.units
-        errors[joints.grips] = 0  # A gripper stops short when it holds something.
+        errors[joints.is_gripper] = 0  # A gripper stops short when it holds something.
         if errors.max() > _ARRIVAL_TOLERANCE:
             raise SafetyStop(
                 f"Safety stop: {joints.names[int(errors.argmax())]} ended {errors.max():.2f} rad from its target. "

@@ -223,14 +223,14 @@ def _require_between(option: str, value: object, low: float, high: float) -> Non
 
 def _region_centre(workcell: Workcell) -> np.ndarray:
     """Returns the point (3,) on the table in the middle of the part's region, in the base frame."""
-    return np.append(workcell.region.mean(axis=0), workcell.table)
+    return np.append(workcell.region.mean(axis=0), workcell.table_height)
 
 
 def _with_displaced_camera(workcell: Workcell, error: float, rng: np.random.Generator) -> Workcell:
     """Shifts and rotates the camera on its mount, in random directions."""
     camera_position = workcell.base_from_camera(workcell.home)[:3, 3]
     distance = np.linalg.norm(camera_position - _region_centre(workcell))
-    shift = (_WRIST_CAMERA_SHIFT if workcell.carrier else _FIXED_CAMERA_SHIFT) * distance
+    shift = (_WRIST_CAMERA_SHIFT if workcell.camera_chain else _FIXED_CAMERA_SHIFT) * distance
     shift_direction, rotation_axis = random_directions((2,), rng)
     rotation = rotation_from_vector(rotation_axis * error * _CAMERA_ROTATION)
     displacement = rigid(rotation, shift_direction * error * shift)

@@ -91,7 +91,7 @@ class ViewCollector:
         motion = np.abs((readings - readings_before) / self._setup.units).max()
         if corners is None or motion > _MAX_MOTION_AT_REST:
             return False
-        self._views.append(BoardView(readings, corners, frame.lens(self._camera)))
+        self._views.append(BoardView(readings, corners, frame.scaled_intrinsics(self._camera)))
         save_view(self._folder, frame.rgb, dict(zip(self._setup.joint_names, readings.tolist(), strict=True)))
         return True
 

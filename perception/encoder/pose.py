@@ -23,9 +23,9 @@ from perception.formats.model_metadata import StoredInputSpec
 from perception.geometry.part import Part
 from perception.runtime.pose.maps import STRIDE, InputSpec, output_names
 
-MEAN = 0.449
+IMAGENET_MEAN = 0.449
 """ImageNet's mean, averaged over the channels."""
-DEVIATION = 0.226
+IMAGENET_STD = 0.226
 """ImageNet's standard deviation, averaged over the channels."""
 REFERENCE_SIZE = 64.0
 """The apparent diameter, in pixels, at which the size output is zero."""
@@ -173,7 +173,7 @@ class PoseEncoder(nn.Module):
 
     def forward(self, images: Tensor) -> Activations:
         """`images` is (B, C, H, W) in 0 to 1, with sides that are multiples of 16: RGB, `depth.relief`, or both."""
-        fine, middle, deep = self.backbone((images - MEAN) / DEVIATION)
+        fine, middle, deep = self.backbone((images - IMAGENET_MEAN) / IMAGENET_STD)
         merged = self.from_middle(middle) + functional.interpolate(self.from_deep(deep), middle.shape[2:])
         merged = self.mix_middle(merged)
         merged = self.from_fine(fine) + functional.interpolate(merged, fine.shape[2:])

@@ -70,7 +70,7 @@ def score_policy(
         write_video(video, video_frames, task.control_hz / STEPS_PER_VIDEO_FRAME)
     return {
         "task": task.name,
-        "aim": task.aim,
+        "aim": task.success_criterion,
         "camera": "simulated stand-in",
         "randomized": policy.ranges != NOMINAL,
         "episodes": episodes,

@@ -32,7 +32,7 @@ def measure_gap(a: Path, b: Path, features: str, max_images: int, rng: np.random
     extractor = load_extractor(features)
     features_a = embed_all(track(images_a, f"Reading {a}", count_a), extractor)
     features_b = embed_all(track(images_b, f"Reading {b}", count_b), extractor)
-    return compare(features_a, features_b, extractor.name, rng)
+    return compare_features(features_a, features_b, extractor.name, rng)
 
 
 def _sample_images(source: Path, max_images: int, rng: np.random.Generator) -> tuple[Iterator[np.ndarray], int]:
@@ -63,7 +63,7 @@ def embed_all(images: Iterable[np.ndarray], extractor: Extractor) -> np.ndarray:
     return np.concatenate(features)
 
 
-def compare(a: np.ndarray, b: np.ndarray, features: str, rng: np.random.Generator) -> Gap:
+def compare_features(a: np.ndarray, b: np.ndarray, features: str, rng: np.random.Generator) -> Gap:
     """The distances between features `a` (n, D) and `b` (m, D), from the network named `features`.
 
     The Fréchet distance is biased upwards on small samples. So the result also has a noise floor, which is one half

@@ -13,7 +13,7 @@ from perception.evaluate.results import SceneScores
 from perception.formats.bop import Target, read_scene_images, read_targets
 from perception.formats.images import write_image
 from perception.geometry.part import Part
-from perception.metrics.pose import PoseErrors, countable, iou, pair_up, pose_errors, summarise
+from perception.metrics.pose import PoseErrors, iou, match_instances, pose_errors, scored_targets, summarise
 from perception.runtime.pose.estimate import Estimate, instance_map
 from perception.runtime.pose.estimator import PoseEstimator
 
@@ -27,7 +27,7 @@ def score_instances(
     object_ids = [part.object_id for part in estimator.parts]
     scene_labels = [label for image in images for label in labels_by_image.get(image.image_id, [])]
     require(
-        any(countable(scene_labels, part) for part in estimator.parts),
+        any(scored_targets(scene_labels, part) for part in estimator.parts),
         f"{scene} shows none of the model's objects, {object_ids}. Give a scene that is labelled with those ids.",
     )
 
@@ -45,7 +45,7 @@ def score_instances(
         labels = [label for label in labels_by_image.get(image.image_id, []) if label.object_id in object_ids]
 
         for part in estimator.parts:
-            for target, index in _match(estimates, countable(labels, part), part):
+            for target, index in _match(estimates, scored_targets(labels, part), part):
                 if index is None:
                     errors.append(None)
                 else:
@@ -80,7 +80,7 @@ def _match(estimates: Sequence[Estimate], targets: Sequence[Target], part: Part)
     indices = indices[: len(targets)]
     estimated_poses = [estimates[index].camera_from_part for index in indices]
     true_poses = [target.camera_from_part for target in targets]
-    matches = pair_up(estimated_poses, true_poses, part)
+    matches = match_instances(estimated_poses, true_poses, part)
     return [(target, None if match is None else indices[match]) for target, match in zip(targets, matches, strict=True)]
 
 

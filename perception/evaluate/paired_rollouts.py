@@ -15,7 +15,7 @@ from perception.evaluate.stored_policy import StoredPolicy
 from perception.evaluate.success import success_rate
 from perception.formats.files import sha256
 from perception.formats.images import write_figure
-from perception.formats.outcomes import Attempted, read_outcomes
+from perception.formats.outcomes import AttemptOutcome, read_outcomes
 from perception.geometry.support import lay_on
 from perception.metrics.transfer import normalised_dtw, signed_rank_p
 from perception.robot.envs.workcell_renderer import WorkcellRenderer
@@ -69,7 +69,7 @@ def compare_with_paired_rollouts(
     return result
 
 
-def _read_attempts(files: Sequence[Path], policy: StoredPolicy) -> tuple[list[Attempted], bool]:
+def _read_attempts(files: Sequence[Path], policy: StoredPolicy) -> tuple[list[AttemptOutcome], bool]:
     """This policy's attempts, and whether they are of a simulated arm.
 
     Real and simulated attempts are never pooled. If there are any real ones, the simulated ones are left out.
@@ -91,13 +91,13 @@ def _read_attempts(files: Sequence[Path], policy: StoredPolicy) -> tuple[list[At
     return attempts, simulated
 
 
-def _pair_with_rollouts(policy: StoredPolicy, attempts: Sequence[Attempted], seed: int) -> list[_PathPair]:
+def _pair_with_rollouts(policy: StoredPolicy, attempts: Sequence[AttemptOutcome], seed: int) -> list[_PathPair]:
     """Simulates each of the latest attempts that detected the part. Pairs with no motion to compare are left out."""
     controller = policy.controller(None)
     rng = np.random.default_rng([seed, _SIMULATION_STREAM])
     renderer = WorkcellRenderer(policy.workcell, None, rng)
     runner = RolloutRunner(policy, controller, rng)
-    table_plane = np.array([0, 0, 1, -policy.workcell.table])
+    table_plane = np.array([0, 0, 1, -policy.workcell.table_height])
 
     attempts = [attempt for attempt in attempts if attempt.base_from_part is not None][-_MAX_PAIRS:]
     pairs = []

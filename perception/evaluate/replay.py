@@ -60,7 +60,7 @@ def replay_policy(path: Path, encoder: Path | None, folder: Path, object_id: int
     controller = policy.controller(encoder)
     models = _find_models_folder(scene)
     require(
-        not policy.task.grasps and workcell.carrier is None,
+        not policy.task.grasps and workcell.camera_chain is None,
         "A photo cannot show what the arm does, so replay needs a fixed camera and a task that leaves the part alone.",
     )
     if object_id is None:
@@ -86,7 +86,7 @@ def replay_policy(path: Path, encoder: Path | None, folder: Path, object_id: int
     runner = RolloutRunner(policy, controller, rng)
     return {
         "task": policy.task.name,
-        "aim": policy.task.aim,
+        "aim": policy.task.success_criterion,
         "photos": len(photos),
         "lies_on_object": other_object(estimates_and_labels, workcell.part, object_id),
         "table_error_m": table_std,
@@ -181,7 +181,7 @@ def _place_arm(workcell: Workcell, table: np.ndarray, part_centre: np.ndarray, r
     rotation = rotation_about_z(yaw) @ rotation_between(table[:3], np.array([0, 0, 1.0]))
     part_xy = rng.uniform(*workcell.region)
     camera_xy = part_xy - (rotation @ part_centre)[:2]
-    camera_z = table[3] + workcell.table
+    camera_z = table[3] + workcell.table_height
     return rigid(rotation, np.append(camera_xy, camera_z))
 
 

@@ -13,7 +13,7 @@ from perception.evaluate.results import SceneScores
 from perception.formats.bop import find_scene, read_scene_images, read_targets
 from perception.formats.images import write_image
 from perception.geometry.part import Part
-from perception.metrics.pose import PoseErrors, countable, iou, match_targets, other_object, summarise
+from perception.metrics.pose import PoseErrors, iou, match_targets, other_object, scored_targets, summarise
 from perception.runtime.pose.estimator import MIN_CONFIDENCE, PoseEstimator
 
 
@@ -59,7 +59,7 @@ def _score_single_instance(
     images = read_scene_images(scene)
     labelled_ids = sorted({label.object_id for labels in labels_by_image.values() for label in labels})
     require(
-        any(countable(labels_by_image.get(image.image_id, []), part) for image in images),
+        any(scored_targets(labels_by_image.get(image.image_id, []), part) for image in images),
         f"{scene} shows objects {labelled_ids}, and the model is for object {part.object_id}. Choose with --object-id.",
     )
 
@@ -74,7 +74,7 @@ def _score_single_instance(
         if estimate:
             estimates_and_labels.append((estimate.camera_from_part, labels))
 
-        targets = countable(labels, part)
+        targets = scored_targets(labels, part)
         true_poses = [target.camera_from_part for target in targets]
         image_errors = match_targets(estimate.camera_from_part if estimate else None, true_poses, part, camera)
         errors += image_errors

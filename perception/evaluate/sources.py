@@ -8,10 +8,10 @@ import numpy as np
 
 from perception.errors import require
 from perception.formats.bop import is_scene, read_scene_images, scene_id
-from perception.formats.cameras import camera_beside, read_camera, states_size
+from perception.formats.cameras import CameraFile, camera_beside
 from perception.formats.depth import DepthFiles, depth_files
 from perception.formats.images import list_images, read_image, read_images
-from perception.formats.lenses import Lenses, photos_camera
+from perception.formats.photo_cameras import PhotoCameras, photos_camera
 from perception.formats.recordings import is_live, is_recording, read_video
 from perception.geometry.camera import Camera
 
@@ -65,15 +65,12 @@ def _read_scene(scene: Path, camera_file: Path | None, inputs: str) -> Iterator[
 
 def _read_video(source: Path | int, camera_file: Path) -> Iterator[SourceFrame]:
     """`source` is a recording, or a live camera's number."""
-    camera = None
-    requested_size = None
-    if states_size(camera_file):
-        camera = read_camera(camera_file)
-        requested_size = (camera.width, camera.height)
-    for index, rgb in enumerate(read_video(source, requested_size)):
+    parsed = CameraFile(camera_file)
+    camera = parsed.camera() if parsed.size else None
+    for index, rgb in enumerate(read_video(source, parsed.size)):
         if camera is None:
             height, width = rgb.shape[:2]
-            camera = read_camera(camera_file, (width, height))
+            camera = parsed.camera((width, height))
         yield SourceFrame(f"{index:06d}", _NO_SCENE, index, rgb, camera)
 
 
@@ -84,16 +81,16 @@ def _read_folder(folder: Path, camera_file: Path, depths: DepthFiles | None) -> 
         outside_depth_folder = [path for path in paths if "depth" not in path.relative_to(folder).parts[:-1]]
         paths = outside_depth_folder or paths
     image_ids = _image_ids(paths)
-    cameras = Lenses(photos_camera(camera_file, paths), paths)
+    cameras = PhotoCameras(photos_camera(camera_file, paths), paths)
     for path, rgb in read_images(paths):
-        camera = cameras.of(rgb, path)
+        camera = cameras.camera_for(rgb, path)
         rgb, depth = _with_depth(path, rgb, depths)
         yield SourceFrame(path.relative_to(folder).as_posix(), _NO_SCENE, image_ids[path], rgb, camera, depth)
 
 
 def _read_single_image(path: Path, camera_file: Path, depths: DepthFiles | None) -> Iterator[SourceFrame]:
     rgb = read_image(path)
-    camera = Lenses(photos_camera(camera_file, [path]), [path]).of(rgb, path)
+    camera = PhotoCameras(photos_camera(camera_file, [path]), [path]).camera_for(rgb, path)
     rgb, depth = _with_depth(path, rgb, depths)
     yield SourceFrame(path.name, _NO_SCENE, _image_ids([path])[path], rgb, camera, depth)
 

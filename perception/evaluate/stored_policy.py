@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from perception.formats.configs import build
-from perception.formats.models import own_encoder
+from perception.formats.models import find_policy_encoder
 from perception.robot.envs.layout import stored_workcell
 from perception.robot.sim.dynamics import NOMINAL, RandomizationConfig, Ranges
 from perception.robot.sim.randomizer import Randomizer
@@ -31,5 +31,5 @@ class StoredPolicy:
 
     def controller(self, encoder: Path | None) -> Controller:
         """The runtime's controller for the simulated camera. Without `encoder`, it uses the policy's own."""
-        encoder = encoder or own_encoder(self.path, self.metadata)
+        encoder = encoder or find_policy_encoder(self.path, self.metadata)
         return Controller(encoder, self._policy, self.workcell.camera, self.workcell.mount_from_camera)

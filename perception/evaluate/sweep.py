@@ -17,7 +17,7 @@ from perception.evaluate.stored_policy import StoredPolicy
 from perception.evaluate.success import score_outcomes
 from perception.formats.images import write_figure
 from perception.formats.migrations import current_key_path, stored_key
-from perception.policy.plots import panels
+from perception.policy.plots import make_panel_grid
 from perception.robot.envs.environment import Environment
 from perception.robot.envs.episodes import Episodes
 from perception.robot.envs.perception_noise import PerceptionNoiseModel
@@ -120,7 +120,7 @@ def _evenly_spaced(range_end: float, limit: float) -> list[float]:
 def plot_sweep(sweep: Sweep) -> Figure:
     """One panel for each parameter, with the success rate against its value."""
     curves = sweep["parameters"]
-    figure, all_axes = panels(len(curves))
+    figure, all_axes = make_panel_grid(len(curves))
     for axes, (stored_name, curve) in zip(all_axes, curves.items(), strict=True):
         low, high = curve["range"]
         # The thick edge keeps a range of one value visible.

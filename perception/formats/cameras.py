@@ -49,11 +49,6 @@ def read_camera(path: str | Path, size: Size | None = None) -> Camera:
     return CameraFile(Path(path)).camera(size)
 
 
-def states_size(path: Path) -> bool:
-    """Whether a camera file states its image size. Use `CameraFile` if the camera is needed too."""
-    return CameraFile(path).size is not None
-
-
 def camera_from_values(stored: Any, path: Path, size: Size | None = None) -> Camera:
     """Makes a camera from parsed JSON or YAML, and checks that it is plausible.
 
@@ -110,7 +105,7 @@ def check_frame_size(frame: np.ndarray, camera: Camera, name: object) -> None:
     height, width = frame.shape[:2]
     if (width, height) == (camera.width, camera.height):
         return
-    if width != height and camera.has_shape_of(height, width):
+    if width != height and camera.has_aspect_ratio_of(height, width):
         fix = "It is turned on its side, perhaps by its EXIF tag. Turn it back."
     else:
         fix = "Use the camera file for this size."

@@ -16,10 +16,10 @@ from perception.formats.migrations import upgrade_checkpoint
 FORMAT_VERSION = 1
 
 Checkpoint = dict[str, Any]
-"""What `torch.load` returns. Besides the keys of `stamp`, each kind has its own, and Lightning adds more."""
+"""What `torch.load` returns. Besides the keys of `checkpoint_header`, each kind has its own, and Lightning adds more."""
 
 
-def stamp(kind: str) -> Checkpoint:
+def checkpoint_header(kind: str) -> Checkpoint:
     """The keys by which `read_checkpoint` knows a checkpoint of this package. Add the content to them."""
     return {"kind": kind, "format_version": FORMAT_VERSION}
 

@@ -199,6 +199,14 @@ def upgrade_run_metrics(metrics: dict[str, Any]) -> dict[str, Any]:
     return metrics
 
 
+def upgrade_outcomes(outcomes: dict[str, Any], grasps: bool) -> dict[str, Any]:
+    """Of outcomes.json. `grasps` says whether the task moves the part."""
+    # The earliest files hold only the part's last pose, which is also its first unless the task moves the part.
+    for attempt in outcomes["attempts"]:
+        attempt.setdefault("first_base_from_part", None if grasps else attempt["base_from_part"])
+    return {"policy_sha256": None} | outcomes
+
+
 def without_later_defaults(values: Mapping[str, Any], defaults: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """`calibrate`'s settings as its study name hashes them, in the stored spelling.
 

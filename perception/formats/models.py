@@ -126,7 +126,7 @@ def open_model(path: Path, kind: str | None = None, accelerated: bool = False) -
     return OpenModel(session, cast(ModelMetadata, upgrade_model_metadata(metadata)))
 
 
-def own_encoder(policy: Path, metadata: PolicyMetadata) -> Path:
+def find_policy_encoder(policy: Path, metadata: PolicyMetadata) -> Path:
     """Finds the encoder that a policy was trained with: beside the policy's file, or where it was during training.
 
     Of several files, the one with the right checksum is preferred.

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NotRequired, TypedDict, cast
+from typing import Literal, NotRequired, TypedDict, cast
 
 import numpy as np
 
 from perception.formats.files import check_version, expecting, numbers, read_json
+from perception.formats.migrations import upgrade_outcomes
 
 FORMAT_VERSION = 1
 OUTCOMES = "outcomes.json"
@@ -71,7 +72,7 @@ class DeploymentRecord(TypedDict):
 
 
 @dataclass(frozen=True)
-class Attempted:
+class AttemptOutcome:
     """What a report needs of one attempt."""
 
     succeeded: bool | None
@@ -88,7 +89,7 @@ class Deployment:
 
     simulated: bool
     policy_sha256: str | None
-    attempts: list[Attempted]
+    attempts: list[AttemptOutcome]
     """Empty for a dry run, in which the arm could not move."""
 
 
@@ -104,18 +105,10 @@ def read_outcomes(path: Path, grasps: bool) -> Deployment:
         return Deployment(bool(record["simulated"]), record["policy_sha256"], attempts)
 
 
-def upgrade_outcomes(outcomes: dict[str, Any], grasps: bool) -> dict[str, Any]:
-    """Of outcomes.json. `grasps` says whether the task moves the part."""
-    # The earliest files hold only the part's last pose, which is also its first unless the task moves the part.
-    for attempt in outcomes["attempts"]:
-        attempt.setdefault("first_base_from_part", None if grasps else attempt["base_from_part"])
-    return {"policy_sha256": None} | outcomes
-
-
-def _read_attempt(record: AttemptRecord) -> Attempted:
+def _read_attempt(record: AttemptRecord) -> AttemptOutcome:
     succeeded = record["succeeded"]
     if succeeded not in (True, False, None):
         raise ValueError(f"succeeded is {succeeded!r}, and not true, false or null")
     first_pose = record["first_base_from_part"]
     base_from_part = numbers(first_pose, 4, 4) if first_pose else None
-    return Attempted(succeeded, base_from_part, numbers(record["tool_path"] or [], -1, 3))
+    return AttemptOutcome(succeeded, base_from_part, numbers(record["tool_path"] or [], -1, 3))

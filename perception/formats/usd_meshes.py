@@ -137,10 +137,10 @@ def _values_at_corners(
     """Expands a primvar to (corners, channels), whether it has one value, or one for each polygon, point or corner."""
     if not primvar or not primvar.HasValue():
         return None
-    flattened = primvar.ComputeFlattened()
-    if flattened is None or not len(flattened):
+    project_to_2d = primvar.ComputeFlattened()
+    if project_to_2d is None or not len(project_to_2d):
         return None
-    values = np.array(flattened)
+    values = np.array(project_to_2d)
     interpolation = primvar.GetInterpolation()
     if interpolation == "constant":
         return values[np.zeros_like(point_indices)]

@@ -61,7 +61,7 @@ class Camera:
             cy=(self.cy + 0.5) * factor - 0.5,
         )
 
-    def has_shape_of(self, width: int, height: int) -> bool:
+    def has_aspect_ratio_of(self, width: int, height: int) -> bool:
         """Whether an image of that size has this camera's aspect ratio, up to rounding."""
         return abs(width * self.height - height * self.width) <= max(self.width, self.height, width, height)
 

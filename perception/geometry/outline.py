@@ -101,11 +101,11 @@ def edge_support(frame: np.ndarray, camera: Camera, part: Part, camera_from_part
     centre = transform(camera_from_part, part.centre)
     view = crop_view(centre, part.diameter, _SUPPORT_CROP_SIZE, _SUPPORT_CROP_SPAN)
     view_from_part = invert(rigid(view.camera_from_view)) @ camera_from_part
-    points, normals = silhouette(part, view_from_part, view.lens)
+    points, normals = silhouette(part, view_from_part, view.intrinsics)
     if not len(points):
         return 0.0
     crop = cut_view(frame, camera, view).astype(np.float32)
-    pixels = view.lens.project(transform(view_from_part, points))
+    pixels = view.intrinsics.project(transform(view_from_part, points))
     offsets = np.arange(-_SUPPORT_SEARCH_RADIUS, _SUPPORT_SEARCH_RADIUS + 1)
     profiles = sample_along_normals(crop, pixels, normals, offsets)
     edge_strengths = np.abs(np.diff(profiles, axis=1)).sum(axis=2)

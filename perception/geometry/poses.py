@@ -79,7 +79,7 @@ def orbit(target: np.ndarray, distance: float, azimuth: float, elevation: float,
     return rigid(rotation @ rotation_about_z(roll), target - distance * forward)
 
 
-def facing_rotation(camera_from_part: np.ndarray, centre: np.ndarray) -> np.ndarray:
+def allocentric_rotation(camera_from_part: np.ndarray, centre: np.ndarray) -> np.ndarray:
     """Returns the allocentric rotation (3, 3): the part's, in a camera turned to face its point `centre` (3,)."""
     view_from_camera = rotation_between(transform(camera_from_part, centre), np.array([0, 0, 1.0]))
     return view_from_camera @ camera_from_part[:3, :3]

@@ -59,14 +59,14 @@ def resolve_symmetric_points(
     return _transform_by_each(candidates, points)[best_per_point, np.arange(len(points))]
 
 
-def pose_gap(part: Part, probes: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
+def lateral_pose_distance(part: Part, surface_samples: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
     """Measures how far two poses `camera_from_part` differ across the line of sight, in part diameters.
 
-    It is the mean distance between the model points `probes` (N, 3) under each pose, for the best symmetry. Errors in
+    It is the mean distance between the model points `surface_samples` (N, 3) under each pose, for the best symmetry. Errors in
     distance from the camera do not count.
     """
-    first_points = _transform_by_each(first[None], probes)
-    second_points = _transform_by_each(second @ part.symmetries, probes)
+    first_points = _transform_by_each(first[None], surface_samples)
+    second_points = _transform_by_each(second @ part.symmetries, surface_samples)
     first_ranges = np.linalg.norm(first_points, axis=-1, keepdims=True)
     second_ranges = np.linalg.norm(second_points, axis=-1, keepdims=True)
     lateral_offsets = second_points * (first_ranges / second_ranges) - first_points

@@ -23,21 +23,21 @@ class View:
 
     camera_from_view: np.ndarray
     """(3, 3) rotation."""
-    lens: Camera
+    intrinsics: Camera
     """The view's intrinsics. They never have distortion."""
 
     @property
     def ray_from_pixel(self) -> np.ndarray:
         """The matrix (3, 3) that takes a pixel (x, y, 1) of the view to a ray in the real camera's frame."""
-        return self.camera_from_view @ np.linalg.inv(self.lens.matrix)
+        return self.camera_from_view @ np.linalg.inv(self.intrinsics.matrix)
 
     def rays(self, pixels: np.ndarray) -> np.ndarray:
         """Back-projects the view's pixels (..., 2) to rays (..., 3) in the real camera's frame."""
-        return self.lens.rays(pixels) @ self.camera_from_view.T
+        return self.intrinsics.rays(pixels) @ self.camera_from_view.T
 
     def project(self, points: np.ndarray) -> np.ndarray:
         """Projects points (..., 3) in the real camera's frame to the view's pixels (..., 2)."""
-        return self.lens.project(points @ self.camera_from_view)
+        return self.intrinsics.project(points @ self.camera_from_view)
 
 
 def _padded(side: int) -> int:
@@ -85,6 +85,6 @@ def cut_view(frame: np.ndarray, camera: Camera, view: View, supersampling: int =
 
     Each pixel is the mean of `supersampling` x `supersampling` bilinear samples. The encoder's graph uses 2.
     """
-    map_x, map_y = source_pixels(camera, view.camera_from_view, view.lens.scaled(supersampling))
+    map_x, map_y = source_pixels(camera, view.camera_from_view, view.intrinsics.scaled(supersampling))
     samples = cv2.remap(frame, map_x, map_y, cv2.INTER_LINEAR)
-    return cv2.resize(samples, (view.lens.width, view.lens.height), interpolation=cv2.INTER_AREA)
+    return cv2.resize(samples, (view.intrinsics.width, view.intrinsics.height), interpolation=cv2.INTER_AREA)

@@ -99,7 +99,7 @@ def pose_errors(estimate: np.ndarray, truth: np.ndarray, part: Part, camera: Cam
     )
 
 
-def countable(labels: Sequence[Target], part: Part) -> list[Target]:
+def scored_targets(labels: Sequence[Target], part: Part) -> list[Target]:
     """Selects the labels that BOP scores: those of this part of which at least a tenth is visible."""
     return [
         label
@@ -142,7 +142,7 @@ def match_targets(
     return [error if error is best else None for error in errors]
 
 
-def pair_up(estimates: Sequence[np.ndarray], truths: Sequence[np.ndarray], part: Part) -> list[int | None]:
+def match_instances(estimates: Sequence[np.ndarray], truths: Sequence[np.ndarray], part: Part) -> list[int | None]:
     """Matches greedily, and returns for each true pose the index of its estimate, or None.
 
     Each estimate in turn takes the nearest true pose that is still free, if that is within half a diameter.

@@ -37,7 +37,7 @@ def reality_gap_index(sim: np.ndarray, real: np.ndarray) -> float | None:
     return float((mean_differences[varies] / real_std[varies]).mean())
 
 
-def warped_distance(a: np.ndarray, b: np.ndarray) -> float:
+def dtw_distance(a: np.ndarray, b: np.ndarray) -> float:
     """The dynamic time warping distance of paths (n, D) and (m, D): the least sum of distances over any alignment."""
     previous_row = np.append(0.0, np.full(len(b), np.inf))
     for point in a:
@@ -52,7 +52,7 @@ def warped_distance(a: np.ndarray, b: np.ndarray) -> float:
 
 def normalised_dtw(reference: np.ndarray, path: np.ndarray, tolerance: float) -> float:
     """nDTW: 1 for a path that follows the reference at any pace, and 1 / e for one that stays `tolerance` away."""
-    return float(np.exp(-warped_distance(reference, path) / (len(reference) * tolerance)))
+    return float(np.exp(-dtw_distance(reference, path) / (len(reference) * tolerance)))
 
 
 def signed_rank_p(sim: np.ndarray, real: np.ndarray) -> float:
@@ -68,7 +68,7 @@ def weighted_score(scores: Mapping[str, float], weights: Mapping[str, float]) ->
     return float(np.average(list(scores.values()), weights=[weights[name] for name in scores]))
 
 
-def remoteness(sim: np.ndarray, real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def relative_knn_distance(sim: np.ndarray, real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Measures how far each real feature vector (m, D) is from the simulated ones (n, D).
 
     Returns each one's mean distance (m,) to its nearest simulated neighbours, and the index (m,) of the nearest. The
@@ -81,7 +81,7 @@ def remoteness(sim: np.ndarray, real: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return neighbour_distances / typical_distance, real_to_sim.argmin(axis=1)
 
 
-def flattened(sim: np.ndarray, real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def project_to_2d(sim: np.ndarray, real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Projects features (n, D) and (m, D) to (n, 2) and (m, 2), for a scatter plot.
 
     The first axis is the line between the two means, and the second is the first principal component of the rest. So

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from perception.data.photos import Photo, list_photos, load_photos
 from perception.formats.depth import depth_files
-from perception.formats.lenses import photos_camera
+from perception.formats.photo_cameras import photos_camera
 from perception.geometry.camera import Camera
 from perception.pipeline.config import RunConfig
 

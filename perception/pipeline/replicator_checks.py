@@ -27,7 +27,7 @@ from perception.render.replicator.renderer import ReplicatorRenderer
 from perception.render.replicator.usd_scene import GAMMA
 from perception.scene.assets import make_assets
 from perception.scene.config import SceneConfig
-from perception.scene.description import Light, Material, Placed, Scene, Shape
+from perception.scene.description import Light, Material, MeshInstance, Scene, Shape
 
 # The block's positions along the world's y axis, in metres. The outer two are too far apart to overlap.
 _LEFT = -0.08
@@ -97,7 +97,7 @@ class _BlockSceneChecks:
         self, position: float = _MIDDLE, ground: Material | None = None, subframes: int | None = None
     ) -> Capture:
         """Draws the block, lit half by the dome and half from above. Without `ground`, it floats in empty space."""
-        block = Placed(0, _world_from_block(position), Material(np.ones(3)), keeps_own_colours=True)
+        block = MeshInstance(0, _world_from_block(position), Material(np.ones(3)), keeps_own_colours=True)
         shapes = [Shape("plane", np.eye(4), np.full(3, 5.0), ground)] if ground else []
         light = Light(direction=np.array([0, 0, -1.0]), colour=np.full(3, 0.5), casts_shadow=False)
         scene = Scene(self._camera, self._world_from_camera, [block], shapes, [light], ambient=np.full(3, 0.5))

@@ -8,6 +8,7 @@ from perception.errors import require
 from perception.formats.configs import load_config, to_stored
 from perception.formats.files import visible_entries
 from perception.formats.settings import differences, require_same_settings
+from perception.geometry.camera import Camera
 from perception.pipeline.config import RunConfig
 from perception.pipeline.folder import CONFIG_FILE, HELD_OUT_FOLDER, RunFolder
 from perception.pipeline.run_state import RunState
@@ -35,11 +36,11 @@ def with_stored_counts(run: RunFolder) -> RunFolder:
     return resumed
 
 
-def warn_of_changed_inputs(run: RunFolder, state: RunState) -> None:
+def warn_of_changed_inputs(run: RunFolder, camera: Camera, state: RunState) -> None:
     """The config only names the photos and the camera file, so a change in their content is noticed here."""
     paths = list_photos(run.photos)
     current: RunInputs = {
-        "camera": to_stored(run.read_camera()),
+        "camera": to_stored(camera),
         "photos": len(paths),
         "photo_bytes": sum(path.stat().st_size for path in paths),
     }

@@ -8,9 +8,10 @@ from pathlib import Path
 from perception import __version__
 from perception.console import clock, say
 from perception.data.photos import list_photos
-from perception.formats.cameras import states_size, write_camera
+from perception.formats.cameras import CameraFile, write_camera
 from perception.formats.configs import merged, to_stored, write_yaml
 from perception.formats.files import locked
+from perception.formats.photo_cameras import camera_for_photos
 from perception.machine import cores
 from perception.pipeline.budget import Budget
 from perception.pipeline.config import RunConfig
@@ -29,7 +30,7 @@ from perception.report.schema import RunMetrics
 from perception.robot.envs.layout import lay_out_workcell
 from perception.robot.envs.view_ranges import for_workcell
 from perception.robot.model.workcell import DEFAULT_CAMERA, Workcell
-from perception.scene.assets import Assets, describe
+from perception.scene.assets import Assets
 
 _PHOTOS_TO_CHECK = 50
 
@@ -48,7 +49,7 @@ def run_pipeline(config: RunConfig, out: Path, started: float | None = None, alw
     run = RunFolder(out, _with_absolute_paths(config))
     resolved_settings(run)  # A wrong key of `fit` or `policy` is reported before any work.
     assets = load_assets(run.config.render)
-    description = describe(*assets.part_meshes)
+    description = assets.describe()
     say(description)
     workcell = _check_inputs(run, assets)
     render_config = for_workcell(run.config.render, workcell)
@@ -66,12 +67,14 @@ def run_pipeline(config: RunConfig, out: Path, started: float | None = None, alw
         if has_open_counts or (always_probe and not (run / CONFIG_FILE).is_file()):
             run, pacer = _plan(run, assets, workcell, started)
         write_yaml(run / CONFIG_FILE, to_stored(run.config))
-        if not states_size(run.camera):
-            write_camera(run / "camera.json", run.read_camera())
+        camera_file = CameraFile(run.camera)
+        camera = camera_for_photos(camera_file, list_photos(run.photos))
+        if camera_file.size is None:
+            write_camera(run / "camera.json", camera)
 
         state = RunState(run / METRICS_FILE, started)
         state.metrics.update({"version": __version__, "cores": cores(), "part": description})
-        warn_of_changed_inputs(run, state)
+        warn_of_changed_inputs(run, camera, state)
         if not state.is_done("preparation"):
             state.finish("preparation")
         run_stages(run, assets, workcell, state, pacer)

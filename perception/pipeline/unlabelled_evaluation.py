@@ -12,7 +12,7 @@ from perception.console import say, track
 from perception.data.photos import Photo
 from perception.errors import UserError
 from perception.evaluate.features import RESNET, load_extractor
-from perception.evaluate.gap import MIN_IMAGES, compare, embed_all
+from perception.evaluate.gap import MIN_IMAGES, compare_features, embed_all
 from perception.evaluate.overlay import overlay
 from perception.evaluate.results import Gap
 from perception.formats.dataset import Dataset
@@ -21,7 +21,7 @@ from perception.formats.images import write_figure, write_image
 from perception.geometry.drawing import contact_sheet
 from perception.geometry.poses import transform
 from perception.geometry.views import cut_view
-from perception.metrics.transfer import remoteness
+from perception.metrics.transfer import relative_knn_distance
 from perception.pipeline.folder import RunFolder
 from perception.report.plots import feature_map
 from perception.report.schema import REAL_CAMERA, SIMULATED_CAMERA, CoverageExample, PoseExample, UnlabelledEvaluation
@@ -150,7 +150,7 @@ def _add_gaps(evaluation: UnlabelledEvaluation, run: RunFolder, images: _Images,
     write_figure(run.pictures / "features.png", feature_map(by_stage))
 
     def gap(name: str, features: _Features) -> Gap:
-        return compare(features.renders, features.crops, name, np.random.default_rng(run.seed))
+        return compare_features(features.renders, features.crops, name, np.random.default_rng(run.seed))
 
     evaluation["gap"] = {name: gap(name, features) for name, features in by_network.items()}
     evaluation["adaptation"] = {stage: gap(stage, features) for stage, features in by_stage.items()}
@@ -193,7 +193,7 @@ def _standardized(features: _Features) -> _Features:
 
 def _least_covered(run: RunFolder, images: _Images, features: _Features) -> list[CoverageExample]:
     """Draws the crops that are furthest from every render, each beside its nearest one."""
-    distances, nearest_renders = remoteness(features.renders, features.crops)
+    distances, nearest_renders = relative_knn_distance(features.renders, features.crops)
     rows: list[CoverageExample] = []
     for number, index in enumerate(np.argsort(-distances)[:_LEAST_COVERED_SHOWN]):
         picture = f"remote_{number}.jpg"

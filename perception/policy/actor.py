@@ -69,9 +69,9 @@ class Interface(nn.Module):
             "base_from_end": arm.chain.base_from_end,
             "limits": arm.limits,
             "units": arm.units,
-            "longest_steps": task.longest_steps(arm),
+            "longest_steps": task.action_scale(arm),
             "centre": workcell.part.centre,
-            "spokes": workcell.spokes,
+            "spokes": workcell.hull_points,
             "goal_offset": task.goal_offset(workcell.part),
         }
         for name, value in constants.items():

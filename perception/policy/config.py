@@ -122,7 +122,7 @@ def make_policy_config(values: Mapping[str, Any], source: str, prefix: str = "")
         defaults |= {"randomization": {"mode": "adaptive"}, "memory": "history", "iterations": 400}
     if workcell_values.get("control_hz"):
         defaults["task"] = {"control_hz": workcell_values["control_hz"]}
-    defaults = merged(defaults, current_keys(task_class.training(), "policy"))
+    defaults = merged(defaults, current_keys(task_class.training_defaults(), "policy"))
     return build(PolicyConfig, merged(defaults, values), source, prefix)
 
 

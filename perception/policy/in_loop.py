@@ -231,7 +231,7 @@ class InLoopTrainer:
                 state = outputs[1]
             _, dones = env.episodes.advance(outputs[0].numpy())
             if step + 1 < num_steps:  # After the last, this would render the start of episodes that never run.
-                env.episodes.renew(dones)
+                env.episodes.reset_done(dones)
 
     def _update(self, rng: np.random.Generator) -> None:
         samples = _Samples(

@@ -14,7 +14,7 @@ _PANEL_WIDTH = 2.3  # Inches.
 _PANEL_HEIGHT = 1.8  # Inches.
 
 
-def panels(count: int) -> tuple[Figure, list[Axes]]:
+def make_panel_grid(count: int) -> tuple[Figure, list[Axes]]:
     """Makes a figure with a grid of `count` small plots."""
     rows = math.ceil(count / _COLUMNS)
     figure = Figure(figsize=(_PANEL_WIDTH * _COLUMNS, _PANEL_HEIGHT * rows), layout="constrained")
@@ -26,7 +26,7 @@ def bounds_figure(bounds_history: np.ndarray, success_percent: Sequence[float], 
 
     `bounds_history` is (iterations, parameters, 2), in the order of `PARAMETERS`.
     """
-    figure, (success_axes, *parameter_axes) = panels(1 + len(names))
+    figure, (success_axes, *parameter_axes) = make_panel_grid(1 + len(names))
     success_axes.plot(success_percent, linewidth=0.6)
     success_axes.set(title="success while exploring, %", ylim=(0, 101))
 

@@ -72,7 +72,7 @@ class Runner:
             "bounds": {
                 "history": torch.tensor(np.array(self.bounds_history)),
                 "now": torch.tensor(self._randomizer.bounds),
-                "tally": torch.tensor(self._randomizer.tally),
+                "tally": torch.tensor(self._randomizer.counts),
             },
         }
 
@@ -87,7 +87,7 @@ class Runner:
         if bounds is not None:
             self.bounds_history = list(bounds["history"].numpy())
             self._randomizer.bounds = bounds["now"].numpy()
-            self._randomizer.tally = bounds["tally"].numpy()
+            self._randomizer.counts = bounds["tally"].numpy()
 
     def run(self) -> Iterator[IterationLog]:
         """Runs the iterations that are left, and yields after each."""
@@ -123,7 +123,7 @@ class Runner:
                 if stage.name == POLICY_STAGE:
                     self._adapt_randomization()
                 else:
-                    self._randomizer.news[:] = 0  # Only the policy's own episodes may move the bounds.
+                    self._randomizer.pending_counts[:] = 0  # Only the policy's own episodes may move the bounds.
                 success_percent, final_distance = self._collect_outcomes()
                 success_history.append(success_percent)
 
@@ -133,7 +133,7 @@ class Runner:
 
     def _adapt_randomization(self) -> None:
         """Moves the bounds by the episodes of all processes, so that every process keeps the same ones."""
-        self._randomizer.news = self._context.all_reduce_sum(self._randomizer.news)
+        self._randomizer.pending_counts = self._context.all_reduce_sum(self._randomizer.pending_counts)
         self._randomizer.adapt()
         self.bounds_history.append(self._randomizer.bounds)
 

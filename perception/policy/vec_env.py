@@ -67,7 +67,7 @@ class TaskEnv(VecEnv):
 
     def reset_finished(self, dones: np.ndarray) -> None:
         self._history[torch.from_numpy(dones)] = 0
-        self.episodes.renew(dones)
+        self.episodes.reset_done(dones)
 
     def step(self, actions: Tensor) -> tuple[TensorDict, Tensor, Tensor, dict[str, Tensor]]:
         """Returns the observations, rewards (N,), dones (N,) and extras. Every episode ends by timing out."""

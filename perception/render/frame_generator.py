@@ -11,7 +11,7 @@ from perception.formats.cameras import read_camera
 from perception.geometry.part import Mesh
 from perception.render.config import RenderConfig
 from perception.render.random_streams import FRAME_STREAM, PILE_STREAM, TEXTURE_STREAM
-from perception.scene.assets import Assets, load_mesh, make_assets, numbered_apart
+from perception.scene.assets import Assets, load_mesh, make_assets, with_unique_ids
 from perception.scene.description import Scene
 from perception.scene.robot import load_robot
 from perception.scene.sampler import Sampler
@@ -46,7 +46,7 @@ def _load_part_meshes(config: RenderConfig) -> list[Mesh]:
         meshes.append(load_mesh(path, config.units, None, symmetry_of_others))
     if config.up:
         meshes = [replace(mesh, up=config.up) for mesh in meshes]
-    return numbered_apart(meshes)
+    return with_unique_ids(meshes)
 
 
 def scene_number(number: int, config: RenderConfig, sampler: Sampler) -> Scene:
@@ -56,10 +56,10 @@ def scene_number(number: int, config: RenderConfig, sampler: Sampler) -> Scene:
     """
     geometry_number = number - number % config.appearances
     pile_seed = (config.seed, PILE_STREAM, geometry_number // config.scene.bin.views)
-    scene = sampler.training_view(np.random.default_rng([config.seed, FRAME_STREAM, geometry_number]), pile_seed)
+    scene = sampler.sample(np.random.default_rng([config.seed, FRAME_STREAM, geometry_number]), pile_seed)
     if number == geometry_number:
         return scene
-    return sampler.restyle(scene, np.random.default_rng([config.seed, FRAME_STREAM, number]))
+    return sampler.resample_appearance(scene, np.random.default_rng([config.seed, FRAME_STREAM, number]))
 
 
 class FrameGenerator:

@@ -22,7 +22,7 @@ from perception.render.cluster import render_on_ray
 from perception.render.config import RenderConfig
 from perception.render.frame_generator import load_assets
 from perception.render.workers import RenderJob, ShardStream, ShardTask, render_locally
-from perception.scene.assets import Assets, describe
+from perception.scene.assets import Assets
 
 # What these keys load is compared in their place, so that the files may move, or be named from another directory.
 _KEYS_COMPARED_BY_CONTENT = ("mesh", "more_meshes", "units", "object_id", "robot", "camera")
@@ -50,7 +50,7 @@ def render_dataset(
     """
     if assets is None:
         assets = load_assets(config)
-        say(describe(*assets.part_meshes))
+        say(assets.describe())
     job = RenderJob(backend or Warp(), config, assets)
     store = open_store(out)
     with store.lock():

@@ -93,7 +93,7 @@ class WarpRenderer:
 
         # The ground, the backdrop, and then the clutter.
         self._shape_kinds = ["plane", "plane", *SOLIDS * capacity.solids]
-        host_model = build_model(assets, capacity.seats, self._shape_kinds, capacity.lights)
+        host_model = build_model(assets, capacity.mesh_slots, self._shape_kinds, capacity.lights)
         self._mesh_texture_ids = [
             mujoco.mj_name2id(host_model, mujoco.mjtObj.mjOBJ_TEXTURE, mesh_name(index))
             for index in range(host_model.nmesh)
@@ -181,17 +181,17 @@ class WarpRenderer:
         camera_from_world = invert(scene.world_from_camera)
         return [
             PartInstance(world, geom, placed.mesh, scene.camera, camera_from_world @ placed.world_from_mesh)
-            for geom, placed in zip(self._capacity.seat(scene), scene.placed, strict=True)
+            for geom, placed in zip(self._capacity.assign_slots(scene), scene.placed, strict=True)
             if placed.mesh < len(self._parts)
         ]
 
     def _set_geoms(self, scene: Scene, arrays: _WorldArrays) -> None:
         """Gives each of the scene's meshes and shapes a geom, and moves the other geoms out of view."""
-        first_shape_geom = len(self._capacity.seats)
+        first_shape_geom = len(self._capacity.mesh_slots)
         geom_count = first_shape_geom + len(self._shape_kinds)
         world_from_geom = np.tile(_UNUSED_GEOM_POSE, (geom_count, 1, 1))
 
-        for geom, placed in zip(self._capacity.seat(scene), scene.placed, strict=True):
+        for geom, placed in zip(self._capacity.assign_slots(scene), scene.placed, strict=True):
             world_from_geom[geom] = placed.world_from_mesh @ self._mesh_from_geom[placed.mesh]
             material = placed.material
             if placed.keeps_own_colours:

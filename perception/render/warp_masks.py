@@ -11,7 +11,7 @@ from perception.geometry.part import Part
 from perception.geometry.poses import invert, transform
 from perception.scene.assets import Body
 
-_OUTLINE_MARGIN = 0.06  # Diameters by which a mesh may reach beyond `Body.outline`, with room to spare.
+_OUTLINE_MARGIN = 0.06  # Diameters by which a mesh may reach beyond `Body.hull_vertices`, with room to spare.
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class AmodalMaskRenderer:
         """(4,) left, top, right and bottom, in undistorted pixels. No ray is cast outside it."""
         body = self._bodies[instance.part_index]
         intrinsics = instance.camera.matrix
-        projected = intrinsics @ transform(instance.camera_from_part, body.outline).T
+        projected = intrinsics @ transform(instance.camera_from_part, body.hull_vertices).T
         margin = _OUTLINE_MARGIN * body.mesh.part.diameter
         nearest_depth = projected[2].min() - margin
         if nearest_depth < margin:  # The part may reach behind the camera.

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from perception.metrics.transfer import flattened
+from perception.metrics.transfer import project_to_2d
 from perception.report.schema import PolicyTraining, RunMetrics
 
 _LOSS_TAG_PREFIX = "loss/"
@@ -23,7 +23,7 @@ def feature_map(stages: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> Figure:
     figure = Figure(figsize=(5.5 * len(stages), 4), layout="constrained")
     panels = figure.subplots(1, len(stages), sharex=True, sharey=True, squeeze=False)[0]
     for axes, (stage, (render_features, photo_features)) in zip(panels, stages.items(), strict=True):
-        renders, photos = flattened(render_features, photo_features)
+        renders, photos = project_to_2d(render_features, photo_features)
         axes.scatter(renders[:, 0], renders[:, 1], s=12, c="tab:blue", alpha=0.5, linewidths=0, label="renders")
         axes.scatter(photos[:, 0], photos[:, 1], s=22, c="tab:orange", marker="x", label="photos")
         axes.set_xlabel("from the renders' mean towards the photos' mean")

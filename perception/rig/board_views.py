@@ -49,7 +49,7 @@ def read_views(folder: Path, camera: Camera, setup: HandEyeSetup) -> list[BoardV
             without_board.append(path.name)
         else:
             readings = _read_joint_readings(path, setup)
-            views.append(BoardView(readings, corners, CameraFrame(rgb, "rgb").lens(camera)))
+            views.append(BoardView(readings, corners, CameraFrame(rgb, "rgb").scaled_intrinsics(camera)))
     if without_board:
         say(f"The board does not show in {len(without_board)} image(s): {', '.join(without_board[:3])}")
     return views
@@ -119,7 +119,7 @@ def _table_board_poses(folder: Path, camera: Camera, solution: HandEyeSolution, 
     for _, rgb in read_images(list_images(folder)):
         corners = board.detect(rgb)
         if corners is not None:
-            camera_from_board = corners.estimate_pose(CameraFrame(rgb, "rgb").lens(camera))
+            camera_from_board = corners.estimate_pose(CameraFrame(rgb, "rgb").scaled_intrinsics(camera))
             poses.append(solution.mount_from_camera @ camera_from_board)
     return poses
 

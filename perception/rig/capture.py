@@ -77,7 +77,7 @@ class _PhotoFolder:
         """Saves a photo. The intrinsics are stored with the first one whose aspect ratio they fit."""
         height, width = rgb.shape[:2]
         camera_file = self._folder / "camera.json"
-        if self._camera and not camera_file.exists() and self._camera.has_shape_of(width, height):
+        if self._camera and not camera_file.exists() and self._camera.has_aspect_ratio_of(width, height):
             write_camera(camera_file, self._camera.resized(width, height))
         write_image(next(self._free_paths), rgb)
         self.thumbnails.append(_thumbnail(rgb))

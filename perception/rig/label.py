@@ -102,7 +102,7 @@ def label_photos(source: Path, out: Path, estimator: PoseEstimator, camera: Came
 def _photos_with_board(paths: list[Path], camera: Camera, board: Board) -> list[_Photo]:
     photos = []
     for path, rgb in track(read_images(paths), "Looking for the board", len(paths)):
-        intrinsics = CameraFrame(rgb, "rgb").lens(camera)
+        intrinsics = CameraFrame(rgb, "rgb").scaled_intrinsics(camera)
         corners = board.detect(rgb)
         if corners is None or len(corners.points) < _MIN_CORNERS:
             continue
@@ -134,7 +134,7 @@ def _fit_placement(folder: Path, photos: list[_Photo], estimator: PoseEstimator)
         "photos": len(photos),
         "agreeing_share": num_agreeing / len(fitted_photos),
         "held_out_px": float(np.median([photo.held_out_error for photo in photos])),
-        "held_out_m": pose_distance(part, estimator.probes, from_even_photos, from_odd_photos),
+        "held_out_m": pose_distance(part, estimator.surface_samples, from_even_photos, from_odd_photos),
         "missing": _missing_photos(photos, transform(board_from_part, part.centre)),
     }
     return board_from_part, placement
@@ -151,7 +151,7 @@ def _vote_on_pose(folder: Path, photos: list[_Photo], estimator: PoseEstimator) 
     board_from_part = np.eye(4)
     num_agreeing = 0
     if poses:
-        board_from_part, num_agreeing = consensus_pose(estimator.part, estimator.probes, poses)
+        board_from_part, num_agreeing = consensus_pose(estimator.part, estimator.surface_samples, poses)
     require(
         num_agreeing >= max(_MIN_AGREEING_ESTIMATES, len(poses) / 3),
         f"The encoder detects the part in {len(poses)} of {len(photos)} photos in {folder}, and only {num_agreeing} "

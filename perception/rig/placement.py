@@ -17,7 +17,7 @@ from perception.geometry.raster import draw_depth
 from perception.geometry.support import lay_on
 from perception.geometry.symmetry import nearest_symmetric_pose
 from perception.geometry.views import crop_view, cut_view
-from perception.runtime.pose.contour import colour_chances, edge_chances, edge_pulls
+from perception.runtime.pose.contour import edge_residuals, estimate_edges, estimate_foreground
 
 _BOARD_PLANE = np.array([0, 0, -1.0, 0])  # In the board's own frame, with the unit normal out of the paper.
 _AGREEMENT_THRESHOLD = 0.25  # Diameters between two poses that count as the same.
@@ -92,7 +92,7 @@ def crop_around_part(image: PosedImage, part: Part, board_from_part: np.ndarray)
     centre = transform(image.camera_from_board @ board_from_part, part.centre)
     view = crop_view(centre, part.diameter, _CROP_SIZE, _CROP_SPAN)
     view_from_board = invert(rigid(view.camera_from_view)) @ image.camera_from_board
-    return PosedImage(cut_view(image.rgb, image.camera, view), view.lens, view_from_board)
+    return PosedImage(cut_view(image.rgb, image.camera, view), view.intrinsics, view_from_board)
 
 
 def fit_to_contours(part: Part, crops: Sequence[PosedImage], board_from_part: np.ndarray) -> np.ndarray:
@@ -114,8 +114,8 @@ def _render_contour(part: Part, image: PosedImage, board_from_part: np.ndarray) 
         return None
     pixels = image.camera.project(transform(camera_from_part, points))
     mask = (draw_depth(part.coarse, camera_from_part, image.camera) > 0).astype(np.float32)
-    foreground_probabilities = colour_chances(image.rgb, mask)
-    edge_probabilities = edge_chances(image.rgb.astype(np.float32), foreground_probabilities, pixels, normals)
+    foreground_probabilities = estimate_foreground(image.rgb, mask)
+    edge_probabilities = estimate_edges(image.rgb.astype(np.float32), foreground_probabilities, pixels, normals)
     return _Contour(image, points, pixels, normals, edge_probabilities)
 
 
@@ -129,7 +129,7 @@ def _gauss_newton_step(
         offsets = contour.normal_offsets(board_from_part)
         perturbed_offsets = np.array([contour.normal_offsets(pose) for pose in perturbed_poses])
         jacobian = (perturbed_offsets - offsets).T / _FINITE_DIFFERENCE
-        residuals, weights = edge_pulls(contour.edge_probabilities, offsets, search_width)
+        residuals, weights = edge_residuals(contour.edge_probabilities, offsets, search_width)
         rows.append(np.column_stack([jacobian, residuals]) * np.sqrt(weights)[:, None])
     damping = np.eye(3, 4)  # It keeps a round part from spinning.
     system = np.vstack([*rows, damping])

@@ -47,11 +47,11 @@ class CameraFrame:
         conversion = COLOUR_ORDERS[self.order].to_rgb
         return pixels if conversion is None else cv2.cvtColor(pixels, conversion)
 
-    def lens(self, camera: Camera) -> Camera:
+    def scaled_intrinsics(self, camera: Camera) -> Camera:
         """Scales the intrinsics of the calibrated `camera` to this frame's resolution."""
         height, width = self.rgb.shape[:2]
         require(
-            self.stretched or camera.has_shape_of(width, height),
+            self.stretched or camera.has_aspect_ratio_of(width, height),
             f"The frame is {width}x{height}, and the camera was calibrated at {camera.width}x{camera.height}, which is "
             "another shape. Cameras crop when they change shape, so calibrate at this size. If you resized the frame "
             "yourself, say stretched=True.",

@@ -24,11 +24,11 @@ class Body:
     """A part's mesh, with what is needed to place it on the ground."""
 
     mesh: Mesh
-    outline: np.ndarray
+    hull_vertices: np.ndarray
     """(H, 3) a subset of the convex hull's vertices in the part's frame, enough to find its lowest point."""
     resting_rotations: np.ndarray
     """(R, 3, 3) the `world_from_part` rotations of the part's stable poses on a level surface."""
-    resting_chances: np.ndarray
+    resting_probs: np.ndarray
     """(R,) the probability with which each stable pose is sampled."""
 
 
@@ -142,7 +142,7 @@ def load_mesh(
     return replace(mesh, part=part)
 
 
-def numbered_apart(meshes: Sequence[Mesh]) -> list[Mesh]:
+def with_unique_ids(meshes: Sequence[Mesh]) -> list[Mesh]:
     """Makes the object ids unique. A mesh whose id an earlier one has gets the next id above all the others."""
     object_ids = [mesh.part.object_id for mesh in meshes]
     renumbered = []
@@ -152,11 +152,6 @@ def numbered_apart(meshes: Sequence[Mesh]) -> list[Mesh]:
         part = replace(mesh.part, object_id=object_ids[index])
         renumbered.append(replace(mesh, part=part))
     return renumbered
-
-
-def describe(*meshes: Mesh) -> str:
-    """`Assets.describe` for bare meshes, whose stable poses it has to compute."""
-    return "\n".join(_describe_body(make_body(mesh)) for mesh in meshes)
 
 
 def _describe_body(body: Body) -> str:

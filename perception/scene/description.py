@@ -48,7 +48,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Placed:
+class MeshInstance:
     """An instance of a mesh: a part, or a link of the robot."""
 
     mesh: int
@@ -78,7 +78,7 @@ class Scene:
     camera: Camera
     world_from_camera: np.ndarray
     """(4, 4), with OpenCV's camera axes."""
-    placed: list[Placed]
+    placed: list[MeshInstance]
     """The part that the camera is aimed at, then any other parts, and then the robot's links."""
     shapes: list[Shape]
     lights: list[Light]
@@ -101,17 +101,17 @@ class Capacity:
     solids: int
     """The number of shapes of each kind in SOLIDS."""
     lights: int
-    seats: tuple[int, ...] = (0,)
+    mesh_slots: tuple[int, ...] = (0,)
     """One slot for each mesh instance that a scene may hold, as an index into `Assets.meshes`.
 
     The slots of one mesh are consecutive.
     """
 
-    def seat(self, scene: Scene) -> list[int]:
-        """Assigns each of `scene.placed` a slot, as an index into `seats`."""
+    def assign_slots(self, scene: Scene) -> list[int]:
+        """Assigns each of `scene.placed` a slot, as an index into `mesh_slots`."""
         meshes = [placed.mesh for placed in scene.placed]
         slots = []
         for index, mesh in enumerate(meshes):
             earlier_instances = meshes[:index].count(mesh)
-            slots.append(self.seats.index(mesh) + earlier_instances)
+            slots.append(self.mesh_slots.index(mesh) + earlier_instances)
         return slots

@@ -34,14 +34,14 @@ def random_view(centre: np.ndarray, diameter: float, ranges: ViewRanges, rng: np
 
     # The view is rotated, and not translated, to put the part off centre.
     offset_pixels = rng.uniform(-1, 1, 2) * max_shift * ranges.size
-    ray_to_part = np.append(offset_pixels, centred_view.lens.fx)
+    ray_to_part = np.append(offset_pixels, centred_view.intrinsics.fx)
     camera_from_view = centred_view.camera_from_view @ rotation_between(ray_to_part, _OPTICAL_AXIS)
-    return View(camera_from_view, centred_view.lens)
+    return View(camera_from_view, centred_view.intrinsics)
 
 
 def cut_frame(frame: Frame, view: View) -> Frame:
     """Warps a frame's image, depth, masks and poses into a view."""
-    source_x, source_y = source_pixels(frame.camera, view.camera_from_view, view.lens)
+    source_x, source_y = source_pixels(frame.camera, view.camera_from_view, view.intrinsics)
 
     def warp(image: np.ndarray) -> np.ndarray:
         return cv2.remap(image, source_x, source_y, cv2.INTER_NEAREST)
@@ -60,7 +60,7 @@ def cut_frame(frame: Frame, view: View) -> Frame:
     rays_in_camera = view.rays(pixel_centres(source_x.shape))
     depth = warp(frame.depth) / rays_in_camera[..., 2]
     rgb = cut_view(frame.rgb, frame.camera, view)
-    return Frame(rgb, depth.astype(np.float32), view.lens, in_view(instances))
+    return Frame(rgb, depth.astype(np.float32), view.intrinsics, in_view(instances))
 
 
 def small_view(frame: Frame, parts: Sequence[Part], ranges: ViewRanges, rng: np.random.Generator) -> Frame:

@@ -49,7 +49,7 @@ def lying_pose(body: Body, ranges: PartRanges, position: np.ndarray, rng: np.ran
     rotation = rotation_from_vector(tilt_axis * tilt_angle) @ rotation_about_z(yaw) @ orientation
 
     origin_xy = position - (rotation @ body.mesh.part.centre)[:2]
-    lowest_z = (body.outline @ rotation[2]).min()
+    lowest_z = (body.hull_vertices @ rotation[2]).min()
     return rigid(rotation, np.append(origin_xy, -lowest_z))
 
 
@@ -59,7 +59,7 @@ def _sample_orientation(body: Body, ranges: PartRanges, rng: np.random.Generator
     if choice < ranges.upright:
         return body.mesh.upright
     if choice < ranges.upright + ranges.resting:
-        return rng.choice(body.resting_rotations, p=body.resting_chances)
+        return rng.choice(body.resting_rotations, p=body.resting_probs)
     return random_rotation(rng)
 
 

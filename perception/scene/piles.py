@@ -89,7 +89,7 @@ def _walls(outer_half_size: np.ndarray, thickness: float) -> list[Wall]:
 
 def _hull_points(body: Body, scale: float) -> np.ndarray:
     """The points (N, 3) whose convex hull a part collides as, relative to its centre and at the simulation's scale."""
-    points = (body.outline - body.mesh.part.centre) * scale
+    points = (body.hull_vertices - body.mesh.part.centre) * scale
     thinnest_axis = np.linalg.svd(points - points.mean(axis=0)).Vh[2]
     if np.ptp(points @ thinnest_axis) > _MIN_HULL_THICKNESS:
         return points

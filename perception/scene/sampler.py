@@ -14,7 +14,7 @@ from perception.geometry.camera import Camera
 from perception.geometry.poses import direction, orbit, random_rotation, rigid, rotation_about_z, rotation_between
 from perception.scene.assets import Assets
 from perception.scene.config import Range, SceneConfig
-from perception.scene.description import SOLIDS, Capacity, Light, Material, Placed, Scene, Shape, Sphere
+from perception.scene.description import SOLIDS, Capacity, Light, Material, MeshInstance, Scene, Shape, Sphere
 from perception.scene.framing import sample_framing
 from perception.scene.layout import Layout, LayoutSampler
 from perception.scene.robot import pose_robot
@@ -78,7 +78,7 @@ class Sampler:
             mesh_slots += [mesh_index] * max_instances
         return Capacity(width, height, solids_per_kind, config.lights.count[1], tuple(mesh_slots))
 
-    def training_view(self, rng: np.random.Generator, pile_seed: Sequence[int] = (0,)) -> Scene:
+    def sample(self, rng: np.random.Generator, pile_seed: Sequence[int] = (0,)) -> Scene:
         """Samples a whole scene: a crop or a detection view of one part, or a full frame if the assets have a camera.
 
         Scenes with the same `pile_seed` show the same pile, if they show one.
@@ -86,7 +86,7 @@ class Sampler:
         layout = self._layouts.sample(list(pile_seed), rng)
         target = layout.spheres(self.assets)[0]
         camera, world_from_camera = self._sample_camera(target, rng)
-        scene = self.around(layout, camera, world_from_camera, rng)
+        scene = self.sample_around(layout, camera, world_from_camera, rng)
 
         parts_are_absent = rng.random() < self.config.part.absent_prob
         parts = [] if parts_are_absent else scene.placed
@@ -94,7 +94,7 @@ class Sampler:
         links = self._sample_robot(layout, world_from_camera[:3, 3], rng)
         return replace(scene, placed=parts + links, dome=dome)
 
-    def around(
+    def sample_around(
         self, layout: Layout, camera: Camera, world_from_camera: np.ndarray, rng: np.random.Generator, wall: bool = True
     ) -> Scene:
         """Samples the background, clutter, materials and lights for given parts and a given camera.
@@ -117,7 +117,7 @@ class Sampler:
         lights = self._sample_lights(rng)
         return Scene(camera, world_from_camera, placed, shapes, lights, ambient)
 
-    def restyle(self, scene: Scene, rng: np.random.Generator) -> Scene:
+    def resample_appearance(self, scene: Scene, rng: np.random.Generator) -> Scene:
         """Keeps a scene's geometry and camera, and samples new materials and lights."""
         ranges = self.config.materials
         shapes = []
@@ -164,7 +164,9 @@ class Sampler:
         fy = fx * rng.uniform(*ranges.aspect)
         return Camera(ranges.size, ranges.size, fx, fy, float(cx), float(cy))
 
-    def _sample_robot(self, layout: Layout, camera_position: np.ndarray, rng: np.random.Generator) -> list[Placed]:
+    def _sample_robot(
+        self, layout: Layout, camera_position: np.ndarray, rng: np.random.Generator
+    ) -> list[MeshInstance]:
         """The robot's links, or none if this scene has no robot."""
         robot = self.assets.robot
         ranges = self.config.robot
@@ -174,7 +176,7 @@ class Sampler:
         first_link_mesh = len(self.assets.bodies)
         return self._with_materials(list(enumerate(link_poses, first_link_mesh)), rng)
 
-    def _with_materials(self, poses: Sequence[tuple[int, np.ndarray]], rng: np.random.Generator) -> list[Placed]:
+    def _with_materials(self, poses: Sequence[tuple[int, np.ndarray]], rng: np.random.Generator) -> list[MeshInstance]:
         """Samples materials for pairs of a mesh's index and its `world_from_mesh`.
 
         Instances of one mesh share a material, as real ones do.
@@ -185,7 +187,7 @@ class Sampler:
         placed = []
         for mesh_index, world_from_mesh in poses:
             material, keeps_own_colours = appearances[mesh_index]
-            placed.append(Placed(mesh_index, world_from_mesh, material, keeps_own_colours))
+            placed.append(MeshInstance(mesh_index, world_from_mesh, material, keeps_own_colours))
         return placed
 
     def _sample_mesh_appearance(self, mesh_index: int, rng: np.random.Generator) -> tuple[Material, bool]:

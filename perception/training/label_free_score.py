@@ -7,7 +7,7 @@ import numpy as np
 from perception.data.photos import Photo
 from perception.geometry.outline import edge_support
 from perception.geometry.poses import transform
-from perception.geometry.symmetry import pose_gap
+from perception.geometry.symmetry import lateral_pose_distance
 from perception.runtime.pose.estimator import PoseEstimator
 
 # The zoom, and the roll in radians, of crops that are further from the usual ones than those are from each other.
@@ -38,5 +38,9 @@ def _stability(estimator: PoseEstimator, photo: Photo, camera_from_part: np.ndar
         if other is None:
             distances.append(np.inf)
         else:
-            distances.append(pose_gap(estimator.part, estimator.probes, camera_from_part, other.camera_from_part))
+            distances.append(
+                lateral_pose_distance(
+                    estimator.part, estimator.surface_samples, camera_from_part, other.camera_from_part
+                )
+            )
     return np.mean(1 / (1 + np.square(np.array(distances) / _STABILITY_SCALE)))

@@ -19,7 +19,7 @@ from perception.console import say
 from perception.data.augment import recolour, to_float
 from perception.data.datamodule import EncoderData
 from perception.encoder.pose import Activations
-from perception.formats.checkpoints import stamp
+from perception.formats.checkpoints import checkpoint_header
 from perception.machine import cpu_has_bfloat16
 from perception.training.config import ModelConfig
 from perception.training.optimizer import MuonAdamW, learning_rate_factor
@@ -139,7 +139,7 @@ class EncoderModule(LightningModule, ABC):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(stamp("encoder"), encoder=self.encoder.blueprint(), settings=self.settings)
+        checkpoint.update(checkpoint_header("encoder"), encoder=self.encoder.blueprint(), settings=self.settings)
 
     def _step_context(self, batch: dict[str, Tensor]) -> Step:
         run = RunContext(

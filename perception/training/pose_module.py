@@ -17,7 +17,7 @@ from perception.errors import require
 from perception.formats.bop import SceneImage, Target
 from perception.formats.checkpoints import read_checkpoint
 from perception.formats.files import fingerprint
-from perception.metrics.pose import PoseErrors, countable, match_targets, summarise
+from perception.metrics.pose import PoseErrors, match_targets, scored_targets, summarise
 from perception.training.label_free_score import photo_scores
 from perception.training.module import EncoderModule
 
@@ -107,7 +107,7 @@ class PoseModule(EncoderModule):
     def test_step(self, batch: tuple[SceneImage, list[Target]], _: int) -> None:
         image, targets = batch
         part = self.encoder.part
-        true_poses = [target.camera_from_part for target in countable(targets, part)]
+        true_poses = [target.camera_from_part for target in scored_targets(targets, part)]
         rgb, camera = image.read()
         depth = image.read_depth(self.data.config.inputs, rgb)
         estimate = self._estimator.estimate_pose(rgb, camera, depth=depth)

@@ -11,10 +11,10 @@ from perception.adapt.context import Encoder
 from perception.console import say
 from perception.formats.checkpoints import (
     FORMAT_VERSION,
+    checkpoint_header,
     copy_checkpoint,
     is_intact,
     read_checkpoint,
-    stamp,
     write_checkpoint,
 )
 from perception.formats.files import expecting, read_json, set_aside, write_json
@@ -147,7 +147,7 @@ def _add_candidate(trainer: Trainer, module: EncoderModule, encoder: Encoder) ->
         "photo_scores": module.label_free_scores(encoder),
         "photos": module.data.photos_checksum,
     }
-    write_checkpoint(candidate_path(folder, step), stamp("encoder") | content)
+    write_checkpoint(candidate_path(folder, step), checkpoint_header("encoder") | content)
 
     checkpoints = _read_comparable_checkpoints(folder, module.data.photos_checksum)
     chosen = checkpoints[choose([checkpoint.photo_scores for checkpoint in checkpoints])]

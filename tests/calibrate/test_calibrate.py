@@ -57,7 +57,7 @@ def test_viewpoint_ranges_are_recovered_from_poses(tiny_config, rng):
     view = ViewRanges(elevation_deg=(30, 50), roll_deg=(0, 15), distance=(5, 7), crop_prob=1)
     always_upright = PartRanges(upright=1, resting=0, any=0, tilt_deg=(0, 0), absent_prob=0)
     sampler = Sampler(SceneConfig(view, always_upright), assets)
-    scenes = [sampler.training_view(rng) for _ in range(60)]
+    scenes = [sampler.sample(rng) for _ in range(60)]
     poses = [invert(scene.world_from_camera) @ scene.placed[0].world_from_mesh for scene in scenes]
 
     ranges = fit_viewpoint_ranges(assets, poses)

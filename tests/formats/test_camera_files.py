@@ -13,8 +13,8 @@ import yaml
 from perception.errors import UserError
 from perception.formats import cameras
 from perception.formats.camera_files import stored_camera
-from perception.formats.cameras import CameraFile, read_camera, states_size, write_camera
-from perception.formats.lenses import photos_camera
+from perception.formats.cameras import CameraFile, read_camera, write_camera
+from perception.formats.photo_cameras import photos_camera
 from perception.geometry.camera import Camera
 
 SIZE = (640, 480)
@@ -129,7 +129,7 @@ def test_a_complete_form_gives_the_camera_at_its_own_size_however_it_was_saved(n
         camera = replace(random_camera(rng), distortion=distortion)
         path.write_text(FORMS[name](camera), encoding, newline=newline)
 
-        assert states_size(path)
+        assert CameraFile(path).size is not None
         assert read_camera(path, size=(1, 1)) == camera
 
 
@@ -140,7 +140,7 @@ def test_a_matrix_gives_the_camera_at_the_given_size_however_it_was_saved(name, 
         camera = random_camera(rng)
         path.write_text(FORMS[name](camera), encoding, newline=newline)
 
-        assert not states_size(path)
+        assert CameraFile(path).size is None
         assert read_camera(path, size=(camera.width, camera.height)) == camera
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from perception.errors import UserError
-from perception.formats.checkpoints import read_checkpoint, stamp, write_checkpoint
+from perception.formats.checkpoints import checkpoint_header, read_checkpoint, write_checkpoint
 
 
 class CreatesFileWhenUnpickled:
@@ -23,7 +23,7 @@ def save_as_bare_pickle(content, path):
 @pytest.mark.parametrize("save", [save_as_bare_pickle, torch.save])
 def test_a_checkpoint_cannot_run_code(save, tmp_path):
     evidence = tmp_path / "evidence"
-    save(stamp("encoder") | {"weights": CreatesFileWhenUnpickled(evidence)}, tmp_path / "a.ckpt")
+    save(checkpoint_header("encoder") | {"weights": CreatesFileWhenUnpickled(evidence)}, tmp_path / "a.ckpt")
 
     with pytest.raises(UserError, match="not a checkpoint"):
         read_checkpoint(tmp_path / "a.ckpt")

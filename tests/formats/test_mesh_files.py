@@ -13,7 +13,6 @@ from perception.errors import UserError
 from perception.formats.meshes import read_mesh
 from perception.render.config import RenderConfig
 from perception.render.frame_generator import load_assets
-from perception.scene.assets import describe
 from perception.scene.config import PartRanges
 from perception.scene.layout import lying_pose
 
@@ -202,7 +201,7 @@ def test_a_part_with_y_up_and_a_far_origin_is_pointed_out_and_stands_once_up_is_
     vertices_with_y_up = cone.vertices[:, [1, 2, 0]]
     trimesh.Trimesh(vertices_with_y_up + np.array([40, 0, 30]), cone.faces).export(path)
 
-    description = describe(load_assets(RenderConfig(path, symmetry="none")).mesh)
+    description = load_assets(RenderConfig(path, symmetry="none")).describe()
     assert "give --up y" in description
     assert "origin is 50.00 m away" in description
 
@@ -210,7 +209,7 @@ def test_a_part_with_y_up_and_a_far_origin_is_pointed_out_and_stands_once_up_is_
     always_upright = PartRanges(upright=1, resting=0, any=0, tilt_deg=(0, 0))
     world_from_part = lying_pose(assets.bodies[0], always_upright, np.zeros(2), rng)
     assert world_from_part[2, :3] == pytest.approx([0, 1, 0], abs=1e-9)
-    assert "--up" not in describe(assets.mesh)
+    assert "--up" not in assets.describe()
 
 
 # USD

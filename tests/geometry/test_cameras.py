@@ -40,9 +40,9 @@ def test_a_crop_centres_the_part_at_the_requested_size():
 
 
 def test_a_whole_view_is_padded_to_the_networks_stride():
-    intrinsics = whole_view(CAMERA, 0.3).lens
+    intrinsics = whole_view(CAMERA, 0.3).intrinsics
     assert (intrinsics.width, intrinsics.height) == (192, 144)
-    assert whole_view(CAMERA, 0.31).lens.width == 208
+    assert whole_view(CAMERA, 0.31).intrinsics.width == 208
 
 
 def test_the_rasterizer_gives_the_exact_depth_of_a_slanted_square():

@@ -5,7 +5,12 @@ import pytest
 
 from perception.geometry.camera import Camera
 from perception.geometry.poses import random_rotation, rigid, rotation_about_z, transform
-from perception.geometry.symmetry import canonical_pose, nearest_symmetric_pose, pose_gap, resolve_symmetric_points
+from perception.geometry.symmetry import (
+    canonical_pose,
+    lateral_pose_distance,
+    nearest_symmetric_pose,
+    resolve_symmetric_points,
+)
 from perception.scene.symmetries import declare_symmetries
 
 CAMERA = Camera(320, 240, 400.0, 400.0, 150.0, 125.0)
@@ -19,7 +24,7 @@ def test_symmetric_poses_get_one_label_and_resolve_to_the_same_points(symmetries
         pose = rigid(random_rotation(rng), np.array([0.03, -0.02, 0.5]))
         symmetry = rng.choice(part.symmetries[1:])
         assert canonical_pose(part, pose @ symmetry, np.eye(3)) == pytest.approx(canonical_pose(part, pose, np.eye(3)))
-        assert pose_gap(part, points, pose, pose @ symmetry) < 1e-9
+        assert lateral_pose_distance(part, points, pose, pose @ symmetry) < 1e-9
 
         pixels = CAMERA.project(transform(pose, points))
         symmetric_points = transform(symmetry, points)

@@ -10,7 +10,7 @@ from perception.formats.bop import Target
 from perception.geometry.camera import Camera
 from perception.geometry.part import Part
 from perception.geometry.poses import rigid, rotation_about_z
-from perception.metrics.pose import PoseErrors, countable, match_targets, pose_errors, summarise
+from perception.metrics.pose import PoseErrors, match_targets, pose_errors, scored_targets, summarise
 
 BOX = trimesh.creation.box((0.2, 0.1, 0.2))
 PART = Part(np.array(BOX.vertices), np.array(BOX.faces), diameter=0.3)
@@ -66,5 +66,5 @@ def test_only_sufficiently_visible_labels_of_this_part_count():
     visible = Target(1, TRUTH, 0.1, None)
     barely_visible = Target(1, TRUTH, 0.09, None)
     other_part = Target(2, TRUTH, 1.0, None)
-    (counted,) = countable([visible, barely_visible, other_part], PART)
+    (counted,) = scored_targets([visible, barely_visible, other_part], PART)
     assert counted is visible

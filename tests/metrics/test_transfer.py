@@ -40,7 +40,7 @@ def test_dynamic_time_warping_equals_the_textbook_recurrence(rng):
     for _ in range(30):
         a = rng.normal(size=(rng.integers(1, 9), 3))
         b = rng.normal(size=(rng.integers(1, 9), 3))
-        assert transfer.warped_distance(a, b) == pytest.approx(textbook_dtw(a, b))
+        assert transfer.dtw_distance(a, b) == pytest.approx(textbook_dtw(a, b))
 
 
 def test_normalised_dtw_ignores_the_pace_but_not_an_offset():
@@ -66,7 +66,7 @@ def sim_features(rng):
 def test_an_outlier_is_far_from_its_nearest_simulated_neighbours(sim_features):
     inlier = sim_features[5] + 0.01
     outlier = sim_features[7] + (0, 0, 0, 0, 0, 30)
-    distances, nearest = transfer.remoteness(sim_features, np.array([inlier, outlier]))
+    distances, nearest = transfer.relative_knn_distance(sim_features, np.array([inlier, outlier]))
     assert nearest.tolist() == [5, 7]
     assert distances[0] < 1.5
     assert distances[1] > 5
@@ -74,6 +74,6 @@ def test_an_outlier_is_far_from_its_nearest_simulated_neighbours(sim_features):
 
 def test_the_projection_shows_an_offset_that_pca_would_hide(sim_features):
     real_features = sim_features + np.array([0, 0, 0, 0, 0, 2])
-    sim_points, real_points = transfer.flattened(sim_features, real_features)
+    sim_points, real_points = transfer.project_to_2d(sim_features, real_features)
     assert sim_points[:, 0].max() < real_points[:, 0].min()
     assert sim_points[:, 1].std() > 8

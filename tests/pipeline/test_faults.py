@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from perception.errors import UserError
-from perception.formats.checkpoints import read_checkpoint, restore_from_spare, stamp, write_checkpoint
+from perception.formats.checkpoints import checkpoint_header, read_checkpoint, restore_from_spare, write_checkpoint
 from perception.formats.files import atomic, locked, write_bytes
 from perception.formats.recordings import write_video
 
@@ -110,7 +110,7 @@ def test_a_damaged_run_repairs_itself_to_the_same_models(run, demo_arguments, si
 
 def test_a_flipped_bit_in_a_checkpoint_is_never_loaded(tmp_path):
     path = tmp_path / "policy.ckpt"
-    content = stamp("policy") | {"weights": torch.ones(10_000)}
+    content = checkpoint_header("policy") | {"weights": torch.ones(10_000)}
     write_checkpoint(path, content)
     flip_a_bit(path)
     with pytest.raises(UserError, match="damaged"):

@@ -15,7 +15,7 @@ from perception.geometry.raster import draw_depth
 from perception.render.job import render_dataset
 from perception.render.warp_backend import WarpRenderer
 from perception.scene.assets import make_assets
-from perception.scene.description import Capacity, Material, Placed, Scene, Shape
+from perception.scene.description import Capacity, Material, MeshInstance, Scene, Shape
 
 WHITE = Material(np.ones(3))
 MAX_ERROR_PIXELS = 0.05  # A tenth of the half pixel that a wrong convention would give.
@@ -44,7 +44,7 @@ def depth_error(frame, part):
 def draw_in_ambient_light(mesh, camera, world_from_camera, world_from_mesh, shapes=()):
     assets = make_assets(mesh, np.zeros((1, 4, 4, 3), np.uint8))
     renderer = WarpRenderer(assets, Capacity(camera.width, camera.height, solids=1, lights=1), batch=1)
-    placed = Placed(0, world_from_mesh, WHITE, keeps_own_colours=True)
+    placed = MeshInstance(0, world_from_mesh, WHITE, keeps_own_colours=True)
     (frame,) = renderer.draw([Scene(camera, world_from_camera, [placed], list(shapes), lights=[], ambient=np.ones(3))])
     return frame
 

@@ -22,7 +22,7 @@ from perception.render.replicator import process
 from perception.render.replicator.discovery import Isaac
 from perception.render.replicator.frames import capture_size
 from perception.render.replicator.renderer import ReplicatorRenderer
-from perception.scene.description import Material, Placed, Scene, Shape
+from perception.scene.description import Material, MeshInstance, Scene, Shape
 
 WHITE = Material(np.ones(3))
 CHECK_COUNT = 9
@@ -47,7 +47,7 @@ def scenes(mesh):
     world_from_camera = orbit(mesh.part.centre, 0.5, 0, 0.8)
     result = []
     for texture, y in enumerate([-0.07, 0.07, -0.04]):
-        part = Placed(0, rigid(translation=np.array([0, y, 0])), WHITE, keeps_own_colours=True)
+        part = MeshInstance(0, rigid(translation=np.array([0, y, 0])), WHITE, keeps_own_colours=True)
         ground = Shape("plane", np.eye(4), np.full(3, 5.0), replace(WHITE, texture=texture))
         result.append(Scene(camera, world_from_camera, [part], [ground], lights=[], ambient=np.ones(3)))
     return result

@@ -32,7 +32,7 @@ def photograph_part_on_board(workcell, camera, folder, rng):
     world_from_part = workcell.place_part(rng, np.array([0.01, -0.02]))
     sampler = Sampler(held_out_config(), Assets([workcell.body], wood_textures(rng), None, camera))
     renderer = WarpRenderer(sampler.assets, sampler.capacity, batch=1)
-    scene = sampler.around(Layout([(0, world_from_part)]), camera, orbit(np.zeros(3), 1, 0, 1), rng, wall=False)
+    scene = sampler.sample_around(Layout([(0, world_from_part)]), camera, orbit(np.zeros(3), 1, 0, 1), rng, wall=False)
     without_clutter = replace(scene, shapes=scene.shapes[:1])
 
     true_poses = []

@@ -135,7 +135,7 @@ def test_a_slippery_heavy_part_slides_out_of_the_jaws(lift_workcell):
         environment = make_environment(lift_workcell, task, num_envs=6, **parameters)
         for _ in range(task.steps):
             actions = task.expert_actions(environment)
-            environment.step(environment.joints + actions * task.longest_steps(lift_workcell.arm))
+            environment.step(environment.joints + actions * task.action_scale(lift_workcell.arm))
         return task.succeeded(environment).mean()
 
     assert success_rate() == 1

@@ -75,7 +75,7 @@ def test_delay_compensation_keeps_the_expert_from_oscillating(mesh, rng):
         targets = []
         for _ in range(100):
             actions = task.expert_actions(environment, compensate_delay)
-            targets.append(environment.joints + actions * task.longest_steps(workcell.arm))
+            targets.append(environment.joints + actions * task.action_scale(workcell.arm))
             environment.step(targets[-1])
         return np.abs(np.diff(targets[-30:], axis=0)).mean()
 

@@ -24,14 +24,14 @@ def test_a_confident_pose_is_held_over_a_poor_one_until_it_is_old():
     confident_pose = rigid(translation=np.array([1.0, 0, 0]))[None]
     poor_pose = rigid(translation=np.array([2.0, 0, 0]))[None]
 
-    held.offer(env_ids, confident_pose, np.array([0.8]))
+    held.update(env_ids, confident_pose, np.array([0.8]))
     held.wait(0.5)
-    held.offer(env_ids, poor_pose, np.array([0.4]))
+    held.update(env_ids, poor_pose, np.array([0.4]))
     assert (held.base_from_part == confident_pose).all()
     assert held.age[0] == 0.5
 
     held.wait(3)
-    held.offer(env_ids, poor_pose, np.array([0.4]))
+    held.update(env_ids, poor_pose, np.array([0.4]))
     assert (held.base_from_part == poor_pose).all()
     assert held.age[0] == 0
 

@@ -45,9 +45,9 @@ def test_the_scaled_intrinsics_project_a_point_to_its_spot_in_the_resized_frame(
 
     moments = cv2.moments(frame.pixels)
     centroid = [moments["m10"] / moments["m00"], moments["m01"] / moments["m00"]]
-    assert frame.lens(CAMERA).project(point) == pytest.approx(centroid, abs=0.05)
+    assert frame.scaled_intrinsics(CAMERA).project(point) == pytest.approx(centroid, abs=0.05)
 
 
 def test_another_aspect_ratio_is_refused_since_it_may_be_a_crop():
     with pytest.raises(UserError, match="another shape"):
-        CameraFrame(np.zeros((720, 1280), np.uint8), "grey").lens(CAMERA)
+        CameraFrame(np.zeros((720, 1280), np.uint8), "grey").scaled_intrinsics(CAMERA)

@@ -108,7 +108,7 @@ def roll_out_in_torch(run, clear_scene, rng):
             episode["poses"].append(estimate.camera_from_part if estimate else np.zeros((4, 4)))
             if estimate:
                 observed_pose = base_from_camera @ estimate.camera_from_part
-                held_pose.offer(env_ids, observed_pose[None], np.array([estimate.confidence]))
+                held_pose.update(env_ids, observed_pose[None], np.array([estimate.confidence]))
         inputs = {name: torch.from_numpy(value) for name, value in held_pose.policy_inputs(env.joints).items()}
         with torch.no_grad():
             (targets,) = policy(**inputs)

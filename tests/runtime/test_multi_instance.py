@@ -13,7 +13,7 @@ from perception.formats.bop import write_depth
 from perception.formats.cameras import write_camera
 from perception.geometry.camera import Camera
 from perception.geometry.poses import random_rotation, rigid
-from perception.metrics.pose import iou, pair_up
+from perception.metrics.pose import iou, match_instances
 from perception.runtime import PoseEstimator
 from perception.runtime.pose.estimate import UNCLAIMED, instance_map
 
@@ -55,7 +55,7 @@ def test_each_instance_is_detected_once_with_its_pose_and_mask(estimator, oracle
     estimates = estimator.estimate_poses(None, CAMERA, depth=depth)
     estimated_poses = [estimate.camera_from_part for estimate in estimates]
     true_poses = [pose for _, pose in oracle.instances]
-    pairing = pair_up(estimated_poses, true_poses, estimator.part)
+    pairing = match_instances(estimated_poses, true_poses, estimator.part)
     assert sorted(pairing) == list(range(len(estimates)))
 
     labels = instance_map(estimates, CAMERA)

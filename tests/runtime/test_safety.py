@@ -11,7 +11,7 @@ JOINTS = Joints(
     names=["lift", "jaw"],
     ranges=np.array([[-1.0, 1], [0, 1]]),
     units=np.ones(2),
-    grips=np.array([False, True]),
+    is_gripper=np.array([False, True]),
 )
 AT_REST = {"jaw": 0.5, "lift": 0.0}
 PERIOD = 0.05  # Seconds.
@@ -24,8 +24,8 @@ def safety():
 
 def control_step(safety, now, desired, lift=0.0):
     """Reports the hinge at `lift`, asks for the targets `desired`, and returns those that are allowed."""
-    safety.sense(JointState(AT_REST | {"lift": lift}), now)
-    return safety.allow(None if desired is None else np.array(desired), PERIOD)
+    safety.check_state(JointState(AT_REST | {"lift": lift}), now)
+    return safety.limit_targets(None if desired is None else np.array(desired), PERIOD)
 
 
 def test_targets_keep_to_the_speed_limit_and_then_to_the_step_limit():
@@ -73,8 +73,8 @@ def test_each_stop_comes_on_time_and_stays_in_force(state, desired_lift, stop_ti
     control_step(safety, now, [0, 0.5])
     with pytest.raises(SafetyStop, match=message):
         for now in np.arange(1, 30) / 10:
-            safety.sense(state, now)
-            safety.allow(np.array([desired_lift, 0.5]), 0.1)
+            safety.check_state(state, now)
+            safety.limit_targets(np.array([desired_lift, 0.5]), 0.1)
     assert now == pytest.approx(stop_time)
     assert safety.hold()["lift"] == held_lift
     with pytest.raises(SafetyStop, match=message):
@@ -85,14 +85,14 @@ def test_each_stop_comes_on_time_and_stays_in_force(state, desired_lift, stop_ti
 def test_only_a_gripper_that_is_itself_hot_stops_squeezing(hot_joint, jaw_target, safety):
     control_step(safety, 0, [0, 0.4])
     with pytest.raises(SafetyStop):
-        safety.sense(JointState(AT_REST, temperatures={hot_joint: 70}), 0.1)
+        safety.check_state(JointState(AT_REST, temperatures={hot_joint: 70}), 0.1)
     assert safety.hold()["jaw"] == pytest.approx(jaw_target)
 
 
 def test_a_stalled_gripper_and_brief_overloads_stop_nothing(safety):
     for step in range(60):
         lift_load = 0 if step % 10 == 0 else 1  # It lets up just before the patience of one second runs out.
-        assert safety.sense(JointState(AT_REST, loads={"jaw": 1, "lift": lift_load}), step / 10) is not None
+        assert safety.check_state(JointState(AT_REST, loads={"jaw": 1, "lift": lift_load}), step / 10) is not None
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,13 @@ import pytest
 import trimesh
 
 from perception.geometry.part import Mesh, Part
-from perception.scene.assets import make_assets, make_body, numbered_apart
+from perception.scene.assets import make_assets, make_body, with_unique_ids
 
 
 def test_stable_poses_stand_on_a_face(mesh):
     body = make_body(mesh)
     for rotation in body.resting_rotations:
-        heights = body.outline @ rotation[2]
+        heights = body.hull_vertices @ rotation[2]
         touches_ground = heights < heights.min() + 1e-5
         assert touches_ground.sum() >= 3
 
@@ -27,7 +27,7 @@ def test_a_sheet_lies_flat_on_either_side():
 
 def test_parts_with_the_same_object_id_are_renumbered(mesh):
     meshes = [replace(mesh, part=replace(mesh.part, object_id=object_id)) for object_id in (1, 1, 2, 8)]
-    assert [renumbered.part.object_id for renumbered in numbered_apart(meshes)] == [1, 9, 2, 8]
+    assert [renumbered.part.object_id for renumbered in with_unique_ids(meshes)] == [1, 9, 2, 8]
 
 
 def test_assets_describe_each_part_without_computing_its_stable_poses_again(mesh, cube, textures, monkeypatch):

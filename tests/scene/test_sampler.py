@@ -23,7 +23,7 @@ def test_scenes_keep_to_their_ranges(mesh, textures, rng):
     max_ground_penetration = 0.03 * part.diameter
 
     for _ in range(60):
-        scene = sampler.training_view(rng)
+        scene = sampler.sample(rng)
         world_from_part = scene.placed[0].world_from_mesh
         centre = transform(world_from_part, part.centre)
         part_to_camera = scene.world_from_camera[:3, 3] - centre
@@ -60,7 +60,7 @@ def test_a_released_dataset_continues_with_the_same_scenes(mesh, textures):
 def test_a_mesh_with_no_colours_always_gets_a_random_material(mesh, textures, rng):
     sampler = Sampler(SceneConfig(), make_assets(Mesh(mesh.part), textures))
 
-    instances = [placed for _ in range(20) for placed in sampler.training_view(rng).placed]
+    instances = [placed for _ in range(20) for placed in sampler.sample(rng).placed]
 
     assert not any(placed.keeps_own_colours for placed in instances)
     assert np.std([placed.material.colour for placed in instances], axis=0).min() > 0.1

@@ -8,7 +8,7 @@ import numpy as np
 
 from perception.formats.joint_logs import JointLog, read_joint_logs
 from perception.formats.robots import read_robot
-from perception.robot.model.servo_file import Settings
+from perception.robot.model.servo_file import ServoSettings
 from perception.robot.sysid.fitting import fit_servos
 from perception.robot.sysid.plant import Plant, Recording
 from perception.robot.sysid.signals import write_signals
@@ -26,8 +26,10 @@ _NOMINAL = {  # Near an STS3215 at LeRobot's firmware gain.
 }
 
 
-def simulate_logs(plant: Plant, signals: list[JointLog], truth: Settings, rng: np.random.Generator) -> list[JointLog]:
-    settings = truth | {"kd": plant.stated["kd"], "free_damping": truth["damping"]}
+def simulate_logs(
+    plant: Plant, signals: list[JointLog], truth: ServoSettings, rng: np.random.Generator
+) -> list[JointLog]:
+    settings = truth | {"kd": plant.stated_settings["kd"], "free_damping": truth["damping"]}
     recording = Recording(plant, signals)
     (trajectories,) = recording.replay({key: values[None] for key, values in settings.items()})
     logs = []

@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("--of", nargs="+", choices=list(_USUAL), default=list(_USUAL))
     options = parser.parse_args()
     print("| From | Command | CPU seconds | Ratio | Peak MB |\n|---|---|---|---|---|")
-    for kind in options.of:
+    for kind in options.camera_for:
         with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
             usual = measure(kind, _USUAL[kind], Path(first), options.photos, options.camera)
             large = measure(kind, 10 * _USUAL[kind], Path(second), options.photos, options.camera)

@@ -26,7 +26,7 @@ from perception.render.replicator.frames import covering_lens
 from perception.render.replicator.usd_scene import SceneWriter
 from perception.render.warp_backend import WarpRenderer
 from perception.scene.assets import Assets, make_assets
-from perception.scene.description import Material, Placed, Scene
+from perception.scene.description import Material, MeshInstance, Scene
 from perception.scene.sampler import Sampler
 
 
@@ -107,7 +107,7 @@ def main() -> None:
     flat = [
         replace(
             scene,
-            placed=[Placed(0, scene.placed[0].world_from_mesh, Material(np.ones(3)), True)],
+            placed=[MeshInstance(0, scene.placed[0].world_from_mesh, Material(np.ones(3)), True)],
             lights=[],
             ambient=np.ones(3),
         )

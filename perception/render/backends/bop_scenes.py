@@ -146,8 +146,8 @@ def _cut_frame(
 ) -> Frame:
     """Resamples an image and its label into `view`. Depth is drawn from the mesh, and is 0 off the visible part."""
     view_from_part = invert(rigid(view.camera_from_view)) @ target.camera_from_part
-    depth = draw_depth(part, view_from_part, view.lens).astype(np.float32)
+    depth = draw_depth(part, view_from_part, view.intrinsics).astype(np.float32)
     amodal = depth > 0
     visible = amodal & (cut_view(visible_mask, camera, view) > _MASK_THRESHOLD)
     instance = Instance(part.object_id, view_from_part, amodal, visible)
-    return Frame(cut_view(rgb, camera, view), depth * visible, view.lens, [instance])
+    return Frame(cut_view(rgb, camera, view), depth * visible, view.intrinsics, [instance])

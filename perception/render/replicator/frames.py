@@ -77,7 +77,7 @@ def checked_frame(capture: Capture, scene: Scene, parts: Sequence[Part], capacit
     depth = valid_depth(cv2.remap(capture.depth, pixel_map, None, cv2.INTER_NEAREST))
     slot_image = cv2.remap(capture.labels, pixel_map, None, cv2.INTER_NEAREST).astype(int) - 1
 
-    mesh_slots = capacity.seat(scene)
+    mesh_slots = capacity.assign_slots(scene)
     if not np.isin(slot_image, [_NO_MESH_SLOT, *mesh_slots]).all():
         raise BadFrame("its mask shows a part that is not there")
 

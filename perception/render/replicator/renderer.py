@@ -73,7 +73,7 @@ class ReplicatorRenderer:
         self._worker_settings = WorkerSettings(
             stage=str(self.folder / BASE),
             camera=CAMERA,
-            labelled=[mesh_slot_path(slot) for slot in range(len(self._capacity.seats))],
+            labelled=[mesh_slot_path(slot) for slot in range(len(self._capacity.mesh_slots))],
             size=capture_size(self._capacity.width, self._capacity.height),
             gpu=isaac.gpus[worker_index] if isaac.gpus else 0,
             path_tracing=config.replicator.path_tracing,

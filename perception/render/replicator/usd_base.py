@@ -47,7 +47,7 @@ def slot_path(kind: str, index: int) -> str:
 
 
 def mesh_slot_path(slot: int) -> str:
-    """The Xform that has the pose and the label of one copy of a mesh. `slot` is an index into `Capacity.seats`."""
+    """The Xform that has the pose and the label of one copy of a mesh. `slot` is an index into `Capacity.mesh_slots`."""
     return f"{WORLD}/Seat{slot}"
 
 
@@ -82,7 +82,7 @@ def write_base(folder: Path, assets: Assets, domes: np.ndarray, capacity: Capaci
     UsdGeom.Scope.Define(stage, _MATERIALS)
     set_stage_conventions(stage)
     _add_camera(stage, assets)
-    for slot, mesh_index in enumerate(capacity.seats):
+    for slot, mesh_index in enumerate(capacity.mesh_slots):
         is_part = mesh_index < len(assets.bodies)
         _add_mesh_slot(stage, slot, assets.meshes[mesh_index], labelled=is_part)
     for kind, count in shape_slot_counts(capacity.solids).items():

@@ -12,7 +12,7 @@ from perception.geometry.poses import rigid, rotation_about_z, rotation_between
 from perception.render.replicator import usd_base
 from perception.render.replicator.usd_materials import WHITE_TEXTURE
 from perception.scene.assets import Assets
-from perception.scene.description import Capacity, Material, Placed, Scene, Shape
+from perception.scene.description import Capacity, Material, MeshInstance, Scene, Shape
 
 GAMMA = 2.2
 """A scene's colours are as a screen shows them, and USD's are linear."""
@@ -53,7 +53,7 @@ class SceneWriter:
         attributes = _camera_attributes(scene.world_from_camera, camera)
         # Every slot's visibility is stated, so that a scene can be copied over whichever one came before it.
         attributes |= self._hide_all_slots()
-        for slot, placed in zip(self._capacity.seat(scene), scene.placed, strict=True):
+        for slot, placed in zip(self._capacity.assign_slots(scene), scene.placed, strict=True):
             attributes |= self._mesh_attributes(slot, placed)
         attributes |= _shape_attributes(scene)
         attributes |= self._light_attributes(scene)
@@ -71,13 +71,13 @@ class SceneWriter:
         for kind, count in slot_counts.items():
             for index in range(count):
                 attributes |= _hide(usd_base.slot_path(kind, index))
-        for slot, mesh_index in enumerate(self._capacity.seats):
+        for slot, mesh_index in enumerate(self._capacity.mesh_slots):
             attributes |= _hide(usd_base.look_path(slot, own_colours=False))
             if self._meshes[mesh_index].colours is not None:
                 attributes |= _hide(usd_base.look_path(slot, own_colours=True))
         return attributes
 
-    def _mesh_attributes(self, slot: int, placed: Placed) -> _Attributes:
+    def _mesh_attributes(self, slot: int, placed: MeshInstance) -> _Attributes:
         mesh = self._meshes[placed.mesh]
         material = placed.material
         path = usd_base.look_path(slot, placed.keeps_own_colours)

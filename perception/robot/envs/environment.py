@@ -7,7 +7,7 @@ frame, and joint positions are in radians, or metres for a slide.
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from perception.robot.model.servo_file import Settings
+from perception.robot.model.servo_file import ServoSettings
 from perception.robot.model.workcell import Workcell
 from perception.robot.sim import servos
 from perception.robot.sim.dynamics import NOMINAL, SERVO_MULTIPLIERS, Dynamics, as_bounds, sample_dynamics
@@ -79,14 +79,14 @@ class Environment:
     def part_hull_points(self) -> np.ndarray:
         """Vectors (N, C, 3) from the part's centre to its outermost points, at its randomized size."""
         scaled_rotations = self.base_from_part[:, :3, :3].mT * self._part_scales[:, None, None]
-        return self.workcell.spokes @ scaled_rotations
+        return self.workcell.hull_points @ scaled_rotations
 
     @property
     def part_clearance(self) -> np.ndarray:
         """The height (N,) of the part's lowest point above the table."""
-        heights_above_centre = self.base_from_part[:, 2, :3] @ self.workcell.spokes.T
+        heights_above_centre = self.base_from_part[:, 2, :3] @ self.workcell.hull_points.T
         lowest = self.part_centres[:, 2] + heights_above_centre.min(axis=1) * self._part_scales
-        return lowest - self.workcell.table
+        return lowest - self.workcell.table_height
 
     @property
     def to_goal(self) -> np.ndarray:
@@ -149,7 +149,7 @@ class Environment:
         offsets = self._rng.uniform(-1, 1, (count, len(workcell.home))) * self.task.start_spread * arm.units
         joints = arm.clip_to_limits(workcell.home + offsets)
 
-        tool_heights = arm.chain.pose(np.vstack([workcell.home, joints]))[:, 2, 3] - workcell.table
+        tool_heights = arm.chain.pose(np.vstack([workcell.home, joints]))[:, 2, 3] - workcell.table_height
         home_height = tool_heights[0]
         drops = home_height - tool_heights[1:]
         obstacle_height = workcell.part.diameter if workcell.simulates_part else 0.0
@@ -157,7 +157,7 @@ class Environment:
         shrinkage = max_drop / np.maximum(drops, max_drop)
         return workcell.home + (joints - workcell.home) * shrinkage[:, None]
 
-    def _servo_settings(self, dynamics: Dynamics) -> Settings:
+    def _servo_settings(self, dynamics: Dynamics) -> ServoSettings:
         """The arm's nominal servo settings, with the randomized `dynamics` of n episodes applied."""
         arm = self.workcell.arm
         settings = {key: arm.servos[key] * dynamics[parameter] for key, parameter in SERVO_MULTIPLIERS.items()}
@@ -172,7 +172,7 @@ class Environment:
         """Puts the simulated part at `base_from_part` (n, 4, 4), which `self.base_from_part` must already hold."""
         centres = self.part_centres[env_ids]
         # The part is scaled about its centre, which must move up or down for it to stay on the table.
-        centres[:, 2] += (centres[:, 2] - self.workcell.table) * (self._part_scales[env_ids] - 1)
+        centres[:, 2] += (centres[:, 2] - self.workcell.table_height) * (self._part_scales[env_ids] - 1)
         rotations = Rotation.from_matrix(base_from_part[:, :3, :3], assume_valid=True)
         qpos = self.physics.data["qpos"]
         qpos[env_ids, _PART_POSITION] = centres

@@ -78,13 +78,13 @@ class Episodes:
         self.sense()
 
     def step(self, joint_targets: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """Takes a whole control step: `advance`, whose result it returns, and then `renew`."""
+        """Takes a whole control step: `advance`, whose result it returns, and then `reset_done`."""
         rewards, dones = self.advance(joint_targets)
-        self.renew(dones)
+        self.reset_done(dones)
         return rewards, dones
 
     def advance(self, joint_targets: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """Simulates one control period towards the `joint_targets` (N, J). `renew` must follow.
+        """Simulates one control period towards the `joint_targets` (N, J). `reset_done` must follow.
 
         Returns the reward terms (N,) by name, and whether (N,) each episode is done.
         """
@@ -95,7 +95,7 @@ class Episodes:
         self.steps += 1
         return environment.task.rewards(environment), self.steps >= self._episode_lengths
 
-    def renew(self, dones: np.ndarray) -> None:
+    def reset_done(self, dones: np.ndarray) -> None:
         """Records and resets the episodes that are done (N,), and then reads the sensors of all environments."""
         if dones.any():
             self._record_outcomes(dones)
@@ -159,4 +159,4 @@ class Episodes:
             # A frame that was taken before a reset shows the last episode's part, so it counts as a miss.
             is_same_episode = self.steps[env_ids] == arrival_steps
             confidence = observations.confidence * is_same_episode
-            self._held_pose.offer(env_ids, observations.base_from_part, confidence, observations.features)
+            self._held_pose.update(env_ids, observations.base_from_part, confidence, observations.features)

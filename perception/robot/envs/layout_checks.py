@@ -43,7 +43,7 @@ def check_camera_view(workcell: Workcell) -> None:
     camera = workcell.camera
     base_from_camera = workcell.base_from_camera(workcell.home)
     xs, ys = np.linspace(workcell.region[0], workcell.region[1], _GRID_SIZE).T
-    height = workcell.table + workcell.part.diameter / 4
+    height = workcell.table_height + workcell.part.diameter / 4
     points = np.array([(x, y, height) for x, y in itertools.product(xs, ys)])
 
     points_in_camera = transform(invert(base_from_camera), points)

@@ -49,7 +49,7 @@ def _widen_view_ranges(view: ViewRanges, workcell: Workcell) -> ViewRanges:
     camera_axes = base_from_camera[:3, :3]
 
     xs, ys = np.linspace(workcell.region[0], workcell.region[1], _GRID_SIZE).T
-    height = workcell.table + diameter / 4
+    height = workcell.table_height + diameter / 4
     points = np.array([(x, y, height) for y in ys for x in xs])
     rays = points - base_from_camera[:3, 3]
     distances = np.linalg.norm(rays, axis=1)
@@ -60,7 +60,7 @@ def _widen_view_ranges(view: ViewRanges, workcell: Workcell) -> ViewRanges:
     rolls = np.degrees(np.abs(np.arctan2(ups[:, 0], -ups[:, 1])))
 
     max_distance = distances.max() / diameter * _DISTANCE_MARGIN
-    if workcell.carrier is None:
+    if workcell.camera_chain is None:
         min_distance = distances.min() / diameter / _DISTANCE_MARGIN
         max_roll = rolls.max() + _ANGLE_MARGIN_DEG
     else:

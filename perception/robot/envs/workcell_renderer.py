@@ -14,7 +14,7 @@ from perception.rig.board import Board
 from perception.robot.model.workcell import Workcell
 from perception.scene.assets import Assets
 from perception.scene.config import BinRanges, ClutterRanges, SceneConfig
-from perception.scene.description import Material, Placed, Scene
+from perception.scene.description import Material, MeshInstance, Scene
 from perception.scene.layout import Layout
 from perception.scene.robot import make_robot
 from perception.scene.sampler import Sampler
@@ -50,13 +50,13 @@ class WorkcellRenderer:
         self._sampler = Sampler(scene_config, Assets([workcell.body], textures, robot, workcell.camera))
         self._renderer = WarpRenderer(self._sampler.assets, self._sampler.capacity, batch=1)
         # A scene's ground is at z = 0.
-        self._world_from_base = rigid(translation=np.array([0, 0, -workcell.table]))
+        self._world_from_base = rigid(translation=np.array([0, 0, -workcell.table_height]))
 
     def sample_scene(self, base_from_part: np.ndarray, rng: np.random.Generator) -> Scene:
         """Samples the table, clutter and lights of one episode, around a part at `base_from_part` (4, 4)."""
         layout = Layout([(0, self._world_from_base @ base_from_part)])
         world_from_camera = self._world_from_base @ self.workcell.base_from_camera(self.workcell.home)
-        return self._sampler.around(layout, self.workcell.camera, world_from_camera, rng, wall=False)
+        return self._sampler.sample_around(layout, self.workcell.camera, world_from_camera, rng, wall=False)
 
     def render(
         self,
@@ -83,7 +83,7 @@ class WorkcellRenderer:
         # Mesh 0 is the part, and the links follow it.
         placed = [replace(scene.placed[0], world_from_mesh=world_from_base @ base_from_part)]
         for mesh_index, world_from_link in enumerate(world_from_links, start=1):
-            placed.append(Placed(mesh_index, world_from_link, _ARM_MATERIAL, keeps_own_colours=True))
+            placed.append(MeshInstance(mesh_index, world_from_link, _ARM_MATERIAL, keeps_own_colours=True))
         (frame,) = self._renderer.draw([replace(scene, placed=placed, world_from_camera=world_from_camera)])
 
         for board, base_from_board in boards:
@@ -96,7 +96,7 @@ class WorkcellRenderer:
     def sample_joints_near_home(self, rng: np.random.Generator) -> np.ndarray:
         """Random joint positions (J,) around the home pose."""
         arm = self.workcell.arm
-        spread = _JOINT_SPREAD if self.workcell.carrier is None else _WRIST_CAMERA_JOINT_SPREAD
+        spread = _JOINT_SPREAD if self.workcell.camera_chain is None else _WRIST_CAMERA_JOINT_SPREAD
         offsets = rng.uniform(-spread, spread, len(arm.units)) * arm.units
         return arm.clip_to_limits(self.workcell.home + offsets)
 

@@ -15,8 +15,8 @@ from perception.formats.models import decode_mesh, encode_mesh
 from perception.geometry.chain import Chain
 from perception.geometry.part import Mesh
 from perception.robot.model.gripper import Jaws
-from perception.robot.model.servo_file import Settings, joint_units, read_servos
-from perception.robot.model.skeleton import chain_to, pose_from_quaternion, posed
+from perception.robot.model.servo_file import ServoSettings, joint_units, read_servos
+from perception.robot.model.skeleton import body_poses, chain_to, pose_from_quaternion
 
 _REACH_SAMPLES = 4000  # Random poses from which the arm's reach is estimated.
 
@@ -92,7 +92,7 @@ class Arm:
         return joint_units(self.model, self.joint_names)
 
     @cached_property
-    def servos(self) -> Settings:
+    def servos(self) -> ServoSettings:
         """The nominal servo settings, (J,) each."""
         settings, _ = read_servos(self.model, self.joint_names)
         return settings
@@ -128,7 +128,7 @@ class Arm:
 
     def link_poses(self, qpos: np.ndarray) -> np.ndarray:
         """`base_from_link` (L, 4, 4) for each of `links`, at the model's `qpos` (nq,)."""
-        return posed(self.model, qpos)[list(self.links)]
+        return body_poses(self.model, qpos)[list(self.links)]
 
     def solve(self, point: np.ndarray, downwards: bool) -> IKSolution:
         """Inverse kinematics: brings the tool as near as it can to `point` (3,), pointing down if `downwards`."""

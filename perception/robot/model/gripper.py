@@ -18,7 +18,7 @@ from perception.errors import require
 from perception.formats.model_metadata import StoredJaws
 from perception.geometry.part import Mesh
 from perception.geometry.poses import invert, rigid, transform
-from perception.robot.model.skeleton import bodies_to, posed
+from perception.robot.model.skeleton import bodies_to, body_poses
 
 _NUM_POSITIONS = 25  # Sampled over the range of the gripper's joint.
 _STEPS_PER_POSITION = 300  # Physics steps in which the linkage comes to rest at the next position.
@@ -225,7 +225,7 @@ def _sweep_joint(model: mujoco.MjModel, joint: str) -> np.ndarray:
 
 def _rigid_groups(model: mujoco.MjModel, hand_links: dict[int, Mesh], hand: int, qpos: np.ndarray) -> list[_RigidGroup]:
     """Samples the surfaces of `hand_links`, and merges the bodies that are welded together."""
-    base_from_body = [posed(model, row) for row in qpos]
+    base_from_body = [body_poses(model, row) for row in qpos]
     hand_from_body = np.array([invert(poses[hand]) @ poses for poses in base_from_body])  # (K, nbody, 4, 4)
     rng = np.random.default_rng(0)
     points_by_group: dict[int, np.ndarray] = {}

@@ -24,12 +24,12 @@ from perception.robot.model.servo_file import is_actuated, read_residuals, read_
 from perception.robot.model.skeleton import (
     add_hull,
     bodies_to,
+    body_poses,
     follower_joints,
     home_qpos,
     joint_name,
     joints_to,
     placement,
-    posed,
     simple_joints,
     skeleton,
 )
@@ -184,7 +184,7 @@ def _tool_pose(
     hand = model.jnt_bodyid[last_joint]
     anchor = model.jnt_pos[last_joint]
     joint_axis = model.jnt_axis[last_joint]
-    base_from_body = posed(model)
+    base_from_body = body_poses(model)
     hand_from_body = invert(base_from_body[hand]) @ base_from_body
 
     point_sets = [

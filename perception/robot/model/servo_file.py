@@ -9,7 +9,7 @@ import numpy as np
 from perception.geometry.chain import SLIDE_UNIT
 from perception.robot.config import MAX_DELAY, SERVO_KEYS
 
-Settings = dict[str, np.ndarray]
+ServoSettings = dict[str, np.ndarray]
 """The values of each of SERVO_KEYS: (J,) for J joints, or (N, J) for N environments. `ServoConfig` gives the units."""
 
 _CUSTOM_NUMERIC_KEYS = ("load_friction", "stiction")
@@ -36,7 +36,7 @@ def is_actuated(model: mujoco.MjModel, joint: int) -> bool:
 
 def read_servos(
     model: mujoco.MjModel, joints: Sequence[str], overrides: dict[str, dict[str, float]] | None = None
-) -> tuple[Settings, list[str]]:
+) -> tuple[ServoSettings, list[str]]:
     """Returns the settings (J,) of the servos at `joints`, and the names of the joints whose servo had to be guessed.
 
     `overrides` is as `WorkcellConfig.actuators`, and takes precedence over the model.
@@ -67,7 +67,7 @@ def read_residuals(model: mujoco.MjModel, joints: Sequence[str]) -> dict[str, np
 
 
 def write_servos(
-    spec: mujoco.MjSpec, joints: Sequence[str], settings: Settings, residuals: dict[str, np.ndarray]
+    spec: mujoco.MjSpec, joints: Sequence[str], settings: ServoSettings, residuals: dict[str, np.ndarray]
 ) -> None:
     """Gives each of `joints` one position actuator with these settings (J,), in place of any actuators that it has."""
     for index, name in enumerate(joints):

@@ -61,7 +61,7 @@ def joints_to(model: mujoco.MjModel, body: int) -> list[int]:
     return [joint for joint in simple_joints(model) if model.jnt_bodyid[joint] in bodies]
 
 
-def posed(model: mujoco.MjModel, qpos: np.ndarray | None = None) -> np.ndarray:
+def body_poses(model: mujoco.MjModel, qpos: np.ndarray | None = None) -> np.ndarray:
     """Forward kinematics: `base_from_body` (nbody, 4, 4) at `qpos` (nq,), or at the model's reference pose."""
     data = mujoco.MjData(model)
     data.qpos = model.qpos0 if qpos is None else qpos

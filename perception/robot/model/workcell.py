@@ -29,7 +29,7 @@ def narrowest_widths(body: Body) -> np.ndarray:
     """The part's least horizontal width (R,) in each of its R resting poses, in metres."""
     angles = np.radians(np.arange(0, 180, 2))
     directions = np.stack([np.cos(angles), np.sin(angles), np.zeros_like(angles)])
-    projections = body.outline @ body.resting_rotations.mT @ directions
+    projections = body.hull_vertices @ body.resting_rotations.mT @ directions
     return np.ptp(projections, axis=1).min(axis=1)
 
 
@@ -92,17 +92,17 @@ class Workcell:
         return len(self.pieces) > 0
 
     @property
-    def table(self) -> float:
+    def table_height(self) -> float:
         """The table's height in the base frame."""
         return self.config.table_height
 
     @property
     def known_table(self) -> float | None:
         """The table's height if pose estimates are projected onto it, and otherwise None."""
-        return self.table if self.config.uses_table else None
+        return self.table_height if self.config.uses_table else None
 
     @cached_property
-    def spokes(self) -> np.ndarray:
+    def hull_points(self) -> np.ndarray:
         """Vectors (C, 3) from the part's centre to a few dozen vertices of its convex hull, in the part's axes."""
         return corners(self.part.vertices - self.part.centre)
 
@@ -114,15 +114,15 @@ class Workcell:
         return _DEFAULT_DENSITY * sum(hull_volume(piece) for piece in self.pieces)
 
     @cached_property
-    def carrier(self) -> Chain | None:
+    def camera_chain(self) -> Chain | None:
         """The kinematic chain to the link that carries the camera, or None for a fixed camera."""
         return self.arm.chain_to(self.config.mount.link)
 
     def base_from_mount(self, joints: np.ndarray) -> np.ndarray:
         """The poses (N, 4, 4) of the camera's mount at the joint positions (N, J)."""
-        if self.carrier is None:
+        if self.camera_chain is None:
             return np.tile(np.eye(4), (len(joints), 1, 1))
-        return self.carrier.pose(joints)
+        return self.camera_chain.pose(joints)
 
     def base_from_camera(self, joints: np.ndarray) -> np.ndarray:
         """The camera's pose (4, 4) at the joint positions (J,)."""
@@ -135,9 +135,9 @@ class Workcell:
         if self.arm.jaws is None:
             return body
         fits = fits_between(self.arm.jaws, narrowest_widths(body))
-        probabilities = body.resting_chances[fits]
+        probabilities = body.resting_probs[fits]
         return replace(
-            body, resting_rotations=body.resting_rotations[fits], resting_chances=probabilities / probabilities.sum()
+            body, resting_rotations=body.resting_rotations[fits], resting_probs=probabilities / probabilities.sum()
         )
 
     def place_part(self, rng: np.random.Generator, position: np.ndarray | None = None) -> np.ndarray:
@@ -148,5 +148,5 @@ class Workcell:
         upright_prob = 0.0 if self.simulates_part else 0.5
         ranges = PartRanges(upright=upright_prob, resting=1 - upright_prob, any=0.0, tilt_deg=(0.0, 0.0))
         base_from_part = lying_pose(self.body, ranges, position, rng)
-        base_from_part[2, 3] += self.table
+        base_from_part[2, 3] += self.table_height
         return base_from_part

@@ -145,7 +145,7 @@ class RandomizationConfig:
         require(self.narrow_at < self.widen_at, f"narrow_at is {self.narrow_at}. It must be below widen_at.")
 
     @property
-    def usual(self) -> Ranges:
+    def initial_ranges(self) -> Ranges:
         """The ranges in effect before any adaptation."""
         return NOMINAL if self.mode == "none" else self.ranges
 

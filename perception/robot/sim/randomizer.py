@@ -22,7 +22,7 @@ class Randomizer:
 
     def __init__(self, config: RandomizationConfig, adaptable: Sequence[str]) -> None:
         self._config = config
-        self.bounds = as_bounds(config.usual)
+        self.bounds = as_bounds(config.initial_ranges)
         """(P, 2) the present low and high bound of each parameter."""
         low, high = self.bounds.T
 
@@ -38,10 +38,10 @@ class Randomizer:
             has_room = self._outermost != self._innermost
             self._movable_bound_ids = np.flatnonzero(has_room & is_adaptable[:, None])
 
-        self.tally = np.zeros((2, self.bounds.size))
+        self.counts = np.zeros((2, self.bounds.size))
         """(2, 2P) the numbers of successes and of episodes at each bound, since that bound was last evaluated."""
-        self.news = np.zeros_like(self.tally)
-        """The counts that `adapt` has yet to add to `tally`. Distributed training sums them over its processes."""
+        self.pending_counts = np.zeros_like(self.counts)
+        """The counts that `adapt` has yet to add to `counts`. Distributed training sums them over its processes."""
 
     def draw(self, num_envs: int, num_joints: int, rng: np.random.Generator) -> tuple[Dynamics, np.ndarray]:
         """Returns the dynamics of `num_envs` new episodes, and the id of the bound that each tests, or NO_BOUND."""
@@ -59,15 +59,15 @@ class Randomizer:
     def record(self, bound_ids: np.ndarray, succeeded: np.ndarray) -> None:
         """Counts finished episodes, given the bound (n,) that each tested and whether (n,) it succeeded."""
         is_test = bound_ids != NO_BOUND
-        successes, episodes = self.news
+        successes, episodes = self.pending_counts
         np.add.at(successes, bound_ids[is_test], succeeded[is_test])
         np.add.at(episodes, bound_ids[is_test], 1)
 
     def adapt(self) -> None:
         """Evaluates each bound that has had enough episodes, and moves it by one step if its success rate says so."""
-        self.tally += self.news
-        self.news[:] = 0
-        successes, episodes = self.tally
+        self.counts += self.pending_counts
+        self.pending_counts[:] = 0
+        successes, episodes = self.counts
         has_enough_episodes = episodes >= self._config.trials
         success_rate = successes / episodes.clip(min=1)
 
@@ -79,4 +79,4 @@ class Randomizer:
         lowest = np.minimum(self._outermost, self._innermost)
         highest = np.maximum(self._outermost, self._innermost)
         self.bounds = (self.bounds + moves).clip(lowest, highest)
-        self.tally[:, has_enough_episodes] = 0
+        self.counts[:, has_enough_episodes] = 0

@@ -13,7 +13,7 @@ import mujoco
 import numpy as np
 
 from perception.robot.config import MAX_DELAY
-from perception.robot.model.servo_file import Settings, joint_units, read_residuals
+from perception.robot.model.servo_file import ServoSettings, joint_units, read_residuals
 from perception.robot.sim.physics import Physics
 
 FIELDS = (
@@ -27,7 +27,7 @@ FIELDS = (
 )
 """The fields of `mjModel` that `Servos` writes, so that each environment needs its own copy of them."""
 
-HIDDEN = np.array([
+RESIDUAL_HIDDEN_WEIGHTS = np.array([
     [1, 0, 0], [0, 1, 0], [0, 0, 1], [3, 0, 0], [0, 4, 0], [0, 16, 0],
     [2, 3, 0], [2, -3, 0], [0, 3, 2], [0, -3, 2], [2, 0, 2], [2, 0, -2],
 ]).T  # fmt: skip
@@ -56,9 +56,9 @@ class Servos:
         """(J,) the index of each joint in `qpos`."""
         self.dofs = np.array([model.joint(name).dofadr[0] for name in joints])
         """(J,) the index of each joint in `qvel`."""
-        self.settings: Settings = {}
+        self.settings: ServoSettings = {}
         """(N, J) for each key that `configure` has been given."""
-        self.residual = np.zeros((*shape, HIDDEN.shape[1]))
+        self.residual = np.zeros((*shape, RESIDUAL_HIDDEN_WEIGHTS.shape[1]))
         """(N, J, H) the weights of the residual network's output layer, in multiples of the torque limit."""
         for name, weights in read_residuals(model, joints).items():
             self.residual[:, joints.index(name)] = weights
@@ -72,7 +72,7 @@ class Servos:
         self._just_reset = np.ones(shape[0], bool)  # The simulator's forces are then still those of the last episode.
         self._has_load_effects = False
 
-    def configure(self, env_ids: np.ndarray, settings: Settings, start_positions: np.ndarray) -> None:
+    def configure(self, env_ids: np.ndarray, settings: ServoSettings, start_positions: np.ndarray) -> None:
         """Sets up the servos of the environments `env_ids` (n,). Call it before their physics is reset.
 
         Args:
@@ -187,5 +187,5 @@ class Servos:
         if self.residual.any():
             torques = np.stack([motor_torques, speeds * settings["damping"], loads], axis=-1)
             inputs = torques / settings["torque_limit"][..., None]
-            activations = np.tanh(inputs @ HIDDEN)
+            activations = np.tanh(inputs @ RESIDUAL_HIDDEN_WEIGHTS)
             data["qfrc_applied"][:, self.dofs] = settings["torque_limit"] * (activations * self.residual).sum(axis=-1)

@@ -91,7 +91,7 @@ def _compile_model(workcell: Workcell, timestep: float) -> mujoco.MjModel:
     # The servos are written again because the length of their delay buffers depends on the timestep.
     write_servos(spec, arm.joint_names, arm.servos, read_residuals(arm.model, arm.joint_names))
     spec.worldbody.add_geom(
-        type=mujoco.mjtGeom.mjGEOM_PLANE, pos=(0, 0, workcell.table), size=(0, 0, 1), contype=0, conaffinity=1
+        type=mujoco.mjtGeom.mjGEOM_PLANE, pos=(0, 0, workcell.table_height), size=(0, 0, 1), contype=0, conaffinity=1
     )
     if workcell.simulates_part:
         _add_part(spec, workcell)

@@ -8,8 +8,8 @@ from scipy.optimize import least_squares
 from scipy.stats import norm
 
 from perception.console import track
-from perception.robot.model.servo_file import Settings
-from perception.robot.sim.servos import HIDDEN
+from perception.robot.model.servo_file import ServoSettings
+from perception.robot.sim.servos import RESIDUAL_HIDDEN_WEIGHTS
 from perception.robot.sysid.local_minima import LocalMinima, find_local_minima
 from perception.robot.sysid.plant import Recording
 from perception.robot.sysid.search_space import SearchSpace
@@ -48,7 +48,7 @@ _BatchResiduals = Callable[[np.ndarray], np.ndarray]
 class ServoFit:
     """The fitted servos of a plant's J joints."""
 
-    settings: Settings
+    settings: ServoSettings
     """(J,) each."""
     intervals: dict[str, np.ndarray]
     """(J, 2) for each fitted setting. With 95% confidence they all hold at once, if the model is the right one."""
@@ -110,9 +110,9 @@ def fit_servos(recording: Recording, rng: np.random.Generator) -> ServoFit:
     )
 
 
-def fit_residual(recording: Recording, settings: Settings) -> np.ndarray:
+def fit_residual(recording: Recording, settings: ServoSettings) -> np.ndarray:
     """Fits the output weights (J, H) of each joint's residual network through the simulation, with a ridge penalty."""
-    shape = (len(recording.plant.joints), HIDDEN.shape[1])
+    shape = (len(recording.plant.joints), RESIDUAL_HIDDEN_WEIGHTS.shape[1])
 
     def replay_errors(weights: np.ndarray) -> np.ndarray:
         num_candidates = len(weights)

@@ -6,7 +6,7 @@ import mujoco
 import numpy as np
 
 from perception.formats.joint_logs import UNNAMED, JointLog
-from perception.robot.model.servo_file import Settings, joint_units, read_servos, write_servos
+from perception.robot.model.servo_file import ServoSettings, joint_units, read_servos, write_servos
 from perception.robot.model.skeleton import skeleton
 from perception.robot.sim import servos
 from perception.robot.sim.physics import BatchPhysics
@@ -41,7 +41,7 @@ class Plant:
         """(J,) what counts as a radian of each joint: 1 for a hinge, and a length in metres for a slide."""
         settings, guessed_joints = read_servos(source, joints)
         settings["kd"][np.isin(joints, guessed_joints)] = 0  # It is not fitted, so a guess would stay in the fit.
-        self.stated = settings
+        self.stated_settings = settings
         """The servo settings (J,) that the robot's file states or implies."""
 
         spec = skeleton(source, [source.joint(name).id for name in joints])
@@ -86,7 +86,7 @@ class Recording:
         self._row_positions = np.vstack(positions)
         self._physics_by_size: dict[int, BatchPhysics] = {}
 
-    def replay(self, settings: Settings, residual: np.ndarray | None = None) -> np.ndarray:
+    def replay(self, settings: ServoSettings, residual: np.ndarray | None = None) -> np.ndarray:
         """Plays the logged commands open loop from each log's first position, and returns positions (C, L, T, J).
 
         There are C candidates, each with its servo settings (C, J) and perhaps its residual weights (C, J, H).

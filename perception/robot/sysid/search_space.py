@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from perception.robot.model.servo_file import Settings
+from perception.robot.model.servo_file import ServoSettings
 from perception.robot.sysid.plant import TIMESTEP, Recording
 
 # The hard bounds of a setting, as multiples of the low and the high end of its plausible range.
@@ -25,7 +25,7 @@ class SearchSpace:
         ranges = _plausible_ranges(recording)
         self.keys = list(ranges)
         self.delay_index = self.keys.index("delay")
-        self._stated_kd = recording.plant.stated["kd"]
+        self._stated_kd = recording.plant.stated_settings["kd"]
 
         lows = np.column_stack([low for low, _ in ranges.values()])
         highs = np.column_stack([high for _, high in ranges.values()])
@@ -38,7 +38,7 @@ class SearchSpace:
         self.bounds = np.arcsinh([lower_factors * np.ones_like(lows), upper_factors * highs / lows])
         """(2, J, K) the low and high ends, which no fit passes."""
 
-    def settings(self, points: np.ndarray) -> Settings:
+    def settings(self, points: np.ndarray) -> ServoSettings:
         """Returns each setting (..., J) at the points (..., J, K).
 
         `kd` is not fitted, and stays as stated. Nor is `free_damping`, unless some log has the torque off.
@@ -59,11 +59,11 @@ class SearchSpace:
 def _plausible_ranges(recording: Recording) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """Returns the low and high ends (J,) for each fitted setting. Most are in proportion to the stated torque limit."""
     plant = recording.plant
-    torque = plant.stated["torque_limit"]
+    torque = plant.stated_settings["torque_limit"]
     units = plant.units
     ones = np.ones(len(plant.joints))
     ranges = {
-        "kp": (0.1 * torque / units, np.maximum(50 * torque / units, 1.5 * plant.stated["kp"])),
+        "kp": (0.1 * torque / units, np.maximum(50 * torque / units, 1.5 * plant.stated_settings["kp"])),
         "torque_limit": (torque / 6, torque * 2),
         "damping": (0.01 * torque / units, 0.6 * torque / units),
         "armature": (2e-4 * torque / units, 0.04 * torque / units),

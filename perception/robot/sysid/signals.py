@@ -11,7 +11,7 @@ from perception.formats.joint_logs import UNNAMED, write_joint_log
 from perception.formats.robots import read_robot
 from perception.geometry.poses import transform
 from perception.robot.model.convex import corners
-from perception.robot.model.skeleton import follower_joints, home_qpos, posed, simple_joints
+from perception.robot.model.skeleton import body_poses, follower_joints, home_qpos, simple_joints
 from perception.scene.robot import link_meshes
 
 _DURATION = 8.0  # Seconds.
@@ -124,7 +124,7 @@ def _clears_table(
     qpos = model.qpos0.copy()
     for command in commands:
         qpos[model.jnt_qposadr[joints]] = command
-        base_from_body = posed(model, qpos)
+        base_from_body = body_poses(model, qpos)
         for body, vertices in hulls.items():
             if transform(base_from_body[body], vertices)[:, 2].min() < _TABLE_CLEARANCE:
                 return False

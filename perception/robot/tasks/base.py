@@ -64,7 +64,7 @@ class Task:
         """The number of control steps from one camera frame to the next."""
         return round(self.control_hz / self.camera_hz)
 
-    def longest_steps(self, arm: "Arm") -> np.ndarray:
+    def action_scale(self, arm: "Arm") -> np.ndarray:
         """The action scale (J,): how far an action of 1 puts each joint's target ahead, in radians or metres."""
         return self.max_joint_speed / self.control_hz * arm.units
 
@@ -74,12 +74,12 @@ class Task:
         return False
 
     @staticmethod
-    def training() -> dict[str, Any]:
+    def training_defaults() -> dict[str, Any]:
         """The defaults of the policy's config that differ for this task, nested as in a YAML file."""
         return {}
 
     @property
-    def aim(self) -> str:
+    def success_criterion(self) -> str:
         """The success criterion as a phrase for reports, such as "ends within 3 cm"."""
         raise NotImplementedError
 

@@ -78,7 +78,7 @@ class Lift(Task):
         return True
 
     @staticmethod
-    def training() -> dict[str, Any]:
+    def training_defaults() -> dict[str, Any]:
         return {
             "iterations": 300,
             "perception_noise_frames": 90,
@@ -90,7 +90,7 @@ class Lift(Task):
         }
 
     @property
-    def aim(self) -> str:
+    def success_criterion(self) -> str:
         return f"holds the part {self.height * 100:g} cm up"
 
     def tool_heights(self, part: Part) -> list[ToolHeight]:
@@ -193,7 +193,7 @@ class Lift(Task):
         jaws = workcell.arm.jaws
         assert jaws is not None
         to_open = workcell.home[-1] - environment.joints[:, -1]
-        opening_actions = _OPENING_FRACTION * to_open / self.longest_steps(workcell.arm)[-1]
+        opening_actions = _OPENING_FRACTION * to_open / self.action_scale(workcell.arm)[-1]
         return np.where(closing, jaws.closing_direction, opening_actions).clip(-1, 1)
 
     def _grasp(self, environment: "Environment") -> _Grasp:
@@ -216,7 +216,7 @@ class Lift(Task):
             & (centre[:, 2] > -jaws.length)
         )
 
-        action_scale = self.longest_steps(arm)[-1]
+        action_scale = self.action_scale(arm)[-1]
         max_force = min(arm.servos["kp"][-1] * action_scale, arm.servos["torque_limit"][-1])
         closing_force = environment.physics.data["actuator_force"][:, -1] * jaws.closing_direction
         is_pressing = closing_force > _PRESSING_FRACTION * max_force

@@ -32,7 +32,7 @@ class Reach(Task):
         check_bounds(self, 0, 1, "clearance", "tolerance")
 
     @property
-    def aim(self) -> str:
+    def success_criterion(self) -> str:
         return f"ends within {self.tolerance * 100:g} cm"
 
     def goal_offset(self, part: Part) -> np.ndarray:

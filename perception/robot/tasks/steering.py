@@ -28,7 +28,7 @@ def steer_tool(
     servos = environment.servos
     num_joints = arm.num_arm_joints
     units = arm.units[:num_joints]
-    action_scale = environment.task.longest_steps(arm)[:num_joints]
+    action_scale = environment.task.action_scale(arm)[:num_joints]
 
     if rotation is None:
         rotation = np.zeros_like(translation)

@@ -175,7 +175,7 @@ class Controller:
         """The first half of `see`: estimates the pose, and leaves the held pose as it is."""
         if isinstance(frame, CameraFrame):
             rgb = frame.rgb
-            camera = frame.lens(self.camera)
+            camera = frame.scaled_intrinsics(self.camera)
         else:
             rgb = frame
             camera = self.camera
@@ -188,7 +188,7 @@ class Controller:
         if estimate is None:
             return
         base_from_part = base_from_camera @ estimate.camera_from_part
-        self._held_pose.offer(
+        self._held_pose.update(
             env_ids=np.array([0]),
             base_from_part=base_from_part[None],
             confidence=np.array([estimate.confidence]),

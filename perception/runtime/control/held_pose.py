@@ -37,7 +37,7 @@ class HeldPose:
         self.age += seconds
         self.forget(self.age > MAX_AGE)
 
-    def offer(
+    def update(
         self,
         env_ids: np.ndarray,
         base_from_part: np.ndarray,

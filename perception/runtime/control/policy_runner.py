@@ -86,8 +86,8 @@ class PolicyRunner:
         self.controller = controller
         self.joint_names = controller.joint_names
         self.control_hz = controller.control_hz
-        self.guard = SafetyFilter(controller.joints, calibration.joint_offsets, limits or Limits())
-        self.guard.log_to(Path(log) if log else None)
+        self.safety_filter = SafetyFilter(controller.joints, calibration.joint_offsets, limits or Limits())
+        self.safety_filter.log_to(Path(log) if log else None)
 
         # Only a policy that was trained with a known table gets one. The measured table is then the better one.
         self._table = level_table(controller.table_height)
@@ -143,7 +143,7 @@ class PolicyRunner:
         if now is None:
             now = time.monotonic()
         self.latency = None
-        positions = self.guard.sense(readings, now)
+        positions = self.safety_filter.check_state(readings, now)
         if positions is not None:
             self._joint_history.append(_TimedPositions(now, positions))
         frame_age = now - self._last_frame_time
@@ -163,18 +163,18 @@ class PolicyRunner:
             desired = np.array(list(targets.values()))
             if not np.isfinite(desired).all():
                 self.holding = NOT_A_NUMBER
-        return self.guard.allow(desired, 1 / self.control_hz)
+        return self.safety_filter.limit_targets(desired, 1 / self.control_hz)
 
     def hold(self) -> dict[str, float]:
         """Returns targets that stop the arm where it is, and keep its grip."""
-        return self.guard.hold()
+        return self.safety_filter.hold()
 
     def _use_pending_observation(self, now: float) -> None:
         """Gives the controller the observation that `see` left, unless it is already stale."""
         if not self._pending:
             return
         frame_time, observation = self._pending.pop()
-        if now - frame_time <= self.guard.limits.frame_age:
+        if now - frame_time <= self.safety_filter.limits.frame_age:
             self.controller.update_held_pose(observation)
             self._last_observation_time = frame_time
             self.latency = now - frame_time
@@ -182,7 +182,7 @@ class PolicyRunner:
     def _reason_to_hold(
         self, readings: JointState, positions: np.ndarray | None, frame_age: float, now: float
     ) -> str | None:
-        limits = self.guard.limits
+        limits = self.safety_filter.limits
         if positions is None:
             return NOT_A_NUMBER
         if readings.imu is not None and not np.isfinite(readings.imu).all():

@@ -63,7 +63,7 @@ class Joints:
     """(J, 2) the lowest and highest positions."""
     units: np.ndarray
     """(J,) the travel that `Limits` counts as one radian: 1 for a hinge, and `SLIDE_UNIT` metres for a slide."""
-    grips: np.ndarray
+    is_gripper: np.ndarray
     """(J,) whether each joint is a gripper."""
 
 
@@ -73,7 +73,7 @@ class _PastReading(NamedTuple):
 
 
 class SafetyFilter:
-    """Monitors the arm's readings, and limits its targets. Each control step calls `sense` and then `allow`.
+    """Monitors the arm's readings, and limits its targets. Each control step calls `check_state` and then `limit_targets`.
 
     Positions and targets in arrays are those of the robot's model, which are the driver's plus the calibrated
     `offsets`. Those in dictionaries are the driver's.
@@ -102,7 +102,7 @@ class SafetyFilter:
             self._log.close()
         self._log = JointLogWriter(path, self.joints.names) if path else None
 
-    def sense(self, readings: JointState, now: float) -> np.ndarray | None:
+    def check_state(self, readings: JointState, now: float) -> np.ndarray | None:
         """Checks the readings, and returns the positions (J,), or None if one of them is not a number.
 
         Raises a SafetyStop if a limit is broken, and at every call after that.
@@ -124,7 +124,7 @@ class SafetyFilter:
         self.positions = positions
         return positions
 
-    def allow(self, desired: np.ndarray | None, period: float) -> dict[str, float]:
+    def limit_targets(self, desired: np.ndarray | None, period: float) -> dict[str, float]:
         """Returns the driver's targets for the next `period` seconds, as near to `desired` (J,) as is safe.
 
         The arm holds still if `desired` is None or not finite, or if the last reading was not.
@@ -155,7 +155,7 @@ class SafetyFilter:
         """
         if not self._is_holding and self.positions is not None:
             last_targets = self.positions if self.targets is None else self.targets
-            self.targets = np.where(self.joints.grips, last_targets, self.positions)
+            self.targets = np.where(self.joints.is_gripper, last_targets, self.positions)
             self._is_holding = True
         return self._driver_targets()
 
@@ -192,7 +192,7 @@ class SafetyFilter:
 
     def _is_gripper(self, name: str) -> bool:
         names = list(self.joints.names)
-        return name in names and bool(self.joints.grips[names.index(name)])
+        return name in names and bool(self.joints.is_gripper[names.index(name)])
 
     def _check_temperatures(self, temperatures: Mapping[str, float]) -> None:
         limit = self.limits.temperature
@@ -205,7 +205,7 @@ class SafetyFilter:
 
     def _check_loads(self, loads: Mapping[str, float]) -> None:
         limit = self.limits.load
-        for name, is_gripper in zip(self.joints.names, self.joints.grips, strict=True):
+        for name, is_gripper in zip(self.joints.names, self.joints.is_gripper, strict=True):
             overloaded = not is_gripper and abs(loads.get(name, 0)) > limit
             self._stop_if_persistent(
                 overloaded, f"{name} is over {limit:.0%} of its torque. Check what it is pushing on."

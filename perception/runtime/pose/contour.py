@@ -49,7 +49,7 @@ def _colour_histogram(colour_bins: np.ndarray, region: np.ndarray) -> np.ndarray
     return counts / max(region.sum(), 1) + _HISTOGRAM_FLOOR
 
 
-def colour_chances(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
+def estimate_foreground(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """Returns each pixel's foreground probability (H, W) float32, judged by its colour alone.
 
     The histograms come from this image, (H, W, 3) uint8: the foreground's from inside the rough `mask` (H, W) of
@@ -65,14 +65,14 @@ def colour_chances(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return posterior.astype(np.float32)[colour_bins]
 
 
-def edge_chances(
+def estimate_edges(
     image: np.ndarray, foreground_probability: np.ndarray, pixels: np.ndarray, normals: np.ndarray
 ) -> np.ndarray:
     """Returns a distribution (N, 2 * _SEARCH_RADIUS + 1) of where the part ends on each search line.
 
     Args:
         image: (H, W, 3) float32.
-        foreground_probability: (H, W), from `colour_chances`.
+        foreground_probability: (H, W), from `estimate_foreground`.
         pixels: (N, 2) the middle of each line.
         normals: (N, 2) its outward direction.
     """
@@ -96,11 +96,11 @@ def edge_chances(
     return likelihoods / likelihoods.sum(axis=1, keepdims=True)
 
 
-def edge_pulls(edge_distributions: np.ndarray, offsets: np.ndarray, sigma: float) -> tuple[np.ndarray, np.ndarray]:
+def edge_residuals(edge_distributions: np.ndarray, offsets: np.ndarray, sigma: float) -> tuple[np.ndarray, np.ndarray]:
     """Returns each contour point's residual (N,) in pixels along its normal, and the probability (N,) of an inlier.
 
     The residual is the expected distance to the edge, within a Gaussian window of `sigma` pixels around the point.
-    `edge_distributions` come from `edge_chances`, and `offsets` (N,) say where the points are on their search lines.
+    `edge_distributions` come from `estimate_edges`, and `offsets` (N,) say where the points are on their search lines.
     """
     distances = np.arange(-_SEARCH_RADIUS, _SEARCH_RADIUS + 1.0) - offsets[:, None]
     windowed = edge_distributions * np.exp(-0.5 * np.square(distances / sigma))
@@ -123,9 +123,9 @@ def fit_contour(
     the camera, the pose is returned unchanged.
     """
     network_view = correspondences.view
-    scale = _CROP_ZOOM * _CROP_SIZE / network_view.lens.width
-    intrinsics = Camera.centred(_CROP_SIZE, _CROP_SIZE, network_view.lens.fx * scale)
-    view = replace(network_view, lens=intrinsics)
+    scale = _CROP_ZOOM * _CROP_SIZE / network_view.intrinsics.width
+    intrinsics = Camera.centred(_CROP_SIZE, _CROP_SIZE, network_view.intrinsics.fx * scale)
+    view = replace(network_view, intrinsics=intrinsics)
 
     render_contour = contour_cache or silhouette
     schedule = _TRACKING_SCHEDULE if contour_cache else _FULL_SCHEDULE
@@ -133,8 +133,8 @@ def fit_contour(
     supersampling = 1 if contour_cache and intrinsics.fx > camera.fx else 2
     crop = cut_view(frame, camera, view, supersampling)
     mask = warp_map(correspondences.mask, network_view, view)
-    foreground_probability = colour_chances(crop, mask)
-    matched_pixels = intrinsics.project(network_view.lens.rays(correspondences.pixels))
+    foreground_probability = estimate_foreground(crop, mask)
+    matched_pixels = intrinsics.project(network_view.intrinsics.rays(correspondences.pixels))
     inlier_threshold = correspondences.inlier_threshold * scale
 
     view_from_part = invert(rigid(view.camera_from_view)) @ camera_from_part
@@ -143,7 +143,7 @@ def fit_contour(
         if not len(contour):
             return camera_from_part
         line_centres = intrinsics.project(transform(view_from_part, contour))
-        edge_distributions = edge_chances(crop.astype(np.float32), foreground_probability, line_centres, normals)
+        edge_distributions = estimate_edges(crop.astype(np.float32), foreground_probability, line_centres, normals)
         # Where the network sees no part just inside the contour, the edges belong to an occluder.
         visibility = sample_along_normals(mask, line_centres, normals, _VISIBILITY_OFFSETS).max(axis=1)
         line_weights = _CONTOUR_WEIGHT / len(contour) * visibility
@@ -154,7 +154,7 @@ def fit_contour(
             if min(contour_points[:, 2].min(), matched_points[:, 2].min()) <= 0:
                 return camera_from_part
             offsets = ((intrinsics.project(contour_points) - line_centres) * normals).sum(axis=1)
-            distances, inlier_probability = edge_pulls(edge_distributions, offsets, sigma)
+            distances, inlier_probability = edge_residuals(edge_distributions, offsets, sigma)
             contour_residuals = Residuals(contour_points, normals, distances, line_weights * inlier_probability)
             point_residuals = reprojection_residuals(
                 matched_points, matched_pixels, correspondences.weights, intrinsics, inlier_threshold

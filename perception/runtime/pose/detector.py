@@ -52,12 +52,12 @@ def half_of(view: View, right: bool, input_spec: InputSpec) -> View:
 
     The halves overlap by the size of the largest part that is too small for the next level.
     """
-    intrinsics = view.lens
+    intrinsics = view.intrinsics
     overlap = input_spec.smallest / _PYRAMID_RATIO
     padded_width = math.ceil((intrinsics.width + overlap) / 2 / SIZE_MULTIPLE) * SIZE_MULTIPLE
     width = min(intrinsics.width, padded_width)
     left = intrinsics.width - width if right else 0
-    return replace(view, lens=intrinsics.window(left, 0, width, intrinsics.height))
+    return replace(view, intrinsics=intrinsics.window(left, 0, width, intrinsics.height))
 
 
 class _Votes(NamedTuple):
@@ -79,7 +79,7 @@ def _cast_votes(view: View, maps: Maps, diameter: float, crowded: bool) -> _Vote
         voters = most_confident[probabilities[most_confident] > _MIN_VOTING_PROBABILITY]
     apparent_sizes = maps.size.ravel()[voters].astype(float)
     rays = view.rays(maps.centre.reshape(-1, 2)[voters])
-    depths = view.lens.fx * diameter / apparent_sizes
+    depths = view.intrinsics.fx * diameter / apparent_sizes
     weights = subsampling * np.square(probabilities[voters] * STRIDE / apparent_sizes)
     return _Votes(rays * depths[:, None], weights)
 
@@ -130,6 +130,6 @@ def best_pyramid_level(maps: Sequence[Maps], input_spec: InputSpec) -> int:
 
 def keep_central_instance(view: View, maps: Maps) -> Maps:
     """Fades out the mask at the pixels that do not vote for the middle of a crop."""
-    vote_offsets = np.linalg.norm(maps.centre - (view.lens.cx, view.lens.cy), axis=-1)
+    vote_offsets = np.linalg.norm(maps.centre - (view.intrinsics.cx, view.intrinsics.cy), axis=-1)
     relative_offsets = vote_offsets / (_CENTRAL_VOTE_RADIUS * maps.size)
     return replace(maps, mask=maps.mask * np.exp(-0.5 * relative_offsets**4))

@@ -71,7 +71,7 @@ def _frame_rays(camera: Camera) -> np.ndarray:
 
 def map_to_frame(feature_map: np.ndarray, view: View, camera: Camera, border: int = cv2.BORDER_CONSTANT) -> np.ndarray:
     """Resamples a view's feature map (h, w) at the pixels (H, W) of the frame that the view was cut from."""
-    map_from_ray = view.lens.scaled(1 / STRIDE).matrix @ view.camera_from_view.T
+    map_from_ray = view.intrinsics.scaled(1 / STRIDE).matrix @ view.camera_from_view.T
     homogeneous = cv2.transform(_frame_rays(camera), map_from_ray)
     # Rays that point away from the view get coordinates outside the map, but within the range that remap takes.
     depths = np.maximum(homogeneous[..., [2, 2]], 1e-6)

@@ -65,12 +65,12 @@ class PoseEstimator:
         self.part = part
         self.parts = list(parts) or [part]
         self.input_spec = input_spec
-        self.probes = part.surface_points(_PROBE_COUNT, np.random.default_rng(0))
+        self.surface_samples = part.surface_points(_PROBE_COUNT, np.random.default_rng(0))
         """(P, 3) points spread evenly over the part's surface. Their seed is fixed, so that results repeat."""
         self.plane_error = 0.0
         """The standard deviation of a given table's height, in metres."""
         self._network = network
-        self._solver = PoseSolver(part, self.probes, input_spec)
+        self._solver = PoseSolver(part, self.surface_samples, input_spec)
         self._depth: np.ndarray | None = None
         """One frame's depth, in the copies that `_with_depth` makes."""
 

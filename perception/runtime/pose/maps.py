@@ -73,8 +73,8 @@ def network_inputs(
         arrays["frame"] = np.ascontiguousarray(frame)
     arrays["camera"] = np.array([camera.fx, camera.fy, camera.cx, camera.cy, *camera.distortion], np.float32)
     arrays["views"] = np.array([view.ray_from_pixel for view in views], np.float32)
-    arrays["rows"] = np.arange(views[0].lens.height, dtype=np.float32)
-    arrays["columns"] = np.arange(views[0].lens.width, dtype=np.float32)
+    arrays["rows"] = np.arange(views[0].intrinsics.height, dtype=np.float32)
+    arrays["columns"] = np.arange(views[0].intrinsics.width, dtype=np.float32)
     if inputs != "rgb" and depth is not None:
         arrays["depth"] = np.ascontiguousarray(depth, np.float32)
     return arrays
@@ -83,5 +83,5 @@ def network_inputs(
 def warp_map(feature_map: np.ndarray, source: View, target: View, border: int = cv2.BORDER_CONSTANT) -> np.ndarray:
     """Resamples a feature map (h, w) of the view `source` at the image pixels (H, W) of the view `target`."""
     source_from_target = source.camera_from_view.T @ target.camera_from_view
-    map_x, map_y = source_pixels(source.lens.scaled(1 / STRIDE), source_from_target, target.lens)
+    map_x, map_y = source_pixels(source.intrinsics.scaled(1 / STRIDE), source_from_target, target.intrinsics)
     return cv2.remap(feature_map.astype(np.float32), map_x, map_y, cv2.INTER_LINEAR, None, border)

@@ -50,11 +50,11 @@ def _concatenate(per_crop: Sequence[_PointPairs]) -> _PointPairs:
 
 
 class PoseSolver:
-    """Solves for the pose of `part`. The `probes` (P, 3) are points spread evenly over its surface."""
+    """Solves for the pose of `part`. The `surface_samples` (P, 3) are points spread evenly over its surface."""
 
-    def __init__(self, part: Part, probes: np.ndarray, input_spec: InputSpec) -> None:
+    def __init__(self, part: Part, surface_samples: np.ndarray, input_spec: InputSpec) -> None:
         self._part = part
-        self._probes = probes
+        self._probes = surface_samples
         self._expected_size = input_spec.span * input_spec.size
         self._sigma = _REPROJECTION_SIGMA * input_spec.size
         self._inlier_threshold = _INLIER_THRESHOLD_FACTOR * self._sigma
@@ -65,7 +65,7 @@ class PoseSolver:
         The views share an optical centre, so every correspondence can be expressed in the first, the reference view.
         """
         reference = views[0]
-        intrinsics = reference.lens
+        intrinsics = reference.intrinsics
         per_crop = [
             _crop_correspondences(view, crop_maps, reference) for view, crop_maps in zip(views, maps, strict=True)
         ]

@@ -101,7 +101,7 @@ class Tracker:
 
     def _estimate_pose(self, frame: CameraFrame, camera_from_world: np.ndarray) -> Estimate | None:
         """Crops where the part is expected, falls back on the detector, and refines the better result."""
-        camera = frame.lens(self._camera)
+        camera = frame.scaled_intrinsics(self._camera)
         estimate = None
         expected_centre = self._expected_centre()
         if expected_centre is not None:

@@ -16,7 +16,11 @@ _MAX_SAMPLED_PHOTOS = 50
 
 def photos_camera(path: Path, photos: Sequence[Path]) -> Camera:
     """Reads the camera file of some photos. One that states no size is taken to be for their most common size."""
-    camera_file = CameraFile(path)
+    return camera_for_photos(CameraFile(path), photos)
+
+
+def camera_for_photos(camera_file: CameraFile, photos: Sequence[Path]) -> Camera:
+    """As `photos_camera`, for a file that is already parsed."""
     if camera_file.size is not None:
         return camera_file.camera()
     stride = 1 + len(photos) // _MAX_SAMPLED_PHOTOS
@@ -25,7 +29,7 @@ def photos_camera(path: Path, photos: Sequence[Path]) -> Camera:
     return camera_file.camera(most_common_size)
 
 
-class Lenses:
+class PhotoCameras:
     """Gives each photo of a set its camera, at the photo's own resolution.
 
     A photo of another size but the same aspect ratio is taken to be a resized copy, provided that some photo has the
@@ -42,12 +46,12 @@ class Lenses:
     def _some_photo_has_camera_size(self) -> bool:
         return any(self._camera_size in image_sizes([photo]) for photo in self._photos)
 
-    def of(self, rgb: np.ndarray, name: object) -> Camera:
+    def camera_for(self, rgb: np.ndarray, name: object) -> Camera:
         """Returns the camera of an (H, W, 3) photo. `name` names the photo in messages."""
         height, width = rgb.shape[:2]
         is_resized_copy = (
             (width, height) != self._camera_size
-            and self._camera.has_shape_of(width, height)
+            and self._camera.has_aspect_ratio_of(width, height)
             and self._some_photo_has_camera_size
         )
         if not is_resized_copy:
