@@ -58,7 +58,7 @@ class PseudoLabelling(Method):
         self.labels = label_photos(torch_pose_estimator(teacher), photos, self.labels, rng)
         self.last_round_step = step
         trusted = sum(label.confidence >= self._config.trusted_confidence for label in self.labels)
-        say(f"Step {step}: part found in {len(self.labels)} of {len(photos)} photos, {trusted} trusted.")
+        say(f"Step {step}: part detected in {len(self.labels)} of {len(photos)} photos, {trusted} trusted.")
 
     def batch_hook(self, phase: PhaseContext) -> BatchHook:
         return _PseudoLabelHook(self._config, phase)

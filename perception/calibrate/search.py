@@ -6,7 +6,6 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from perception.adapt.cut_paste import random_patch
 from perception.calibrate.appearance_distance import AppearanceDistance
 from perception.calibrate.space import Settings, default_settings, to_settings
 from perception.calibrate.study import open_study, run_trials, study_name
@@ -14,6 +13,7 @@ from perception.calibrate.viewpoints import fit_viewpoint_ranges
 from perception.console import say, track
 from perception.data.augment import AugmentConfig
 from perception.data.photos import Photo, find_camera, load_photos
+from perception.data.warps import random_patch
 from perception.errors import require
 from perception.evaluate.features import open_pose_estimator
 from perception.formats.configs import changed, merged, to_stored, write_yaml

@@ -67,10 +67,10 @@ def load_photos(folder: Path, camera: Camera | None, max_photos: int, depths: De
     paths = list_photos(folder)
     count = min(max_photos, len(paths))
     indices = np.unique(np.linspace(0, len(paths) - 1, count).round().astype(int))
-    lenses = PhotoCameras(camera, paths) if camera else None
+    cameras = PhotoCameras(camera, paths) if camera else None
     photos = []
     for path, rgb in read_images([paths[index] for index in indices]):
-        photo_camera = lenses.camera_for(rgb, path) if lenses else guess_camera(rgb)
+        photo_camera = cameras.camera_for(rgb, path) if cameras else guess_camera(rgb)
         depth = None
         if depths:
             rgb, depth = depths.read(path, rgb)

@@ -16,7 +16,7 @@ from perception.formats.migrations import upgrade_checkpoint
 FORMAT_VERSION = 1
 
 Checkpoint = dict[str, Any]
-"""What `torch.load` returns. Besides the keys of `checkpoint_header`, each kind has its own, and Lightning adds more."""
+"""What `torch.load` returns. Each kind adds its own keys to `checkpoint_header`'s, and Lightning adds more."""
 
 
 def checkpoint_header(kind: str) -> Checkpoint:

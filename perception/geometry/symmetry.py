@@ -62,8 +62,8 @@ def resolve_symmetric_points(
 def lateral_pose_distance(part: Part, surface_samples: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
     """Measures how far two poses `camera_from_part` differ across the line of sight, in part diameters.
 
-    It is the mean distance between the model points `surface_samples` (N, 3) under each pose, for the best symmetry. Errors in
-    distance from the camera do not count.
+    It is the mean distance between the `surface_samples` (N, 3) under each pose, for the best symmetry.
+    Errors in distance from the camera do not count.
     """
     first_points = _transform_by_each(first[None], surface_samples)
     second_points = _transform_by_each(second @ part.symmetries, surface_samples)

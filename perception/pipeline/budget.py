@@ -13,7 +13,7 @@ from perception.pipeline.pacer import SAFETY_MARGIN, Pacer
 from perception.pipeline.speed_probe import Speeds
 from perception.pipeline.stage_configs import fit_config, policy_config
 from perception.pipeline.unlabelled_evaluation import GAP_IMAGES
-from perception.render.warp_backend import cuda_devices
+from perception.render.warp_renderer import cuda_devices
 from perception.robot.model.workcell import Workcell
 
 # The costs of what the probe does not time, in units of `Speeds.image`.

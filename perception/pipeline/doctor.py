@@ -38,7 +38,7 @@ def _disk() -> str:
 def _rendering() -> str:
     from perception.render.config import RenderConfig
     from perception.render.frame_generator import FrameGenerator, load_assets
-    from perception.render.warp_backend import cuda_devices
+    from perception.render.warp_renderer import cuda_devices
 
     config = RenderConfig()
     frames = list(FrameGenerator(config, load_assets(config)).frames(range(4)))

@@ -21,7 +21,7 @@ from perception.pipeline.doctor import Finding, attempt
 from perception.render.backends.replicator import Replicator
 from perception.render.config import RenderConfig
 from perception.render.frame_generator import FrameGenerator, load_assets
-from perception.render.replicator.frames import covering_lens
+from perception.render.replicator.frames import covering_camera
 from perception.render.replicator.process import LOG_NAME, Capture, WorkerFailed
 from perception.render.replicator.renderer import ReplicatorRenderer
 from perception.render.replicator.usd_scene import GAMMA
@@ -90,7 +90,7 @@ class _BlockSceneChecks:
         size = config.scene.view.size
         self._settings = config.replicator
         self._camera = Camera.centred(size, size, 1.6 * size)
-        self._capture_camera = covering_lens(self._camera).camera
+        self._capture_camera = covering_camera(self._camera).camera
         self._world_from_camera = orbit(np.zeros(3), 0.5, 0.3, 1.0)
 
     def _capture(

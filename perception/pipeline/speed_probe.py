@@ -17,7 +17,7 @@ from perception.pipeline.folder import RunFolder
 from perception.pipeline.stage_configs import fit_config, policy_config
 from perception.render.frame_generator import FrameGenerator
 from perception.render.job import render_dataset
-from perception.render.warp_backend import cuda_devices
+from perception.render.warp_renderer import cuda_devices
 from perception.robot.envs.preflight import expert_rollout
 from perception.robot.model.workcell import Workcell
 from perception.scene.assets import Assets

@@ -49,7 +49,7 @@ def _load_part_meshes(config: RenderConfig) -> list[Mesh]:
     return with_unique_ids(meshes)
 
 
-def scene_number(number: int, config: RenderConfig, sampler: Sampler) -> Scene:
+def sample_scene(number: int, config: RenderConfig, sampler: Sampler) -> Scene:
     """Samples the scene of frame `number`, which does not depend on any other frame.
 
     With two appearances, an odd frame has the geometry of the frame before it, in other materials and lights.
@@ -69,7 +69,7 @@ class FrameGenerator:
         self._config = config
         self._sampler = Sampler(config.scene, assets)
         if renderer is None:
-            from perception.render.warp_backend import WarpRenderer
+            from perception.render.warp_renderer import WarpRenderer
 
             renderer = WarpRenderer(assets, self._sampler.capacity)
         self._renderer = renderer
@@ -78,5 +78,5 @@ class FrameGenerator:
     def frames(self, numbers: range) -> Iterator[Frame]:
         for start in range(0, len(numbers), self.batch):
             batch_numbers = numbers[start : start + self.batch]
-            scenes = [scene_number(number, self._config, self._sampler) for number in batch_numbers]
+            scenes = [sample_scene(number, self._config, self._sampler) for number in batch_numbers]
             yield from self._renderer.draw(scenes)

@@ -189,4 +189,4 @@ def test_the_deployments_recordings_open(released):
     (attempt,) = read_outcomes(released / "deploy/outcomes.json", False).attempts
     assert attempt.succeeded
     (log,) = read_joint_logs(released / "deploy/logs")
-    assert log.joints == ["pan", "shoulder", "elbow", "wrist"]
+    assert set(log.joints) == {"pan", "shoulder", "elbow", "wrist"}

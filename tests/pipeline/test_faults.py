@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+import zipfile
 from contextlib import contextmanager
 
 import numpy as np
@@ -33,8 +34,12 @@ def room_for(size):
 
 
 def flip_a_bit(path):
+    """In the checkpoint's largest member. One in the zip file's padding would be harmless."""
+    with zipfile.ZipFile(path) as archive:
+        largest = max(archive.infolist(), key=lambda member: member.file_size)
+        data = archive.read(largest)
     content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
+    content[content.index(data) + len(data) // 2] ^= 1
     path.write_bytes(content)
 
 
@@ -91,20 +96,21 @@ def test_an_unrecorded_export_is_kept_unless_training_went_on(run, demo_argument
     assert set(unrecorded) <= set(json.loads((copy / "metrics.json").read_text())["seconds"])
 
 
-def test_a_damaged_run_repairs_itself_to_the_same_models(run, demo_arguments, sim2real, tmp_path):
-    copy = shutil.copytree(run, tmp_path / "copy")
-    sim2real("export", copy / "encoder/best.ckpt", "--out", tmp_path / "encoder.onnx")
-    sim2real("export", copy / "policy/policy.ckpt", "--out", tmp_path / "policy.onnx")
+@pytest.mark.e2e
+def test_a_damaged_run_repairs_itself_to_the_same_models(tiny_demo_arguments, sim2real, tmp_path):
+    original = tmp_path / "original"
+    sim2real(*tiny_demo_arguments, "--out", original)
+    copy = shutil.copytree(original, tmp_path / "copy")
     for name in ("encoder/last.ckpt", "encoder/best.ckpt", "policy/policy.ckpt"):
         flip_a_bit(copy / name)
     for name in ("encoder.onnx", "policy.onnx"):
         os.truncate(copy / name, 5000)
     shutil.copy(copy / "stand_in/unlabelled/000000.jpg", copy / "stand_in/unlabelled/more.jpg")
-    printed = sim2real(*demo_arguments, "--out", copy)
+    printed = sim2real(*tiny_demo_arguments, "--out", copy)
     assert printed.count("its spare takes its place") == 2
-    assert "photos was 8, now 9" in printed
-    assert (copy / "encoder.onnx").read_bytes() == (tmp_path / "encoder.onnx").read_bytes()
-    assert onnx.load(copy / "policy.onnx").graph == onnx.load(tmp_path / "policy.onnx").graph
+    assert "photos was 2, now 3" in printed
+    assert (copy / "encoder.onnx").read_bytes() == (original / "encoder.onnx").read_bytes()
+    assert onnx.load(copy / "policy.onnx").graph == onnx.load(original / "policy.onnx").graph
     assert (copy / "encoder/last.1.ckpt").is_file()
 
 

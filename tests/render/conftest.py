@@ -63,11 +63,11 @@ def install_fake_isaac(tmp_path_factory):
         folder = tmp_path_factory.mktemp("isaac")
         with pytest.MonkeyPatch.context() as monkeypatch:
             monkeypatch.setattr(frames, "MIN_CAPTURE_SIDE", 160)
-            frames.covering_lens.cache_clear()
+            frames.covering_camera.cache_clear()
             try:
                 yield FakeIsaac(folder, monkeypatch)
             finally:
-                frames.covering_lens.cache_clear()
+                frames.covering_camera.cache_clear()
 
     return install
 

@@ -13,7 +13,7 @@ from perception.geometry.part import Mesh, Part
 from perception.geometry.poses import orbit, rigid
 from perception.geometry.raster import draw_depth
 from perception.render.job import render_dataset
-from perception.render.warp_backend import WarpRenderer
+from perception.render.warp_renderer import WarpRenderer
 from perception.scene.assets import make_assets
 from perception.scene.description import Capacity, Material, MeshInstance, Scene, Shape
 

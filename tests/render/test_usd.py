@@ -9,10 +9,10 @@ from pxr import Usd, UsdGeom, UsdUtils, UsdValidation
 from perception.errors import UserError
 from perception.formats.images import write_radiance
 from perception.geometry.part import Mesh
-from perception.render.frame_generator import scene_number
+from perception.render.frame_generator import sample_scene
 from perception.render.replicator.domes import make_domes
-from perception.render.replicator.frames import covering_lens
-from perception.render.replicator.usd_base import look_path
+from perception.render.replicator.frames import covering_camera
+from perception.render.replicator.usd_base import geometry_path
 from perception.render.replicator.usd_scene import SceneWriter
 from perception.scene.assets import make_assets
 from perception.scene.sampler import Sampler
@@ -29,8 +29,8 @@ def write_scenes(tiny_config, tmp_path):
         writer = SceneWriter(tmp_path, assets, domes, sampler.capacity, gain=1000)
         paths = []
         for index, number in enumerate(numbers):
-            scene = scene_number(number, tiny_config, sampler)
-            paths.append(writer.write(scene, covering_lens(scene.camera).camera, f"{index}.usda"))
+            scene = sample_scene(number, tiny_config, sampler)
+            paths.append(writer.write(scene, covering_camera(scene.camera).camera, f"{index}.usda"))
         return paths
 
     return write
@@ -80,7 +80,7 @@ def test_texture_coordinates_start_at_the_bottom(write_scenes, mesh):
     textured = with_texture(mesh)
     (path,) = write_scenes(textured, [0])
     stage = Usd.Stage.Open(str(path))
-    written_uv = stage.GetAttributeAtPath(f"{look_path(0, True)}.primvars:st").Get()
+    written_uv = stage.GetAttributeAtPath(f"{geometry_path(0, True)}.primvars:st").Get()
     u, v = textured.uv[mesh.part.faces.ravel()].T
     assert np.allclose(written_uv, np.column_stack([u, 1 - v]))
 

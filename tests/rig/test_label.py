@@ -12,7 +12,7 @@ from perception.geometry.poses import invert, orbit, rigid
 from perception.metrics.pose import pose_errors
 from perception.render.boards import draw_board
 from perception.render.held_out_camera import held_out_config, photograph, wood_textures
-from perception.render.warp_backend import WarpRenderer
+from perception.render.warp_renderer import WarpRenderer
 from perception.rig.board import Boards
 from perception.scene.assets import Assets
 from perception.scene.layout import Layout

@@ -8,7 +8,7 @@ from scipy.spatial import Delaunay
 from perception.geometry.part import Mesh, Part
 from perception.geometry.poses import invert, transform
 from perception.render.config import RenderConfig
-from perception.render.frame_generator import scene_number
+from perception.render.frame_generator import sample_scene
 from perception.scene.assets import make_assets
 from perception.scene.config import BinRanges, PartRanges, SceneConfig
 from perception.scene.layout import LayoutSampler
@@ -50,7 +50,7 @@ def test_only_consecutive_frames_of_one_seed_share_a_pile(mesh, textures):
     sampler = Sampler(config, make_assets(mesh, textures))
 
     def part_poses(frame_index, seed=0):
-        scene = scene_number(frame_index, RenderConfig(seed=seed, scene=config), sampler)
+        scene = sample_scene(frame_index, RenderConfig(seed=seed, scene=config), sampler)
         return sorted(placed.world_from_mesh.tolist() for placed in scene.placed)
 
     assert part_poses(1) != part_poses(2)

@@ -7,7 +7,7 @@ from perception.formats.images import write_image
 from perception.geometry.part import Mesh
 from perception.geometry.poses import invert, transform
 from perception.render.config import RenderConfig
-from perception.render.frame_generator import scene_number
+from perception.render.frame_generator import sample_scene
 from perception.scene.assets import make_assets
 from perception.scene.config import MaterialRanges, PartRanges, SceneConfig, ViewRanges
 from perception.scene.sampler import Sampler
@@ -51,7 +51,7 @@ def test_a_released_dataset_continues_with_the_same_scenes(mesh, textures):
     config = RenderConfig(appearances=2)
     sampler = Sampler(config.scene, make_assets(mesh, textures))
 
-    scenes = [scene_number(index, config, sampler) for index in range(200)]
+    scenes = [sample_scene(index, config, sampler) for index in range(200)]
 
     checksum = sum(scene.ambient.sum() + scene.world_from_camera.sum() for scene in scenes)
     assert checksum == pytest.approx(412.876506, abs=1e-5)

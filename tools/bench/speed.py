@@ -19,10 +19,10 @@ from perception.data.augment import to_float
 from perception.encoder.targets import supervised_losses
 from perception.render.backends import Warp
 from perception.render.config import RenderConfig
-from perception.render.frame_generator import load_assets, scene_number
+from perception.render.frame_generator import load_assets, sample_scene
 from perception.render.job import render_dataset
 from perception.render.replicator.domes import make_domes
-from perception.render.replicator.frames import covering_lens
+from perception.render.replicator.frames import covering_camera
 from perception.render.replicator.usd_scene import SceneWriter
 from perception.scene.assets import Assets
 from perception.scene.sampler import Sampler
@@ -45,8 +45,8 @@ def cycles_rate(python: Path, config: RenderConfig, assets: Assets, scenes: int,
     sampler = Sampler(config.scene, assets)
     writer = SceneWriter(folder, assets, make_domes(None, np.random.default_rng(0)), sampler.capacity, 1)
     for number in range(scenes + 1):
-        scene = scene_number(number, config, sampler)
-        writer.write(scene, covering_lens(scene.camera)[0], f"scene{number:04d}.usdc")
+        scene = sample_scene(number, config, sampler)
+        writer.write(scene, covering_camera(scene.camera)[0], f"scene{number:04d}.usdc")
     command: list[Path | str] = [
         python,
         Path(__file__).with_name("cycles_worker.py"),

@@ -19,12 +19,12 @@ from perception.geometry.drawing import contact_sheet
 from perception.geometry.part import Mesh
 from perception.metrics.pose import iou
 from perception.render.config import RenderConfig
-from perception.render.frame_generator import load_assets, scene_number
+from perception.render.frame_generator import load_assets, sample_scene
 from perception.render.replicator import usd_base
 from perception.render.replicator.domes import make_domes
-from perception.render.replicator.frames import covering_lens
+from perception.render.replicator.frames import covering_camera
 from perception.render.replicator.usd_scene import SceneWriter
-from perception.render.warp_backend import WarpRenderer
+from perception.render.warp_renderer import WarpRenderer
 from perception.scene.assets import Assets, make_assets
 from perception.scene.description import Material, MeshInstance, Scene
 from perception.scene.sampler import Sampler
@@ -56,7 +56,7 @@ def write_sequence(scenes: list[Path], path: Path) -> None:
     for material in stage.GetPrimAtPath("/World/Looks").GetChildren():
         surface = UsdShade.Shader(material.GetChild("Surface"))
         colour = surface.GetInput("diffuseColor")
-        if material.GetPath() == usd_base.material_path(usd_base.look_path(0, True)):
+        if material.GetPath() == usd_base.material_path(usd_base.geometry_path(0, True)):
             glow = surface.CreateInput("emissiveColor", Sdf.ValueTypeNames.Color3f)
             glow.ConnectToSource(UsdShade.Output(colour.GetValueProducingAttributes()[0]))
         colour.DisconnectSource()
@@ -72,7 +72,7 @@ def record(assets: Assets, scenes: list[Scene], config: RenderConfig, folder: Pa
     pixel_maps = []
     paths = []
     for number, scene in enumerate(scenes):
-        camera, pixel_map = covering_lens(scene.camera)
+        camera, pixel_map = covering_camera(scene.camera)
         cameras.append(camera)
         pixel_maps.append(pixel_map)
         paths.append(writer.write(scene, camera, f"{number}.usda"))
@@ -99,7 +99,7 @@ def main() -> None:
     config = RenderConfig(mesh=options.mesh)
     assets = load_assets(config)
     sampler = Sampler(config.scene, assets)
-    sampled = (scene_number(number, config, sampler) for number in range(2 * options.scenes))
+    sampled = (sample_scene(number, config, sampler) for number in range(2 * options.scenes))
     scenes = [scene for scene in sampled if scene.placed][: options.scenes]
     ramped = make_assets(
         with_ramp(replace(assets.mesh, colours=np.zeros(assets.mesh.part.vertices.shape))), assets.textures

@@ -1,4 +1,4 @@
-"""The embedded back end, MuJoCo Warp. Its renderer is in `render/warp_backend.py`."""
+"""The embedded back end, MuJoCo Warp. Its renderer is in `render/warp_renderer.py`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ class Warp:
     gpu_use = GpuUse.IF_AVAILABLE
 
     def __init__(self) -> None:
-        from perception.render.warp_backend import cuda_devices
+        from perception.render.warp_renderer import cuda_devices
 
         self._gpu_count = cuda_devices()
         self.title = f"MuJoCo Warp on {'CUDA' if self._gpu_count else 'the CPU'}"
@@ -39,7 +39,7 @@ class Warp:
 
     @contextmanager
     def open(self, config: RenderConfig, assets: Assets, worker_index: int) -> Iterator[FrameSource]:
-        from perception.render.warp_backend import WarpRenderer
+        from perception.render.warp_renderer import WarpRenderer
 
         capacity = Sampler(config.scene, assets).capacity
         renderer = WarpRenderer(assets, capacity, gpu=worker_index)

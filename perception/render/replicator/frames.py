@@ -50,7 +50,7 @@ def capture_size(width: int, height: int) -> tuple[int, int]:
 
 
 @lru_cache(maxsize=16)
-def covering_lens(camera: Camera) -> CoveringCamera:
+def covering_camera(camera: Camera) -> CoveringCamera:
     """The camera that Replicator draws through in place of `camera`, with a pixel of margin."""
     rays = camera.rays(pixel_centres((camera.height, camera.width)))
     one_pixel = 1 / np.array([camera.fx, camera.fy])
@@ -71,7 +71,7 @@ def checked_frame(capture: Capture, scene: Scene, parts: Sequence[Part], capacit
         raise BadFrame("it is black")
 
     camera = scene.camera
-    covering, pixel_map = covering_lens(camera)
+    covering, pixel_map = covering_camera(camera)
     blurred = cv2.GaussianBlur(capture.rgb, (0, 0), _ANTI_ALIASING_SIGMA * covering.fx / camera.fx)
     rgb = cv2.remap(blurred, pixel_map, None, cv2.INTER_LINEAR)
     depth = valid_depth(cv2.remap(capture.depth, pixel_map, None, cv2.INTER_NEAREST))
@@ -122,7 +122,7 @@ def _project_mesh(part: Part, camera_from_part: np.ndarray, camera: Camera) -> n
     if not any(camera.distortion):
         return draw_depth(part, camera_from_part, camera)
     # Distortion bends the edges of large triangles, so they are drawn without it and resampled.
-    covering, pixel_map = covering_lens(camera)
+    covering, pixel_map = covering_camera(camera)
     return cv2.remap(draw_depth(part, camera_from_part, covering), pixel_map, None, cv2.INTER_NEAREST)
 
 

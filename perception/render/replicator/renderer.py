@@ -14,7 +14,7 @@ from perception.errors import UserError
 from perception.formats.bop import Frame
 from perception.render.config import RenderConfig
 from perception.render.replicator.discovery import Isaac
-from perception.render.replicator.frames import BadFrame, capture_size, checked_frame, covering_lens
+from perception.render.replicator.frames import BadFrame, capture_size, checked_frame, covering_camera
 from perception.render.replicator.process import LOG_NAME, WorkerFailed, WorkerProcess
 from perception.render.replicator.usd_base import BASE, CAMERA, mesh_slot_path
 from perception.render.replicator.usd_scene import SceneWriter
@@ -102,7 +102,7 @@ class ReplicatorRenderer:
 
     def submit(self, scene: Scene, subframes: int, index: int = 0) -> Path:
         """Writes the scene as USD and asks the worker for it. Returns the path to give to `worker.collect`."""
-        path = self._scene_writer.write(scene, covering_lens(scene.camera).camera, _scene_file_name(index))
+        path = self._scene_writer.write(scene, covering_camera(scene.camera).camera, _scene_file_name(index))
         self.worker.request(path, subframes)
         return path
 

@@ -47,11 +47,11 @@ def slot_path(kind: str, index: int) -> str:
 
 
 def mesh_slot_path(slot: int) -> str:
-    """The Xform that has the pose and the label of one copy of a mesh. `slot` is an index into `Capacity.mesh_slots`."""
+    """The Xform that has the pose and the label of one copy of a mesh. `slot` indexes `Capacity.mesh_slots`."""
     return f"{WORLD}/Seat{slot}"
 
 
-def look_path(slot: int, own_colours: bool) -> str:
+def geometry_path(slot: int, own_colours: bool) -> str:
     """The prim of a mesh slot's geometry. A slot holds its mesh twice: in its own colours, and for random materials."""
     name = "OwnLook" if own_colours else "Painted"
     return f"{mesh_slot_path(slot)}/{name}{slot}"
@@ -119,14 +119,14 @@ def _add_mesh_slot(stage: Usd.Stage, slot: int, mesh: Mesh, labelled: bool) -> N
         UsdSemantics.LabelsAPI.Apply(xform.GetPrim(), "class").CreateLabelsAttr([f"obj_{part.object_id:06d}"])
 
     vertices = part.vertices - part.centre  # Points are float32, and a mesh's origin can be far away.
-    _add_mesh(stage, look_path(slot, own_colours=False), vertices, part.faces, projected_uv(vertices, part.faces))
+    _add_mesh(stage, geometry_path(slot, own_colours=False), vertices, part.faces, projected_uv(vertices, part.faces))
     if mesh.colours is None:
         return
     corner_uv = None
     if mesh.texture is not None and mesh.uv is not None:
         uv_from_bottom = mesh.uv * (1, -1) + (0, 1)
         corner_uv = uv_from_bottom[part.faces]
-    _add_mesh(stage, look_path(slot, own_colours=True), vertices, part.faces, corner_uv)
+    _add_mesh(stage, geometry_path(slot, own_colours=True), vertices, part.faces, corner_uv)
 
 
 def _add_shape_slots(stage: Usd.Stage, kind: str, count: int) -> None:

@@ -72,15 +72,15 @@ class SceneWriter:
             for index in range(count):
                 attributes |= _hide(usd_base.slot_path(kind, index))
         for slot, mesh_index in enumerate(self._capacity.mesh_slots):
-            attributes |= _hide(usd_base.look_path(slot, own_colours=False))
+            attributes |= _hide(usd_base.geometry_path(slot, own_colours=False))
             if self._meshes[mesh_index].colours is not None:
-                attributes |= _hide(usd_base.look_path(slot, own_colours=True))
+                attributes |= _hide(usd_base.geometry_path(slot, own_colours=True))
         return attributes
 
     def _mesh_attributes(self, slot: int, placed: MeshInstance) -> _Attributes:
         mesh = self._meshes[placed.mesh]
         material = placed.material
-        path = usd_base.look_path(slot, placed.keeps_own_colours)
+        path = usd_base.geometry_path(slot, placed.keeps_own_colours)
         world_from_centred_mesh = placed.world_from_mesh @ rigid(translation=mesh.part.centre)
         attributes = _show(path) | _transform(usd_base.mesh_slot_path(slot), world_from_centred_mesh)
 

@@ -9,7 +9,7 @@ from perception.formats.bop import Frame
 from perception.geometry.poses import invert, rigid
 from perception.render.boards import draw_board
 from perception.render.held_out_camera import held_out_config, photograph, wood_textures
-from perception.render.warp_backend import WarpRenderer
+from perception.render.warp_renderer import WarpRenderer
 from perception.rig.board import Board
 from perception.robot.model.workcell import Workcell
 from perception.scene.assets import Assets

@@ -56,7 +56,7 @@ def make_physics(
     if backend == "batch":
         return BatchPhysics(model, num_envs, model_fields)
 
-    from perception.render.warp_backend import cuda_devices
+    from perception.render.warp_renderer import cuda_devices
     from perception.robot.sim.warp_physics import WarpPhysics
 
     num_gpus = cuda_devices()

@@ -73,7 +73,7 @@ class _PastReading(NamedTuple):
 
 
 class SafetyFilter:
-    """Monitors the arm's readings, and limits its targets. Each control step calls `check_state` and then `limit_targets`.
+    """Monitors the arm and limits its targets. Each control step calls `check_state`, and then `limit_targets`.
 
     Positions and targets in arrays are those of the robot's model, which are the driver's plus the calibrated
     `offsets`. Those in dictionaries are the driver's.
