@@ -280,8 +280,8 @@ def write_ros1_bag(folder, images):
     """`images` has each topic's encoding and pixels. The bag also gets a CameraInfo."""
     path = folder / "recording.bag"
     typestore = get_typestore(Stores.ROS1_NOETIC)
-    checkpoint_header = typestore.types["builtin_interfaces/msg/Time"](0, 0)
-    header = typestore.types["std_msgs/msg/Header"](seq=0, checkpoint_header=checkpoint_header, frame_id="")
+    stamp = typestore.types["builtin_interfaces/msg/Time"](0, 0)
+    header = typestore.types["std_msgs/msg/Header"](seq=0, stamp=stamp, frame_id="")
     with rosbag1.Writer(path) as writer:
         write_messages(writer, typestore, typestore.serialize_ros1, header, images)
     return path
@@ -290,8 +290,8 @@ def write_ros1_bag(folder, images):
 def write_ros2_bag(folder, images, storage=rosbag2.StoragePlugin.SQLITE3):
     path = folder / "recording"
     typestore = get_typestore(Stores.ROS2_HUMBLE)
-    checkpoint_header = typestore.types["builtin_interfaces/msg/Time"](0, 0)
-    header = typestore.types["std_msgs/msg/Header"](checkpoint_header=checkpoint_header, frame_id="")
+    stamp = typestore.types["builtin_interfaces/msg/Time"](0, 0)
+    header = typestore.types["std_msgs/msg/Header"](stamp=stamp, frame_id="")
     with rosbag2.Writer(path, version=9, storage_plugin=storage) as writer:
         write_messages(writer, typestore, typestore.serialize_cdr, header, images)
     return path
