@@ -142,7 +142,7 @@ def clear_frames(clear_scene):
 
 @pytest.fixture(scope="session")
 def true_rig(workcell, tmp_path_factory):
-    """A rig's folder whose calibration is right for the demo's cell."""
+    """A rig's folder whose calibration is right for the demo's workcell."""
     folder = tmp_path_factory.mktemp("rig")
     write_calibration(
         folder / "calibration.json", Calibration(workcell.camera, workcell.mount_from_camera, tool=workcell.arm.chain)

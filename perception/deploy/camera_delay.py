@@ -32,7 +32,7 @@ def measure_camera_delay(session: Session, centre: np.ndarray) -> float:
         earliest_frame_time = times[0] + _CANDIDATE_DELAYS[-1]
         if frame is not None and frame.time > earliest_frame_time and frame.time not in thumbnails_by_time:
             thumbnails_by_time[frame.time] = _flat_thumbnail(frame.rgb)
-        session.step(centre + amplitudes * np.sin(2 * np.pi * elapsed / _SWAY_PERIOD))
+        session.command(centre + amplitudes * np.sin(2 * np.pi * elapsed / _SWAY_PERIOD))
     session.move_to(centre)
 
     frame_times = np.array(list(thumbnails_by_time))

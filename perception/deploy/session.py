@@ -118,8 +118,10 @@ class Session:
     def step(self, targets: np.ndarray | None = None, period: float = CONTROL_PERIOD) -> None:
         """Reads the arm, commands it towards `targets` (J,) or by default the last ones, and waits out the period."""
         self.safety.check_state(self.driver.read(), self.driver.now())
-        if targets is None:
-            targets = self.safety.targets
+        self.command(self.safety.targets if targets is None else targets, period)
+
+    def command(self, targets: np.ndarray | None, period: float = CONTROL_PERIOD) -> None:
+        """The rest of a `step`, for a caller that has just read the arm. None holds it still."""
         self.send(self.safety.limit_targets(targets, period))
         self.wait_for_next_step(period)
 

@@ -137,10 +137,10 @@ def _values_at_corners(
     """Expands a primvar to (corners, channels), whether it has one value, or one for each polygon, point or corner."""
     if not primvar or not primvar.HasValue():
         return None
-    project_to_2d = primvar.ComputeFlattened()
-    if project_to_2d is None or not len(project_to_2d):
+    flat_values = primvar.ComputeFlattened()
+    if flat_values is None or not len(project_to_2d):
         return None
-    values = np.array(project_to_2d)
+    values = np.array(flat_values)
     interpolation = primvar.GetInterpolation()
     if interpolation == "constant":
         return values[np.zeros_like(point_indices)]

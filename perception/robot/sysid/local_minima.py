@@ -101,9 +101,9 @@ def _transposed_jacobians(
     residuals_at: JointResiduals, points: np.ndarray, steps: np.ndarray, bounds: np.ndarray
 ) -> np.ndarray:
     """Returns the derivatives (C, J, K, M) at the points (C, J, K), by central differences over the `steps`."""
-    surface_samples = np.array([points + steps, points - steps]).clip(*bounds)
-    residuals = residuals_at(surface_samples)
-    point_changes = np.moveaxis(surface_samples[0] - surface_samples[1], 0, -2)
+    probes = np.array([points + steps, points - steps]).clip(*bounds)
+    residuals = residuals_at(probes)
+    point_changes = np.moveaxis(probes[0] - surface_samples[1], 0, -2)
     residual_changes = np.moveaxis(residuals[0] - residuals[1], 0, -2)
     return np.linalg.pinv(point_changes) @ residual_changes
 

@@ -54,7 +54,7 @@ class PoseSolver:
 
     def __init__(self, part: Part, surface_samples: np.ndarray, input_spec: InputSpec) -> None:
         self._part = part
-        self._probes = surface_samples
+        self._surface_samples = surface_samples
         self._expected_size = input_spec.span * input_spec.size
         self._sigma = _REPROJECTION_SIGMA * input_spec.size
         self._inlier_threshold = _INLIER_THRESHOLD_FACTOR * self._sigma
@@ -74,7 +74,7 @@ class PoseSolver:
         else:
             pairs = _concatenate(per_crop)
             view_from_part = solve_pose(pairs.points, pairs.pixels, pairs.weights, intrinsics, self._inlier_threshold)
-        if view_from_part is None or transform(view_from_part, self._probes)[:, 2].min() <= 0:
+        if view_from_part is None or transform(view_from_part, self._surface_samples)[:, 2].min() <= 0:
             return None
 
         correspondences = Correspondences(
@@ -126,7 +126,7 @@ class PoseSolver:
         soft_inliers = float(pairs.weights @ np.exp(-squared_errors / (2 * self._sigma**2))) / crop_count
 
         mask_area = len(pairs.points) / crop_count
-        probe_pixels = intrinsics.project(transform(view_from_part, self._probes))
+        probe_pixels = intrinsics.project(transform(view_from_part, self._surface_samples))
         mesh_area = len(np.unique(probe_pixels // STRIDE, axis=0))
         area = np.sqrt(mask_area * max(mask_area, mesh_area))
 
