@@ -9,11 +9,17 @@ from perception.pipeline.folder import CONFIG_FILE
 
 _DEFAULTS: Overrides = {
     "minutes": 13.0,
-    # Small crops, from the elevations at which the demo's camera sees the table, are learnt in few steps.
-    "render": {"scene": {"view": {"size": 64, "elevation_deg": [30.0, 65.0]}}},
-    "fit": {"data": {"batch_size": 16, "photos": {"pseudo_label_rounds": [0.4, 0.7]}}},
+    # Small crops, of the poses and from the elevations in which the demo's camera sees a part, are learnt in few steps.
+    "render": {
+        "scene": {
+            "view": {"size": 64, "elevation_deg": [30.0, 65.0]},
+            "part": {"upright": 0.3, "resting": 0.7, "any": 0.0},
+        }
+    },
+    # So few photos do not show every resting pose, so the renders of the others are all kept.
+    "fit": {"data": {"batch_size": 16, "photos": {"pseudo_label_rounds": [0.4, 0.7], "unseen_view_prob": 1.0}}},
 }
-_ENCODER_COUNTS: Overrides = {"counts": {"frames": 3000, "steps": 600, "photos": 24}}
+_ENCODER_COUNTS: Overrides = {"counts": {"frames": 3000, "steps": 800, "photos": 24}}
 _REACH_COUNTS: Overrides = {"counts": {"policy_iterations": 120, "episodes": 50}}
 
 
