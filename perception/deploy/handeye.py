@@ -102,9 +102,8 @@ def calibrate_hand_eye(
         with _open_session(policy, connection) as session:
             rest_pose = session.read_positions()
             session.open_camera(connection.source, camera)
-            session.wait_for_frame().scaled_intrinsics(
-                camera
-            )  # A frame of the wrong shape is refused before anything changes.
+            # A frame of the wrong shape is refused before anything changes.
+            session.wait_for_frame().scaled_intrinsics(camera)
             if not keep_views:
                 set_aside(folder)
             _take_views(session, policy.workcell, setup, camera, boards.table, folder, num_views, keep_views)

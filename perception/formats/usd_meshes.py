@@ -138,7 +138,7 @@ def _values_at_corners(
     if not primvar or not primvar.HasValue():
         return None
     flat_values = primvar.ComputeFlattened()
-    if flat_values is None or not len(project_to_2d):
+    if flat_values is None or not len(flat_values):
         return None
     values = np.array(flat_values)
     interpolation = primvar.GetInterpolation()

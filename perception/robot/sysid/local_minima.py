@@ -103,7 +103,7 @@ def _transposed_jacobians(
     """Returns the derivatives (C, J, K, M) at the points (C, J, K), by central differences over the `steps`."""
     probes = np.array([points + steps, points - steps]).clip(*bounds)
     residuals = residuals_at(probes)
-    point_changes = np.moveaxis(probes[0] - surface_samples[1], 0, -2)
+    point_changes = np.moveaxis(probes[0] - probes[1], 0, -2)
     residual_changes = np.moveaxis(residuals[0] - residuals[1], 0, -2)
     return np.linalg.pinv(point_changes) @ residual_changes
 
