@@ -103,7 +103,7 @@ def _run_handeye(options: Namespace) -> None:
     lines = describe_hand_eye(calibration)
     lines.append("To train for this workcell, its file needs:")
     lines += [f"  {key}: {json.dumps(value)}" for key, value in measured.items()]
-    lines.append(f"Wrote {rig.calibration_file}. Next: sim2real deploy")
+    lines.append(f"Wrote {rig.calibration_file}. Next: sim2real deploy {options.run or 'RUN'} --rig {options.rig}")
     shared.report(options, lines, {**calibration.quality, "joint_offsets": calibration.joint_offsets, "cell": measured})
 
 
