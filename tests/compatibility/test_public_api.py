@@ -48,7 +48,7 @@ def home(workcell):
 
 @pytest.mark.parametrize("package", ["perception.runtime", "perception.adapt"])
 def test_the_api_page_lists_exactly_the_public_names(package):
-    listed = set(re.findall(rf"`{package}\.(\w+)", API_PAGE.read_text()))
+    listed = set(re.findall(rf"^\| `{package}\.(\w+)", API_PAGE.read_text(), flags=re.MULTILINE))
     assert listed == set(import_module(package).__all__)
 
 

@@ -113,6 +113,10 @@ def test_a_damaged_run_repairs_itself_to_the_same_models(tiny_demo_arguments, si
     assert onnx.load(copy / "policy.onnx").graph == onnx.load(original / "policy.onnx").graph
     assert (copy / "encoder/last.1.ckpt").is_file()
 
+    (original / "policy.onnx").rename(tmp_path / "first_export.onnx")
+    sim2real(*tiny_demo_arguments, "--out", original)
+    assert (original / "policy.onnx").read_bytes() == (tmp_path / "first_export.onnx").read_bytes()
+
 
 def test_a_flipped_bit_in_a_checkpoint_is_never_loaded(tmp_path):
     path = tmp_path / "policy.ckpt"

@@ -34,6 +34,17 @@ def test_a_demo_trained_from_the_start_reaches_by_vision(sim2real, tmp_path):
     assert adapted["chosen"]
     assert list(metrics["photos"]["adaptation"]) == ["before", "after"]
     assert list(metrics["photos"]["gap"]) == ["resnet18.a1_in1k", "encoder.onnx"]
+    assert metrics["stand_in_scene"]["mspd_recall"] > 40
+    assert metrics["stand_in_scene"]["mask_iou"] > 0.4
+
+    report = (tmp_path / "report.html").read_text()
+    assert 'alt="One episode"' in report
+    assert 'alt="Success against each parameter"' in report
+
+    float_path = tmp_path / "encoder.onnx"
+    int8_path = tmp_path / "int8.onnx"
+    sim2real("export", float_path, "--int8", "--real", tmp_path / "stand_in/unlabelled", "--out", int8_path)
+    assert int8_path.stat().st_size < 0.4 * float_path.stat().st_size
 
 
 def test_a_stopped_run_redoes_only_what_is_missing(run, demo_arguments, sim2real, tmp_path):

@@ -104,6 +104,7 @@ def test_every_shipped_training_config_is_valid():
         (with_method("no_such_module.Method"), "fit.model.methods is"),
         (with_method("DANN") | {"data": {"real": None}}, "fit.data.real is null"),
         (with_method("CycleGAN") | {"data": {"inputs": "depth"}}, "translates colour alone"),
+        (with_method("CycleGAN") | {"data": {"inputs": "rgbd"}}, "translates colour alone"),
     ],
 )
 def test_a_mistake_names_its_source_and_key(values, message):

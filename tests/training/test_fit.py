@@ -209,6 +209,17 @@ def test_a_named_checkpoint_replaces_no_other_and_keeps_its_model(project, capsy
         fit(config)
 
 
+@pytest.mark.e2e
+def test_lightning_fit_trains_in_one_process_and_ckpt_path_resumes_it(project):
+    arguments = ["fit", "-c", "configs/photos.yaml", *SMALL]
+    subprocess.run([LIGHTNING, *arguments], check=True)
+    assert step_of("runs/photos/last.ckpt") == 6
+
+    resuming = ["--ckpt_path=runs/photos/last.ckpt", "--trainer.max_steps=7"]
+    assert step_of(run_command([*arguments, *resuming, "--trainer.default_root_dir=with_config"])) == 7
+    assert step_of(run_command(["fit", *SMALL, *resuming, "--trainer.default_root_dir=without_config"])) == 7
+
+
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
@@ -259,7 +270,7 @@ def test_lightning_fit_trains_in_two_processes_on_loopback_and_resumes_in_one(pr
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
         while job.poll() is None:
             addresses |= listening(job.pid)
-            time.sleep(0.5)
+            time.sleep(0.2)
         assert job.stdout.read().count("The encoder is in") == 1
     assert job.returncode == 0
     assert addresses == {"127.0.0.1"}
