@@ -15,6 +15,7 @@ from perception.errors import require
 from perception.formats.depth import DepthFiles
 from perception.formats.files import announce_replacing, expecting, numbers, read_json, write_json
 from perception.formats.images import list_images, read_image, write_image
+from perception.formats.workcell_labels import WorkcellLabels
 from perception.geometry.camera import NO_DISTORTION, Camera
 from perception.geometry.poses import nearest_rotation, rigid
 
@@ -83,6 +84,8 @@ class Frame:
     """(H, W) metres along z, and 0 where there is nothing."""
     camera: Camera
     instances: list[Instance]
+    workcell: WorkcellLabels | None = None
+    """Only the frames of a workcell dataset have these."""
 
 
 @dataclass(frozen=True)

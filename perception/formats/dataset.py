@@ -16,6 +16,7 @@ from perception.formats.migrations import upgrade_dataset_config
 from perception.formats.model_metadata import StoredConfig
 from perception.formats.shards import FrameLocation, frame_offsets, read_frame, read_poses
 from perception.formats.store import Store, open_store
+from perception.formats.workcell_labels import StoredWorkcellInfo, WorkcellInfo
 from perception.geometry.part import Mesh, Part
 
 FORMAT_VERSION = 1
@@ -49,6 +50,8 @@ class ManifestInputs(BackendInputs):
     """A checksum of the robot, if one is rendered."""
     camera: NotRequired[StoredConfig]
     """The camera's fields, if the dataset holds its whole frames instead of crops."""
+    workcell: NotRequired[StoredWorkcellInfo]
+    """The cameras and the labels' names, if it is a workcell dataset."""
 
 
 class ShardEntry(TypedDict):
@@ -153,7 +156,13 @@ class Dataset:
     @property
     def whole_frames(self) -> bool:
         """Whether the images are a camera's whole frames, and not crops around a part."""
-        return "camera" in self.manifest.inputs
+        return "camera" in self.manifest.inputs or "workcell" in self.manifest.inputs
+
+    @cached_property
+    def workcell(self) -> WorkcellInfo | None:
+        """What the frames share if `render --observation pixels` made them, and else None."""
+        stored = self.manifest.inputs.get("workcell")
+        return None if stored is None else WorkcellInfo.from_stored(stored)
 
     @property
     def appearances(self) -> int:

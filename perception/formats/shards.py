@@ -1,10 +1,12 @@
 """Tar shards in the BOP-webdataset layout, in which each frame is seven members named `KEY.SUFFIX`.
 
+A frame of a workcell dataset has an eighth, `workcell.json`.
 The tar headers are written and read here, because the `tarfile` module takes ten times as long.
 """
 
 import io
 import json
+import math
 import tarfile
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -27,6 +29,7 @@ from perception.formats.bop import (
     pose_record,
 )
 from perception.formats.images import decode_image, encode_image
+from perception.formats.workcell_labels import WorkcellLabels
 from perception.geometry.camera import NO_DISTORTION, Camera
 
 FrameFiles = dict[str, bytes]
@@ -54,6 +57,16 @@ class RunLengths(TypedDict):
     """The lengths of alternating runs, column by column. The first is a run of zeros, and may be empty."""
     size: list[int]
     """The height and the width."""
+
+
+class _WorkcellRecord(TypedDict):
+    """The content of workcell.json: a frame's `WorkcellLabels`, in metres. JSON has no NaN, so null stands for it."""
+
+    camera_index: int
+    arm_mask: RunLengths
+    keypoints: list[list[float | None]]
+    state: list[float | None]
+    joints: list[float]
 
 
 class FrameLocation(NamedTuple):
@@ -144,7 +157,8 @@ def read_frame(location: FrameLocation) -> Frame:
         )
         for index, pose in enumerate(poses)
     ]
-    return Frame(rgb, depth, camera, instances)
+    workcell = _decode_workcell(files["workcell.json"]) if "workcell.json" in files else None
+    return Frame(rgb, depth, camera, instances, workcell)
 
 
 def read_poses(location: FrameLocation) -> list[Target]:
@@ -164,7 +178,7 @@ def _encode_frame(frame: Frame, depth_step: float) -> FrameFiles:
     intrinsics = camera_record(frame.camera)
     intrinsics["depth_scale"] = depth_step * MM_PER_METRE
     instances = frame.instances
-    return {
+    files = {
         "rgb.jpg": encode_image(frame.rgb, ".jpg"),
         "depth.png": encode_image(depth_image, ".png"),
         "camera.json": _compact_json(intrinsics),
@@ -173,6 +187,35 @@ def _encode_frame(frame: Frame, depth_step: float) -> FrameFiles:
         "mask.json": _encode_masks([instance.mask for instance in instances]),
         "mask_visib.json": _encode_masks([instance.visible for instance in instances]),
     }
+    if frame.workcell is not None:
+        files["workcell.json"] = _encode_workcell(frame.workcell)
+    return files
+
+
+def _encode_workcell(labels: WorkcellLabels) -> bytes:
+    record: _WorkcellRecord = {
+        "camera_index": labels.camera_index,
+        "arm_mask": encode_mask(labels.arm_mask),
+        "keypoints": [_nan_to_null(keypoint) for keypoint in labels.keypoints],
+        "state": _nan_to_null(labels.state),
+        "joints": labels.joints.tolist(),
+    }
+    return _compact_json(record)
+
+
+def _decode_workcell(content: bytes) -> WorkcellLabels:
+    record: _WorkcellRecord = json.loads(content)
+    return WorkcellLabels(
+        camera_index=record["camera_index"],
+        arm_mask=decode_mask(record["arm_mask"]),
+        keypoints=np.array(record["keypoints"], float),  # None becomes NaN.
+        state=np.array(record["state"], float),
+        joints=np.array(record["joints"], float),
+    )
+
+
+def _nan_to_null(values: np.ndarray) -> list[float | None]:
+    return [None if math.isnan(value) else value for value in values.tolist()]
 
 
 def _encode_masks(masks: list[np.ndarray]) -> bytes:
