@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from perception.cli import options as shared
+from perception.cli.policy_evaluation import add_policy_options, evaluate_policy
 from perception.errors import require
 
 if TYPE_CHECKING:
     from perception.runtime import PoseEstimator
-
-_MAX_SWEEP_EPISODES = 50
 
 
 def _export(options: Namespace) -> None:
@@ -97,43 +96,14 @@ def _evaluate_encoder(options: Namespace) -> None:
     shared.report(options, describe_scene(scores), scores)
 
 
-def _evaluate_policy_in_simulation(options: Namespace) -> None:
-    from perception.evaluate.episodes import score_policy
-    from perception.evaluate.sweep import sweep_policy
-    from perception.report.text import describe_policy
-
-    pictures = options.overlay
-    video = pictures / "episodes.mp4" if pictures else None
-    scores = score_policy(options.model, options.encoder, options.episodes, options.seed, pictures, video=video)
-    if not options.no_sweep:
-        plot = pictures / "sweep.png" if pictures else None
-        episodes = min(options.episodes, _MAX_SWEEP_EPISODES)
-        scores["sweep"] = sweep_policy(options.model, episodes, options.seed, plot)
-    shared.report(options, describe_policy(scores), scores)
-
-
-def _evaluate_policy_on_photos(options: Namespace, task: str) -> None:
-    scene = Path(options.target)
-    require(
-        scene.is_dir(), f"{options.model} is a policy for {task}, not {options.target}. Give {task}, or a BOP scene."
-    )
-    from perception.evaluate.replay import replay_policy
-    from perception.report.text import describe_replay
-
-    scores = replay_policy(options.model, options.encoder, scene, options.object_id, options.seed)
-    shared.report(options, describe_replay(scores), scores)
-
-
 def _evaluate(options: Namespace) -> None:
     from perception.formats.models import open_model
 
     _, metadata = open_model(options.model)
     if metadata["kind"] != "policy":
         _evaluate_encoder(options)
-    elif options.target == metadata["task"]:
-        _evaluate_policy_in_simulation(options)
     else:
-        _evaluate_policy_on_photos(options, metadata["task"])
+        evaluate_policy(options)
 
 
 def _add_export(commands: shared.Subcommands) -> None:
@@ -177,10 +147,7 @@ def _add_evaluate(commands: shared.Subcommands) -> None:
     evaluate.add_argument("model", type=Path, help="encoder.onnx or policy.onnx")
     evaluate.add_argument("target", help="a labelled BOP scene, or a policy's task")
     evaluate.add_argument("--object-id", type=int, help="the part's id in the scene (default: the encoder's)")
-    evaluate.add_argument("--encoder", type=Path, help="for a policy (default: beside it, or where it was trained)")
-    evaluate.add_argument("--episodes", type=int, default=100, help="for a policy (default: %(default)s)")
-    evaluate.add_argument("--seed", type=shared.at_least(0), default=0, help="for a policy's episodes")
-    evaluate.add_argument("--no-sweep", action="store_true", help="for a policy: leave out the sweep of the dynamics")
+    add_policy_options(evaluate)
     shared.add_json(evaluate)
     _add_estimator_options(evaluate)
 
