@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 
 from perception import __version__
-from perception.cli import data, hardware, models, project, robots
+from perception.cli import data, hardware, images, models, project, robots
 from perception.cli.options import Subcommands
 from perception.errors import DISK_FULL, UserError
 
@@ -41,6 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     project.add_commands(commands)
     data.add_commands(commands)
+    images.add_commands(commands)
     _add_lightning_help(commands)
     robots.add_commands(commands)
     models.add_commands(commands)
