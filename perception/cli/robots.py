@@ -51,7 +51,7 @@ def _policy(options: Namespace) -> None:
     from perception.formats.configs import load_values
     from perception.policy.config import make_policy_config
 
-    flags = {name: getattr(options, name) for name in ("encoder", "dataset", "camera", "out")}
+    flags = {name: getattr(options, name) for name in ("encoder", "dataset", "camera", "out", "observation")}
     if options.task:
         flags["task"] = {"name": options.task}
     if options.robot:
@@ -85,7 +85,10 @@ def _add_identify(commands: shared.Subcommands) -> None:
 def _add_policy(commands: shared.Subcommands) -> None:
     policy = shared.add_command(commands, "policy", "Train a policy on an encoder, or resume one", _policy)
     policy.add_argument("--task", help="reach or lift (default: reach)")
-    policy.add_argument("--encoder", type=Path, help="its ONNX file (default: runs/dann/encoder.onnx)")
+    policy.add_argument("--observation", choices=["pose", "pixels"], help="what the policy reads (default: pose)")
+    policy.add_argument(
+        "--encoder", type=Path, help="its ONNX file, or with pixels its best.ckpt (default: that in runs/dann)"
+    )
     policy.add_argument("--dataset", type=Path, help="the encoder's dataset (default: datasets/synthetic)")
     policy.add_argument("--camera", type=Path, help="a camera file for the simulated workcell")
     policy.add_argument("--out", type=Path, help="(default: runs/TASK)")

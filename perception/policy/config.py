@@ -15,6 +15,15 @@ from perception.robot.tasks import Task
 from perception.robot.tasks.reach import Reach
 
 Memory = Literal["none", "history", "recurrent"]
+Observation = Literal["pose", "pixels"]
+
+_PIXEL_DEFAULTS = {
+    "encoder": "runs/dann/best.ckpt",
+    "task": {"camera_hz": 10.0},
+    "memory": "history",
+    "distil": {"teacher": "script"},
+    "randomization": {"mode": "fixed"},
+}
 
 
 @dataclass(frozen=True)
@@ -31,10 +40,13 @@ class PPOConfig:
     """The discount factor."""
     entropy: float = 0.002
     """The weight of the entropy bonus."""
+    critic_warm_up: int | None = None
+    """Iterations for which a pretrained actor is frozen while its critic learns. By default 20, or half if fewer."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 4, inf, "num_envs", "num_steps_per_env")
         check_bounds(self, 0, 1, "learning_rate", "gamma", "entropy")
+        check_bounds(self, 0, inf, "critic_warm_up")
 
 
 @dataclass(frozen=True)
@@ -69,8 +81,32 @@ class InLoopConfig:
 
 
 @dataclass(frozen=True)
+class PixelConfig:
+    """The stages of a pixel policy's training that render frames and run the encoder on them."""
+
+    noise_episodes: int = 48
+    """Episodes of the scripted expert on which the encoder's errors are measured."""
+    imitation_iterations: int = 20
+    """Of DAgger on rendered frames. It follows DAgger on the perception noise model."""
+    ppo_iterations: int = 0
+    """Of PPO on rendered frames. It follows PPO on the perception noise model, and needs a GPU to gain much."""
+    num_envs: int = 16
+    """Environments that are rendered together, in each process."""
+    num_steps_per_env: int = 40
+    """Control steps that each of them takes in one iteration."""
+    features: Literal["geometric", "all"] = "geometric"
+    """Whether the actor reads only the encoder's points, widths and presence, or its whole feature vector too."""
+
+    def __post_init__(self) -> None:
+        check_bounds(self, 0, inf, "imitation_iterations", "ppo_iterations")
+        check_bounds(self, 1, inf, "noise_episodes")
+        check_bounds(self, 4, inf, "num_envs", "num_steps_per_env")
+
+
+@dataclass(frozen=True)
 class PolicyConfig:
     encoder: Path = Path("runs/dann/encoder.onnx")
+    """The pose encoder's ONNX file. With pixels, the visuomotor encoder's best.ckpt, or the ONNX file beside it."""
     dataset: Path = Path("datasets/synthetic")
     """The encoder's dataset, for the part's mesh and the appearance of its scenes."""
     camera: Path | None = None
@@ -93,15 +129,42 @@ class PolicyConfig:
     """Another policy's checkpoint, whose actor this one continues from: on newly identified dynamics, say."""
     physics: Literal["auto", "batch", "warp"] = "auto"
     """`auto` is MuJoCo Warp where there is CUDA, and mujoco.batch elsewhere."""
+    observation: Observation = "pose"
+    """What the policy reads: the part's estimated pose, or camera frames through a visuomotor encoder."""
+    pixels: PixelConfig = field(default_factory=PixelConfig)
+    videos: int = 2
+    """Episodes of each stage that are written to videos/, evenly spaced."""
 
     def __post_init__(self) -> None:
-        check_bounds(self, 0, inf, "seed")
+        check_bounds(self, 0, inf, "seed", "videos")
         check_bounds(self, 1, inf, "iterations", "perception_noise_frames")
         require(
             self.workcell.control_hz in (None, self.task.control_hz),
             f"task.control_hz is {self.task.control_hz:g} and workcell.control_hz is {self.workcell.control_hz}. "
             "Give one.",
         )
+        if self.observation == "pixels":
+            require(
+                self.in_loop.encoder == "none",
+                "in_loop.encoder is for a pose policy. With pixels, set pixels.imitation_iterations instead.",
+            )
+            require(
+                self.memory != "recurrent",
+                "memory is recurrent, but a pixel policy has its own memory of the part. Use history or none.",
+            )
+
+    @property
+    def imitates(self) -> bool:
+        """Whether the actor imitates a teacher before its PPO."""
+        return self.distil.teacher != "none" and self.start_from is None
+
+    @property
+    def rendered_frames(self) -> int:
+        """About how many frames of each camera a pixel policy's training renders and encodes."""
+        pixels = self.pixels
+        iterations = pixels.ppo_iterations + (pixels.imitation_iterations if self.imitates else 0)
+        steps = pixels.noise_episodes * self.task.steps + iterations * pixels.num_envs * pixels.num_steps_per_env
+        return steps // self.task.steps_per_frame
 
 
 def make_policy_config(values: Mapping[str, Any], source: str, prefix: str = "") -> PolicyConfig:
@@ -123,6 +186,8 @@ def make_policy_config(values: Mapping[str, Any], source: str, prefix: str = "")
     if workcell_values.get("control_hz"):
         defaults["task"] = {"control_hz": workcell_values["control_hz"]}
     defaults = merged(defaults, current_keys(task_class.training_defaults(), "policy"))
+    if values.get("observation") == "pixels":
+        defaults = merged(defaults, _PIXEL_DEFAULTS)
     return build(PolicyConfig, merged(defaults, values), source, prefix)
 
 

@@ -16,7 +16,16 @@ from perception.robot.envs.layout import stored_workcell
 from perception.robot.model.workcell import Workcell
 from perception.robot.sim.dynamics import Ranges
 
-_KEYS_FREE_TO_CHANGE = ("encoder", "dataset", "camera", "out", "iterations", "perception_noise_frames", "physics")
+_KEYS_FREE_TO_CHANGE = (
+    "encoder",
+    "dataset",
+    "camera",
+    "out",
+    "iterations",
+    "perception_noise_frames",
+    "physics",
+    "videos",
+)
 
 
 def config_to_resume_with(
@@ -39,6 +48,8 @@ def _fixed_settings(config: PolicyConfig, inputs: TrainingInputs) -> dict[str, A
     """All that must stay the same when a training is resumed. Files are compared by content, not by path."""
     settings = {key: value for key, value in to_dict(config).items() if key not in _KEYS_FREE_TO_CHANGE}
     settings["in_loop"] = {"encoder": config.in_loop.encoder}
+    settings["pixels"] = {"features": config.pixels.features}
+    del settings["ppo"]["critic_warm_up"]
 
     workcell = settings["workcell"]
     del workcell["robot"]

@@ -1,14 +1,41 @@
-"""Opens policy.onnx."""
+"""Opens policy.onnx of either kind, and runs the kind that reads camera frames.
 
+In shapes, B is the batch, J the number of joints and S the size of the policy's state.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, cast
 
+import numpy as np
+
+from perception.errors import require
 from perception.formats.model_metadata import PolicyMetadata
 from perception.formats.models import open_model
+from perception.formats.pixel_policy_metadata import PixelPolicyMetadata, PolicyCamera
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
+
+
+class PolicyStep(NamedTuple):
+    """A pixel policy's outputs for one control step."""
+
+    joint_targets: np.ndarray
+    """(B, J) radians, or metres for a slide."""
+    next_state: np.ndarray
+    """(B, S)"""
+
+    @property
+    def part_centre(self) -> np.ndarray:
+        """(B, 3) the policy's estimate of the part's centre, in metres in the base frame."""
+        return self.next_state[:, :3]
+
+    @property
+    def has_seen_part(self) -> np.ndarray:
+        """(B,) whether the policy has seen the part in this attempt. Until it has, its targets hold the arm still."""
+        return self.next_state[:, 3] > 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +45,65 @@ class OpenPolicy:
     path: Path
     session: "InferenceSession"
     metadata: PolicyMetadata
+
+    @property
+    def reads_pixels(self) -> bool:
+        """Whether the policy reads camera frames and has its encoder inside. Otherwise it reads the part's pose."""
+        return self.metadata.get("observation") == "pixels"
+
+    @property
+    def cameras(self) -> list[PolicyCamera]:
+        """The cameras whose frames the policy reads, in the order of its inputs."""
+        return cast(PixelPolicyMetadata, self.metadata)["cameras"] if self.reads_pixels else []
+
+    @property
+    def reads_depth(self) -> bool:
+        return any(camera["depth_input"] for camera in self.cameras)
+
+    @property
+    def reads_imu(self) -> bool:
+        return "imu" in self.metadata["inputs"]
+
+    def initial_state(self, batch_size: int = 1) -> np.ndarray:
+        """The state (B, S) at the start of an attempt. S is 0 for a policy without memory."""
+        sizes = [graph_input.shape[1] for graph_input in self.session.get_inputs() if graph_input.name == "state"]
+        return np.zeros((batch_size, sum(sizes)), np.float32)
+
+    def act_on_frames(
+        self,
+        images: Sequence[np.ndarray],
+        joints: np.ndarray,
+        state: np.ndarray,
+        imu: np.ndarray | None = None,
+        depths: Sequence[np.ndarray] | None = None,
+    ) -> PolicyStep:
+        """Runs a pixel policy for one control step. Between frames, give each camera's newest frame again.
+
+        Args:
+            images: For each camera, (B, H, W, 3) uint8 RGB of any size.
+            joints: (B, J) radians, or metres for a slide.
+            state: (B, S) `initial_state`, and after that the last step's `next_state`.
+            imu: (B, 6), if `reads_imu`.
+            depths: For each camera, (B, H, W) metres, if `reads_depth`.
+        """
+        require(self.reads_pixels, f"{self.path} reads poses. Give a policy trained with --observation pixels.")
+        cameras = self.cameras
+        require(
+            len(images) == len(cameras),
+            f"{self.path} reads {len(cameras)} camera(s), and got frames from {len(images)}. Give one for each.",
+        )
+        inputs = {"joints": np.asarray(joints, np.float32), "state": np.asarray(state, np.float32)}
+        for index, camera in enumerate(cameras):
+            inputs[camera["image_input"]] = np.ascontiguousarray(images[index])
+            if camera["depth_input"]:
+                has_depth = depths is not None and len(depths) == len(cameras)
+                require(has_depth, f"{self.path} reads depth. Give each camera's, in metres.")
+                assert depths is not None
+                inputs[camera["depth_input"]] = np.asarray(depths[index], np.float32)
+        if self.reads_imu:
+            require(imu is not None, f"{self.path} reads an IMU. Give its six values.")
+            inputs["imu"] = np.asarray(imu, np.float32)
+        return PolicyStep(*self.session.run(["joint_targets", "next_state"], inputs))
 
 
 def open_policy(policy: str | Path | OpenPolicy) -> OpenPolicy:
