@@ -1,5 +1,6 @@
-"""How a checkpoint stores a pose encoder, in plain values and tensors."""
+"""How a checkpoint stores an encoder, in plain values and tensors."""
 
+from collections.abc import Mapping
 from typing import Any, TypedDict
 
 import numpy as np
@@ -7,14 +8,17 @@ import torch
 from torch import Tensor
 
 from perception.formats.model_metadata import StoredConfig, StoredInputSpec
+from perception.formats.visuomotor_spec import StoredVisuomotorSpec
 from perception.geometry.part import Part
+
+_WEIGHTS_PREFIX = "encoder."
 
 StoredPart = dict[str, Tensor | float | int]
 """The fields of `geometry.part.Part`, with tensors for its arrays."""
 
 
 class EncoderBlueprint(TypedDict):
-    """All that is needed, beside the weights, to rebuild an encoder."""
+    """All that is needed, beside the weights, to rebuild a pose encoder."""
 
     network: StoredConfig
     """The fields of `pose.NetworkConfig`."""
@@ -23,12 +27,28 @@ class EncoderBlueprint(TypedDict):
     more_parts: list[StoredPart]
 
 
+class VisuomotorBlueprint(TypedDict):
+    """The same for a visuomotor encoder."""
+
+    network: StoredConfig
+    visuomotor: StoredVisuomotorSpec
+
+
 class StoredEncoder(TypedDict):
     """The keys of a checkpoint that hold its encoder."""
 
     encoder: EncoderBlueprint
     state_dict: dict[str, Tensor]
     """The encoder's weights are those whose names start with "encoder."."""
+
+
+def encoder_weights(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Returns the encoder's own `state_dict`, without the teacher's and the methods' weights."""
+    return {
+        name.removeprefix(_WEIGHTS_PREFIX): tensor
+        for name, tensor in checkpoint["state_dict"].items()
+        if name.startswith(_WEIGHTS_PREFIX)
+    }
 
 
 def part_to_stored(part: Part) -> StoredPart:

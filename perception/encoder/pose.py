@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from perception.encoder.checkpoint import EncoderBlueprint, part_from_stored, part_to_stored
+from perception.encoder.checkpoint import EncoderBlueprint, encoder_weights, part_from_stored, part_to_stored
 from perception.encoder.surface import PART_GAP, fit_anchors, mean_spacing, soft_labels, to_atlas
 from perception.encoder.weights import create_timm_model
 from perception.errors import require
@@ -36,22 +36,26 @@ _INITIAL_VOTE_WEIGHT_SCALE = 0.1
 _MAX_LOG_SIZE = 3
 _ANCHOR_SAMPLES_PER_POINT = 20
 _DECODING_RADIUS = 2.6  # In point spacings, around the likeliest point.
-_WEIGHTS_PREFIX = "encoder."  # Of this module's weights in a checkpoint.
 
 
 @dataclass
 class NetworkConfig:
     backbone: str = "resnet18.a1_in1k"
-    """A timm model with feature maps at strides 4, 8 and 16."""
+    """A timm model. A pose encoder needs strides 4, 8 and 16. A visuomotor encoder takes any, or `dinov2`."""
     pretrained: bool = True
     """Start from its ImageNet weights, which are downloaded once."""
     width: int = 64
-    """Channels of the decoder, and the length of the feature vector."""
+    """Channels of the decoder, and the length of a pose encoder's feature vector."""
     points: int = 512
     """Surface points of each part, among which each feature-map pixel is classified."""
+    frozen: bool = False
+    """Keep the backbone's weights and batch statistics as they are, and train only the decoder and the heads."""
+    keypoints: int = 8
+    """The keypoints that a visuomotor encoder finds for itself, when it is trained on a plain folder."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 8, inf, "width", "points")
+        check_bounds(self, 1, 256, "keypoints")
 
 
 class Activations(NamedTuple):
@@ -79,9 +83,9 @@ def masked_average(feature_map: Tensor, mask: Tensor) -> Tensor:
     return weighted_sum / (total_weight + 1e-3)
 
 
-def _conv_block(in_channels: int, out_channels: int, kernel_size: int) -> nn.Module:
+def conv_block(in_channels: int, out_channels: int, kernel_size: int, stride: int = 1) -> nn.Module:
     return nn.Sequential(
-        nn.Conv2d(in_channels, out_channels, kernel_size, padding=kernel_size // 2, bias=False),
+        nn.Conv2d(in_channels, out_channels, kernel_size, stride, padding=kernel_size // 2, bias=False),
         nn.BatchNorm2d(out_channels),
         nn.ReLU(inplace=True),
     )
@@ -122,14 +126,15 @@ class PoseEncoder(nn.Module):
 
         in_channels = 6 if input_spec.inputs == "rgbd" else 3
         self.backbone, channels = _make_backbone(config, in_channels)
+        self.backbone.requires_grad_(not config.frozen)
         fine_channels, middle_channels, self.deep_channels = channels
 
         width = config.width
-        self.from_deep = _conv_block(self.deep_channels, 2 * width, 1)
-        self.from_middle = _conv_block(middle_channels, 2 * width, 1)
-        self.mix_middle = _conv_block(2 * width, width, 3)
-        self.from_fine = _conv_block(fine_channels, width, 1)
-        self.mix_fine = _conv_block(width, width, 3)
+        self.from_deep = conv_block(self.deep_channels, 2 * width, 1)
+        self.from_middle = conv_block(middle_channels, 2 * width, 1)
+        self.mix_middle = conv_block(2 * width, width, 3)
+        self.from_fine = conv_block(fine_channels, width, 1)
+        self.mix_fine = conv_block(width, width, 3)
 
         self.vote_head = nn.Linear(width, 4)
         self.surface_head = nn.Linear(width, config.points * len(parts))
@@ -153,6 +158,12 @@ class PoseEncoder(nn.Module):
             samples = torch.from_numpy(to_atlas(mesh_samples, self.parts, index)).float()
             anchors_by_part.append(fit_anchors(samples, points_by_part[index], self.spacing))
         self.register_buffer("anchors", torch.cat(anchors_by_part))
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.config.frozen:
+            self.backbone.eval()
+        return self
 
     @property
     def part(self) -> Part:
@@ -206,7 +217,7 @@ class PoseEncoder(nn.Module):
         votes = self.votes(feature_map)
         mask = votes.mask_logit.sigmoid()
         size = votes.log_size.clamp(-_MAX_LOG_SIZE, _MAX_LOG_SIZE).exp() * REFERENCE_SIZE
-        pixel_centres = _pixel_centres(feature_map)
+        pixel_centres = pixel_centres_of(feature_map)
 
         atlas_points, certainty = self.surface(feature_map)
         part_index, unit_points = self.from_atlas(atlas_points)
@@ -237,22 +248,20 @@ class PoseEncoder(nn.Module):
     @classmethod
     def rebuild(cls, checkpoint: Mapping[str, Any]) -> Self:
         """Returns the encoder, in eval mode, from any checkpoint that has the keys of `StoredEncoder`."""
+        require(
+            "visuomotor" not in checkpoint["encoder"],
+            "The checkpoint holds a visuomotor encoder, which estimates no pose. Give a pose encoder's.",
+        )
         blueprint: EncoderBlueprint = checkpoint["encoder"]
         config = replace(NetworkConfig(**blueprint["network"]), pretrained=False)
         parts = [part_from_stored(stored) for stored in (blueprint["part"], *blueprint["more_parts"])]
         # The seed is of no account, since the surface points are among the weights.
         encoder = cls(config, parts, InputSpec(**blueprint["optics"]), np.random.default_rng(0))
-
-        weights = {
-            name.removeprefix(_WEIGHTS_PREFIX): tensor
-            for name, tensor in checkpoint["state_dict"].items()
-            if name.startswith(_WEIGHTS_PREFIX)
-        }
-        encoder.load_state_dict(weights)
+        encoder.load_state_dict(encoder_weights(checkpoint))
         return encoder.eval()
 
 
-def _pixel_centres(feature_map: Tensor) -> Tensor:
+def pixel_centres_of(feature_map: Tensor) -> Tensor:
     """Returns x and y (h, w, 2), in image pixels, of the centre of each pixel of a feature map (B, h, w, C)."""
     rows = torch.arange(feature_map.shape[1], device=feature_map.device)
     columns = torch.arange(feature_map.shape[2], device=feature_map.device)
