@@ -12,9 +12,10 @@ from perception.formats.files import sha256
 from perception.formats.model_metadata import PolicyMetadata
 from perception.formats.models import FORMAT_VERSION
 from perception.geometry.poses import random_rotation, rigid
-from perception.policy.actor import IMU_SIZE, Interface, Policy
+from perception.policy.actor import Interface, Policy
 from perception.policy.checkpoint import PolicyCheckpoint
 from perception.policy.config import PolicyConfig
+from perception.policy.interface import IMU_SIZE
 from perception.robot.envs.layout import stored_workcell
 from perception.robot.envs.perception_noise import PerceptionNoiseModel
 from perception.robot.model.workcell import Workcell

@@ -78,6 +78,9 @@ CYCLEGAN_DISCRIMINATORS = "critics"
 EARLIER_ACTION_DELAY = (0.0, 0.04)
 """Seconds. The default range with which some stored policy trainings began, and which they keep when resumed."""
 
+EARLIER_CRITIC_WARM_UP = 20
+"""The iterations for which a pretrained actor was frozen, however short its training. Stored trainings keep them."""
+
 _KEYS_ADDED_AFTER_CALIBRATE = (
     "scene.bin",
     "scene.robot",
@@ -158,7 +161,8 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
         _upgrade_encoder_blueprint(checkpoint["in_loop"]["encoder"])
     # A policy with no stored workcell is for the built-in arm, and one with no bounds was never randomized.
     added = dict.fromkeys(("teacher", "bounds", "cell", "robot_sha256"))
-    return {"earlier_success": {}, **added, **checkpoint}
+    critic_warm_up = dict.fromkeys(("teacher", "policy"), EARLIER_CRITIC_WARM_UP)
+    return {"earlier_success": {}, "critic_warm_up": critic_warm_up, **added, **checkpoint}
 
 
 def _upgrade_encoder_blueprint(checkpoint: dict[str, Any]) -> None:

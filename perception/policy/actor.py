@@ -1,4 +1,4 @@
-"""The policy's modules, from its inputs to its joint targets. Training and export use these same modules.
+"""A pose policy's modules, from its inputs to its joint targets. Training and export use these same modules.
 
 In shapes, B is the batch and J the number of joints.
 """
@@ -12,96 +12,38 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from perception.policy.config import Memory
+from perception.policy.interface import FINE_ERROR_SCALE, IMU_SIZE, ArmInterface, register_constants
 from perception.robot.model.workcell import Workcell
 from perception.robot.tasks import Task
 from perception.runtime.control.held_pose import MAX_AGE
 
-IMU_SIZE = 6  # Three accelerations and three angular velocities.
-_FINE_ERROR_SCALE = 0.04  # Metres. A second, saturating copy of the error keeps the last centimetres distinct.
-_HISTORY_STEPS = {"none": 0, "history": 4, "recurrent": 1}  # Earlier control steps in an observation, by memory.
 _GRU_WIDTH = 128
 _INITIAL_ACTION_STD = 0.6
 _CORRECTION_WIDTH = 64  # Of the hidden layer.
 
 
-class Interface(nn.Module):
-    """Builds the actor's observation from the policy's inputs, and turns its action into joint targets.
+class Interface(ArmInterface):
+    """A pose policy's interface. `inputs` are those of policy.onnx, by name, and `history` is the motion history."""
 
-    `inputs` are those of policy.onnx, by name. `history` is (B, history_size). It holds the last step's joint positions
-    (J), a flag that is 1 if there was a last step, and then each earlier step's motion (J) and action (J), newest
-    first. It is all zeros at the start of an episode, and has no columns in a policy without memory.
-    """
-
-    twists: Tensor
-    """(joints of the chain, 4, 4) each joint's twist in the base frame, as a matrix."""
-    twists_squared: Tensor
-    base_from_end: Tensor
-    """(4, 4) the tool's pose when every joint is at zero."""
-    limits: Tensor
-    """(J, 2) radians, or metres for a slide."""
-    units: Tensor
-    """(J,) the travel of each joint that counts as one radian."""
-    longest_steps: Tensor
-    """(J,) by how much an action of 1 moves each joint's target ahead of the joint."""
     centre: Tensor
     """(3,) the part's centre, metres in the mesh's frame."""
     spokes: Tensor
     """(C, 3) vectors from the part's centre to its outermost points, in the mesh's frame."""
-    goal_offset: Tensor
-    """(3,) from the part's centre to the tool's goal, in the base frame."""
 
     def __init__(self, workcell: Workcell, task: Task, memory: Memory) -> None:
-        super().__init__()
-        arm = workcell.arm
-        self.task = task
-        self.memory = memory
-        self.reads_imu = workcell.config.imu
-        self.num_joints = len(arm.limits)
-        self._is_prismatic = arm.chain.slides.tolist()
-
-        self.history_size = 0
-        if memory != "none":
-            self.history_size = self.num_joints + 1 + 2 * self.num_joints * _HISTORY_STEPS[memory]
-
-        constants = {
-            "twists": arm.chain.twists,
-            "twists_squared": arm.chain.twists @ arm.chain.twists,
-            "base_from_end": arm.chain.base_from_end,
-            "limits": arm.limits,
-            "units": arm.units,
-            "longest_steps": task.action_scale(arm),
-            "centre": workcell.part.centre,
-            "spokes": workcell.hull_points,
-            "goal_offset": task.goal_offset(workcell.part),
-        }
-        for name, value in constants.items():
-            self.register_buffer(name, torch.tensor(value, dtype=torch.float32))
-
-    def tool_pose(self, joint_positions: Tensor) -> Tensor:
-        """Returns `base_from_tool` (B, 4, 4), by the product-of-exponentials formula."""
-        pose = self.base_from_end.expand(joint_positions.shape[0], 4, 4)
-        for joint in reversed(range(len(self._is_prismatic))):
-            position = joint_positions[:, joint, None, None]
-            twist = self.twists[joint]
-            if self._is_prismatic[joint]:
-                exponential_minus_identity = position * twist
-            else:
-                exponential_minus_identity = position.sin() * twist + (1 - position.cos()) * self.twists_squared[joint]
-            pose = pose + exponential_minus_identity @ pose
-        return pose
+        super().__init__(workcell, task, memory)
+        register_constants(self, centre=workcell.part.centre, spokes=workcell.hull_points)
 
     def observe(self, inputs: Mapping[str, Tensor], history: Tensor) -> Tensor:
-        """Returns the actor's observation (B, observation size), before normalization."""
         joint_positions = inputs["joint_positions"]
         confidence = inputs["confidence"][:, None]
         part_rotation = inputs["base_from_part"][:, :3, :3]
-        part_translation = inputs["base_from_part"][:, :3, 3]
 
-        goal = (part_rotation * self.centre).sum(dim=-1) + part_translation + self.goal_offset
+        goal, is_seen = self.estimated_goal(inputs, history)
         base_from_tool = self.tool_pose(joint_positions)
         tool_position = base_from_tool[:, :3, 3]
-        error = (goal - tool_position).clamp(-1, 1) * (confidence > 0)
-        fine_error = (error / _FINE_ERROR_SCALE).tanh()
+        error = (goal - tool_position).clamp(-1, 1) * is_seen[:, None]
+        fine_error = (error / FINE_ERROR_SCALE).tanh()
         age = inputs["age"][:, None] / MAX_AGE
         spokes_in_base = (part_rotation @ self.spokes.T).mT
 
@@ -109,25 +51,18 @@ class Interface(nn.Module):
         terms += self.task.features(base_from_tool, error, spokes_in_base)
         if self.reads_imu:
             terms.append(inputs["imu"])
-        if self.history_size:
-            terms.append(self._last_motion(joint_positions, history))
-            terms.append(self._earlier_steps(history))
+        terms += self._motion_terms(joint_positions, history)
         return torch.cat(terms, dim=1)
 
     def joint_targets(self, action: Tensor, inputs: Mapping[str, Tensor], history: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the joint targets (B, J) for an action (B, J), and the next history.
-
-        A target is a bounded step from the measured position, within the joint's limits. The arm holds still while
-        the part is unseen.
-        """
-        joint_positions = inputs["joint_positions"]
         part_is_seen = inputs["confidence"][:, None] > 0
-        action = action.clamp(-1, 1) * part_is_seen
-        targets = joint_positions + action * self.longest_steps
-        targets = torch.minimum(torch.maximum(targets, self.limits[:, 0]), self.limits[:, 1])
-        if self.history_size:
-            history = self._next_history(joint_positions, action, history)
-        return targets, history
+        return self._step_joints(action.clamp(-1, 1) * part_is_seen, inputs["joint_positions"], history)
+
+    def estimated_goal(self, inputs: Mapping[str, Tensor], next_history: Tensor) -> tuple[Tensor, Tensor]:
+        part_rotation = inputs["base_from_part"][:, :3, :3]
+        part_translation = inputs["base_from_part"][:, :3, 3]
+        goal = (part_rotation * self.centre).sum(dim=-1) + part_translation + self.goal_offset
+        return goal, inputs["confidence"] > 0
 
     def example_observation(self) -> Tensor:
         """Returns one observation (1, observation size), from which rsl_rl sizes a model."""
@@ -139,23 +74,6 @@ class Interface(nn.Module):
             "imu": torch.zeros(1, IMU_SIZE),
         }
         return self.observe(inputs, torch.zeros(1, self.history_size))
-
-    def _last_motion(self, joint_positions: Tensor, history: Tensor) -> Tensor:
-        """How far each joint (B, J) moved in the last step, in the units of an action. Zero at the first step."""
-        last_positions = history[:, : self.num_joints]
-        has_last_step = history[:, self.num_joints, None]
-        return (joint_positions - last_positions) / self.longest_steps * has_last_step
-
-    def _earlier_steps(self, history: Tensor) -> Tensor:
-        return history[:, self.num_joints + 1 :]
-
-    def _next_history(self, joint_positions: Tensor, action: Tensor, history: Tensor) -> Tensor:
-        has_last_step = torch.ones_like(joint_positions[:, :1])
-        columns = [joint_positions, has_last_step, self._last_motion(joint_positions, history), action]
-        if _HISTORY_STEPS[self.memory] > 1:
-            all_but_oldest = self._earlier_steps(history)[:, : -2 * self.num_joints]
-            columns.append(all_but_oldest)
-        return torch.cat(columns, dim=1)
 
 
 def make_actor(

@@ -43,6 +43,8 @@ class RunnerState(TypedDict):
     """The privileged teacher, if there is one."""
     bounds: StoredBounds | None
     """None stands for a policy that was never randomized."""
+    critic_warm_up: dict[str, int]
+    """By PPO stage: the iterations for which a pretrained actor is frozen. More `iterations` do not change them."""
 
 
 class InLoopState(TypedDict):

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from torch.utils.tensorboard import SummaryWriter
 
+from perception.policy.videos import RecordedEpisode
+
 POLICY_STAGE = "policy"
 """The name of the last stage on state, which is the policy's own PPO."""
 
@@ -19,7 +21,7 @@ class UpdateMetrics(NamedTuple):
     losses: dict[str, float]
     """Mean losses by name, such as `surrogate`."""
     statistics: dict[str, float]
-    """By tag: `Optimizer/learning_rate`, and the action noise as `Model/mean_policy_std`."""
+    """By tag: `Optimizer/learning_rate`, the action noise as `Model/mean_policy_std`, and for PPO `Model/kl`."""
 
 
 class IterationLog(NamedTuple):
@@ -31,12 +33,18 @@ class IterationLog(NamedTuple):
     final_distance: float
     """Mean metres by which those episodes ended short of their goal."""
     update: UpdateMetrics
+    rewards: dict[str, float]
+    """Each weighted reward term's mean per step, in this process."""
+    episode: RecordedEpisode | None
+    """An episode of which a video is due."""
 
 
 def write_scalars(writer: SummaryWriter, log: IterationLog) -> None:
     """The tags of every stage but the policy's own start with the stage's name."""
     scalars = {"success_percent": log.success_percent, "final_distance_m": log.final_distance}
     scalars |= {f"Loss/{name}": loss for name, loss in log.update.losses.items()}
+    scalars |= {f"Reward/{name}": reward for name, reward in log.rewards.items()}
+    scalars["Reward/total"] = sum(log.rewards.values())
     scalars |= log.update.statistics
     prefix = "" if log.stage == POLICY_STAGE else f"{log.stage}/"
     for tag, value in scalars.items():

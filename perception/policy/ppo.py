@@ -14,10 +14,15 @@ from perception.policy.vec_env import TaskEnv
 _LEARNING_EPOCHS = 4
 
 # The rest are for an actor that is pretrained, by imitation or as an earlier policy.
-_CRITIC_WARM_UP_ITERATIONS = 20  # The actor is frozen for these: a new critic's advantages would undo what it knows.
+_MAX_CRITIC_WARM_UP = 20  # Iterations with the actor frozen: a new critic's advantages would undo what it knows.
 _LEARNING_RATE_DIVISOR = 20  # Of the config's rate, when the actor starts to learn.
 _PRETRAINED_ACTION_STD = 0.15
 _PRETRAINED_GRASPING_ACTION_STD = 0.02  # More knocks the part away between two frames, where the actor cannot see it.
+
+
+def default_critic_warm_up(num_iterations: int) -> int:
+    """The iterations for which a pretrained actor is frozen. However short a training is, it leaves the actor half."""
+    return min(_MAX_CRITIC_WARM_UP, num_iterations // 2)
 
 
 class PPOTrainer:
@@ -30,6 +35,8 @@ class PPOTrainer:
         self._config = config
         self._device = context.device
         self._is_pretrained = False
+        self.critic_warm_up = _MAX_CRITIC_WARM_UP
+        """The iterations for which the actor is frozen, if it is pretrained."""
 
         observations = env.get_observations()
         self.actor = make_actor(observations, obs_groups, env.num_actions, config.hidden, recurrent)
@@ -65,13 +72,28 @@ class PPOTrainer:
         self._apply_schedule(iteration)
         self._collect_rollout()
         losses, statistics = self.algorithm.update()
-        return UpdateMetrics(losses, statistics)
+        return UpdateMetrics(losses, statistics | {"Model/kl": self._kl_of_last_update()})
+
+    @torch.no_grad()
+    def _kl_of_last_update(self) -> float:
+        """The mean KL divergence from the actor that collected the rollout to the present one.
+
+        rsl_rl adapts its learning rate by this, but does not report it.
+        """
+        storage = self.algorithm.storage
+        batches = storage.recurrent_mini_batch_generator if self.actor.is_recurrent else storage.mini_batch_generator
+        # Logging must not change the training's random stream.
+        with torch.random.fork_rng(devices=[] if self._device == "cpu" else [self._device]):
+            batch = next(batches(1, 1))
+            self.actor(batch.observations, batch.masks, batch.hidden_states[0], stochastic_output=True)
+        kl = self.actor.get_kl_divergence(batch.old_distribution_params, self.actor.output_distribution_params)
+        return float(kl.mean())
 
     def _apply_schedule(self, iteration: int) -> None:
-        is_warming_up = self._is_pretrained and iteration < _CRITIC_WARM_UP_ITERATIONS
+        is_warming_up = self._is_pretrained and iteration < self.critic_warm_up
         self.actor.requires_grad_(not is_warming_up)
         self.algorithm.schedule = "fixed" if is_warming_up else "adaptive"
-        if self._is_pretrained and iteration == _CRITIC_WARM_UP_ITERATIONS:
+        if self._is_pretrained and iteration == self.critic_warm_up:
             self.algorithm.learning_rate = self._config.learning_rate / _LEARNING_RATE_DIVISOR
 
     @torch.no_grad()

@@ -20,8 +20,9 @@ from perception.policy.config import PolicyConfig
 from perception.policy.dagger import DAggerTrainer, Expert, scripted_expert
 from perception.policy.distributed import DistributedContext
 from perception.policy.logs import POLICY_STAGE, IterationLog
-from perception.policy.ppo import PPOTrainer
+from perception.policy.ppo import PPOTrainer, default_critic_warm_up
 from perception.policy.vec_env import TaskEnv
+from perception.policy.videos import is_video_due
 
 _STAGE_TITLES = {
     "teacher_imitation": "Pretraining the teacher on the scripted expert",
@@ -44,18 +45,21 @@ class Runner:
         self._env = env
         self._context = context
         self._randomizer = env.episodes.randomizer
-        self._distils = config.distil.teacher != "none" and config.start_from is None
 
         is_recurrent = config.memory == "recurrent"
         self.student = PPOTrainer(env, config.ppo, ["actor"], recurrent=is_recurrent, context=context)
-        if self._distils or config.start_from:
+        if config.imitates or config.start_from:
             self.student.mark_pretrained()
 
         self._teacher = None
-        if self._distils and config.distil.teacher == "privileged":
+        if config.imitates and config.distil.teacher == "privileged":
             self._teacher = PPOTrainer(env, config.ppo, ["actor", "privileged"], recurrent=False, context=context)
             self._teacher.mark_pretrained()
 
+        self._critic_warm_up = {
+            "teacher": default_critic_warm_up(config.distil.teacher_iterations),
+            POLICY_STAGE: default_critic_warm_up(config.iterations),
+        }
         self.success_percent: dict[str, list[float]] = {stage: [] for stage in _STAGE_TITLES}
         """By stage: the success in each iteration so far, with exploration noise."""
         self.bounds_history: list[np.ndarray] = []
@@ -74,6 +78,7 @@ class Runner:
                 "now": torch.tensor(self._randomizer.bounds),
                 "tally": torch.tensor(self._randomizer.counts),
             },
+            "critic_warm_up": self._critic_warm_up,
         }
 
     def resume(self, state: RunnerState) -> None:
@@ -82,6 +87,7 @@ class Runner:
             self._teacher.algorithm.load(state["teacher"], load_cfg=None, strict=True)
         self.success_percent.update(state["earlier_success"])
         self.success_percent[POLICY_STAGE] = state["success"]
+        self._critic_warm_up = state["critic_warm_up"]
 
         bounds = state["bounds"]
         if bounds is not None:
@@ -100,11 +106,16 @@ class Runner:
         expert = scripted_expert(self._env, student_has_memory=config.memory != "none")
         if self._teacher:
             yield self._imitation_stage("teacher_imitation", self._teacher, expert)
-            yield _Stage("teacher", config.distil.teacher_iterations, self._teacher)
+            yield self._ppo_stage("teacher", config.distil.teacher_iterations, self._teacher)
             expert = self._teacher.actor
-        if self._distils:
+        if config.imitates:
             yield self._imitation_stage("imitation", self.student, expert)
-        yield _Stage(POLICY_STAGE, config.iterations, self.student)
+        yield self._ppo_stage(POLICY_STAGE, config.iterations, self.student)
+
+    def _ppo_stage(self, name: str, num_iterations: int, trainer: PPOTrainer) -> _Stage:
+        configured_warm_up = self._config.ppo.critic_warm_up
+        trainer.critic_warm_up = self._critic_warm_up[name] if configured_warm_up is None else configured_warm_up
+        return _Stage(name, num_iterations, trainer)
 
     def _imitation_stage(self, name: str, learner: PPOTrainer, expert: Expert) -> _Stage:
         num_iterations = self._config.distil.iterations
@@ -129,7 +140,16 @@ class Runner:
 
                 recent_success = np.mean(success_history[-_PROGRESS_WINDOW:])
                 progress.update(iteration + 1, f"({recent_success:.0f}% {self._config.task.name})")
-                yield IterationLog(stage.name, iteration + 1, success_percent, final_distance, update)
+                video_is_due = is_video_due(iteration + 1, stage.num_iterations, self._config.videos)
+                yield IterationLog(
+                    stage=stage.name,
+                    iteration=iteration + 1,
+                    success_percent=success_percent,
+                    final_distance=final_distance,
+                    update=update,
+                    rewards=self._env.take_mean_rewards(),
+                    episode=self._env.last_episode if video_is_due else None,
+                )
 
     def _adapt_randomization(self) -> None:
         """Moves the bounds by the episodes of all processes, so that every process keeps the same ones."""

@@ -40,6 +40,7 @@ from perception.policy.plots import bounds_figure
 from perception.policy.resume import config_to_resume_with, load_pretrained_actor
 from perception.policy.runner import Runner
 from perception.policy.setup import make_environment
+from perception.policy.videos import VideoWriter
 from perception.robot.envs.layout import lay_out_workcell, stored_workcell, workcell_camera
 from perception.robot.envs.perception_noise import PerceptionNoiseModel
 from perception.robot.envs.preflight import check_expert, measure_perception_noise
@@ -206,6 +207,7 @@ def _train_on_state(
             write_policy_checkpoint(config.out / CHECKPOINT_NAME, checkpoint)
         return checkpoint
 
+    videos = VideoWriter(workcell, config.task.control_hz, config.out / "videos")
     last_save_time = time.monotonic()
     with ExitStack() as stack:
         writer = stack.enter_context(SummaryWriter(config.out / "tensorboard")) if context.is_main else None
@@ -213,6 +215,9 @@ def _train_on_state(
             in_loop = None  # Its correction was for an actor that this iteration has changed.
             if writer:
                 write_scalars(writer, log)
+            if writer and log.episode:
+                strip = videos.write(log.episode, log.stage, log.iteration)
+                writer.add_image(f"episodes/{log.stage}", strip, log.iteration, dataformats="HWC")
             if time.monotonic() - last_save_time > _SECONDS_BETWEEN_SAVES:
                 save()
                 last_save_time = time.monotonic()

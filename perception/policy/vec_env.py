@@ -1,14 +1,19 @@
 """The simulated episodes behind rsl_rl's environment interface. In shapes, N is `num_envs` and J the joints."""
 
+from collections import deque
+
 import numpy as np
 import torch
 from rsl_rl.env import VecEnv
 from tensordict import TensorDict
 from torch import Tensor
 
-from perception.policy.actor import Interface
-from perception.robot.envs.episodes import Episodes
+from perception.policy.interface import ArmInterface
+from perception.policy.videos import RecordedEpisode, RecordedStep
+from perception.robot.envs.episodes import Episodes, Outcome
 from perception.robot.sim.dynamics import PARAMETERS
+
+_MAX_LOGGED_STEPS = 10_000  # So that a trainer which never asks for the mean rewards does not fill the memory.
 
 
 class TaskEnv(VecEnv):
@@ -18,7 +23,7 @@ class TaskEnv(VecEnv):
     teacher alone. It includes the dynamics parameters that `randomized_parameters` names.
     """
 
-    def __init__(self, episodes: Episodes, interface: Interface, randomized_parameters: list[str]) -> None:
+    def __init__(self, episodes: Episodes, interface: ArmInterface, randomized_parameters: list[str]) -> None:
         self.episodes = episodes
         self.task = episodes.environment.task
         self._interface = interface
@@ -32,12 +37,25 @@ class TaskEnv(VecEnv):
         self.cfg = self.task
 
         self._history = torch.zeros(self.num_envs, interface.history_size)
+        self._mean_rewards: deque[dict[str, float]] = deque(maxlen=_MAX_LOGGED_STEPS)
+        self._recorded_steps: list[RecordedStep] = []
+        self.last_episode: RecordedEpisode | None = None
+        """The first environment's last whole episode since the restart."""
 
     def restart(self, staggered: bool) -> None:
         """Starts a new episode everywhere. With `staggered`, these first episodes are cut short at random."""
         self.episodes.restart(staggered)
         self.episodes.outcomes.clear()
         self._history = torch.zeros_like(self._history)
+        self._mean_rewards.clear()
+        self._recorded_steps = []
+        self.last_episode = None
+
+    def take_mean_rewards(self) -> dict[str, float]:
+        """Returns each reward term's mean over all environments and the steps since the last call."""
+        steps = list(self._mean_rewards)
+        self._mean_rewards.clear()
+        return {name: float(np.mean([step[name] for step in steps])) for name in steps[0]}
 
     def policy_inputs(self) -> dict[str, Tensor]:
         """Returns the present inputs of policy.onnx, by name, without its state."""
@@ -61,9 +79,33 @@ class TaskEnv(VecEnv):
 
     def advance(self, actions: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """Applies actions (N, J), and returns the rewards (N,) and the dones (N,). `reset_finished` must follow."""
-        targets, self._history = self._interface.joint_targets(actions, self.policy_inputs(), self._history)
+        inputs = self.policy_inputs()
+        targets, self._history = self._interface.joint_targets(actions, inputs, self._history)
         reward_terms, dones = self.episodes.advance(targets.numpy())
-        return np.sum(list(reward_terms.values()), axis=0), dones
+        rewards = np.sum(list(reward_terms.values()), axis=0)
+        self._mean_rewards.append({name: float(np.mean(term)) for name, term in reward_terms.items()})
+        self._record_first_environment(inputs, float(rewards[0]), bool(dones[0]))
+        return rewards, dones
+
+    def _record_first_environment(self, inputs: dict[str, Tensor], reward: float, is_done: bool) -> None:
+        environment = self.episodes.environment
+        goals, is_seen = self._interface.estimated_goal(inputs, self._history)
+        tool = environment.base_from_tool[0, :3, 3].copy()
+        step = RecordedStep(
+            joints=environment.joints[0].copy(),
+            base_from_part=environment.base_from_part[0].copy(),
+            tool=tool,
+            goal=tool + environment.to_goal[0],
+            estimated_goal=goals[0].detach().numpy() if is_seen[0] else None,
+            reward=reward,
+        )
+        self._recorded_steps.append(step)
+        if not is_done:
+            return
+        if len(self._recorded_steps) == self.task.steps:
+            outcome = Outcome(bool(self.task.succeeded(environment)[0]), float(self.task.miss(environment)[0]))
+            self.last_episode = RecordedEpisode(self._recorded_steps, outcome)
+        self._recorded_steps = []
 
     def reset_finished(self, dones: np.ndarray) -> None:
         self._history[torch.from_numpy(dones)] = 0

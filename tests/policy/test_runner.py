@@ -1,12 +1,16 @@
+import cv2
 import numpy as np
 import pytest
 import torch
 
+from perception.formats.migrations import upgrade_checkpoint
+from perception.geometry.drawing import GREEN
 from perception.policy.actor import Interface, Policy
 from perception.policy.config import make_policy_config
 from perception.policy.distributed import DistributedContext
 from perception.policy.runner import Runner
 from perception.policy.setup import make_environment
+from perception.policy.videos import VideoWriter
 from perception.robot.envs.perception_noise import PerceptionNoiseModel
 
 
@@ -76,3 +80,69 @@ def test_imitation_teaches_a_lift(lift_workcell):
     runner, _ = make_runner(values, lift_workcell)
     list(runner.run())
     assert np.mean(runner.success_percent["imitation"][-15:]) > 30
+
+
+SHORT_LIFT = {"task": {"name": "lift", "seconds": 0.5}, "distil": {"iterations": 1}, "ppo": {"num_envs": 4}}
+
+
+def actor_changes(runner):
+    """Runs the runner, and returns whether each iteration of the policy's PPO changed the actor's layers."""
+    changes = []
+    before = None
+    for log in runner.run():
+        after = torch.nn.utils.parameters_to_vector(runner.student.actor.mlp.parameters()).detach().clone()
+        if log.stage == "policy":
+            changes.append(not torch.equal(before, after))
+        before = after
+    return changes
+
+
+def test_ppo_updates_an_imitation_trained_actor_however_short_the_training(lift_workcell):
+    runner, _ = make_runner(SHORT_LIFT | {"iterations": 4}, lift_workcell)
+    assert actor_changes(runner) == [False, False, True, True]
+
+
+def test_a_training_from_an_earlier_release_keeps_its_frozen_period(lift_workcell):
+    first, _ = make_runner(SHORT_LIFT | {"iterations": 4}, lift_workcell)
+    state = first.state()
+    del state["critic_warm_up"]
+    resumed, _ = make_runner(SHORT_LIFT | {"iterations": 4}, lift_workcell)
+    resumed.resume(upgrade_checkpoint(state | {"kind": "policy"}))
+    assert actor_changes(resumed) == [False] * 4
+
+
+@pytest.mark.parametrize("memory", ["none", "recurrent"])
+def test_the_logged_kl_grows_with_the_update(memory, workcell):
+    kls = []
+    for learning_rate in (1e-5, 1e-2):
+        ppo = {"num_envs": 8, "hidden": [16], "learning_rate": learning_rate}
+        runner, _ = make_runner({"iterations": 1, "memory": memory, "ppo": ppo}, workcell)
+        runner.student.actor.obs_normalizer.eval()  # Its first update would move the actor more than PPO does.
+        (log,) = runner.run()
+        kls.append(log.update.statistics["Model/kl"])
+    assert 0 < 2 * kls[0] < kls[1]
+
+
+def test_reward_weights_scale_the_logged_terms(workcell):
+    logs = []
+    for weights in ({}, {"near": 3.0, "calm": 0.0}):
+        runner, _ = make_runner(
+            {"iterations": 1, "ppo": {"num_envs": 4}, "task": {"reward_weights": weights}}, workcell
+        )
+        logs += runner.run()
+    default, changed = (log.rewards for log in logs)
+    assert default["calm"] < 0
+    assert changed == pytest.approx(default | {"near": 3 * default["near"], "calm": 0})
+
+
+def test_a_video_is_written_of_a_whole_episode(workcell, tmp_path):
+    values = {"iterations": 4, "videos": 2, "ppo": {"num_envs": 4}, "task": {"seconds": 0.4}}
+    runner, env = make_runner(values, workcell)
+    logs = [log for log in runner.run() if log.episode]
+    assert [log.iteration for log in logs] == [2, 4]
+    assert len(logs[0].episode.steps) == env.task.steps
+
+    strip = VideoWriter(workcell, env.task.control_hz, tmp_path).write(logs[0].episode, "policy", 2)
+    assert cv2.VideoCapture(str(tmp_path / "policy_0002.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 4
+    is_goal_marker = (strip[:300] == GREEN).all(axis=-1)  # Above the legend.
+    assert is_goal_marker.any()

@@ -106,11 +106,12 @@ def test_the_files_follow_the_stored_schema_and_spelling(run, train):
     assert set(read_yaml(run / "policy/policy.yaml")) <= set(checkpoint["config"])
 
 
-def test_every_stage_logs_its_losses_learning_rate_and_action_noise(train):
+def test_every_stage_logs_its_rewards_losses_learning_rate_and_action_noise(train):
     path = train(*SMALL, "distil={teacher: script, iterations: 2}")
     events = EventAccumulator(str(path.with_name("tensorboard"))).Reload()
     common_tags = {"success_percent", "final_distance_m", "Optimizer/learning_rate", "Model/mean_policy_std"}
-    ppo_tags = common_tags | {"Loss/value", "Loss/surrogate", "Loss/entropy"}
+    common_tags |= {f"Reward/{name}" for name in ("approach", "near", "arrived", "calm", "total")}
+    ppo_tags = common_tags | {"Loss/value", "Loss/surrogate", "Loss/entropy", "Model/kl"}
     imitation_tags = {f"imitation/{tag}" for tag in common_tags | {"Loss/behavior"}}
     assert set(events.Tags()["scalars"]) == ppo_tags | imitation_tags
 

@@ -3,7 +3,7 @@
 In the tool's frame, z is the direction in which the fingers point, and x is the direction in which they open.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -60,6 +60,23 @@ class _Grasp(NamedTuple):
     """(1,) metres between the fingertips at the home pose."""
 
 
+@dataclass(frozen=True)
+class LiftRewardWeights:
+    near: float = 0.05
+    """For the tool's closeness to the part, on a scale of 5 cm."""
+    held: float = 0.05
+    """While the jaws press on the part."""
+    rising: float = 0.1
+    """For the part's height between the jaws, as a fraction of the required height. Far too high counts against it."""
+    lifted: float = 0.1
+    """While the part is between the jaws and high enough."""
+    calm: float = -0.001
+    """For the sum of the squared joint speeds, in rad/s."""
+
+    def __post_init__(self) -> None:
+        check_bounds(self, -1000, 1000, "near", "held", "rising", "lifted", "calm")
+
+
 @register_task
 @dataclass(frozen=True)
 class Lift(Task):
@@ -68,6 +85,7 @@ class Lift(Task):
     start_spread: float = 0.15
     height: float = 0.05
     """An episode succeeds if it ends with the part in the jaws, and all of it this many metres above the table."""
+    reward_weights: LiftRewardWeights = field(default_factory=LiftRewardWeights)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -131,16 +149,17 @@ class Lift(Task):
         return [np.stack([grasp.between_jaws, grasp.held, progress], axis=1)]
 
     def rewards(self, environment: "Environment") -> dict[str, np.ndarray]:
+        weights = self.reward_weights
         grasp = self._grasp(environment)
         progress = (environment.part_clearance / self.height).clip(min=0)
         excess_height = (progress - 2.5).clip(min=0)
         joint_speeds = environment.joint_speeds / environment.workcell.arm.units
         return {
-            "near": 0.05 * (1 - np.tanh(environment.distance / 0.05)),
-            "held": 0.05 * grasp.held,
-            "rising": 0.1 * grasp.between_jaws * np.minimum(progress, 1.3) - 0.05 * excess_height,
-            "lifted": 0.1 * (grasp.between_jaws & (progress >= 1)),
-            "calm": -0.001 * np.square(joint_speeds).sum(axis=1),
+            "near": weights.near * (1 - np.tanh(environment.distance / 0.05)),
+            "held": weights.held * grasp.held,
+            "rising": weights.rising * (grasp.between_jaws * np.minimum(progress, 1.3) - excess_height / 2),
+            "lifted": weights.lifted * (grasp.between_jaws & (progress >= 1)),
+            "calm": weights.calm * np.square(joint_speeds).sum(axis=1),
         }
 
     def miss(self, environment: "Environment") -> np.ndarray:

@@ -1,6 +1,6 @@
 """The reach task: bring the tool to a point just above the part."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,6 +18,21 @@ _COARSE_REWARD_SCALE = 0.1  # Metres.
 _FINE_REWARD_SCALE = 0.02  # Metres.
 
 
+@dataclass(frozen=True)
+class ReachRewardWeights:
+    approach: float = -2.0
+    """Per metre from the goal."""
+    near: float = 1.0
+    """For closeness to the goal, on a scale of 10 cm."""
+    arrived: float = 1.0
+    """The same on a scale of 2 cm."""
+    calm: float = -0.02
+    """For the sum of the squared joint speeds, in rad/s."""
+
+    def __post_init__(self) -> None:
+        check_bounds(self, -1000, 1000, "approach", "near", "arrived", "calm")
+
+
 @register_task
 @dataclass(frozen=True)
 class Reach(Task):
@@ -26,6 +41,7 @@ class Reach(Task):
     """The goal is this many metres above a sphere of the part's diameter."""
     tolerance: float = 0.03
     """An episode succeeds if it ends with the tool within this many metres of the goal."""
+    reward_weights: ReachRewardWeights = field(default_factory=ReachRewardWeights)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,13 +59,14 @@ class Reach(Task):
         return [ToolHeight(part.diameter + self.clearance, pointing_down=False)]
 
     def rewards(self, environment: "Environment") -> dict[str, np.ndarray]:
+        weights = self.reward_weights
         distance = environment.distance
         joint_speeds = environment.joint_speeds / environment.workcell.arm.units
         return {
-            "approach": -2 * distance,
-            "near": 1 - np.tanh(distance / _COARSE_REWARD_SCALE),
-            "arrived": 1 - np.tanh(distance / _FINE_REWARD_SCALE),
-            "calm": -0.02 * np.square(joint_speeds).sum(axis=1),
+            "approach": weights.approach * distance,
+            "near": weights.near * (1 - np.tanh(distance / _COARSE_REWARD_SCALE)),
+            "arrived": weights.arrived * (1 - np.tanh(distance / _FINE_REWARD_SCALE)),
+            "calm": weights.calm * np.square(joint_speeds).sum(axis=1),
         }
 
     def miss(self, environment: "Environment") -> np.ndarray:

@@ -1,0 +1,137 @@
+"""What pose and pixel policies share between their inputs and the actor: kinematics, history and joint targets.
+
+In shapes, B is the batch and J the number of joints.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from perception.geometry.chain import Chain
+from perception.policy.config import Memory
+from perception.robot.model.workcell import Workcell
+from perception.robot.tasks import Task
+
+IMU_SIZE = 6  # Three accelerations and three angular velocities.
+FINE_ERROR_SCALE = 0.04  # Metres. A second, saturating copy of the error keeps the last centimetres distinct.
+_HISTORY_STEPS = {"none": 0, "history": 4, "recurrent": 1}  # Earlier control steps in an observation, by memory.
+
+
+def register_constants(module: nn.Module, **constants: object) -> None:
+    """Makes each array a float32 buffer of the module."""
+    for name, value in constants.items():
+        module.register_buffer(name, torch.tensor(value, dtype=torch.float32))
+
+
+class ForwardKinematics(nn.Module):
+    """A `Chain` in torch, so that it can be exported."""
+
+    twists: Tensor
+    """(joints of the chain, 4, 4) each joint's twist in the base frame, as a matrix."""
+    twists_squared: Tensor
+    base_from_end: Tensor
+    """(4, 4) the end's pose when every joint is at zero."""
+
+    def __init__(self, chain: Chain) -> None:
+        super().__init__()
+        self._is_prismatic = chain.slides.tolist()
+        twists = chain.twists
+        register_constants(self, twists=twists, twists_squared=twists @ twists, base_from_end=chain.base_from_end)
+
+    def forward(self, joint_positions: Tensor) -> Tensor:
+        """Returns `base_from_end` (B, 4, 4), by the product-of-exponentials formula."""
+        pose = self.base_from_end.expand(joint_positions.shape[0], 4, 4)
+        for joint in reversed(range(len(self._is_prismatic))):
+            position = joint_positions[:, joint, None, None]
+            twist = self.twists[joint]
+            if self._is_prismatic[joint]:
+                exponential_minus_identity = position * twist
+            else:
+                exponential_minus_identity = position.sin() * twist + (1 - position.cos()) * self.twists_squared[joint]
+            pose = pose + exponential_minus_identity @ pose
+        return pose
+
+
+class ArmInterface(nn.Module):
+    """Builds the actor's observation from the policy's inputs, and turns its action into joint targets.
+
+    A policy's `history` (B, history_size) is all zeros at the start of an episode. It includes the motion history
+    (B, motion_history_size): the last step's joint positions (J), a flag that is 1 if there was a last step, and then
+    each earlier step's motion (J) and action (J), newest first. That has no columns in a policy without memory.
+    """
+
+    limits: Tensor
+    """(J, 2) radians, or metres for a slide."""
+    units: Tensor
+    """(J,) the travel of each joint that counts as one radian."""
+    longest_steps: Tensor
+    """(J,) by how much an action of 1 moves each joint's target ahead of the joint."""
+    goal_offset: Tensor
+    """(3,) from the part's centre to the tool's goal, in the base frame."""
+
+    def __init__(self, workcell: Workcell, task: Task, memory: Memory) -> None:
+        super().__init__()
+        arm = workcell.arm
+        self.task = task
+        self.memory = memory
+        self.reads_imu = workcell.config.imu
+        self.num_joints = len(arm.limits)
+        self.tool_pose = ForwardKinematics(arm.chain)
+
+        self.motion_history_size = 0
+        if memory != "none":
+            self.motion_history_size = self.num_joints + 1 + 2 * self.num_joints * _HISTORY_STEPS[memory]
+        self.history_size = self.motion_history_size
+        register_constants(
+            self,
+            limits=arm.limits,
+            units=arm.units,
+            longest_steps=task.action_scale(arm),
+            goal_offset=task.goal_offset(workcell.part),
+        )
+
+    def observe(self, inputs: Mapping[str, Tensor], history: Tensor) -> Tensor:
+        """Returns the actor's observation (B, observation size), before normalization."""
+        raise NotImplementedError
+
+    def joint_targets(self, action: Tensor, inputs: Mapping[str, Tensor], history: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the joint targets (B, J) for an action (B, J), and the next history.
+
+        A target is a bounded step from the measured position, within the joint's limits. The arm holds still while
+        the part is unseen.
+        """
+        raise NotImplementedError
+
+    def estimated_goal(self, inputs: Mapping[str, Tensor], next_history: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns where (B, 3) the policy takes the goal to be in the base frame, and whether (B,) it knows."""
+        raise NotImplementedError
+
+    def _motion_terms(self, joint_positions: Tensor, motion_history: Tensor) -> list[Tensor]:
+        """The motion history as terms of the observation."""
+        if not self.motion_history_size:
+            return []
+        return [self._last_motion(joint_positions, motion_history), self._earlier_steps(motion_history)]
+
+    def _step_joints(self, action: Tensor, joint_positions: Tensor, motion_history: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the joint targets (B, J) for an action (B, J) between -1 and 1, and the next motion history."""
+        targets = joint_positions + action * self.longest_steps
+        targets = torch.minimum(torch.maximum(targets, self.limits[:, 0]), self.limits[:, 1])
+        if not self.motion_history_size:
+            return targets, motion_history
+
+        has_last_step = torch.ones_like(joint_positions[:, :1])
+        columns = [joint_positions, has_last_step, self._last_motion(joint_positions, motion_history), action]
+        if _HISTORY_STEPS[self.memory] > 1:
+            all_but_oldest = self._earlier_steps(motion_history)[:, : -2 * self.num_joints]
+            columns.append(all_but_oldest)
+        return targets, torch.cat(columns, dim=1)
+
+    def _last_motion(self, joint_positions: Tensor, motion_history: Tensor) -> Tensor:
+        """How far each joint (B, J) moved in the last step, in the units of an action. Zero at the first step."""
+        last_positions = motion_history[:, : self.num_joints]
+        has_last_step = motion_history[:, self.num_joints, None]
+        return (joint_positions - last_positions) / self.longest_steps * has_last_step
+
+    def _earlier_steps(self, motion_history: Tensor) -> Tensor:
+        return motion_history[:, self.num_joints + 1 :]
