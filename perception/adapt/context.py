@@ -6,19 +6,20 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch.strategies import Strategy
+from matplotlib.figure import Figure
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 from torchvision.utils import make_grid
 
+from perception.adapt.frame_pseudo_labels import FramePseudoLabel
 from perception.adapt.pseudo_labels import PseudoLabel
-from perception.data.batches import Batches
+from perception.data.batches import Batch
+from perception.data.frame_photos import FramePhoto
 from perception.data.photos import Photo
-from perception.encoder.pose import PoseEncoder
+from perception.encoder.loading import Encoder
+from perception.formats.visuomotor_spec import VisuomotorSpec
 from perception.geometry.part import Mesh
 from perception.runtime.pose.maps import InputSpec
-
-Encoder = PoseEncoder
-"""Any kind of encoder that can be trained. Code that works only with poses names `PoseEncoder` itself."""
 
 _IMAGES_PER_ROW = 8
 
@@ -38,6 +39,16 @@ class PhaseContext:
 
 
 @dataclass(frozen=True)
+class FramePhaseContext:
+    """The same for a visuomotor encoder."""
+
+    photos: Sequence[FramePhoto]
+    pseudo_labels: Sequence[FramePseudoLabel]
+    """One for each photo, or none before the first round."""
+    spec: VisuomotorSpec
+
+
+@dataclass(frozen=True)
 class RunContext:
     """What a method needs in order to train a network of its own."""
 
@@ -48,7 +59,7 @@ class RunContext:
     """The type in which convolutions run."""
     strategy: Strategy
     """Coordinates the processes of a distributed training."""
-    batches: Callable[[int, int], Batches]
+    batches: Callable[[int, int], Callable[[int], Batch]]
     """Gives batches with that many labelled and unlabelled images, put together as the present ones are."""
 
 
@@ -71,6 +82,10 @@ class StepLogger:
         grid = make_grid(torch.cat([row[:columns] for row in rows]), nrow=columns)
         self.image_writer.add_image(tag, grid, self.global_step)
 
+    def log_figure(self, tag: str, figure: Figure) -> None:
+        if self.image_writer is not None:
+            self.image_writer.add_figure(tag, figure, self.global_step)
+
 
 @dataclass(frozen=True)
 class Step:
@@ -89,6 +104,8 @@ class Step:
     """Runs the encoder on images (B, C, S, S), and returns its supervised losses against their targets."""
     logger: StepLogger
     run: RunContext
+    class_weights: Tensor | None = None
+    """(B, classes, h, w) how much each patch of each image belongs to each class. With None, all patches are alike."""
 
     @property
     def labelled(self) -> int:

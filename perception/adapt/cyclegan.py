@@ -172,7 +172,7 @@ def _part_movements(before: Tensor, after: Tensor, masks: Tensor) -> Tensor:
     images_after = after.permute(0, 2, 3, 1).cpu().numpy()
     movements = []
     for image_before, image_after, mask in zip(images_before, images_after, masks.cpu().numpy(), strict=True):
-        full_size_mask = cv2.resize(mask, before.shape[2:]) > 0.5
+        full_size_mask = cv2.resize(mask, image_before.shape[1::-1]) > 0.5
         movements.append(part_movement(image_before, image_after, full_size_mask))
     return before.new_tensor(movements)
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from perception.adapt.context import Step
 from perception.adapt.method import Method
 from perception.errors import require
 from perception.formats.migrations import DANN_DISCRIMINATOR
@@ -27,6 +28,7 @@ class DANN(Method):
         super().__init__(weight, warm_up)
         require(hidden >= 1, f"DANN's hidden is {hidden}. It must be at least 1.")
         self.hidden = hidden
+        self._accuracies: list[Tensor] = []
 
     @property
     def discriminator(self) -> nn.Module:
@@ -42,9 +44,18 @@ class DANN(Method):
         )
         self.add_module(DANN_DISCRIMINATOR, discriminator)
 
+    def loss(self, features: Tensor, step: Step) -> Tensor:
+        """Also logs the discriminator's accuracy, which is 0.5 if it cannot tell the domains apart."""
+        loss = super().loss(features, step)
+        if self._accuracies:
+            step.logger.log_scalar("dann/discriminator_accuracy", torch.stack(self._accuracies).mean())
+        self._accuracies.clear()
+        return loss
+
     def forward(self, rendered: Tensor, real: Tensor, progress: float) -> Tensor:
         features = reverse_gradient(torch.cat([rendered, real]), self.strength(progress))
         rendered_logits, real_logits = self.discriminator(features).split([len(rendered), len(real)])
+        self._accuracies.append(((rendered_logits < 0).float().mean() + (real_logits >= 0).float().mean()) / 2)
         rendered_loss = functional.softplus(rendered_logits).mean()
         real_loss = functional.softplus(-real_logits).mean()
         return (rendered_loss + real_loss) / 2

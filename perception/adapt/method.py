@@ -4,19 +4,21 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from perception.adapt.context import PhaseContext, Step
-from perception.data.hooks import BatchHook
+from perception.adapt.context import FramePhaseContext, PhaseContext, Step
+from perception.data.hooks import BatchHook, FrameHook
 from perception.errors import require
 
 _PATCHES_PER_DOMAIN = 256  # The most that `forward` is given in one step.
+_PATCHES_PER_CLASS = 64
 
 
 class Method(nn.Module):
     """An adaptation method. One that aligns features needs only `forward`, and `build` if it has layers.
 
-    The other hooks, in the order in which they act: `batch_hook` changes what goes into the batches, `restyle` and
-    `perturb` change a step's images, and `loss` sees the features of all of them.
+    The other hooks, in the order in which they act: `batch_hook` or `frame_hook` changes what goes into the batches,
+    `restyle` and `perturb` change a step's images, and `loss` sees the features of all of them.
 
     Args:
         weight: The scale of the loss.
@@ -54,6 +56,10 @@ class Method(nn.Module):
         """Returns what it contributes to the batches of one phase, which lasts until the next pseudo-labelling."""
         return None
 
+    def frame_hook(self, phase: FramePhaseContext) -> FrameHook | None:
+        """The same for a visuomotor encoder, whose batches hold whole frames."""
+        return None
+
     def restyle(self, images: Tensor, step: Step) -> Tensor:
         """Changes the images (B, 3, S, S), from 0 to 1, before their colours are augmented."""
         return images
@@ -65,8 +71,11 @@ class Method(nn.Module):
     def loss(self, features: Tensor, step: Step) -> Tensor:
         """Returns the loss, from the backbone's features (B, C, h, w) of all the step's images.
 
-        By default it calls `forward` with a random sample of each domain's patches.
+        By default it calls `forward` with a random sample of each domain's patches. If the step has classes, it does so
+        for each class, and returns the mean.
         """
+        if step.class_weights is not None:
+            return self._class_conditional_loss(features, step.class_weights, step)
         source = features[: step.labelled]
         is_rendered = step.batch["rendered"]
         if is_rendered.any():
@@ -75,6 +84,20 @@ class Method(nn.Module):
         rendered_patches = _sample_patches(source, step.generator)
         real_patches = _sample_patches(target, step.generator)
         return self(rendered_patches, real_patches, step.progress)
+
+    def _class_conditional_loss(self, features: Tensor, class_weights: Tensor, step: Step) -> Tensor:
+        patches = features.permute(0, 2, 3, 1).flatten(0, 2)
+        is_real = torch.arange(len(features), device=features.device) >= step.labelled
+        is_rendered = functional.pad(step.batch["rendered"], (0, len(features) - step.labelled))
+        losses = []
+        for weights in class_weights.unbind(dim=1):
+            rendered_weights = (weights * is_rendered[:, None, None]).flatten()
+            real_weights = (weights * is_real[:, None, None]).flatten()
+            if rendered_weights.any() and real_weights.any():
+                rendered = torch.multinomial(rendered_weights, _PATCHES_PER_CLASS, True, generator=step.generator)
+                real = torch.multinomial(real_weights, _PATCHES_PER_CLASS, True, generator=step.generator)
+                losses.append(self(patches[rendered], patches[real], step.progress))
+        return torch.stack(losses).mean() if losses else 0 * patches.sum()
 
 
 def _sample_patches(features: Tensor, generator: torch.Generator) -> Tensor:

@@ -9,13 +9,10 @@ from perception.adapt.learned_texture import LearnedTexture
 from perception.adapt.method import Method
 from perception.adapt.pseudo_labels import PseudoLabel, labelled_views
 from perception.adapt.viewpoint_sampling import ViewpointSampler
-from perception.console import say
 from perception.data.config import PhotoConfig
 from perception.data.hooks import BatchHook
 from perception.data.photos import ENOUGH_PHOTOS, Photo
 from perception.data.warps import WarpedFrame, Warper
-from perception.encoder.inference import torch_pose_estimator
-from perception.encoder.pose import PoseEncoder
 from perception.formats.bop import Frame
 from perception.formats.dataset import Dataset
 from perception.geometry.camera import Camera
@@ -24,7 +21,6 @@ from perception.geometry.poses import transform
 from perception.runtime.pose.estimate import Estimate
 from perception.runtime.pose.estimator import PoseEstimator
 
-_LABELLING_STREAM = 7
 _MIN_VIEWS_FOR_TEXTURE = 4
 _MAX_CENTRED_PROB = 0.9  # Of an unlabelled image being centred on the part. The rest are random patches.
 _MIN_NEGATIVE_OFFSET = 0.7  # Diameters across the line of sight. A detection any nearer is the part itself.
@@ -36,29 +32,9 @@ class PseudoLabelling(Method):
     uses_photos = False  # With no labels yet, it leaves the batches to the renders.
     aligns = False
 
-    def __init__(self, config: PhotoConfig, seed: int) -> None:
+    def __init__(self, config: PhotoConfig) -> None:
         super().__init__(weight=1.0, warm_up=0.0)
         self._config = config
-        self._seed = seed
-        self.labels: list[PseudoLabel] = []
-        self.last_round_step = -1
-
-    @property
-    def has_run(self) -> bool:
-        return self.last_round_step >= 0
-
-    def is_due(self, step: int, round_steps: Sequence[int]) -> bool:
-        if step in round_steps and step > self.last_round_step:
-            return True
-        # A resumed training may have another length, and so have jumped over its first round.
-        return not self.has_run and any(round_step < step for round_step in round_steps)
-
-    def run_round(self, step: int, teacher: PoseEncoder, photos: Sequence[Photo]) -> None:
-        rng = np.random.default_rng([self._seed, _LABELLING_STREAM, step])
-        self.labels = label_photos(torch_pose_estimator(teacher), photos, self.labels, rng)
-        self.last_round_step = step
-        trusted = sum(label.confidence >= self._config.trusted_confidence for label in self.labels)
-        say(f"Step {step}: part detected in {len(self.labels)} of {len(photos)} photos, {trusted} trusted.")
 
     def batch_hook(self, phase: PhaseContext) -> BatchHook:
         return _PseudoLabelHook(self._config, phase)

@@ -1,39 +1,45 @@
 """When real images reach training, and which methods are active."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import Any
 
-from perception.adapt.context import Encoder, PhaseContext
-from perception.adapt.cut_paste import CutPaste
-from perception.adapt.few_labels import FewLabels
 from perception.adapt.method import Method
-from perception.adapt.pseudo_labelling import PseudoLabelling
-from perception.adapt.pseudo_labels import PseudoLabel
 from perception.data.config import PhotoConfig
-from perception.data.datamodule import EncoderData
 from perception.data.hooks import Phase, ScheduleState
+from perception.data.phased import PhasedData
 
 
-class AdaptationSchedule:
+class AdaptationSchedule(ABC):
     """Divides training into phases at the pseudo-labelling rounds. The first may be a source-only warm-up.
 
-    It adds the methods that the `data` keys control to those of `model.methods`. They have no weights, and are held
-    here so that they take no place among the module's `methods`, whose positions name weights in checkpoints.
+    A subclass adds the methods that the `data` keys control to those of `model.methods`. They have no weights, and are
+    held here so that they take no place among the module's `methods`, whose positions name weights in checkpoints.
+
+    Attributes:
+        pseudo_labels: From the latest round. Each has a `to_stored`.
     """
 
-    def __init__(self, data: EncoderData, listed_methods: Sequence[Method], teacher: Encoder, max_steps: int) -> None:
+    def __init__(self, data: PhasedData, photo_config: PhotoConfig, methods: Sequence[Method], max_steps: int) -> None:
         self._data = data
-        self._teacher = teacher
+        self._photo_config = photo_config
+        self._methods = methods
         self._max_steps = max_steps
-        self._photo_config = _usable_photo_config(data)
-        self._pseudo_labelling = PseudoLabelling(self._photo_config, data.config.seed)
-        # The order decides whose image takes a place in a batch: the user's labels come before the teacher's.
-        self._methods: list[Method] = [CutPaste(self._photo_config)]
-        if data.config.labelled:
-            few_labels = FewLabels(self._photo_config, data.config.labelled, data.dataset.mesh.part, data.input_spec)
-            self._methods.append(few_labels)
-        self._methods += [self._pseudo_labelling, *listed_methods]
         self._first_real_step: int | None = None
+        self._last_round_step = -1
+        self.pseudo_labels: list[Any] = []
+
+    @abstractmethod
+    def _label_photos(self, step: int) -> list[Any]:
+        """Runs a pseudo-labelling round with the teacher."""
+
+    @abstractmethod
+    def _label_from_stored(self, fields: tuple[Any, ...]) -> Any:
+        """The inverse of a pseudo-label's `to_stored`."""
+
+    @abstractmethod
+    def _hooks(self, methods: Sequence[Method], photos: Sequence[Any]) -> list[Any]:
+        """Returns what each method contributes to the batches of a phase, or None for one that contributes nothing."""
 
     @property
     def active_methods(self) -> list[Method]:
@@ -42,27 +48,28 @@ class AdaptationSchedule:
 
     def had_round_at(self, step: int) -> bool:
         """Whether the latest pseudo-labelling round was at that step."""
-        return self._pseudo_labelling.last_round_step == step
+        return self._last_round_step == step
 
     def is_source_only_at(self, step: int) -> bool:
         """Whether the weights at the start of that step have been trained on renders alone."""
         return self._first_real_step is None or step <= self._first_real_step
 
-    def start_phase(self, step: int) -> Phase:
+    def start_phase(self, step: int) -> Phase[Any, Any]:
         """Runs a pseudo-labelling round if one is due, and returns the phase that lasts until the next."""
-        round_steps = [round(fraction * self._max_steps) for fraction in self._photo_config.pseudo_label_rounds]
-        if self._pseudo_labelling.is_due(step, round_steps):
-            self._pseudo_labelling.run_round(step, self._teacher, self._data.photos)
+        rounds = self._photo_config.pseudo_label_rounds if self._data.config.real else []
+        round_steps = [round(fraction * self._max_steps) for fraction in rounds]
+        if self._is_round_due(step, round_steps):
+            self.pseudo_labels = self._label_photos(step)
+            self._last_round_step = step
 
-        awaits_first_round = bool(round_steps) and not self._pseudo_labelling.has_run
+        awaits_first_round = bool(round_steps) and self._last_round_step < 0
         is_warm_up = self._photo_config.source_only_warm_up and awaits_first_round
         has_real_images = bool(self._data.config.real or self._data.config.labelled)
         if self._first_real_step is None and has_real_images and not is_warm_up:
             self._first_real_step = step
 
         photos = [] if is_warm_up else self._data.photos
-        context = PhaseContext(photos, self._pseudo_labelling.labels, self._data.dataset.mesh, self._data.input_spec)
-        hooks = [method.batch_hook(context) for method in self._methods if not (is_warm_up and method.uses_photos)]
+        hooks = self._hooks([method for method in self._methods if not (is_warm_up and method.uses_photos)], photos)
         end = min([later for later in round_steps if later > step], default=self._max_steps)
         return Phase(
             steps=range(step, end),
@@ -72,24 +79,20 @@ class AdaptationSchedule:
             needs_pairs=any(method.uses_pairs for method in self.active_methods),
         )
 
+    def _is_round_due(self, step: int, round_steps: Sequence[int]) -> bool:
+        if step in round_steps and step > self._last_round_step:
+            return True
+        # A resumed training may have another length, and so have jumped over its first round.
+        return self._last_round_step < 0 and any(round_step < step for round_step in round_steps)
+
     def state_dict(self) -> ScheduleState:
         return ScheduleState(
-            surveyed_at=self._pseudo_labelling.last_round_step,
+            surveyed_at=self._last_round_step,
             photos_from=self._first_real_step,
-            sightings=[label.to_stored() for label in self._pseudo_labelling.labels],
+            sightings=[label.to_stored() for label in self.pseudo_labels],
         )
 
     def load_state_dict(self, state: ScheduleState) -> None:
         self._first_real_step = state["photos_from"]
-        self._pseudo_labelling.last_round_step = state["surveyed_at"]
-        self._pseudo_labelling.labels = [PseudoLabel.from_stored(*fields) for fields in state["sightings"]]
-
-
-def _usable_photo_config(data: EncoderData) -> PhotoConfig:
-    """Returns `data.photos`, with what this data does not allow turned off."""
-    config = data.config.photos
-    if not data.can_mix_photos:
-        return replace(config, pseudo_label_rounds=[], background_prob=0, occluder_prob=0, hard_negative_prob=0)
-    if data.config.real is None:
-        return replace(config, pseudo_label_rounds=[])
-    return config
+        self._last_round_step = state["surveyed_at"]
+        self.pseudo_labels = [self._label_from_stored(fields) for fields in state["sightings"]]

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from perception.console import Progress
 from perception.data.augment import to_float
-from perception.encoder.pose import PoseEncoder
-from perception.encoder.targets import supervised_losses
+from perception.encoder.loading import Encoder
+from perception.encoder.task_losses import task_losses
 from perception.formats.checkpoints import checkpoint_header, read_checkpoint, restore_from_spare, write_checkpoint
 from perception.formats.migrations import CYCLEGAN_DISCRIMINATORS, CYCLEGAN_GENERATORS
 
@@ -59,6 +59,10 @@ class Generator(nn.Module):
 
     def forward(self, images: Tensor, rng: torch.Generator) -> Tensor:
         """Translates images (B, 3, S, S) from 0 to 1. The result may leave that range."""
+        return apply_changes(images, self.changes(images, rng))
+
+    def changes(self, images: Tensor, rng: torch.Generator) -> Tensor:
+        """Returns (B, 6, S/2, S/2) for `apply_changes`."""
         features = 2 * images - 1
         skips = []
         for block in self.down:
@@ -72,10 +76,13 @@ class Generator(nn.Module):
             if level > 0:
                 inputs.append(functional.interpolate(features, size, mode="bilinear"))
             features = block(torch.cat(inputs, dim=1))
+        return self.out(features).float()
 
-        changes = functional.interpolate(self.out(features).float(), images.shape[2:], mode="bilinear")
-        gain, offset = changes.tanh().chunk(2, dim=1)
-        return images * (1 + gain) + offset
+
+def apply_changes(images: Tensor, changes: Tensor) -> Tensor:
+    """Applies a generator's gains and offsets to images (B, 3, H, W), which may be larger than those that it saw."""
+    gain, offset = functional.interpolate(changes, images.shape[2:], mode="bilinear").tanh().chunk(2, dim=1)
+    return images * (1 + gain) + offset
 
 
 def _patch_discriminator() -> nn.Module:
@@ -110,7 +117,7 @@ class Translator(nn.Module):
         """Makes renders (B, 3, S, S), from 0 to 1, look like the photos."""
         return self.generators["to_real"](rendered, rng).clamp(0, 1)
 
-    def losses(self, batch: dict[str, Tensor], teacher: PoseEncoder, consistency: float) -> TranslatorLosses:
+    def losses(self, batch: dict[str, Tensor], teacher: Encoder, consistency: float) -> TranslatorLosses:
         rendered, real = to_float(batch["image"]).tensor_split([len(batch["mask"])])
         rng = torch.Generator(real.device).manual_seed(int(batch["seed"]))
         to_real = self.generators["to_real"]
@@ -136,15 +143,15 @@ class Translator(nn.Module):
         return (self.discriminators[domain](2 * images - 1).float() - target).square().mean()
 
 
-def _task_loss(teacher: PoseEncoder, rendered: Tensor, translated: Tensor, batch: dict[str, Tensor]) -> Tensor:
-    """The teacher's supervised loss: the mask, the centre and the surface must still be where the labels say.
+def _task_loss(teacher: Encoder, rendered: Tensor, translated: Tensor, batch: dict[str, Tensor]) -> Tensor:
+    """The teacher's supervised loss: everything must still be where the labels say.
 
     It sees the translated part on the rendered background, or it would forbid any clutter that it has not learned yet.
     """
     on_part = functional.interpolate(batch["mask"][:, None], rendered.shape[2:], mode="bilinear")
     features = teacher(torch.lerp(rendered, translated.clamp(0, 1), on_part)).decoder.float()
     with torch.autocast(features.device.type, enabled=False):
-        return torch.stack(list(supervised_losses(teacher, features, batch).values())).sum()
+        return torch.stack(list(task_losses(teacher, features, batch).values())).sum()
 
 
 def _diversity_loss(fake: Tensor, real: Tensor) -> Tensor:
@@ -170,7 +177,7 @@ def train_translator(
     path: Path,
     steps: int,
     batches: Callable[[int], dict[str, Tensor]],
-    teacher: PoseEncoder,
+    teacher: Encoder,
     consistency: float,
     dtype: torch.dtype,
     seed: int,
@@ -183,7 +190,7 @@ def train_translator(
         consistency: The weight of the teacher's loss on the translated images.
         dtype: The type in which convolutions run.
     """
-    device = teacher.points.device
+    device = next(teacher.parameters()).device
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         translator = Translator().to(device).to(memory_format=torch.channels_last)
@@ -195,14 +202,16 @@ def train_translator(
     saved_at = time.monotonic()
     with Progress("Training the translator", max(steps, first_step), first_step) as progress:
         for step in range(first_step, steps):
+            batch = batches(step)
             with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                losses = translator.losses(batches(step), teacher, consistency)
+                losses = translator.losses(batch, teacher, consistency)
             # The rate is constant for the first half, and then falls to zero.
             _update(optimizers, losses, _LEARNING_RATE * min(1, 2 * (1 - step / steps)))
             steps_done = step + 1
             progress.update(steps_done)
             if steps_done == steps or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
-                _save(path, translator, optimizers, steps_done)
+                height, width = batch["image"].shape[1:3]
+                _save(path, translator, optimizers, steps_done, (width, height))
                 saved_at = time.monotonic()
     return translator.requires_grad_(False)
 
@@ -218,9 +227,12 @@ def _update(optimizers: list[torch.optim.Adam], losses: TranslatorLosses, learni
         optimizer.step()
 
 
-def _save(path: Path, translator: Translator, optimizers: list[torch.optim.Adam], steps_done: int) -> None:
+def _save(
+    path: Path, translator: Translator, optimizers: list[torch.optim.Adam], steps_done: int, size: tuple[int, int]
+) -> None:
     states = [translator.state_dict(), *(optimizer.state_dict() for optimizer in optimizers)]
-    write_checkpoint(path, checkpoint_header("translator") | {"steps": steps_done, "states": states}, spare=True)
+    content = {"steps": steps_done, "states": states, "size": list(size)}
+    write_checkpoint(path, checkpoint_header("translator") | content, spare=True)
 
 
 def _resume(path: Path, translator: Translator, optimizers: list[torch.optim.Adam]) -> int:

@@ -53,7 +53,10 @@ class DataConfig:
     """Labelled renders and unlabelled photos."""
 
     synthetic: Path = Path("datasets/synthetic")
-    """A dataset from `sim2real render`. Its last frames are held out for validation."""
+    """A dataset from `sim2real render`, or a plain folder of images. Its last frames are held out for validation.
+
+    A dataset of crops trains a pose encoder. One from `--observation pixels`, or a folder, trains a visuomotor encoder.
+    """
     real: Path | None = Path("datasets/real")
     """A folder of whole, unlabelled photos from the robot's camera. null trains on renders alone."""
     camera: Path | None = None
@@ -61,7 +64,7 @@ class DataConfig:
     labelled: Path | None = None
     """A BOP scene of a few labelled real frames to train on as well. Never one under a test folder."""
     test: Path | None = None
-    """A labelled BOP scene. Only the `test` command reads it."""
+    """A labelled BOP scene, or for a visuomotor encoder a folder with a labels.csv. Only `test` reads it."""
     batch_size: int = 24
     """Labelled images in a step."""
     real_batch_size: int = 6
@@ -80,8 +83,11 @@ class DataConfig:
     """What the encoder sees. With depth, each photo needs a depth image."""
     depth_noise: DepthNoiseConfig = field(default_factory=DepthNoiseConfig)
     """Sensor noise that is added to the rendered depth."""
+    image_width: int = 128
+    """The width in pixels to which a plain folder's images are reduced."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 2, inf, "batch_size", "real_batch_size")
         check_bounds(self, 0, inf, "workers", "seed")
         check_bounds(self, 0, 1, "curriculum")
+        check_bounds(self, 32, 2048, "image_width")

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypedDict
+from typing import Any, Generic, NamedTuple, Protocol, TypedDict, TypeVar
 
 import numpy as np
-from torch import Tensor
 
-from perception.data.photos import Photo
+from perception.data.frames import LabelledFrame
+from perception.data.photos import AnyPhoto, Photo
 from perception.data.warps import WarpedFrame, Warper
 from perception.formats.bop import Frame
 from perception.formats.dataset import Dataset
@@ -66,13 +66,28 @@ class BatchHook:
         return None
 
 
+class FrameHook:
+    """The same for a visuomotor encoder's batches of whole frames."""
+
+    def labelled_photo(self, rng: np.random.Generator) -> LabelledFrame | None:
+        """Returns a labelled real image, to take the next render's place."""
+        return None
+
+    def edit_render(self, frame: LabelledFrame, rng: np.random.Generator) -> LabelledFrame:
+        """Changes a render's appearance. Its labels must stay true."""
+        return frame
+
+
+Hook = TypeVar("Hook", BatchHook, FrameHook)
+
+
 @dataclass(frozen=True)
-class Phase:
+class Phase(Generic[Hook, AnyPhoto]):
     """A stretch of training in which batches are put together in one way. To Lightning it is an epoch."""
 
     steps: range
-    hooks: Sequence[BatchHook] = ()
-    photos: Sequence[Photo] = ()
+    hooks: Sequence[Hook] = ()
+    photos: Sequence[AnyPhoto] = ()
     """The photos that unlabelled images are cut from."""
     needs_unlabelled: bool = False
     """Whether unlabelled real images follow the labelled ones."""
@@ -87,14 +102,14 @@ class ScheduleState(TypedDict):
     """The step of the latest pseudo-labelling round, or -1 before the first."""
     photos_from: int | None
     """The step from which real images have reached training, or None if none has."""
-    sightings: list[tuple[int, Tensor, float, Tensor, Tensor]]
+    sightings: list[tuple[Any, ...]]
     """The fields of each pseudo-label."""
 
 
 class Schedule(Protocol):
     """Divides training into phases. The data module asks it for each, and keeps its state in checkpoints."""
 
-    def start_phase(self, step: int) -> Phase: ...
+    def start_phase(self, step: int) -> Phase[Any, Any]: ...
 
     def state_dict(self) -> ScheduleState: ...
 

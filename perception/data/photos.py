@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import cv2
 import numpy as np
@@ -38,9 +38,12 @@ class Photo:
     """Its path within the folder."""
 
 
-class PhotoSplit(NamedTuple):
-    training: list[Photo]
-    scoring: list[Photo]
+AnyPhoto = TypeVar("AnyPhoto")
+
+
+class PhotoSplit(NamedTuple, Generic[AnyPhoto]):
+    training: list[AnyPhoto]
+    scoring: list[AnyPhoto]
     """Those on which the label-free score chooses a checkpoint."""
 
 
@@ -90,7 +93,7 @@ def _limit_size(photo: Photo) -> Photo:
     return replace(photo, rgb=rgb, camera=camera, depth=depth)
 
 
-def split_photos(photos: list[Photo]) -> PhotoSplit:
+def split_photos(photos: list[AnyPhoto]) -> PhotoSplit[AnyPhoto]:
     """Holds out a seventh of the photos for scoring, in short runs, since neighbouring photos are often alike.
 
     If there are too few to split, all are trained on and some of them are scored as well.
@@ -98,7 +101,7 @@ def split_photos(photos: list[Photo]) -> PhotoSplit:
     if len(photos) < 2 * ENOUGH_PHOTOS:
         stride = max(1, math.ceil(len(photos) / _MAX_SCORED_OF_FEW))
         return PhotoSplit(photos, photos[::stride])
-    split = PhotoSplit([], [])
+    split: PhotoSplit[AnyPhoto] = PhotoSplit([], [])
     for index, photo in enumerate(photos):
         run = index // _HELD_OUT_RUN_LENGTH
         if run % _HELD_OUT_PERIOD == _HELD_OUT_PERIOD // 2:

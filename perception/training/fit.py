@@ -10,6 +10,9 @@ from lightning import Callback, Trainer, seed_everything
 
 from perception.console import quiet, say
 from perception.data.datamodule import EncoderData
+from perception.data.frame_datamodule import FrameData
+from perception.data.frames import holds_whole_frames
+from perception.data.phased import PhasedData
 from perception.errors import require
 from perception.formats import configs
 from perception.formats.checkpoints import read_checkpoint, restore_from_spare
@@ -24,6 +27,7 @@ from perception.training.environment import training_environment
 from perception.training.module import EncoderModule
 from perception.training.pose_module import PoseModule
 from perception.training.selection import BEST, Candidate, ChooseBest, read_candidates, restore_best
+from perception.training.visuomotor_module import VisuomotorModule
 
 # The keys of `data` that must stay the same when a training is resumed. Its paths may change.
 _FIXED_DATA_KEYS = (
@@ -61,7 +65,7 @@ class FitResult:
 class _Components(NamedTuple):
     trainer: Trainer
     module: EncoderModule
-    data: EncoderData
+    data: PhasedData
 
 
 def fit(config: FitConfig, callbacks: Sequence[Callback] = ()) -> FitResult:
@@ -112,6 +116,9 @@ def _assemble(config: FitConfig, callbacks: Sequence[Callback]) -> _Components:
         built_in = [StepProgress(), DivergenceGuard(), ChooseBest(), SaveLast()]
         trainer = Trainer(callbacks=[*configured, *built_in, *callbacks], **arguments)
         methods = make_methods(config.model)
+    if holds_whole_frames(config.data.synthetic):
+        frame_data = FrameData(config.data)
+        return _Components(trainer, VisuomotorModule(config.model, methods, frame_data), frame_data)
     data = EncoderData(config.data)
     return _Components(trainer, PoseModule(config.model, methods, data), data)
 
@@ -163,7 +170,7 @@ def _result(folder: Path, steps: int, divergence_message: str | None = None) -> 
     return FitResult(last_checkpoint(folder), folder / BEST, steps, read_candidates(folder), divergence_message)
 
 
-def _settings(config: FitConfig, data: EncoderData) -> dict[str, Any]:
+def _settings(config: FitConfig, data: PhasedData) -> dict[str, Any]:
     """Returns the config values that decide a training's result, as its checkpoints store them."""
     values = stored_keys(config.to_dict())
     return {
@@ -171,7 +178,7 @@ def _settings(config: FitConfig, data: EncoderData) -> dict[str, Any]:
         "data": {key: values["data"][key] for key in _FIXED_DATA_KEYS},
         "uses_photos": config.data.real is not None,
         "uses_labelled": config.data.labelled is not None,
-        "dataset": data.dataset.manifest.inputs,
+        "dataset": dict(data.identity),
     }
 
 

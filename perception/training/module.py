@@ -3,8 +3,9 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from lightning import LightningModule
@@ -12,13 +13,15 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
-from perception.adapt.context import Encoder, RunContext, Step, StepLogger
+from perception.adapt.context import RunContext, Step, StepLogger
 from perception.adapt.method import Method
 from perception.adapt.schedule import AdaptationSchedule
 from perception.console import say
 from perception.data.augment import recolour, to_float
-from perception.data.datamodule import EncoderData
-from perception.encoder.pose import Activations
+from perception.data.phased import PhasedData
+from perception.encoder.pose import Activations, PoseEncoder
+from perception.encoder.task_losses import task_losses
+from perception.encoder.visuomotor import VisuomotorEncoder
 from perception.formats.checkpoints import checkpoint_header
 from perception.machine import cpu_has_bfloat16
 from perception.training.config import ModelConfig
@@ -27,8 +30,11 @@ from perception.training.teacher import update_teacher
 
 _IMAGE_LOGS_PER_TRAINING = 10
 
+Encoder = TypeVar("Encoder", PoseEncoder, VisuomotorEncoder)
+Data = TypeVar("Data", bound=PhasedData)
 
-class EncoderModule(LightningModule, ABC):
+
+class EncoderModule(LightningModule, ABC, Generic[Encoder, Data]):
     """Trains an encoder on labelled images, and adapts it to the photos. A subclass supplies the network and its task.
 
     Attributes:
@@ -44,7 +50,7 @@ class EncoderModule(LightningModule, ABC):
     teacher: Encoder
     schedule: AdaptationSchedule
 
-    def __init__(self, config: ModelConfig, methods: Sequence[Method], data: EncoderData) -> None:
+    def __init__(self, config: ModelConfig, methods: Sequence[Method], data: Data) -> None:
         super().__init__()
         self.config = config
         self.methods = nn.ModuleList(methods)
@@ -58,12 +64,12 @@ class EncoderModule(LightningModule, ABC):
         """Returns the encoder of `checkpoint`, or else that of `model.start_from`, or else a new one."""
 
     @abstractmethod
-    def network_input(self, images: Tensor, batch: dict[str, Tensor]) -> Tensor:
-        """Returns the encoder's input (B, C, S, S), from a batch and its colour images (B, 3, S, S) from 0 to 1."""
+    def build_schedule(self, methods: Sequence[Method]) -> AdaptationSchedule:
+        """Returns the schedule of the listed methods, and of those that the `data` keys control."""
 
     @abstractmethod
-    def supervised_losses(self, features: Tensor, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Returns the task's weighted losses by name, from the decoder's features of the labelled images."""
+    def network_input(self, images: Tensor, batch: dict[str, Tensor]) -> Tensor:
+        """Returns the encoder's input (B, C, S, S), from a batch and its colour images (B, 3, S, S) from 0 to 1."""
 
     @abstractmethod
     def log_predictions(self, inputs: Tensor, features: Tensor, step: Step) -> None:
@@ -72,6 +78,18 @@ class EncoderModule(LightningModule, ABC):
     @abstractmethod
     def label_free_scores(self, encoder: Encoder) -> list[float]:
         """Returns a score from 0 to 1 for each of the data's scoring photos, by which checkpoints are chosen."""
+
+    def class_weights(self, features: Tensor, step: Step) -> Tensor | None:
+        """Returns `Step.class_weights`, from the decoder's features of all the step's images."""
+        return None
+
+    def backbone_rate(self) -> float:
+        """Returns the backbone's peak learning rate."""
+        return self.config.learning_rate
+
+    def supervised_losses(self, features: Tensor, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the task's weighted losses by name, from the decoder's features of the labelled images."""
+        return task_losses(self.encoder, features, batch)
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -92,12 +110,12 @@ class EncoderModule(LightningModule, ABC):
             method.build(self.encoder.deep_channels)
         if stage != "fit":
             return
-        if any(method.uses_pairs for method in methods) and self.data.dataset.appearances == 1:
+        if any(method.uses_pairs for method in methods) and self.data.appearances == 1:
             say(
                 "The dataset has one appearance of each scene, so pairs differ only by augmentation. "
                 "See `appearances: 2`."
             )
-        self.schedule = AdaptationSchedule(self.data, methods, self.teacher, self.trainer.max_steps)
+        self.schedule = self.build_schedule(methods)
         self.data.schedule = self.schedule
 
     def forward(self, inputs: Tensor) -> Activations:
@@ -113,6 +131,8 @@ class EncoderModule(LightningModule, ABC):
         activations = self(inputs)
         losses = self.supervised_losses(activations.decoder[: step.labelled], batch)
         self.task_loss = float(sum(loss.detach() for loss in losses.values()))
+        if any(method.aligns for method in methods):
+            step = replace(step, class_weights=self.class_weights(activations.decoder, step))
         for method in methods:
             if method.aligns:
                 name = type(method).__name__.lower()
@@ -187,16 +207,16 @@ class EncoderModule(LightningModule, ABC):
         for name, weight in self.named_parameters():
             if not weight.requires_grad:
                 continue
-            is_backbone = name.startswith("encoder.backbone")
+            is_backbone = name.startswith(("encoder.backbone", "encoder.pyramid.backbone"))
             is_hidden_convolution = weight.ndim == 4 and weight.shape[1] > input_channels
             uses_muon = self.config.muon and is_hidden_convolution
-            rate = self.config.learning_rate if is_backbone else self.config.head_learning_rate
+            rate = self.backbone_rate() if is_backbone else self.config.head_learning_rate
             group = groups.setdefault((is_backbone, uses_muon), {"params": [], "lr": rate, "muon": uses_muon})
             group["params"].append(weight)
         return list(groups.values())
 
 
-def as_encoder_module(module: LightningModule) -> EncoderModule:
+def as_encoder_module(module: LightningModule) -> EncoderModule[Any, Any]:
     """Narrows the type of the module that Lightning gives to a callback."""
     assert isinstance(module, EncoderModule)
     return module

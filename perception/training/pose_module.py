@@ -1,5 +1,6 @@
 """The Lightning module of the pose encoder: its inputs, losses, validation and test."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from perception.adapt.context import Step
+from perception.adapt.method import Method
+from perception.adapt.pose_schedule import PoseSchedule
 from perception.data.augment import to_float
+from perception.data.datamodule import EncoderData
 from perception.encoder.depth import relief
 from perception.encoder.inference import torch_pose_estimator
 from perception.encoder.pose import PoseEncoder
-from perception.encoder.targets import supervised_losses
 from perception.errors import require
 from perception.formats.bop import SceneImage, Target
 from perception.formats.checkpoints import read_checkpoint
@@ -25,7 +28,7 @@ _SURFACE_TOLERANCE = 0.05  # Diameters. The validation metric is named after it.
 _COLOUR_PER_DIAMETER = 1.3  # In the logged images of surface points.
 
 
-class PoseModule(EncoderModule):
+class PoseModule(EncoderModule[PoseEncoder, EncoderData]):
     """Trains a `PoseEncoder` to predict masks, votes for the part's centre and dense correspondences."""
 
     def build_encoder(self) -> PoseEncoder:
@@ -60,8 +63,8 @@ class PoseModule(EncoderModule):
             channels = torch.cat([images, channels], dim=1)
         return channels.contiguous(memory_format=torch.channels_last)
 
-    def supervised_losses(self, features: Tensor, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        return supervised_losses(self.encoder, features, batch)
+    def build_schedule(self, methods: Sequence[Method]) -> PoseSchedule:
+        return PoseSchedule(self.data, methods, self.teacher, self.trainer.max_steps)
 
     def label_free_scores(self, encoder: PoseEncoder) -> list[float]:
         return photo_scores(torch_pose_estimator(encoder), self.data.scoring_photos).tolist()

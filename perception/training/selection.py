@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 from lightning import Callback, LightningModule, Trainer
 
-from perception.adapt.context import Encoder
 from perception.console import say
+from perception.encoder.loading import Encoder
 from perception.formats.checkpoints import (
     FORMAT_VERSION,
     checkpoint_header,
@@ -156,6 +156,8 @@ def _add_candidate(trainer: Trainer, module: EncoderModule, encoder: Encoder) ->
     num_photos = len(module.data.scoring_photos)
     write_json(folder / CHOICE, {"format_version": FORMAT_VERSION, "photos": num_photos, "candidates": rows})
     if num_photos:
+        for logger in trainer.loggers:
+            logger.log_metrics({"label_free_score": float(checkpoints[-1].photo_scores.mean())}, step)
         message = f"Step {step}: label-free score {rows[-1]['score']:.2f}."
         if chosen.step != step:
             message += f" That is clearly worse than step {chosen.step}, which stays {BEST}."

@@ -38,7 +38,7 @@ def test_a_round_keeps_the_earlier_hard_negatives_and_never_takes_the_part_for_o
 
 
 def test_a_round_is_due_once_at_its_step_and_late_if_the_first_was_jumped_over():
-    method = PseudoLabelling(PhotoConfig(), seed=0)
+    method = PseudoLabelling(PhotoConfig())
     assert [step for step in range(6) if method.is_due(step, [3, 8])] == [3, 4, 5]
     method.last_round_step = 3
     assert [step for step in range(10) if method.is_due(step, [3, 8])] == [8]
@@ -48,7 +48,7 @@ def test_only_trusted_labels_are_trained_on_and_fewer_of_them_less_often(labelle
     photo, label = labelled_photo
     config = PhotoConfig(pseudo_label_prob=1, unseen_view_prob=1)
     labels = [label] * 5 + [replace(label, confidence=0.1)] * 15
-    batch = batches_with(PseudoLabelling(config, seed=0), 200, [photo], labels)(0)
+    batch = batches_with(PseudoLabelling(config), 200, [photo], labels)(0)
     assert 1 - batch["rendered"].mean() == pytest.approx(5 / ENOUGH_PHOTOS, abs=0.08)
 
 
@@ -66,7 +66,7 @@ def test_with_enough_trusted_labels_renders_are_kept_by_their_viewpoint(labelled
     poses = {index: renders.poses(index)[0].camera_from_part for index in range(len(renders)) if renders.poses(index)}
     photographed = min(poses)
     labels = [replace(label, camera_from_part=poses[photographed])] * ENOUGH_PHOTOS
-    method = PseudoLabelling(PhotoConfig(unseen_view_prob=0), seed=0)
+    method = PseudoLabelling(PhotoConfig(unseen_view_prob=0))
 
     def kept(labels):
         hook = method.batch_hook(PhaseContext([photo], labels, renders.mesh, InputSpec(16, 0.9, 9)))

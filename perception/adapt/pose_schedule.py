@@ -1,0 +1,55 @@
+"""The adaptation schedule of a pose encoder."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from perception.adapt.context import PhaseContext
+from perception.adapt.cut_paste import CutPaste
+from perception.adapt.few_labels import FewLabels
+from perception.adapt.method import Method
+from perception.adapt.pseudo_labelling import PseudoLabelling, label_photos
+from perception.adapt.pseudo_labels import PseudoLabel
+from perception.adapt.schedule import AdaptationSchedule
+from perception.console import say
+from perception.data.datamodule import EncoderData
+from perception.data.hooks import BatchHook
+from perception.data.photos import Photo
+from perception.encoder.inference import torch_pose_estimator
+from perception.encoder.pose import PoseEncoder
+
+_LABELLING_STREAM = 7
+
+
+class PoseSchedule(AdaptationSchedule):
+    _data: EncoderData
+
+    def __init__(
+        self, data: EncoderData, listed_methods: Sequence[Method], teacher: PoseEncoder, max_steps: int
+    ) -> None:
+        config = data.config.photos
+        if not data.can_mix_photos:
+            config = replace(config, pseudo_label_rounds=[], background_prob=0, occluder_prob=0, hard_negative_prob=0)
+        # The order decides whose image takes a place in a batch: the user's labels come before the teacher's.
+        methods: list[Method] = [CutPaste(config)]
+        if data.config.labelled:
+            methods.append(FewLabels(config, data.config.labelled, data.dataset.mesh.part, data.input_spec))
+        super().__init__(data, config, [*methods, PseudoLabelling(config), *listed_methods], max_steps)
+        self._teacher = teacher
+
+    def _label_photos(self, step: int) -> list[PseudoLabel]:
+        photos = self._data.photos
+        rng = np.random.default_rng([self._data.config.seed, _LABELLING_STREAM, step])
+        labels = label_photos(torch_pose_estimator(self._teacher), photos, self.pseudo_labels, rng)
+        trusted = sum(label.confidence >= self._photo_config.trusted_confidence for label in labels)
+        say(f"Step {step}: part detected in {len(labels)} of {len(photos)} photos, {trusted} trusted.")
+        return labels
+
+    def _label_from_stored(self, fields: tuple[Any, ...]) -> PseudoLabel:
+        return PseudoLabel.from_stored(*fields)
+
+    def _hooks(self, methods: Sequence[Method], photos: Sequence[Photo]) -> list[BatchHook | None]:
+        context = PhaseContext(photos, self.pseudo_labels, self._data.dataset.mesh, self._data.input_spec)
+        return [method.batch_hook(context) for method in methods]
