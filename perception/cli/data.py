@@ -15,6 +15,8 @@ from perception.render.registry import AUTO, BackendOptions, backend_names, choo
 if TYPE_CHECKING:
     from perception.render.backends import Backend
     from perception.render.config import RenderConfig
+    from perception.robot.config import WorkcellConfig
+    from perception.robot.tasks import Task
     from perception.scene.assets import Assets
 
 
@@ -43,6 +45,13 @@ def _render(options: Namespace) -> None:
     if shared.printed_config(options, config):
         return
     require(options.n, "--n is missing. Say how many frames to render, such as --n 20000.")
+    if options.observation == "pixels":
+        from perception.robot.envs.pixel_dataset import render_workcell_dataset
+
+        workcell, task = _load_workcell_and_task(options)
+        render_workcell_dataset(config, options.n, options.out, workcell, task, options.workers, options.ray)
+        print(f"The dataset is in {options.out}.")
+        return
     from perception.render.job import render_dataset
 
     assets = _load_assets(options, config)
@@ -67,12 +76,26 @@ def _preview(options: Namespace) -> None:
     config = _load_render_config(options)
     if shared.printed_config(options, config):
         return
+    if options.observation == "pixels":
+        _preview_workcell(options, config)
+        return
     from perception.render.preview import write_preview
 
     assets = _load_assets(options, config)
     backend = _create_backend(options, config, assets)
     write_preview(backend, config, assets, options.n, options.real, options.out)
     print(f"Wrote {options.out}. Green outlines what is visible of the part, and magenta what is hidden.")
+
+
+def _preview_workcell(options: Namespace, config: RenderConfig) -> None:
+    from perception.render.preview import write_sheet
+    from perception.robot.envs.pixel_dataset import WorkcellFrames, dataset_workcell
+
+    workcell_config, task = _load_workcell_and_task(options)
+    workcell = dataset_workcell(config, workcell_config, task)
+    frames = WorkcellFrames(workcell, task, config).frames(range(options.n))
+    write_sheet(frames, [workcell.part], options.real, options.out)
+    print(f"Wrote {options.out}. Green outlines and marks the part, and cyan the arm and its tool.")
 
 
 def _add_check_replicator(commands: Any) -> None:
@@ -161,6 +184,13 @@ def _add_render_config_arguments(parser: ArgumentParser) -> None:
 
 
 def _add_scene_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--observation",
+        choices=["pose", "pixels"],
+        default="pose",
+        help="pose: views of the part, for a pose encoder (default); pixels: a workcell's frames, for a visuomotor one",
+    )
+    parser.add_argument("--task", help="with pixels, what the arm does: reach (default), lift or none")
     parser.add_argument("--robot", type=Path, metavar="FILE", help="MJCF or URDF, drawn near the part in random poses")
     parser.add_argument(
         "--camera", type=Path, dest="frame_camera", metavar="FILE", help="draw full frames, as this camera takes them"
@@ -212,11 +242,33 @@ def _load_render_config(options: Namespace) -> RenderConfig:
     workcell_file = getattr(options, "workcell", None)
 
     config = load_config(RenderConfig, options.config, options.set, flags)
+    if getattr(options, "observation", None) == "pixels":
+        return config
+    require(not getattr(options, "task", None), "--task is for whole frames of a workcell. Add --observation pixels.")
     if workcell_file is None:
         return config
     from perception.robot.envs.view_ranges import for_workcell_file
 
     return for_workcell_file(config, workcell_file)
+
+
+def _load_workcell_and_task(options: Namespace) -> tuple[WorkcellConfig, Task | None]:
+    """What `--observation pixels` draws."""
+    from perception.formats.configs import build, load_config
+    from perception.robot.config import WorkcellConfig
+    from perception.robot.tasks import Task
+
+    require(
+        options.backend in (AUTO, "warp") and not options.from_bop,
+        "--observation pixels is drawn only by the built-in rasterizer. Leave out --backend and --from-bop.",
+    )
+    workcell = load_config(WorkcellConfig, options.workcell)
+    if options.task == "none":
+        return workcell, None
+    values: dict[str, object] = {"name": options.task or "reach"}
+    if workcell.control_hz:
+        values["control_hz"] = workcell.control_hz
+    return workcell, build(Task, values, "--task", "task.")
 
 
 def _load_assets(options: Namespace, config: RenderConfig) -> Assets:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, get_type_hints
+from typing import TYPE_CHECKING, Any, TypeVar, get_args, get_origin, get_type_hints
 
 from perception.errors import UserError, require
 from perception.formats.files import check_version, one_line, read_text, write_bytes
@@ -166,11 +166,22 @@ def build(kind: type[ConfigT], values: object, source: str, prefix: str = "") ->
         field_type = field_types[key]
         if isinstance(field_type, type) and dataclasses.is_dataclass(field_type):
             arguments[key] = build(field_type, value, source, f"{prefix}{key}.")
+        elif (item_type := _dataclass_of_items(field_type)) and isinstance(value, list | tuple):
+            items = [build(item_type, item, source, f"{prefix}{key}.{index}.") for index, item in enumerate(value)]
+            arguments[key] = tuple(items)
         else:
             with _naming_the_key(source, prefix, section):
                 arguments[key] = _validated(key, value, field_type)
     with _naming_the_key(source, prefix, section):
         return kind(**arguments)
+
+
+def _dataclass_of_items(field_type: Any) -> type | None:
+    """For a field of the type `tuple[SomeDataclass, ...]`, that dataclass."""
+    if get_origin(field_type) is not tuple:
+        return None
+    item_type = get_args(field_type)[0]
+    return item_type if isinstance(item_type, type) and dataclasses.is_dataclass(item_type) else None
 
 
 def _suggest_key(unknown_key: object, known_keys: list[str], prefix: str, section: str) -> str:

@@ -31,6 +31,11 @@ class BackendInputs(TypedDict):
     """For Replicator: a checksum of the dome lights' images, or "procedural"."""
     labels: NotRequired[str]
     """For frames that are cut from a BOP scene: a checksum of its poses."""
+    workcell: NotRequired[StoredWorkcellInfo]
+    """For a workcell dataset, as are the next two: the cameras, and the names of the labels."""
+    task: NotRequired[StoredConfig | None]
+    arm: NotRequired[str | None]
+    """A checksum of the arm, if one is drawn."""
 
 
 class ManifestInputs(BackendInputs):
@@ -50,8 +55,6 @@ class ManifestInputs(BackendInputs):
     """A checksum of the robot, if one is rendered."""
     camera: NotRequired[StoredConfig]
     """The camera's fields, if the dataset holds its whole frames instead of crops."""
-    workcell: NotRequired[StoredWorkcellInfo]
-    """The cameras and the labels' names, if it is a workcell dataset."""
 
 
 class ShardEntry(TypedDict):

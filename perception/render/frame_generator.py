@@ -30,7 +30,7 @@ class Renderer(Protocol):
 
 def load_assets(config: RenderConfig) -> Assets:
     """Reads or generates what all of a job's scenes share: the parts, the textures, the robot and the camera."""
-    first_mesh, *other_meshes = _load_part_meshes(config)
+    first_mesh, *other_meshes = load_part_meshes(config)
     textures = make_textures(config.scene.materials, np.random.default_rng([config.seed, TEXTURE_STREAM]))
     assets = make_assets(first_mesh, textures, other_meshes)
     robot = load_robot(config.robot) if config.robot else None
@@ -38,7 +38,7 @@ def load_assets(config: RenderConfig) -> Assets:
     return replace(assets, robot=robot, camera=camera)
 
 
-def _load_part_meshes(config: RenderConfig) -> list[Mesh]:
+def load_part_meshes(config: RenderConfig) -> list[Mesh]:
     """The parts' meshes, each with its own object id. A declared id and symmetry axes apply to the first only."""
     meshes = [load_mesh(config.mesh, config.units, config.object_id, config.symmetry)]
     symmetry_of_others = "none" if config.symmetry == "none" else "auto"

@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -36,6 +36,7 @@ def render_dataset(
     assets: Assets | None = None,
     backend: Backend | None = None,
     ray: str | None = None,
+    more_files: Mapping[str, bytes] | None = None,
 ) -> None:
     """Renders the shards that the dataset lacks. Those that are already there and intact are kept.
 
@@ -47,6 +48,7 @@ def render_dataset(
         assets: The result of `load_assets(config)`, if the caller has it already.
         backend: The source of the frames. The default is MuJoCo Warp.
         ray: The address of a Ray cluster to render on, or `local` to start one.
+        more_files: Contents to store beside the manifest, by file name.
     """
     if assets is None:
         assets = load_assets(config)
@@ -60,6 +62,8 @@ def render_dataset(
             manifest.shards.pop(shard_name(task.number), None)
         manifest.write(store)
         _store_models(store, assets)
+        for name, content in (more_files or {}).items():
+            store.write(name, content)
 
         missing_frames = sum(len(task.frames) for task in tasks)
         kept_frames = manifest.frames - missing_frames
@@ -92,6 +96,11 @@ def _open_manifest(job: RenderJob, store: Store, frames: int) -> Manifest:
 
 
 def _require_same_dataset(stored: Manifest, wanted: Manifest, store: Store) -> None:
+    was_pixels = "workcell" in stored.inputs
+    require(
+        was_pixels == ("workcell" in wanted.inputs),
+        f"{store} was rendered with --observation {'pixels' if was_pixels else 'pose'}. Choose another --out.",
+    )
     # A config key that the stored manifest lacks had its default, and an input that it lacks was not given.
     stored_config = merged(to_stored(RenderConfig()), stored.config)
     stored_settings = {key: value for key, value in stored_config.items() if key not in _KEYS_COMPARED_BY_CONTENT}

@@ -21,6 +21,7 @@ _FRAME_COLUMNS = 6
 _PHOTO_COLUMNS = 2
 _PHOTO_TILE_WIDTH = _TILE_PIXELS * 4 // 3
 _BLANK_GREY = 24
+_CYAN = (0, 220, 255)
 _DEFAULT_PHOTO_FOLDER = Path("datasets/real")
 
 
@@ -28,11 +29,16 @@ def write_preview(
     backend: Backend, config: RenderConfig, assets: Assets, count: int, real: Path | None, out: Path
 ) -> None:
     """Writes a sheet of the first `count` frames that `render` would store, and of the photos in `real`."""
-    if real is None and _DEFAULT_PHOTO_FOLDER.is_dir() and any(_DEFAULT_PHOTO_FOLDER.iterdir()):
-        real = _DEFAULT_PHOTO_FOLDER
     parts = [mesh.part for mesh in assets.part_meshes]
     with backend.open(config, assets, worker_index=0) as frame_source:
-        write_image(out, preview_sheet(frame_source(range(count)), parts, real))
+        write_sheet(frame_source(range(count)), parts, real, out)
+
+
+def write_sheet(frames: Iterable[Frame], parts: Sequence[Part], real: Path | None, out: Path) -> None:
+    """Writes a `preview_sheet`. Without `real`, the photos are those in the default folder, if it has any."""
+    if real is None and _DEFAULT_PHOTO_FOLDER.is_dir() and any(_DEFAULT_PHOTO_FOLDER.iterdir()):
+        real = _DEFAULT_PHOTO_FOLDER
+    write_image(out, preview_sheet(frames, parts, real))
 
 
 def preview_sheet(frames: Iterable[Frame], parts: Sequence[Part], real: Path | None = None) -> np.ndarray:
@@ -46,7 +52,10 @@ def preview_sheet(frames: Iterable[Frame], parts: Sequence[Part], real: Path | N
 
 
 def _draw_labels(frame: Frame, parts: Sequence[Part]) -> np.ndarray:
-    """The frame as a tile, with each part's axes, its visible outline in green and its hidden one in magenta."""
+    """The frame as a tile, with each part's axes, its visible outline in green and its hidden one in magenta.
+
+    A workcell's frame has the arm's outline and the keypoints in place of axes.
+    """
     camera = frame.camera.scaled(_TILE_PIXELS / frame.camera.width)
     size = (camera.width, camera.height)
 
@@ -54,12 +63,25 @@ def _draw_labels(frame: Frame, parts: Sequence[Part]) -> np.ndarray:
         return cv2.resize(mask.astype(np.float32), size) > 0.5
 
     image = cv2.resize(frame.rgb, size)
+    if frame.workcell:
+        draw_outline(image, resize_mask(frame.workcell.arm_mask), _CYAN)
     parts_by_id = {part.object_id: part for part in parts}
     for instance in reversed(frame.instances):  # The first is the one that the camera frames, so it goes on top.
         draw_outline(image, resize_mask(instance.mask), MAGENTA)
         draw_outline(image, resize_mask(instance.visible), GREEN)
-        draw_axes(image, parts_by_id[instance.object_id], instance.camera_from_part, camera)
+        if not frame.workcell:
+            draw_axes(image, parts_by_id[instance.object_id], instance.camera_from_part, camera)
+    if frame.workcell:
+        _draw_keypoints(image, (frame.workcell.keypoints[:, :2] + 0.5) * camera.width / frame.camera.width - 0.5)
     return image
+
+
+def _draw_keypoints(image: np.ndarray, pixels: np.ndarray) -> None:
+    """Marks the part's and the tool's `pixels` (K, 2), if they are in the image."""
+    for (x, y), colour in zip(pixels.tolist(), (GREEN, _CYAN), strict=False):
+        if 0 <= x < image.shape[1] and 0 <= y < image.shape[0]:
+            cv2.circle(image, (round(x), round(y)), 3, (0, 0, 0), cv2.FILLED)
+            cv2.circle(image, (round(x), round(y)), 2, colour, cv2.FILLED)
 
 
 def _photo_sheet(real: Path, rows: int) -> np.ndarray:

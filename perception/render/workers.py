@@ -24,6 +24,7 @@ from perception.render.config import RenderConfig
 from perception.scene.assets import Assets
 
 _DEPTH_STEPS_PER_DIAMETER = 1000  # The resolution of stored depth.
+_MIN_WORKCELL_DEPTH_STEP = 1e-4  # Metres, so that 16 bits reach across a room, however small the part.
 _INTERRUPTED_EXIT_STATUS = 130
 
 
@@ -61,6 +62,8 @@ class ShardRenderer:
         self._frame_source = self._exit_stack.enter_context(job.backend.open(job.config, job.assets, worker_index))
         largest_diameter = max(mesh.part.diameter for mesh in job.assets.part_meshes)
         self._depth_step = largest_diameter / _DEPTH_STEPS_PER_DIAMETER
+        if "workcell" in job.backend.inputs:
+            self._depth_step = max(self._depth_step, _MIN_WORKCELL_DEPTH_STEP)
 
     def __enter__(self) -> Self:
         return self

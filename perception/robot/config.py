@@ -6,6 +6,7 @@ from pathlib import Path
 
 from perception.errors import require
 from perception.formats.configs import build, check_bounds
+from perception.geometry.camera import Camera
 
 Point = tuple[float, float, float]
 Range = tuple[float, float]
@@ -74,6 +75,21 @@ class Mount:
 
 
 @dataclass(frozen=True)
+class FurtherMount(Mount):
+    """A camera besides the first. Only policies and encoders that read pixels use it."""
+
+    camera: Camera | None = None
+    """Its width, height, fx, fy, cx, cy and distortion. The default is the first camera's."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.position is not None, "position is missing. Each further camera needs one.")
+        if self.camera is not None:
+            sizes = (self.camera.width, self.camera.height, self.camera.fx, self.camera.fy)
+            require(min(sizes) > 0, "camera needs a width, a height, an fx and an fy above 0.")
+
+
+@dataclass(frozen=True)
 class WorkcellConfig:
     """The arm, the table and the camera. Lengths are in metres, in the robot's base frame, whose z axis is up."""
 
@@ -90,6 +106,8 @@ class WorkcellConfig:
     control_hz: float | None = None
     """The rate at which the robot takes joint targets. It is the default of task.control_hz."""
     mount: Mount = field(default_factory=Mount)
+    more_mounts: tuple[FurtherMount, ...] = ()
+    """Further cameras, for `--observation pixels`. `mount` is camera 0."""
     imu: bool = False
     """Whether the policy reads an IMU at the tool."""
     table_height: float = 0.0

@@ -7,6 +7,7 @@ Angles are in degrees.
 from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
+from typing import Literal
 
 from perception.errors import require
 from perception.formats.configs import check_bounds
@@ -191,6 +192,58 @@ class MaterialRanges:
 
 
 @dataclass(frozen=True)
+class PixelRanges:
+    """The whole frames of `--observation pixels`. They also follow `lights`, `materials` and the part's appearance."""
+
+    width: int = 128
+    """In pixels, a multiple of 16. The height follows from the camera's aspect ratio."""
+    supersample: int = 2
+    """A pixel's colour is the mean of this many samples along each side, as when a real frame is reduced."""
+    appearance: Literal["randomized", "plain", "held_out"] = "randomized"
+    """`plain` has fixed colours and light, and no textures or clutter. `held_out` is the held-out simulated camera."""
+    room_seed: int | None = None
+    """With a seed, all frames show one table in one room, as those of a real fixed camera do."""
+    camera_shift: float = 0.005
+    """The most by which a camera is away from its calibrated position, in metres."""
+    camera_turn_deg: float = 0.3
+    focal_error: float = 0.005
+    """The largest relative error of its focal length."""
+    table_tile: Range = (1.5, 20.0)
+    """The width of one repeat of the table's texture."""
+    texture_contrast: Range = (0.1, 1.0)
+    """A factor on each texture's contrast. At full contrast, many of them would hide a small part."""
+    distractors: tuple[int, int] = (0, 12)
+    distractor_size: Range = (0.06, 0.8)
+    """Half of a distractor's extent, before each of its sides is varied."""
+    part_sized_prob: float = 0.3
+    """The probability that a distractor has about the part's size instead."""
+    occlusion_prob: float = 0.15
+    """The probability that distractors may hide some of the part."""
+    arm_tint: Range = (0.8, 1.2)
+    """A factor on each channel of the arm's colours."""
+    arm_repaint_prob: float = 0.25
+    frames_per_episode: int = 5
+    """The moments of each of the scripted expert's episodes that a dataset keeps."""
+    action_noise: Range = (0.0, 0.5)
+    """The standard deviation of the noise on the expert's actions, which are between -1 and 1."""
+    goal_error_prob: float = 0.5
+    """The probability that the expert spends some of an episode aiming beside the part."""
+
+    def __post_init__(self) -> None:
+        require(self.width >= 32 and self.width % 16 == 0, f"width is {self.width}. Use a multiple of 16, from 32.")
+        check_bounds(self, 32, 2048, "width")
+        check_bounds(self, 1, 4, "supersample")
+        check_bounds(self, 0, inf, "room_seed", "arm_tint")
+        check_bounds(self, 0, 0.5, "camera_shift", "focal_error")
+        check_bounds(self, 0, 45, "camera_turn_deg")
+        check_bounds(self, 0, 64, "distractors")
+        check_bounds(self, 0.001, 100, "table_tile", "distractor_size")
+        check_bounds(self, 1, 1000, "frames_per_episode")
+        check_bounds(self, 0, 1, "part_sized_prob", "occlusion_prob", "arm_repaint_prob", "goal_error_prob")
+        check_bounds(self, 0, 2, "action_noise", "texture_contrast")
+
+
+@dataclass(frozen=True)
 class SceneConfig:
     """The `scene` section of a render config."""
 
@@ -201,3 +254,4 @@ class SceneConfig:
     materials: MaterialRanges = field(default_factory=MaterialRanges)
     bin: BinRanges = field(default_factory=BinRanges)
     robot: RobotRanges = field(default_factory=RobotRanges)
+    pixels: PixelRanges = field(default_factory=PixelRanges)

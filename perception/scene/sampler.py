@@ -33,12 +33,12 @@ def _sample_radians(degrees: Range, rng: np.random.Generator) -> float:
     return float(np.radians(rng.uniform(*degrees)))
 
 
-def _sample_log_uniform(bounds: Range, rng: np.random.Generator) -> float:
+def sample_log_uniform(bounds: Range, rng: np.random.Generator) -> float:
     low, high = bounds
     return float(low * (high / low) ** rng.random())
 
 
-def _sample_count(bounds: tuple[int, int], rng: np.random.Generator) -> int:
+def sample_count(bounds: tuple[int, int], rng: np.random.Generator) -> int:
     return int(rng.integers(*bounds, endpoint=True))
 
 
@@ -113,8 +113,8 @@ class Sampler:
             shapes += [Shape("box", side.world_from_box, side.half_size, material) for side in layout.walls]
 
         placed = self._with_materials(layout.parts, rng)
-        ambient = self._sample_ambient(rng)
-        lights = self._sample_lights(rng)
+        ambient = self.sample_ambient(rng)
+        lights = self.sample_lights(rng)
         return Scene(camera, world_from_camera, placed, shapes, lights, ambient)
 
     def resample_appearance(self, scene: Scene, rng: np.random.Generator) -> Scene:
@@ -123,13 +123,13 @@ class Sampler:
         shapes = []
         for shape in scene.shapes:
             texture_prob = ranges.background_texture_prob if shape.kind == "plane" else ranges.texture_prob
-            material = self._sample_material(texture_prob, shape.material.repeat, rng)
+            material = self.sample_material(texture_prob, shape.material.repeat, rng)
             shapes.append(replace(shape, material=material))
 
         poses = [(placed.mesh, placed.world_from_mesh) for placed in scene.placed]
         placed = self._with_materials(poses, rng)
-        ambient = self._sample_ambient(rng)
-        lights = self._sample_lights(rng)
+        ambient = self.sample_ambient(rng)
+        lights = self.sample_lights(rng)
         dome = _sample_dome(rng)
         return replace(scene, placed=placed, shapes=shapes, lights=lights, ambient=ambient, dome=dome)
 
@@ -139,11 +139,11 @@ class Sampler:
         camera = self.assets.camera
         if camera is None:
             span_range, max_shift = sample_framing(ranges, rng)
-            distance = _sample_log_uniform(ranges.distance, rng)
+            distance = sample_log_uniform(ranges.distance, rng)
             camera = self._sample_intrinsics(span_range, distance, rng)
         else:
             max_shift = ranges.detection_shift
-            distance = _sample_log_uniform(ranges.distance, rng)
+            distance = sample_log_uniform(ranges.distance, rng)
 
         azimuth = _sample_radians(ranges.azimuth_deg, rng)
         elevation = _sample_radians(ranges.elevation_deg, rng)
@@ -159,7 +159,7 @@ class Sampler:
     def _sample_intrinsics(self, span_range: Range, distance: float, rng: np.random.Generator) -> Camera:
         """A square camera in which a part at `distance` diameters has a span in `span_range`."""
         ranges = self.config.view
-        fx = _sample_log_uniform(span_range, rng) * ranges.size * distance
+        fx = sample_log_uniform(span_range, rng) * ranges.size * distance
         cx, cy = (ranges.size - 1) / 2 + rng.uniform(-1, 1, 2) * ranges.principal_shift * ranges.size
         fy = fx * rng.uniform(*ranges.aspect)
         return Camera(ranges.size, ranges.size, fx, fy, float(cx), float(cy))
@@ -183,14 +183,14 @@ class Sampler:
         """
         # Mesh 0's material is sampled even when it is absent, which keeps the order of the draws.
         mesh_indices = sorted({0} | {mesh_index for mesh_index, _ in poses})
-        appearances = {mesh_index: self._sample_mesh_appearance(mesh_index, rng) for mesh_index in mesh_indices}
+        appearances = {mesh_index: self.sample_mesh_appearance(mesh_index, rng) for mesh_index in mesh_indices}
         placed = []
         for mesh_index, world_from_mesh in poses:
             material, keeps_own_colours = appearances[mesh_index]
             placed.append(MeshInstance(mesh_index, world_from_mesh, material, keeps_own_colours))
         return placed
 
-    def _sample_mesh_appearance(self, mesh_index: int, rng: np.random.Generator) -> tuple[Material, bool]:
+    def sample_mesh_appearance(self, mesh_index: int, rng: np.random.Generator) -> tuple[Material, bool]:
         """A mesh's material, and whether it keeps its own colours, which the material then only tints."""
         keeps_own_colours = False
         if self.assets.meshes[mesh_index].colours is not None:
@@ -203,9 +203,9 @@ class Sampler:
 
     def _sample_object_material(self, rng: np.random.Generator) -> Material:
         """For parts, links and bins, which are textured half as often as clutter."""
-        return self._sample_material(self.config.materials.texture_prob / 2, 1.0, rng)
+        return self.sample_material(self.config.materials.texture_prob / 2, 1.0, rng)
 
-    def _sample_material(self, texture_prob: float, repeat: float, rng: np.random.Generator) -> Material:
+    def sample_material(self, texture_prob: float, repeat: float, rng: np.random.Generator) -> Material:
         ranges = self.config.materials
         specular = rng.uniform(*ranges.specular)
         shininess = rng.uniform(*ranges.shininess)
@@ -238,8 +238,8 @@ class Sampler:
 
     def _sample_plane(self, world_from_plane: np.ndarray, diameter: float, rng: np.random.Generator) -> Shape:
         ranges = self.config.materials
-        repeat = 2 * _PLANE_HALF_SIZE / _sample_log_uniform(ranges.background_tile, rng)
-        material = self._sample_material(ranges.background_texture_prob, repeat, rng)
+        repeat = 2 * _PLANE_HALF_SIZE / sample_log_uniform(ranges.background_tile, rng)
+        material = self.sample_material(ranges.background_texture_prob, repeat, rng)
         return Shape("plane", world_from_plane, np.full(3, _PLANE_HALF_SIZE * diameter), material)
 
     def _sample_clutter(
@@ -247,10 +247,10 @@ class Sampler:
     ) -> list[Shape]:
         """Distractors, without those that would stand in one of the `obstacles`, and then occluders."""
         ranges = self.config.clutter
-        distractor_count = _sample_count(ranges.distractors, rng)
+        distractor_count = sample_count(ranges.distractors, rng)
         occluder_count = 0
         if rng.random() < ranges.occlusion_prob:
-            occluder_count = _sample_count(ranges.occluders, rng)
+            occluder_count = sample_count(ranges.occluders, rng)
         first_kind = rng.integers(len(SOLIDS))
         kinds = [SOLIDS[(first_kind + index) % len(SOLIDS)] for index in range(distractor_count + occluder_count)]
 
@@ -277,7 +277,7 @@ class Sampler:
 
         is_tumbled = rng.random() < _TUMBLED_DISTRACTOR_PROB
         rotation = random_rotation(rng) if is_tumbled else rotation_about_z(rng.uniform(0, np.pi))
-        return Shape(kind, rigid(rotation, position), half_size, self._sample_clutter_material(rng))
+        return Shape(kind, rigid(rotation, position), half_size, self.sample_clutter_material(rng))
 
     def _sample_occluder(
         self, kind: str, target: Sphere, camera_position: np.ndarray, rng: np.random.Generator
@@ -295,23 +295,23 @@ class Sampler:
         position = target.centre + world_from_ray @ (across_ray + along_ray)
 
         rotation = random_rotation(rng)
-        return Shape(kind, rigid(rotation, position), half_size, self._sample_clutter_material(rng))
+        return Shape(kind, rigid(rotation, position), half_size, self.sample_clutter_material(rng))
 
-    def _sample_clutter_material(self, rng: np.random.Generator) -> Material:
+    def sample_clutter_material(self, rng: np.random.Generator) -> Material:
         repeat = rng.uniform(*_CLUTTER_TEXTURE_REPEAT)
-        return self._sample_material(self.config.materials.texture_prob, repeat, rng)
+        return self.sample_material(self.config.materials.texture_prob, repeat, rng)
 
-    def _sample_ambient(self, rng: np.random.Generator) -> np.ndarray:
+    def sample_ambient(self, rng: np.random.Generator) -> np.ndarray:
         """(3,) RGB intensity."""
         ranges = self.config.lights
         intensity = rng.uniform(*ranges.ambient)
         tint = rng.uniform(*ranges.tint, 3)
         return intensity * tint
 
-    def _sample_lights(self, rng: np.random.Generator) -> list[Light]:
+    def sample_lights(self, rng: np.random.Generator) -> list[Light]:
         """Directional lights, the strongest first. Only that one may cast shadows."""
         ranges = self.config.lights
-        count = _sample_count(ranges.count, rng)
+        count = sample_count(ranges.count, rng)
         fractions = np.sort(rng.dirichlet(np.ones(count)))[::-1]
         intensities = fractions * rng.uniform(*ranges.intensity)
         has_shadows = rng.random() < ranges.shadow_prob

@@ -55,7 +55,8 @@ class Environment:
         self.base_from_part = np.tile(np.eye(4), (num_envs, 1, 1))
         self.last_targets = np.zeros((num_envs, num_joints))
         """(N, J) the joint targets of the last step, which delayed servos have yet to reach."""
-        self._part_scales = np.ones(num_envs)
+        self.part_scales = np.ones(num_envs)
+        """(N,) the part's randomized size over its mesh's."""
 
         base_from_part = workcell.place_part(rng)
         self.reset(np.arange(num_envs), np.tile(base_from_part, (num_envs, 1, 1)))
@@ -78,14 +79,14 @@ class Environment:
     @property
     def part_hull_points(self) -> np.ndarray:
         """Vectors (N, C, 3) from the part's centre to its outermost points, at its randomized size."""
-        scaled_rotations = self.base_from_part[:, :3, :3].mT * self._part_scales[:, None, None]
+        scaled_rotations = self.base_from_part[:, :3, :3].mT * self.part_scales[:, None, None]
         return self.workcell.hull_points @ scaled_rotations
 
     @property
     def part_clearance(self) -> np.ndarray:
         """The height (N,) of the part's lowest point above the table."""
         heights_above_centre = self.base_from_part[:, 2, :3] @ self.workcell.hull_points.T
-        lowest = self.part_centres[:, 2] + heights_above_centre.min(axis=1) * self._part_scales
+        lowest = self.part_centres[:, 2] + heights_above_centre.min(axis=1) * self.part_scales
         return lowest - self.workcell.table_height
 
     @property
@@ -125,7 +126,7 @@ class Environment:
 
         self.servos.configure(env_ids, self._servo_settings(episode_dynamics), starts)
         self.servos.heat[env_ids] = self._rng.random(starts.shape)
-        self._part_scales[env_ids] = self.world.randomize(self.physics.model, env_ids, episode_dynamics, self._rng)
+        self.part_scales[env_ids] = self.world.randomize(self.physics.model, env_ids, episode_dynamics, self._rng)
         self.physics.reset(env_ids)
 
         self.base_from_part[env_ids] = base_from_part
@@ -172,7 +173,7 @@ class Environment:
         """Puts the simulated part at `base_from_part` (n, 4, 4), which `self.base_from_part` must already hold."""
         centres = self.part_centres[env_ids]
         # The part is scaled about its centre, which must move up or down for it to stay on the table.
-        centres[:, 2] += (centres[:, 2] - self.workcell.table_height) * (self._part_scales[env_ids] - 1)
+        centres[:, 2] += (centres[:, 2] - self.workcell.table_height) * (self.part_scales[env_ids] - 1)
         rotations = Rotation.from_matrix(base_from_part[:, :3, :3], assume_valid=True)
         qpos = self.physics.data["qpos"]
         qpos[env_ids, _PART_POSITION] = centres

@@ -37,42 +37,52 @@ class _DelayedObservations(NamedTuple):
     """(n,) the step of its episode at which each is due."""
 
 
-class Episodes:
-    """Adds sensors, camera delay, dynamics randomization and automatic resets to an `Environment`."""
+class EpisodeLoop:
+    """Adds sensors, dynamics randomization and automatic resets to an `Environment`.
+
+    A subclass adds the camera, and ends its constructor with `restart`. With `part_poses` (B, 4, 4), episodes take
+    these `base_from_part` in turn.
+    """
 
     inputs: dict[str, np.ndarray]
     """The present inputs of policy.onnx by name, (N, ...) each, without its `state`."""
 
     def __init__(
-        self, environment: Environment, pose_source: PoseSource, randomizer: Randomizer, rng: np.random.Generator
+        self,
+        environment: Environment,
+        randomizer: Randomizer,
+        rng: np.random.Generator,
+        part_poses: np.ndarray | None = None,
     ) -> None:
         self.environment = environment
-        self.pose_source = pose_source
         self.randomizer = randomizer
         self._rng = rng
         num_envs = environment.num_envs
 
-        pool_size = min(_MAX_PART_POSES, _PART_POSES_PER_ENV * num_envs)
-        self._part_poses = np.array([environment.workcell.place_part(rng) for _ in range(pool_size)])
+        self._takes_poses_in_turn = part_poses is not None
+        if part_poses is None:
+            pool_size = min(_MAX_PART_POSES, _PART_POSES_PER_ENV * num_envs)
+            part_poses = np.array([environment.workcell.place_part(rng) for _ in range(pool_size)])
+        self._part_poses = part_poses
         self._sensors = Sensors(environment, rng)
-        self._held_pose = HeldPose(num_envs, pose_source.feature_count)
-        self._camera_delay: DelayLine[_DelayedObservations] = DelayLine()
 
         self.steps = np.zeros(num_envs, int)
         """(N,) the control steps taken so far in each episode."""
+        self.episode_numbers = np.full(num_envs, -1)
+        """(N,) each episode's place in the order in which they began, from 0 at the last `restart`."""
         self._episode_lengths = np.zeros(num_envs, int)
         self._tested_bound_ids = np.full(num_envs, NO_BOUND)
         self.outcomes: list[Outcome] = []
         """Of the full-length episodes that have ended since the caller last cleared this list."""
-        self.restart()
 
     def restart(self, staggered: bool = False) -> None:
         """Begins a new episode in every environment.
 
         With `staggered`, these first episodes are cut short at random, so that later batches hold all phases of one.
         """
+        self.episode_numbers[:] = -1
         self._reset(np.arange(self.environment.num_envs))
-        self._camera_delay.clear()
+        self._discard_frames()
         if staggered:
             self._episode_lengths = self._rng.integers(1, self._episode_lengths, endpoint=True)
         self.sense()
@@ -90,8 +100,7 @@ class Episodes:
         """
         environment = self.environment
         environment.step(joint_targets)
-        self._held_pose.wait(1 / environment.task.control_hz)
-        self._camera_delay.advance()
+        self._wait()
         self.steps += 1
         return environment.task.rewards(environment), self.steps >= self._episode_lengths
 
@@ -104,20 +113,36 @@ class Episodes:
 
     def sense(self) -> None:
         """Reads the sensors, and updates `inputs`."""
-        joint_readings = self._sensors.joints()
-        self._capture_frames(joint_readings)
-        self._deliver_frames()
-        self.inputs = self._held_pose.policy_inputs(joint_readings)
-        if self.environment.workcell.config.imu:
-            self.inputs["imu"] = self._sensors.imu(self.steps > 0).astype(np.float32)
+        raise NotImplementedError
+
+    def _wait(self) -> None:
+        """Lets one control period pass for the camera."""
+        raise NotImplementedError
+
+    def _begin_episodes(self, env_ids: np.ndarray) -> None:
+        """Tells the camera that new episodes have begun in the environments `env_ids` (n,)."""
+        raise NotImplementedError
+
+    def _discard_frames(self) -> None:
+        """Forgets all the frames that are on their way."""
+        raise NotImplementedError
+
+    def _imu_inputs(self) -> dict[str, np.ndarray]:
+        if not self.environment.workcell.config.imu:
+            return {}
+        return {"imu": self._sensors.imu(self.steps > 0).astype(np.float32)}
 
     def _reset(self, env_ids: np.ndarray) -> None:
         environment = self.environment
         dynamics, bound_ids = self.randomizer.draw(len(env_ids), len(environment.workcell.home), self._rng)
-        base_from_part = self._rng.choice(self._part_poses, len(env_ids))
+        self.episode_numbers[env_ids] = self.episode_numbers.max() + 1 + np.arange(len(env_ids))
+        if self._takes_poses_in_turn:
+            base_from_part = self._part_poses[self.episode_numbers[env_ids] % len(self._part_poses)]
+        else:
+            base_from_part = self._rng.choice(self._part_poses, len(env_ids))
         environment.reset(env_ids, base_from_part, dynamics)
         self._sensors.reset(env_ids)
-        self._held_pose.forget(env_ids)
+        self._begin_episodes(env_ids)
         self._tested_bound_ids[env_ids] = bound_ids
         self._episode_lengths[env_ids] = environment.task.steps
         self.steps[env_ids] = 0
@@ -131,6 +156,35 @@ class Episodes:
         for success, miss in zip(succeeded.tolist(), misses.tolist(), strict=True):
             self.outcomes.append(Outcome(success, miss))
         self.randomizer.record(self._tested_bound_ids[completed], succeeded)
+
+
+class Episodes(EpisodeLoop):
+    """The episodes of a policy that reads the part's pose, which the camera's delay makes late."""
+
+    def __init__(
+        self, environment: Environment, pose_source: PoseSource, randomizer: Randomizer, rng: np.random.Generator
+    ) -> None:
+        super().__init__(environment, randomizer, rng)
+        self.pose_source = pose_source
+        self._held_pose = HeldPose(environment.num_envs, pose_source.feature_count)
+        self._camera_delay: DelayLine[_DelayedObservations] = DelayLine()
+        self.restart()
+
+    def sense(self) -> None:
+        joint_readings = self._sensors.joints()
+        self._capture_frames(joint_readings)
+        self._deliver_frames()
+        self.inputs = self._held_pose.policy_inputs(joint_readings) | self._imu_inputs()
+
+    def _wait(self) -> None:
+        self._held_pose.wait(1 / self.environment.task.control_hz)
+        self._camera_delay.advance()
+
+    def _begin_episodes(self, env_ids: np.ndarray) -> None:
+        self._held_pose.forget(env_ids)
+
+    def _discard_frames(self) -> None:
+        self._camera_delay.clear()
 
     def _capture_frames(self, joint_readings: np.ndarray) -> None:
         """Observes the part in the environments whose camera takes a frame now, and sends the results on their way."""

@@ -16,12 +16,13 @@ from perception.formats.configs import build
 from perception.formats.models import decode_mesh
 from perception.geometry.camera import Camera
 from perception.geometry.part import Mesh, Part
-from perception.geometry.poses import orbit, rigid
-from perception.robot.config import Point, WorkcellConfig
+from perception.geometry.poses import orbit
+from perception.robot.config import WorkcellConfig
 from perception.robot.envs.layout_checks import check_camera_view, find_unreachable_point
 from perception.robot.model.arm import Arm
 from perception.robot.model.convex import convex_pieces
 from perception.robot.model.loading import load_arm, open_gap_for, require_known, robot_path
+from perception.robot.model.mounts import default_target, mount_pose
 from perception.robot.model.skeleton import joints_to
 from perception.robot.model.workcell import DEFAULT_CAMERA, Workcell, fits_between, narrowest_widths
 from perception.robot.tasks import Task
@@ -111,14 +112,15 @@ def workcell_camera(camera: Camera) -> Camera:
 
 def check_mount(arm: Arm, config: WorkcellConfig, grasps: bool) -> None:
     """Refuses a camera on a link that the arm does not have, or on one that the gripper's joint moves."""
-    if not config.mount.link:
-        return
+    mounts = {"mount": config.mount} | {f"more_mounts.{index}": mount for index, mount in enumerate(config.more_mounts)}
     possible_links = [
         arm.model.body(body).name
         for body in range(1, arm.model.nbody)
         if len(joints_to(arm.model, body)) <= arm.num_arm_joints
     ]
-    require_known([config.mount.link], possible_links, "workcell.mount.link", robot_path(config, grasps))
+    for key, mount in mounts.items():
+        if mount.link:
+            require_known([mount.link], possible_links, f"workcell.{key}.link", robot_path(config, grasps))
 
 
 def _load_arm_for_task(config: WorkcellConfig, task: Task, mesh: Mesh) -> _TaskArm:
@@ -186,26 +188,11 @@ def _first_reachable_region(config: WorkcellConfig, arm: Arm, task: Task, part: 
 def _camera_pose(config: WorkcellConfig, part: Part, camera: Camera, region_middle: np.ndarray) -> np.ndarray:
     """`mount_from_camera` (4, 4), as configured, or else facing the arm from beyond the `region_middle` (2,)."""
     mount = config.mount
-    target = np.append(region_middle, config.table_height + part.diameter / 4)
+    target = default_target(config, part, region_middle)
     if mount.position is None:
         azimuth = np.arctan2(region_middle[1], region_middle[0]) + _CAMERA_AZIMUTH
         return orbit(target, _viewing_distance(part, camera), azimuth, _CAMERA_ELEVATION)
-    if mount.looks_at is not None:
-        target = np.array(mount.looks_at)
-    return _look_at(np.array(mount.position), target, mount.up)
-
-
-def _look_at(position: np.ndarray, target: np.ndarray, up: Point) -> np.ndarray:
-    """The pose (4, 4) of a camera with OpenCV's axes, at `position` (3,) and with `target` (3,) on its optical axis."""
-    forward = target - position
-    right = np.cross(forward, up)
-    require(
-        np.linalg.norm(right) > 1e-3 * np.linalg.norm(forward) > 0,
-        "workcell.mount.up lies along the line from position to looks_at. Give another, such as [1, 0, 0].",
-    )
-    down = np.cross(forward, right)
-    axes = np.stack([right, down, forward], axis=1)
-    return rigid(axes / np.linalg.norm(axes, axis=0), position)
+    return mount_pose(mount, target, "mount")
 
 
 def _home_pose(config: WorkcellConfig, task_arm: _TaskArm, region_middle: np.ndarray) -> np.ndarray:

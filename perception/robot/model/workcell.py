@@ -8,6 +8,7 @@ import numpy as np
 
 from perception.formats.configs import build, to_stored
 from perception.formats.model_metadata import StoredWorkcell
+from perception.formats.workcell_labels import WorkcellCamera
 from perception.geometry.camera import Camera
 from perception.geometry.chain import Chain
 from perception.geometry.part import Mesh, Part
@@ -15,6 +16,7 @@ from perception.robot.config import WorkcellConfig
 from perception.robot.model.arm import Arm
 from perception.robot.model.convex import corners, hull_volume
 from perception.robot.model.gripper import Jaws
+from perception.robot.model.mounts import default_target, mount_pose
 from perception.scene.assets import Body, make_body
 from perception.scene.config import PartRanges
 from perception.scene.layout import lying_pose
@@ -127,6 +129,28 @@ class Workcell:
     def base_from_camera(self, joints: np.ndarray) -> np.ndarray:
         """The camera's pose (4, 4) at the joint positions (J,)."""
         return self.base_from_mount(joints[None])[0] @ self.mount_from_camera
+
+    @cached_property
+    def cameras(self) -> list[WorkcellCamera]:
+        """All the cameras: that of `mount`, and then those of `more_mounts`."""
+        cameras = [WorkcellCamera(self.camera, self.config.mount.link, self.mount_from_camera)]
+        target = default_target(self.config, self.part, self.region.mean(axis=0))
+        for index, mount in enumerate(self.config.more_mounts):
+            mount_from_camera = mount_pose(mount, target, f"more_mounts.{index}")
+            cameras.append(WorkcellCamera(mount.camera or self.camera, mount.link, mount_from_camera))
+        return cameras
+
+    @cached_property
+    def _mount_chains(self) -> list[Chain | None]:
+        return [self.arm.chain_to(camera.link) for camera in self.cameras]
+
+    def base_from_cameras(self, joints: np.ndarray, camera_index: int) -> np.ndarray:
+        """The poses (N, 4, 4) of one of `cameras` at the joint positions (N, J)."""
+        chain = self._mount_chains[camera_index]
+        mount_from_camera = self.cameras[camera_index].mount_from_camera
+        if chain is None:
+            return np.tile(mount_from_camera, (len(joints), 1, 1))
+        return chain.pose(joints) @ mount_from_camera
 
     @cached_property
     def body(self) -> Body:
