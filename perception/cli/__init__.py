@@ -35,7 +35,7 @@ def _add_lightning_help(commands: Subcommands) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    description = "Sim-to-real pose estimation and control: from a mesh and unlabelled photos to ONNX models."
+    description = "Sim-to-real perception and control: from simulated images and unlabelled photos to ONNX models."
     parser = argparse.ArgumentParser("sim2real", description=description)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from perception.cli import options as shared
+from perception.cli import visuomotor
 from perception.cli.policy_evaluation import add_policy_options, evaluate_policy
 from perception.errors import require
 
@@ -13,26 +14,53 @@ if TYPE_CHECKING:
 
 
 def _export(options: Namespace) -> None:
-    from perception.export.checkpoint import export_checkpoint
-
-    if options.int8:
+    if not options.int8:
+        require(not (options.real or options.camera or options.scene), "--real, --camera and --scene need --int8.")
+    if options.features:
+        _export_features(options)
+    elif options.int8:
         _export_int8(options)
     else:
-        require(not (options.real or options.camera or options.scene), "--real, --camera and --scene need --int8.")
-        export_checkpoint(options.checkpoint, options.out)
+        _export_float(options, options.out)
+
+
+def _export_float(options: Namespace, out: Path | None) -> Path:
+    from perception.export.checkpoint import export_checkpoint
+
+    if options.camera_index is not None:
+        return visuomotor.export_for_camera(options.checkpoint, out, options.camera_index)
+    return export_checkpoint(options.checkpoint, out)
+
+
+def _export_features(options: Namespace) -> None:
+    from perception.export.features import export_features
+
+    require(not options.int8, "--features writes float32 files. Leave out --int8.")
+    require(options.camera_index is None, "The features are the same for all cameras. Leave out --camera-index.")
+    exported = export_features(options.checkpoint, options.out)
+    lines = [
+        f"Wrote {exported.onnx}, and {exported.torchscript} for torch.jit.load.",
+        f"Both give {exported.feature_dim} features, and match the checkpoint to {exported.mismatch:.1g}.",
+    ]
+    shared.report(options, lines, {"feature_dim": exported.feature_dim, "mismatch": exported.mismatch})
 
 
 def _export_int8(options: Namespace) -> None:
     from perception.evaluate.scene import score_scene
-    from perception.export.checkpoint import export_checkpoint
     from perception.export.quantize import quantize_encoder
+    from perception.formats.models import model_kind
     from perception.report import text
     from perception.runtime import load_pose_estimator
 
     is_onnx = options.checkpoint.suffix.lower() == ".onnx"
-    float_encoder = options.checkpoint if is_onnx else export_checkpoint(options.checkpoint)
+    require(not is_onnx or options.camera_index is None, "--camera-index needs the checkpoint, not an ONNX file.")
+    float_encoder = options.checkpoint if is_onnx else _export_float(options, None)
     int8_encoder = options.out or float_encoder.with_suffix(".int8.onnx")
-    cost = quantize_encoder(float_encoder, int8_encoder, options.real or Path("datasets/real"), options.camera)
+    real = options.real or Path("datasets/real")
+    if model_kind(float_encoder) == "visuomotor_encoder":
+        visuomotor.export_int8(options, float_encoder, int8_encoder, real)
+        return
+    cost = quantize_encoder(float_encoder, int8_encoder, real, options.camera)
     lines = [f"Wrote {int8_encoder}.", *text.describe_quantization(cost)]
     figures: dict[str, object] = dict(cost)
     if options.scene:
@@ -63,6 +91,15 @@ def _load_estimator(options: Namespace) -> "PoseEstimator":
 
 
 def _predict(options: Namespace) -> None:
+    from perception.formats.models import model_kind
+
+    if model_kind(options.model) == "visuomotor_encoder":
+        visuomotor.predict(options)
+    else:
+        _predict_poses(options)
+
+
+def _predict_poses(options: Namespace) -> None:
     from perception.evaluate.predict import predict
 
     estimator = _load_estimator(options)
@@ -97,28 +134,36 @@ def _evaluate_encoder(options: Namespace) -> None:
 
 
 def _evaluate(options: Namespace) -> None:
-    from perception.formats.models import open_model
+    from perception.formats.models import model_kind
 
-    _, metadata = open_model(options.model)
-    if metadata["kind"] != "policy":
-        _evaluate_encoder(options)
-    else:
+    kind = model_kind(options.model)
+    if kind == "policy":
         evaluate_policy(options)
+    elif kind == "visuomotor_encoder":
+        visuomotor.evaluate(options)
+    else:
+        _evaluate_encoder(options)
 
 
 def _add_export(commands: shared.Subcommands) -> None:
     export = shared.add_command(commands, "export", "Write a checkpoint as ONNX, checked in onnxruntime", _export)
     export.add_argument("checkpoint", type=Path, help="with --int8, an encoder.onnx will do")
     export.add_argument("--out", type=Path, help="(default: encoder.onnx or policy.onnx beside the checkpoint)")
+    export.add_argument(
+        "--features", action="store_true", help="write features.onnx and features.pt instead, for other trainers"
+    )
+    export.add_argument(
+        "--camera-index", type=shared.at_least(0), help="for a visuomotor encoder of several cameras (default: 0)"
+    )
     export.add_argument("--int8", action="store_true", help="also write encoder.int8.onnx, and say what it costs")
     export.add_argument("--real", type=Path, metavar="DIR", help="photos to calibrate it on (default: datasets/real)")
     export.add_argument("--camera", type=Path, help="their intrinsics (default: a camera.json nearby)")
-    export.add_argument("--scene", type=Path, help="a labelled BOP scene, to score both encoders on")
+    export.add_argument("--scene", type=Path, help="labelled images as `evaluate` takes them, to score both on")
     shared.add_json(export)
 
 
 def _add_estimator_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--overlay", type=Path, metavar="DIR", help="write pictures with the poses drawn on")
+    parser.add_argument("--overlay", type=Path, metavar="DIR", help="write pictures with the estimates drawn on")
     parser.add_argument("--min-confidence", type=float, help="below this, an encoder's estimate is not reported")
     parser.add_argument(
         "--plane",
@@ -133,11 +178,15 @@ def _add_estimator_options(parser: ArgumentParser) -> None:
 
 
 def _add_predict(commands: shared.Subcommands) -> None:
-    predict = shared.add_command(commands, "predict", "Estimate the part's 6D pose in images", _predict)
+    predict = shared.add_command(commands, "predict", "Estimate poses, or the state, in images", _predict)
     predict.add_argument("model", type=Path, help="encoder.onnx")
     predict.add_argument("source", type=Path, help="an image, folder, BOP scene, video, or a live camera's number")
-    predict.add_argument("--camera", type=Path, help="intrinsics (default: the scene's, or a camera.json nearby)")
-    predict.add_argument("--csv", type=Path, metavar="FILE", help="write poses in BOP's results format")
+    predict.add_argument(
+        "--camera", type=Path, help="intrinsics, which poses need (default: the scene's, or a camera.json nearby)"
+    )
+    predict.add_argument(
+        "--csv", type=Path, metavar="FILE", help="write poses in BOP's results format, or a column for each state label"
+    )
     predict.add_argument("--masks", type=Path, metavar="DIR", help="write PNGs that are N on a frame's Nth result")
     _add_estimator_options(predict)
 
@@ -145,7 +194,9 @@ def _add_predict(commands: shared.Subcommands) -> None:
 def _add_evaluate(commands: shared.Subcommands) -> None:
     evaluate = shared.add_command(commands, "evaluate", "Score an encoder on a scene, or a policy on a task", _evaluate)
     evaluate.add_argument("model", type=Path, help="encoder.onnx or policy.onnx")
-    evaluate.add_argument("target", help="a labelled BOP scene, or a policy's task")
+    evaluate.add_argument(
+        "target", help="a labelled BOP scene, a folder with labels.csv, a workcell dataset, or a task"
+    )
     evaluate.add_argument("--object-id", type=int, help="the part's id in the scene (default: the encoder's)")
     add_policy_options(evaluate)
     shared.add_json(evaluate)

@@ -11,14 +11,18 @@ from PIL import Image
 from torch import Tensor, nn
 
 from perception.console import say
+from perception.encoder.features import frozen_encoder
+from perception.encoder.loading import is_visuomotor
 from perception.encoder.weights import create_timm_model
-from perception.errors import UserError
+from perception.errors import UserError, require
 from perception.formats.checkpoints import read_checkpoint
 from perception.formats.files import require_file
+from perception.formats.models import model_kind
 from perception.geometry.camera import Camera
 from perception.geometry.views import whole_view
 from perception.runtime.pose.estimator import PoseEstimator
 from perception.runtime.pose.onnx_encoder import load_pose_estimator
+from perception.runtime.visuomotor import OnnxVisuomotorEncoder
 
 RESNET = "resnet18.a1_in1k"
 """The timm model that is used where Inception's weights are not available."""
@@ -32,17 +36,21 @@ _IMAGENET_STD = (0.229, 0.224, 0.225)
 
 @dataclass(frozen=True)
 class Extractor:
-    """A network that maps square images to feature vectors."""
+    """A network that maps images of one size to feature vectors."""
 
     name: str
     size: int
-    """The side of its input, in pixels."""
+    """The width of its input, in pixels."""
     embed: Callable[[np.ndarray], np.ndarray]
-    """Maps images (B, size, size, 3) uint8 RGB to features (B, D)."""
+    """Maps images (B, height, size, 3) uint8 RGB to features (B, D)."""
+    height: int | None = None
+    """Of its input, if that is not square."""
 
     def resize(self, image: np.ndarray) -> np.ndarray:
-        """Resizing affects FID and its relatives, so it is always Pillow's anti-aliased bicubic filter, to a square."""
-        return np.asarray(Image.fromarray(image).resize((self.size, self.size), Image.Resampling.BICUBIC))
+        """Resizing affects FID and its relatives, so it is always Pillow's anti-aliased bicubic filter."""
+        return np.asarray(
+            Image.fromarray(image).resize((self.size, self.height or self.size), Image.Resampling.BICUBIC)
+        )
 
 
 def load_extractor(features: str) -> Extractor:
@@ -55,7 +63,7 @@ def load_extractor(features: str) -> Extractor:
     if path.suffix in (".pth", ".pt"):
         return _inception_from_file(path)
     if path.suffix in (".onnx", ".ckpt"):
-        return _pose_encoder(path)
+        return _encoder(path)
     return _timm_model(features)
 
 
@@ -66,7 +74,13 @@ def open_pose_estimator(path: Path) -> PoseEstimator:
     from perception.encoder.inference import torch_pose_estimator
     from perception.encoder.pose import PoseEncoder
 
-    encoder = PoseEncoder.rebuild(read_checkpoint(path, "encoder"))
+    checkpoint = read_checkpoint(path, "encoder")
+    require(
+        not is_visuomotor(checkpoint),
+        f"{path} holds a visuomotor encoder, and this needs the 6D poses of a pose encoder. "
+        "Give one that was trained with --observation pose.",
+    )
+    encoder = PoseEncoder.rebuild(checkpoint)
     return torch_pose_estimator(encoder)
 
 
@@ -147,6 +161,28 @@ def _dinov2() -> Extractor:
         return model(_normalise(images, _IMAGENET_MEAN, _IMAGENET_STD)).pooler_output
 
     return _torch_extractor("dinov2", _DINOV2_INPUT_SIZE, model, forward)
+
+
+def _encoder(path: Path) -> Extractor:
+    if path.suffix == ".onnx":
+        return _exported_visuomotor_encoder(path) if model_kind(path) == "visuomotor_encoder" else _pose_encoder(path)
+    checkpoint = read_checkpoint(path, "encoder")
+    if not is_visuomotor(checkpoint):
+        return _pose_encoder(path)
+    encoder = frozen_encoder(checkpoint).to("cuda" if torch.cuda.is_available() else "cpu")
+    _require_rgb(path, encoder.inputs)
+    width, height = encoder.image_size
+    return Extractor(str(path), width, lambda images: encoder(images).cpu().numpy(), height)
+
+
+def _exported_visuomotor_encoder(path: Path) -> Extractor:
+    encoder = OnnxVisuomotorEncoder(path)
+    _require_rgb(path, encoder.spec.inputs)
+    return Extractor(str(path), encoder.spec.width, lambda images: encoder.encode(images).features, encoder.spec.height)
+
+
+def _require_rgb(path: Path, inputs: str) -> None:
+    require(inputs == "rgb", f"{path} needs depth, and the gap is measured on colour. Give other --features.")
 
 
 def _pose_encoder(path: Path) -> Extractor:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TextIO
 
-from perception.evaluate.overlay import check_overlay_folder, overlay, overlay_all
+from perception.evaluate.overlay import check_overlay_folder, overlay, overlay_all, picture_name
 from perception.evaluate.sources import SourceFrame, read_source
 from perception.formats.bop import result_line, results_file
 from perception.formats.cameras import check_frame_size
@@ -80,15 +80,10 @@ def _write_pictures(
     foreground = estimator.segment(frame.rgb, frame.camera, frame.depth) if estimator.reports_all else None
     instances = instance_map(estimates, frame.camera, foreground)
     if masks:
-        write_image(masks / _file_name(frame, ".png"), instances)
+        write_image(masks / picture_name(frame.name, ".png"), instances)
     if overlays:
         if estimator.reports_all:
             picture = overlay_all(frame.rgb, frame.camera, estimator.parts, estimates, instances)
         else:
             picture = overlay(frame.rgb, frame.camera, estimator.part, estimates[0] if estimates else None)
-        write_image(overlays / _file_name(frame, ".jpg"), picture)
-
-
-def _file_name(frame: SourceFrame, suffix: str) -> str:
-    """A name with another suffix keeps it too, so that a.png and a.jpg do not share one output."""
-    return frame.name.removesuffix(suffix) + suffix
+        write_image(overlays / picture_name(frame.name, ".jpg"), picture)

@@ -1,4 +1,4 @@
-"""Exports a pose encoder as encoder.onnx."""
+"""Exports an encoder as encoder.onnx. The graph of a visuomotor one is in `export.visuomotor`."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,8 +9,10 @@ import numpy as np
 
 from perception.encoder.checkpoint import StoredEncoder
 from perception.encoder.inference import FrameEncoder
+from perception.encoder.loading import is_visuomotor
 from perception.encoder.pose import PoseEncoder
 from perception.export.graph import Inputs, largest_error, write_graph
+from perception.export.visuomotor import export_visuomotor
 from perception.formats.configs import to_stored
 from perception.formats.model_metadata import EncoderMetadata, StoredInputSpec
 from perception.formats.models import FORMAT_VERSION, encode_mesh
@@ -49,6 +51,8 @@ _ARGMAX_OUTPUTS = ("surface", "certainty", "part")  # These depend on which surf
 
 def export_encoder(checkpoint: StoredEncoder, path: Path) -> float:
     """Writes the ONNX file, and returns the largest mismatch between it and the checkpoint."""
+    if is_visuomotor(checkpoint):
+        return export_visuomotor(checkpoint, path)
     encoder = PoseEncoder.rebuild(checkpoint)
     examples = _example_inputs(encoder.input_spec)
     outputs = output_names(len(encoder.parts))

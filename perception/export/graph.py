@@ -22,13 +22,13 @@ DynamicAxes = Mapping[str, dict[int, str]]
 MismatchMeasure = Callable[[str, np.ndarray, np.ndarray], float]
 """From an output's name, torch's value and onnxruntime's, to how much they differ."""
 
-_MAX_MISMATCH = 2e-3
+MAX_MISMATCH = 2e-3
 _OPSET_VERSION = 18
 
 
 def largest_error(_name: str, expected: np.ndarray, actual: np.ndarray) -> float:
     """The default measure of mismatch. It is absolute for small values, and relative for large ones."""
-    return float((np.abs(actual - expected) / (1 + np.abs(expected))).max())
+    return float((np.abs(actual - expected) / (1 + np.abs(expected))).max(initial=0))
 
 
 def write_graph(
@@ -51,7 +51,7 @@ def write_graph(
         return _check_parity(partial, module, examples, output_names, measure_mismatch)
 
 
-def _to_tensors(inputs: Inputs) -> dict[str, Tensor]:
+def to_tensors(inputs: Inputs) -> dict[str, Tensor]:
     return {name: torch.from_numpy(value) for name, value in inputs.items()}
 
 
@@ -63,7 +63,7 @@ def _trace(
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             module,
-            kwargs=_to_tensors(example),
+            kwargs=to_tensors(example),
             input_names=list(example),
             output_names=list(output_names),
             dynamic_shapes={name: dynamic_axes.get(name) for name in example},
@@ -89,7 +89,7 @@ def _check_parity(
     largest_mismatch = 0.0
     for inputs in examples:
         with torch.no_grad():
-            torch_outputs = module(**_to_tensors(inputs))
+            torch_outputs = module(**to_tensors(inputs))
         if not isinstance(torch_outputs, tuple):
             torch_outputs = (torch_outputs,)
         onnx_outputs = session.run(list(output_names), inputs)
@@ -97,7 +97,7 @@ def _check_parity(
         for name, expected, actual in zip(output_names, torch_outputs, onnx_outputs, strict=True):
             mismatch = measure_mismatch(name, expected.numpy(), actual) if expected.shape == actual.shape else np.inf
             require(
-                mismatch <= _MAX_MISMATCH,
+                mismatch <= MAX_MISMATCH,
                 f"The ONNX graph differs from the checkpoint by {mismatch:.2g} in its output {name}, so nothing was "
                 "written. Check that training did not diverge, and use the versions in constraints.txt.",
             )

@@ -72,7 +72,7 @@ def quantize_encoder(source: Path, out: Path, real: Path, camera: Path | None) -
     calibration_photos = photos[::stride]
     held_out_photos = [photo for index, photo in enumerate(photos) if index % stride != 0]
 
-    model = _quantize(source, _CalibrationReader(source, float_estimator, calibration_photos))
+    model = quantize_convolutions(source, _CalibrationReader(source, float_estimator, calibration_photos))
     onnx.helper.set_model_props(model, encode_metadata({**metadata, "quantized_from_sha256": sha256(source)}))
     with atomic(out, keep_earlier=True) as partial:
         partial.write_bytes(model.SerializeToString())
@@ -115,7 +115,8 @@ def _nodes_to_quantize(graph: onnx.GraphProto) -> list[str]:
     return [node.name for node in trunk if node.op_type in _QUANTIZED_OPERATORS and node.output[0] in float_tensors]
 
 
-def _quantize(source: Path, reader: _CalibrationReader) -> onnx.ModelProto:
+def quantize_convolutions(source: Path, reader: quantization.CalibrationDataReader) -> onnx.ModelProto:
+    """Returns the model in `source` with an 8-bit trunk, calibrated on the inputs that `reader` gives."""
     model = onnx.load(source)
     logging.disable(logging.WARNING)  # onnxruntime advises a preprocessing that the exporter has already done.
     try:

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from PIL.Image import Image as PillowImage
 
-_WRITABLE_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+WRITABLE_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _HEIF_SUFFIXES = {".heic", ".heif"}
-IMAGE_SUFFIXES = _WRITABLE_SUFFIXES | _HEIF_SUFFIXES | {".avif", ".jfif", ".pgm"}
+IMAGE_SUFFIXES = WRITABLE_SUFFIXES | _HEIF_SUFFIXES | {".avif", ".jfif", ".pgm"}
 
 # Pillow tells a format by the content. Without this list, it would hand PostScript under any name to an interpreter.
 _PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "AVIF", "GIF")
@@ -170,7 +170,7 @@ def decode_image(content: bytes) -> np.ndarray:
 def write_image(path: Path, image: np.ndarray) -> None:
     """Writes any image that `encode_image` takes, in the format that the path's suffix names."""
     suffix = path.suffix.lower()
-    require(suffix in _WRITABLE_SUFFIXES, f"{path} does not name an image format. End it in .png or .jpg.")
+    require(suffix in WRITABLE_SUFFIXES, f"{path} does not name an image format. End it in .png or .jpg.")
     write_bytes(path, encode_image(image, suffix))
 
 

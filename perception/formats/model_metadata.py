@@ -1,6 +1,8 @@
-"""The schema of the metadata in encoder.onnx and policy.onnx. Each value is stored as JSON, under its key here."""
+"""The schema of the metadata in the exported ONNX files. Each value is stored as JSON, under its key here."""
 
 from typing import Any, Literal, NotRequired, TypedDict
+
+from perception.formats.visuomotor_spec import StoredVisuomotorSpec
 
 StoredConfig = dict[str, Any]
 """A config dataclass, as `configs.to_stored` writes it and `configs.build` reads it."""
@@ -71,6 +73,35 @@ class EncoderMetadata(TypedDict):
     """In an 8-bit encoder: the checksum of the float one."""
 
 
+class VisuomotorMetadata(TypedDict):
+    kind: Literal["visuomotor_encoder"]
+    format_version: int
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    state_names: list[str]
+    """Of the columns of the `state` output."""
+    feature_dim: int
+    keypoint_names: list[str]
+    """Of the keypoints that had labels."""
+    num_keypoints: int
+    """Those, and then any that were learned. The features begin with x, y (-1 to 1) and the presence of each."""
+    camera_index: int
+    """The workcell's camera, by whose calibration `state` is computed."""
+    spec: StoredVisuomotorSpec
+    quantized_from_sha256: NotRequired[str]
+    """In an 8-bit encoder: the checksum of the float one."""
+
+
+class FeaturesMetadata(TypedDict):
+    kind: Literal["features"]
+    format_version: int
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    feature_dim: int
+    image_size: list[int]
+    """The width and height to which the graph reduces images."""
+
+
 class PolicyMetadata(TypedDict):
     kind: Literal["policy"]
     format_version: int
@@ -104,4 +135,4 @@ class PolicyMetadata(TypedDict):
     mesh: str
 
 
-ModelMetadata = EncoderMetadata | PolicyMetadata
+ModelMetadata = EncoderMetadata | VisuomotorMetadata | FeaturesMetadata | PolicyMetadata

@@ -14,7 +14,7 @@ import numpy as np
 from perception.errors import UserError, require
 from perception.formats.files import check_version, require_file, sha256
 from perception.formats.migrations import upgrade_model_metadata
-from perception.formats.model_metadata import EncoderMetadata, ModelMetadata, PolicyMetadata
+from perception.formats.model_metadata import EncoderMetadata, ModelMetadata, PolicyMetadata, VisuomotorMetadata
 from perception.geometry.part import Mesh, Part
 from perception.machine import cores
 
@@ -91,6 +91,12 @@ def open_model(path: Path, kind: Literal["encoder"], accelerated: bool = False) 
 
 
 @overload
+def open_model(
+    path: Path, kind: Literal["visuomotor_encoder"], accelerated: bool = False
+) -> OpenModel[VisuomotorMetadata]: ...
+
+
+@overload
 def open_model(path: Path, kind: Literal["policy"], accelerated: bool = False) -> OpenModel[PolicyMetadata]: ...
 
 
@@ -103,7 +109,7 @@ def open_model(path: Path, kind: str | None = None, accelerated: bool = False) -
 
     Args:
         path: The ONNX file.
-        kind: What the file must hold: "encoder" or "policy", or None for either.
+        kind: What the file must hold: "encoder" (for poses), "visuomotor_encoder" or "policy". None allows any.
         accelerated: Whether to run on a GPU, if onnxruntime has a provider for one.
     """
     import onnxruntime
@@ -122,8 +128,30 @@ def open_model(path: Path, kind: str | None = None, accelerated: bool = False) -
 
     require("kind" in metadata, f"{path} was not made by this package. Make one with `sim2real export`.")
     check_version(path, metadata.get("format_version"), FORMAT_VERSION)
-    require(kind in (None, metadata["kind"]), f"{path} holds the {metadata['kind']}. Give the {kind}'s ONNX file.")
+    if kind is not None and kind != metadata["kind"]:
+        raise UserError(_wrong_kind_message(path, metadata["kind"], kind))
     return OpenModel(session, cast(ModelMetadata, upgrade_model_metadata(metadata)))
+
+
+def _wrong_kind_message(path: Path, found: str, wanted: str) -> str:
+    if (found, wanted) == ("visuomotor_encoder", "encoder"):
+        return (
+            f"{path} holds a visuomotor encoder, and this needs the 6D poses of a pose encoder. "
+            "Give one that was trained with --observation pose."
+        )
+    if (found, wanted) == ("encoder", "visuomotor_encoder"):
+        return (
+            f"{path} holds a pose encoder, and this needs a visuomotor encoder. "
+            "Give one that was trained with --observation pixels, or on a plain folder of images."
+        )
+    if found == "features":
+        return f"{path} holds only an encoder's features, for other trainers. Export again without --features."
+    return f"{path} holds the {found.replace('_', ' ')}. Give the {wanted.replace('_', ' ')}'s ONNX file."
+
+
+def model_kind(path: Path) -> str:
+    """What an exported file holds: "encoder" (for poses), "visuomotor_encoder", "features" or "policy"."""
+    return open_model(path).metadata["kind"]
 
 
 def find_policy_encoder(policy: Path, metadata: PolicyMetadata) -> Path:
