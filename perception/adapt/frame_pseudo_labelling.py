@@ -47,13 +47,10 @@ def _labelled_photo(
     photo: FramePhoto, label: FramePseudoLabel, min_confidence: float, has_keypoint_state: bool
 ) -> LabelledFrame:
     """In a workcell only the keypoints are taught, since the confidence says nothing about heights and widths."""
-    masks = label.full_size_masks(photo.rgb.shape)
-    if len(masks) and photo.moving_pixels is not None:
-        masks[0] *= photo.moving_pixels
     return LabelledFrame(
         rgb=photo.rgb,
         depth=photo.depth,
-        masks=masks,
+        masks=label.full_size_masks(photo.rgb.shape),
         keypoints=label.keypoints,
         is_known=label.keypoint_confidence >= min_confidence,
         labels=np.full_like(label.labels, np.nan) if has_keypoint_state else label.labels,

@@ -25,6 +25,7 @@ _NO_SHIFT = np.zeros(2, int)
 _PHOTOS_PER_BATCH = 32
 _POSITION_TOLERANCE = 2.0  # Pixels of disagreement between views, at which the confidence falls to 1/e.
 _LABEL_TOLERANCE = 0.3  # The same for other outputs, as a fraction of their spread over the photos.
+_MIN_OUTPUT_NOISE = 1e-3
 _FOREGROUND_MARGIN = 3  # Pixels.
 
 
@@ -88,8 +89,8 @@ def label_frames(encoder: VisuomotorEncoder, photos: Sequence[FramePhoto]) -> li
     keypoint_confidence = presence * np.exp(-np.square(disagreement / _POSITION_TOLERANCE))
     outputs = views.outputs.mean(axis=0)
     # Relative to the spread over the photos, or an encoder that gave one answer to all would be trusted most.
-    output_noise = np.sqrt(views.outputs.var(axis=0).mean(axis=1))
-    output_spread = np.sqrt(outputs.var(axis=0).mean()) + 1e-9
+    output_noise = np.sqrt(views.outputs.var(axis=0).mean(axis=1)) + _MIN_OUTPUT_NOISE
+    output_spread = np.sqrt(outputs.var(axis=0).mean()) + _MIN_OUTPUT_NOISE
     output_confidence = np.exp(-np.square(output_noise / (_LABEL_TOLERANCE * output_spread)))
 
     num_labels = len(encoder.spec.label_names)

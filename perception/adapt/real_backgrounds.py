@@ -14,13 +14,13 @@ from perception.data.frame_photos import FramePhoto
 from perception.data.frames import LabelledFrame
 from perception.data.hooks import FrameHook
 
-_REMOVAL_MARGIN = 3  # Pixels around what is removed from a photo, for its soft edge and its shadow.
+_REMOVAL_MARGIN = 4  # Pixels around what is removed from a photo, for its soft edge and its shadow.
 _REMOVAL_THRESHOLD = 0.3  # Of the teacher's mask.
 _INPAINT_RADIUS = 3  # Pixels.
 _FEATHER_SIGMA = 0.45  # Pixels.
 _MAX_SHADOW_DARKNESS = 0.45
 _SHADOW_OFFSET_X = (-0.2, 0.2)  # In widths of the part.
-_SHADOW_OFFSET_Y = (-0.05, 0.25)
+_SHADOW_OFFSET_Y = (-0.1, 0.6)  # A glossy table also mirrors the part below it.
 _CAMOUFLAGE_PROB = 0.3
 _CAMOUFLAGE_GAIN = (0.8, 1.25)
 

@@ -10,6 +10,14 @@ from perception.data.hooks import Phase, ScheduleState
 from perception.data.phased import PhasedData
 
 
+def is_round_due(step: int, round_steps: Sequence[int], last_round_step: int) -> bool:
+    """`last_round_step` is -1 before the first pseudo-labelling round."""
+    if step in round_steps and step > last_round_step:
+        return True
+    # A resumed training may have another length, and so have jumped over its first round.
+    return last_round_step < 0 and any(round_step < step for round_step in round_steps)
+
+
 class AdaptationSchedule(ABC):
     """Divides training into phases at the pseudo-labelling rounds. The first may be a source-only warm-up.
 
@@ -58,7 +66,7 @@ class AdaptationSchedule(ABC):
         """Runs a pseudo-labelling round if one is due, and returns the phase that lasts until the next."""
         rounds = self._photo_config.pseudo_label_rounds if self._data.config.real else []
         round_steps = [round(fraction * self._max_steps) for fraction in rounds]
-        if self._is_round_due(step, round_steps):
+        if is_round_due(step, round_steps, self._last_round_step):
             self.pseudo_labels = self._label_photos(step)
             self._last_round_step = step
 
@@ -78,12 +86,6 @@ class AdaptationSchedule(ABC):
             needs_unlabelled=any(method.aligns for method in self.active_methods),
             needs_pairs=any(method.uses_pairs for method in self.active_methods),
         )
-
-    def _is_round_due(self, step: int, round_steps: Sequence[int]) -> bool:
-        if step in round_steps and step > self._last_round_step:
-            return True
-        # A resumed training may have another length, and so have jumped over its first round.
-        return self._last_round_step < 0 and any(round_step < step for round_step in round_steps)
 
     def state_dict(self) -> ScheduleState:
         return ScheduleState(

@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from perception.formats.images import list_images, read_image
 LABELS = "labels.csv"
 MASKS = "masks"
 _FILE_COLUMN = "file"
+_THOUSANDS_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _DELIMITERS = ",;\t"
 _IMAGE_FOLDERS = ("", "rgb", "images")  # Where a file that labels.csv names may be, below the CSV's own folder.
 _OTHER_FOLDERS = {MASKS, "mask", "mask_visib", "depth", "test"}
@@ -46,7 +48,7 @@ class ImageFolder:
 
 def read_labels(path: Path) -> LabelTable:
     """Reads a table with a `file` column and numeric columns, separated by commas, semicolons or tabs."""
-    header, rows = _read_table(path)
+    header, rows, delimiter = _read_table(path)
     file_index = [title.lower() for title in header].index(_FILE_COLUMN)
     # An untitled column is a spreadsheet's trailing one, or pandas' index.
     label_indices = [index for index, title in enumerate(header) if title and index != file_index]
@@ -70,12 +72,18 @@ def read_labels(path: Path) -> LabelTable:
             f"{path}: lines {line_by_file.get(file)} and {line} are both for {file.name}. Remove one.",
         )
         line_by_file[file] = line
+        for index in label_indices:
+            require(
+                delimiter != "," or not _THOUSANDS_OR_DECIMAL.fullmatch(fields[index]),
+                f"{path}: the comma of {fields[index]} in line {line} may mark thousands or decimals. Remove it, or "
+                "write a point.",
+            )
         values.append([_parse_label(fields[index], header[index], line, path) for index in label_indices])
     return LabelTable(names, list(line_by_file), np.array(values))
 
 
-def _read_table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """Returns the titles, and each row that is not blank with its line number."""
+def _read_table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]], str]:
+    """Returns the titles, each row that is not blank with its line number, and the delimiter."""
     text = read_text(path)
     for delimiter in _DELIMITERS:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
@@ -84,9 +92,9 @@ def _read_table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
         except csv.Error as error:
             raise UserError(f"{path} is not a CSV file ({error}). Save it as one.") from error
         rows = [(line, fields) for line, fields in rows if any(fields)]
-        for index, (_, fields) in enumerate(rows[:2]):  # Excel may put a line `sep=;` above the titles.
+        for index, (_, fields) in enumerate(rows):  # A title, or Excel's `sep=;`, may stand above the header.
             if _FILE_COLUMN in (title.lower() for title in fields):
-                return fields, rows[index + 1 :]
+                return fields, rows[index + 1 :], delimiter
     raise UserError(f"{path} has no `file` column. Its first line must be like `file,x,y`.")
 
 

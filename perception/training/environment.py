@@ -14,6 +14,7 @@ _IGNORED_WARNINGS = (
     "num_workers",
     "sys.argv",
     "LeafSpec",
+    "in eval mode at the start of training",  # A frozen backbone.
     "resuming from a checkpoint that ended",
     "JsonargparseDeprecationWarning",
 )

@@ -7,6 +7,7 @@ from perception.adapt.context import PhaseContext
 from perception.adapt.learned_texture import LearnedTexture
 from perception.adapt.pseudo_labelling import PseudoLabelling, label_photos
 from perception.adapt.pseudo_labels import labelled_views
+from perception.adapt.schedule import is_round_due
 from perception.adapt.viewpoint_sampling import ViewpointSampler
 from perception.data.config import PhotoConfig
 from perception.data.photos import ENOUGH_PHOTOS, load_photos
@@ -38,10 +39,8 @@ def test_a_round_keeps_the_earlier_hard_negatives_and_never_takes_the_part_for_o
 
 
 def test_a_round_is_due_once_at_its_step_and_late_if_the_first_was_jumped_over():
-    method = PseudoLabelling(PhotoConfig())
-    assert [step for step in range(6) if method.is_due(step, [3, 8])] == [3, 4, 5]
-    method.last_round_step = 3
-    assert [step for step in range(10) if method.is_due(step, [3, 8])] == [8]
+    assert [step for step in range(6) if is_round_due(step, [3, 8], last_round_step=-1)] == [3, 4, 5]
+    assert [step for step in range(10) if is_round_due(step, [3, 8], last_round_step=3)] == [8]
 
 
 def test_only_trusted_labels_are_trained_on_and_fewer_of_them_less_often(labelled_photo, batches_with):
