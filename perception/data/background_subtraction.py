@@ -25,9 +25,9 @@ def subtract_background(images: Sequence[np.ndarray]) -> list[StaticScene] | Non
     if len(images) < _MIN_PHOTOS:
         return None
     stack = np.array(images, np.float32)
-    median = np.median(stack, axis=0)
-    gains = np.median((stack + 1) / (median + 1), axis=(1, 2), keepdims=True)  # Auto exposure and white balance.
-    backgrounds = (median * gains).clip(0, 255)
+    # Auto exposure and white balance give each image its own gains.
+    gains = np.median((stack + 1) / (np.median(stack, axis=0) + 1), axis=(1, 2), keepdims=True)
+    backgrounds = (np.median(stack / gains, axis=0) * gains).clip(0, 255)
     differences = np.abs(stack - backgrounds).max(axis=3)
     typical_difference = float(np.median(differences))
     if typical_difference > _MAX_TYPICAL_DIFFERENCE:
