@@ -55,7 +55,9 @@ def random_poses(workcell: Workcell, count: int, rng: np.random.Generator) -> Wo
     has_wrist_camera = any(mounted.link for mounted in workcell.cameras)
     spread = _WRIST_CAMERA_JOINT_SPREAD if has_wrist_camera else _JOINT_SPREAD
     joints = arm.clip_to_limits(workcell.home + rng.uniform(-spread, spread, (count, len(arm.units))) * arm.units)
-    return WorkcellPoses(joints, np.array([workcell.place_part(rng) for _ in range(count)]), np.ones(count))
+    positions = rng.uniform(workcell.region[0], workcell.region[1], (count, 2))
+    base_from_part = np.array([workcell.place_part(rng, position) for position in positions])
+    return WorkcellPoses(joints, base_from_part, np.ones(count))
 
 
 def _sample_goal_errors(environment: Environment, prob: float, rng: np.random.Generator) -> np.ndarray:

@@ -5,6 +5,7 @@ import itertools
 import mujoco
 import numpy as np
 
+from perception.console import say
 from perception.errors import require
 from perception.geometry.part import Part
 from perception.geometry.poses import invert, transform
@@ -18,8 +19,8 @@ _MAX_TILT = np.radians(25)  # From straight down, at which the tool still counts
 _GRID_SIZE = 4  # Points along each side of the region at which the view is checked.
 _MIN_PART_PIXELS = 16  # Across the part's diameter.
 _MAX_OCCLUDED_FRACTION = 0.25  # Of those points.
+_MAX_OUTSIDE_FRACTION = 0.25  # Likewise, for a fixed camera, whose view of a table is seldom a rectangle.
 _OCCLUSION_RANGE = 0.9  # The fraction of the way to the camera in which a hit counts. The rest is its own housing.
-_OFF_IMAGE_POINT = (1e3, 0, 1)  # In the camera's frame. It replaces points behind the camera, which do not project.
 
 _VIEW_FIX = "Change workcell.mount, workcell.region or workcell.home."
 
@@ -39,20 +40,22 @@ def find_unreachable_point(
 
 
 def check_camera_view(workcell: Workcell) -> None:
-    """Refuses a workcell in which, at the home pose, the part may be outside the image, too small or occluded."""
+    """Refuses a workcell in which, at the home pose, the part is often outside the image, too small or occluded."""
     camera = workcell.camera
     base_from_camera = workcell.base_from_camera(workcell.home)
     xs, ys = np.linspace(workcell.region[0], workcell.region[1], _GRID_SIZE).T
     height = workcell.table_height + workcell.part.diameter / 4
     points = np.array([(x, y, height) for x, y in itertools.product(xs, ys)])
 
-    points_in_camera = transform(invert(base_from_camera), points)
-    is_in_front = points_in_camera[:, 2:] > 0
-    pixels = camera.project(np.where(is_in_front, points_in_camera, _OFF_IMAGE_POINT))
-    is_outside = ((pixels < 0) | (pixels > (camera.width, camera.height))).any(axis=1)
-    first_outside = points[is_outside.argmax()]
-    require(not is_outside.any(), f"The camera does not see {first_outside.round(3).tolist()}. {_VIEW_FIX}")
+    is_outside = ~workcell.is_in_view(points[:, :2])
+    max_outside = _MAX_OUTSIDE_FRACTION if workcell.camera_chain is None else 0.0
+    first_outside = points[is_outside.argmax()].round(3).tolist()
+    require(is_outside.mean() <= max_outside, f"The camera does not see {first_outside}. {_VIEW_FIX}")
+    if is_outside.any():
+        say(f"The camera does not see all of the region, such as {first_outside}. Episodes start where it sees.")
+    points = points[~is_outside]
 
+    points_in_camera = transform(invert(base_from_camera), points)
     part_pixels = camera.fx * workcell.part.diameter / points_in_camera[:, 2].max()
     require(
         part_pixels >= _MIN_PART_PIXELS,

@@ -239,7 +239,7 @@ class _RenderedFrames:
 
 
 def encode_frames(encoder: "VisuomotorEncoder", rgb: np.ndarray, depth: np.ndarray, camera_index: int) -> Capture:
-    """The fields of the `Encoding` of frames (n, H, W, 3) and their depth (n, H, W), in batches that suit the device."""
+    """The fields of the `Encoding` of frames (n, H, W, 3) and their depth (n, H, W), in batches for the device."""
     import torch
 
     device = next(encoder.parameters()).device

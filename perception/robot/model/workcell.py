@@ -1,5 +1,6 @@
 """The workcell: the arm, the table, the region in which the part may lie, and the camera that watches it."""
 
+import itertools
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -12,6 +13,7 @@ from perception.formats.workcell_labels import WorkcellCamera
 from perception.geometry.camera import Camera
 from perception.geometry.chain import Chain
 from perception.geometry.part import Mesh, Part
+from perception.geometry.poses import invert, transform
 from perception.robot.config import WorkcellConfig
 from perception.robot.model.arm import Arm
 from perception.robot.model.convex import corners, hull_volume
@@ -25,6 +27,8 @@ DEFAULT_CAMERA = Camera(width=480, height=360, fx=452.0, fy=451.0, cx=243.5, cy=
 
 _MIN_JAW_CLEARANCE = 0.006  # Metres by which the jaws must be able to open wider than the part.
 _DEFAULT_DENSITY = 400.0  # In kg/m^3, that of a light 3D print.
+_OFF_IMAGE_POINT = (1e3, 0, 1)  # In the camera's frame. It replaces points behind the camera, which do not project.
+_POSITION_TRIES = 100
 
 
 def narrowest_widths(body: Body) -> np.ndarray:
@@ -164,10 +168,33 @@ class Workcell:
             body, resting_rotations=body.resting_rotations[fits], resting_probs=probabilities / probabilities.sum()
         )
 
-    def place_part(self, rng: np.random.Generator, position: np.ndarray | None = None) -> np.ndarray:
-        """A random `base_from_part` (4, 4) on the table, centred at `position` (2,) or anywhere in the region."""
-        if position is None:
+    def is_in_view(self, positions: np.ndarray) -> np.ndarray:
+        """Whether (N,) a part that lies at each of `positions` (N, 2) is in the camera's image, at the home pose."""
+        height = self.table_height + self.part.diameter / 4
+        points = np.column_stack([positions, np.full(len(positions), height)])
+        points_in_camera = transform(invert(self.base_from_camera(self.home)), points)
+        is_in_front = points_in_camera[:, 2:] > 0
+        pixels = self.camera.project(np.where(is_in_front, points_in_camera, _OFF_IMAGE_POINT))
+        return ((pixels >= 0) & (pixels <= (self.camera.width, self.camera.height))).all(axis=1)
+
+    @cached_property
+    def _may_hide_the_part(self) -> bool:
+        """Whether a fixed camera misses a corner of the region."""
+        corners = np.array(list(itertools.product(*self.region.T)))
+        return self.camera_chain is None and not self.is_in_view(corners).all()
+
+    def _sample_position(self, rng: np.random.Generator) -> np.ndarray:
+        """A point (2,) of the region, and if possible one that a fixed camera sees."""
+        for _ in range(_POSITION_TRIES):
             position = rng.uniform(low=self.region[0], high=self.region[1], size=2)
+            if not self._may_hide_the_part or self.is_in_view(position[None])[0]:
+                break
+        return position
+
+    def place_part(self, rng: np.random.Generator, position: np.ndarray | None = None) -> np.ndarray:
+        """A random `base_from_part` (4, 4) on the table, centred at `position` (2,) or in view in the region."""
+        if position is None:
+            position = self._sample_position(rng)
         # A simulated part would topple if it stood upright without being stable that way.
         upright_prob = 0.0 if self.simulates_part else 0.5
         ranges = PartRanges(upright=upright_prob, resting=1 - upright_prob, any=0.0, tilt_deg=(0.0, 0.0))
