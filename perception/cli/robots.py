@@ -57,7 +57,12 @@ def _policy(options: Namespace) -> None:
     if options.robot:
         flags["workcell"] = {"robot": options.robot}
     values = load_values(options.config, options.set, flags, shared.workcell_values(options), section="policy")
-    config = make_policy_config(values, str(options.config or options.workcell or "the command line"))
+    source = str(options.config or options.workcell or "the command line")
+    config = make_policy_config(values, source)
+    if config.observation == "pixels" and config.dataset.exists():
+        from perception.policy.pixel_inputs import with_dataset_defaults
+
+        config = make_policy_config(with_dataset_defaults(values, config.dataset), source)
     if shared.printed_config(options, config):
         return
     from perception.policy.train import train_policy

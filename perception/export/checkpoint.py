@@ -25,6 +25,10 @@ def export_checkpoint(source: Path, out: Path | None = None) -> Path:
         from perception.export.encoder import export_encoder
 
         mismatch = export_encoder(cast("StoredEncoder", checkpoint), out)
+    elif "pixels" in checkpoint:
+        from perception.export.pixel_policy import export_pixel_policy
+
+        mismatch = export_pixel_policy(cast("PolicyCheckpoint", checkpoint), out)
     else:
         from perception.export.policy import export_policy
 

@@ -1,4 +1,4 @@
-"""Exports a policy as policy.onnx."""
+"""Exports a pose policy as policy.onnx."""
 
 from pathlib import Path
 
@@ -25,7 +25,7 @@ _TUNED_ENCODER_NAME = "tuned_encoder.onnx"
 _EXAMPLE_BATCH_SIZES = (5, 1, 64)
 
 # The descriptions are stored in the file's metadata.
-_INPUT_DESCRIPTIONS = {
+INPUT_DESCRIPTIONS = {
     "base_from_part": "(B, 4, 4) the mesh's pose in the arm's base frame, metres",
     "confidence": "(B,) the encoder's confidence in that pose; 0 if the part is unseen, and the arm then holds still",
     "age": "(B,) seconds since that pose was seen",
@@ -34,7 +34,7 @@ _INPUT_DESCRIPTIONS = {
     "features": "(B, C) the encoder's, for the close view in which that pose was seen",
     "state": "(B, S) zeros at the first step of an attempt, and then the last next_state",
 }
-_OUTPUT_DESCRIPTIONS = {
+OUTPUT_DESCRIPTIONS = {
     "joint_targets": "(B, J) like joint_positions, within joint_limits",
     "next_state": "(B, S)",
 }
@@ -65,12 +65,24 @@ def export_policy(checkpoint: PolicyCheckpoint, path: Path) -> float:
 
     examples = _example_inputs(workcell, len(mean_features), policy.state_size)
     outputs = ["joint_targets", "next_state"] if policy.state_size else ["joint_targets"]
+    metadata = policy_metadata(checkpoint, config, workcell)
+    metadata["inputs"] = {name: INPUT_DESCRIPTIONS[name] for name in examples[0]}
+    metadata["outputs"] = {name: OUTPUT_DESCRIPTIONS[name] for name in outputs}
+    metadata["encoder"] = str(encoder_path)
+    metadata["encoder_sha256"] = encoder_sha256
+    metadata["usual_features"] = mean_features
+    dynamic_axes = {name: {0: "B"} for name in examples[0]}
+    return write_graph(path, policy, examples, dynamic_axes, outputs, metadata)
+
+
+def policy_metadata(checkpoint: PolicyCheckpoint, config: PolicyConfig, workcell: Workcell) -> PolicyMetadata:
+    """The metadata that every policy has. The caller describes the graph's inputs and outputs."""
     arm = workcell.arm
-    metadata: PolicyMetadata = {
+    return {
         "kind": "policy",
         "format_version": FORMAT_VERSION,
-        "inputs": {name: _INPUT_DESCRIPTIONS[name] for name in examples[0]},
-        "outputs": {name: _OUTPUT_DESCRIPTIONS[name] for name in outputs},
+        "inputs": {},
+        "outputs": {},
         "joint_names": arm.joint_names,
         "joint_units": "rad",
         "sliding_joints": [name for name, unit in zip(arm.joint_names, arm.units, strict=True) if unit != 1],
@@ -82,18 +94,16 @@ def export_policy(checkpoint: PolicyCheckpoint, path: Path) -> float:
         "camera_link": workcell.camera_chain.to_stored() if workcell.camera_chain else None,
         "task": config.task.name,
         "task_config": to_stored(config.task),
-        "encoder": str(encoder_path),
-        "encoder_sha256": encoder_sha256,
+        "encoder": str(config.encoder),
+        "encoder_sha256": checkpoint["encoder_sha256"],
         "cell": workcell.to_stored(),
         "ranges": to_stored(config.randomization.initial_ranges),
         # A checkpoint may hold tensors here, and JSON needs lists.
         "sight": PerceptionNoiseModel.from_stored(checkpoint["sight"]).to_stored(),
-        "usual_features": mean_features,
+        "usual_features": [],
         "camera": checkpoint["camera"],
         "mesh": checkpoint["mesh"],
     }
-    dynamic_axes = {name: {0: "B"} for name in examples[0]}
-    return write_graph(path, policy, examples, dynamic_axes, outputs, metadata)
 
 
 def _example_inputs(workcell: Workcell, feature_count: int, state_size: int) -> list[Inputs]:

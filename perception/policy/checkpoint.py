@@ -5,7 +5,7 @@ from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from torch import Tensor
 
-from perception.encoder.checkpoint import StoredEncoder
+from perception.encoder.checkpoint import StoredEncoder, VisuomotorBlueprint
 from perception.formats.checkpoints import read_checkpoint, write_checkpoint
 from perception.formats.model_metadata import StoredConfig, StoredPerceptionNoise, StoredWorkcell
 
@@ -31,6 +31,14 @@ class StoredBounds(TypedDict):
     """(2, 2P) successes and episodes at each bound, since it was last judged."""
 
 
+class StoredReplay(TypedDict):
+    """The state of DAgger on rendered frames."""
+
+    steps: Tensor
+    """(steps, observation size + joints) each observation, followed by the expert's action."""
+    optimizer: dict[str, Any]
+
+
 class RunnerState(TypedDict):
     """How far training on state has come."""
 
@@ -38,13 +46,15 @@ class RunnerState(TypedDict):
     success: list[float]
     """Percent of the episodes in each iteration of the policy's PPO."""
     earlier_success: dict[str, list[float]]
-    """The same for each stage before that, by the stage's name."""
+    """The same for each other stage, by the stage's name."""
     teacher: StoredPPO | None
     """The privileged teacher, if there is one."""
     bounds: StoredBounds | None
     """None stands for a policy that was never randomized."""
     critic_warm_up: dict[str, int]
     """By PPO stage: the iterations for which a pretrained actor is frozen. More `iterations` do not change them."""
+    replay: NotRequired[StoredReplay]
+    """Only while that stage is under way."""
 
 
 class InLoopState(TypedDict):
@@ -57,6 +67,23 @@ class InLoopState(TypedDict):
     """The encoder's mean feature vector."""
     encoder: NotRequired[StoredEncoder]
     """The encoder, if it was fine-tuned."""
+
+
+class StoredVisuomotorEncoder(TypedDict):
+    """The keys of an encoder's checkpoint that `VisuomotorEncoder.rebuild` reads."""
+
+    encoder: VisuomotorBlueprint
+    state_dict: dict[str, Tensor]
+
+
+class PixelSetup(TypedDict):
+    """What only a pixel policy has."""
+
+    encoder: StoredVisuomotorEncoder
+    appearance: StoredConfig
+    """The render config of the encoder's dataset."""
+    errors: dict[str, Tensor]
+    """The fields of `encoder_noise.EncoderErrors`."""
 
 
 class TrainingInputs(TypedDict):
@@ -80,7 +107,8 @@ class TrainingSetup(TrainingInputs):
     cell: StoredWorkcell | None
     """None stands for the built-in arm's workcell."""
     sight: StoredPerceptionNoise
-    """The perception noise model, as measured on the encoder."""
+    """The perception noise model, as measured on a pose encoder. It is empty for a pixel policy."""
+    pixels: NotRequired[PixelSetup]
 
 
 class PolicyCheckpoint(TrainingSetup, RunnerState):

@@ -33,6 +33,7 @@ class PPOTrainer:
     ) -> None:
         self._env = env
         self._config = config
+        self._num_steps_per_env = config.num_steps_per_env
         self._device = context.device
         self._is_pretrained = False
         self.critic_warm_up = _MAX_CRITIC_WARM_UP
@@ -67,6 +68,15 @@ class PPOTrainer:
         with torch.no_grad():
             self.actor.distribution.std_param.fill_(action_std)
 
+    def switch_environment(self, env: TaskEnv, num_steps_per_env: int) -> None:
+        """Goes on in another environment with the same observations. The critic needs no second warm-up."""
+        self._env = env
+        self._num_steps_per_env = num_steps_per_env
+        self.critic_warm_up = 0
+        self.algorithm.storage = RolloutStorage(
+            "rl", env.num_envs, num_steps_per_env, env.get_observations(), [env.num_actions], self._device
+        )
+
     def run_iteration(self, iteration: int) -> UpdateMetrics:
         """Collects one rollout and learns from it. `iteration` counts from 0."""
         self._apply_schedule(iteration)
@@ -99,7 +109,7 @@ class PPOTrainer:
     @torch.no_grad()
     def _collect_rollout(self) -> None:
         observations = self._env.get_observations().to(self._device)
-        for _ in range(self._config.num_steps_per_env):
+        for _ in range(self._num_steps_per_env):
             actions = self.algorithm.act(observations)
             observations, rewards, dones, extras = self._env.step(actions.cpu())
             observations = observations.to(self._device)

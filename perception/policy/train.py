@@ -1,26 +1,25 @@
 """Trains a policy for an encoder, or resumes its training.
 
 Rendering is too slow for PPO. So the encoder's errors are measured once on rendered frames, and training on state
-replays them as a perception noise model. An optional last stage has the encoder itself in the loop.
+replays them as a perception noise model. A pixel policy also trains on rendered frames, and a pose policy may.
 """
 
-import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch.utils.tensorboard import SummaryWriter
 
 from perception.console import quiet, say
+from perception.encoder.visuomotor import VisuomotorEncoder
 from perception.errors import require
 from perception.formats.cameras import read_camera
 from perception.formats.checkpoints import FORMAT_VERSION, restore_from_spare
 from perception.formats.configs import build, to_stored, write_yaml
 from perception.formats.dataset import Dataset
 from perception.formats.files import locked, require_file, sha256
-from perception.formats.images import write_figure
 from perception.formats.models import encode_mesh
 from perception.geometry.camera import Camera
 from perception.geometry.part import Mesh
@@ -34,24 +33,30 @@ from perception.policy.checkpoint import (
 )
 from perception.policy.config import PolicyConfig
 from perception.policy.distributed import DistributedContext, distributed_context
+from perception.policy.encoder_noise import EncoderErrors
 from perception.policy.in_loop import InLoopTrainer, read_encoder_to_fine_tune
-from perception.policy.logs import POLICY_STAGE, write_scalars
-from perception.policy.plots import bounds_figure
-from perception.policy.resume import config_to_resume_with, load_pretrained_actor
+from perception.policy.loop import run_stages, seed_episodes
+from perception.policy.pixel_envs import PixelEnvironments
+from perception.policy.pixel_inputs import (
+    dataset_workcell_for,
+    encoder_checkpoint_path,
+    open_workcell_dataset,
+    read_policy_encoder,
+    require_encoder_cameras,
+)
+from perception.policy.resume import config_to_resume_with
 from perception.policy.runner import Runner
 from perception.policy.setup import make_environment
-from perception.policy.videos import VideoWriter
 from perception.robot.envs.layout import lay_out_workcell, stored_workcell, workcell_camera
 from perception.robot.envs.perception_noise import PerceptionNoiseModel
+from perception.robot.envs.pixel_dataset import read_dataset_workcell
 from perception.robot.envs.preflight import check_expert, measure_perception_noise
 from perception.robot.envs.workcell_renderer import WorkcellRenderer
 from perception.robot.model.workcell import DEFAULT_CAMERA, Workcell
-from perception.robot.sim.dynamics import active_parameters
 from perception.runtime.pose.estimator import PoseEstimator
 from perception.runtime.pose.onnx_encoder import load_pose_estimator
 from perception.scene.config import SceneConfig
 
-_SECONDS_BETWEEN_SAVES = 15
 _PERCEPTION_NOISE_STREAM = 7  # Random streams, which follow the config's seed.
 _IN_LOOP_STREAM = 8
 
@@ -64,7 +69,7 @@ class PolicyResult:
     success_percent: list[float]
     """Of the episodes in each iteration of the policy's PPO, with exploration noise."""
     earlier_success: dict[str, list[float]]
-    """The same for each stage before that, by the stage's name. A stage that did not run has an empty list."""
+    """The same for each other stage, by the stage's name. A stage that did not run has an empty list."""
 
 
 def prepare_workcell(config: PolicyConfig, mesh: Mesh, camera: Camera) -> Workcell:
@@ -84,53 +89,123 @@ def train_policy(config: PolicyConfig, workcell: Workcell | None = None) -> Poli
         workcell: What `prepare_workcell` gave for this config, if the caller has it already. A training that is
             resumed keeps the workcell in its checkpoint.
     """
+    train = _train_pixel_policy if config.observation == "pixels" else _train_pose_policy
+    checkpoint = train(config, workcell)
+    return PolicyResult(config.out / CHECKPOINT_NAME, checkpoint["success"], checkpoint["earlier_success"])
+
+
+def _train_pose_policy(config: PolicyConfig, workcell: Workcell | None) -> PolicyCheckpoint:
     estimator, dataset = _open_encoder_and_dataset(config)
     if config.in_loop.encoder == "fine_tuned":
         read_encoder_to_fine_tune(config)  # So that a missing file is reported before the long stages.
-    path = config.out / CHECKPOINT_NAME
 
-    with (
-        distributed_context() as context,
-        torch.random.fork_rng(devices=[]),
-        locked(config.out) if context.is_main else quiet(),
-    ):
-        if context.is_main:
-            restore_from_spare(path)
-        context.barrier()
-
-        inputs = _identify_inputs(config)
-        resumed = read_policy_checkpoint(path) if path.exists() else None
+    with _training_folder(config.out) as context:
+        camera = read_camera(config.camera) if config.camera else DEFAULT_CAMERA
+        inputs = _identify_inputs(config, config.encoder, camera)
+        config, resumed = _read_progress(config, inputs)
         if resumed:
-            config = config_to_resume_with(config, inputs, resumed, path)
-            say(f"{path} is at iteration {len(resumed['success'])} of {config.iterations}.")
             workcell = stored_workcell(resumed, config.task, str(config.out))
         elif workcell is None:
-            workcell = prepare_workcell(config, dataset.mesh, _read_camera(config))
+            workcell = prepare_workcell(config, dataset.mesh, camera)
 
         rng = np.random.default_rng([config.seed, _PERCEPTION_NOISE_STREAM])
-        scene_config = build(SceneConfig, dataset.manifest.config["scene"], str(config.dataset))
-        renderer = WorkcellRenderer(workcell, scene_config, rng)
+        renderer = WorkcellRenderer(workcell, _appearance(config, dataset), rng)
         if resumed:
             perception_noise = resumed["sight"]
         else:
             measured = measure_perception_noise(estimator, renderer, config.task, config.perception_noise_frames, rng)
             perception_noise = measured.to_stored()
+        setup = _write_setup(config, inputs, dataset.mesh, workcell, context)
+        setup["sight"] = perception_noise
 
-        setup: TrainingSetup = {
-            "kind": "policy",
-            "format_version": FORMAT_VERSION,
-            **inputs,
-            "config": to_stored(config),
-            "mesh": encode_mesh(dataset.mesh),
-            "cell": workcell.to_stored(),
-            "sight": perception_noise,
-        }
-        if context.is_main:
-            write_yaml(config.out / "policy.yaml", setup["config"])
-        checkpoint = _train_on_state(config, workcell, setup, resumed, context)
+        rng = seed_episodes(config, resumed, context.rank)
+        pose_source = PerceptionNoiseModel.from_stored(perception_noise)
+        env = make_environment(config, workcell, pose_source, config.ppo.num_envs, rng, context.local_rank)
+        checkpoint = run_stages(Runner(config, env, context), config, workcell, setup, resumed, context)
         if context.is_main and config.in_loop.encoder != "none":
             _train_in_loop(config, renderer, estimator, checkpoint)
-    return PolicyResult(path, checkpoint["success"], checkpoint["earlier_success"])
+    return checkpoint
+
+
+def _train_pixel_policy(config: PolicyConfig, workcell: Workcell | None) -> PolicyCheckpoint:
+    encoder_path = encoder_checkpoint_path(config.encoder)
+    stored_encoder = read_policy_encoder(encoder_path)
+    dataset = open_workcell_dataset(config.dataset)
+    camera = read_camera(config.camera) if config.camera else read_dataset_workcell(dataset)[0].camera
+
+    with _training_folder(config.out) as context:
+        inputs = _identify_inputs(config, encoder_path, camera)
+        config, resumed = _read_progress(config, inputs)
+        if resumed:
+            workcell = stored_workcell(resumed, config.task, str(config.out))
+        elif workcell is None:
+            workcell = dataset_workcell_for(config, dataset) or prepare_workcell(config, dataset.mesh, camera)
+        encoder = VisuomotorEncoder.rebuild(stored_encoder).requires_grad_(False).to(context.device)
+        require_encoder_cameras(encoder, workcell, encoder_path)
+
+        environments = PixelEnvironments(config, workcell, encoder, _appearance(config, dataset), context.local_rank)
+        if resumed:
+            errors = EncoderErrors.from_stored(resumed["pixels"]["errors"])
+        else:
+            errors = environments.measure_errors(np.random.default_rng([config.seed, _PERCEPTION_NOISE_STREAM]))
+            say(errors.describe())
+        setup = _write_setup(config, inputs, dataset.mesh, workcell, context)
+        setup["pixels"] = {
+            "encoder": stored_encoder,
+            "appearance": dict(dataset.manifest.config),
+            "errors": errors.to_stored(),
+        }
+
+        rng = seed_episodes(config, resumed, context.rank)
+        env = environments.unrendered(errors, rng)
+        runner = Runner(config, env, context, lambda: environments.rendered(env.episodes.randomizer, rng))
+        return run_stages(runner, config, workcell, setup, resumed, context)
+
+
+@contextmanager
+def _training_folder(out: Path) -> Iterator[DistributedContext]:
+    """Joins the other processes, if any, and locks the folder. torch's global generator is restored afterwards."""
+    with (
+        distributed_context() as context,
+        torch.random.fork_rng(devices=[]),
+        locked(out) if context.is_main else quiet(),
+    ):
+        if context.is_main:
+            restore_from_spare(out / CHECKPOINT_NAME)
+        context.barrier()
+        yield context
+
+
+def _read_progress(config: PolicyConfig, inputs: TrainingInputs) -> tuple[PolicyConfig, PolicyCheckpoint | None]:
+    """Returns the config to train with, and the checkpoint to resume if there is one."""
+    path = config.out / CHECKPOINT_NAME
+    if not path.exists():
+        return config, None
+    resumed = read_policy_checkpoint(path)
+    config = config_to_resume_with(config, inputs, resumed, path)
+    say(f"{path} is at iteration {len(resumed['success'])} of {config.iterations}.")
+    return config, resumed
+
+
+def _write_setup(
+    config: PolicyConfig, inputs: TrainingInputs, mesh: Mesh, workcell: Workcell, context: DistributedContext
+) -> TrainingSetup:
+    """Writes policy.yaml, and returns the checkpoint's fixed part without the encoder's errors."""
+    if context.is_main:
+        write_yaml(config.out / "policy.yaml", to_stored(config))
+    return {
+        "kind": "policy",
+        "format_version": FORMAT_VERSION,
+        **inputs,
+        "config": to_stored(config),
+        "mesh": encode_mesh(mesh),
+        "cell": workcell.to_stored(),
+        "sight": {},
+    }
+
+
+def _appearance(config: PolicyConfig, dataset: Dataset) -> SceneConfig:
+    return build(SceneConfig, dataset.manifest.config["scene"], str(config.dataset))
 
 
 def _open_encoder_and_dataset(config: PolicyConfig) -> tuple[PoseEstimator, Dataset]:
@@ -149,85 +224,16 @@ def _open_encoder_and_dataset(config: PolicyConfig) -> tuple[PoseEstimator, Data
     return estimator, dataset
 
 
-def _read_camera(config: PolicyConfig) -> Camera:
-    return read_camera(config.camera) if config.camera else DEFAULT_CAMERA
-
-
-def _identify_inputs(config: PolicyConfig) -> TrainingInputs:
+def _identify_inputs(config: PolicyConfig, encoder: Path, camera: Camera) -> TrainingInputs:
     robot_sha256 = None
     if config.workcell.robot:
         require_file(config.workcell.robot)
         robot_sha256 = sha256(config.workcell.robot)
     return {
-        "encoder_sha256": sha256(config.encoder),
+        "encoder_sha256": sha256(encoder),
         "robot_sha256": robot_sha256,
-        "camera": to_stored(workcell_camera(_read_camera(config))),
+        "camera": to_stored(workcell_camera(camera)),
     }
-
-
-def _make_runner(
-    config: PolicyConfig,
-    workcell: Workcell,
-    perception_noise: PerceptionNoiseModel,
-    resumed: PolicyCheckpoint | None,
-    context: DistributedContext,
-) -> Runner:
-    iterations_done = 0
-    if resumed:
-        iterations_done = len(resumed["success"]) + sum(len(stage) for stage in resumed["earlier_success"].values())
-    # Each process, and each resumption, gets episodes of its own.
-    rng = np.random.default_rng([config.seed, iterations_done, context.rank])
-    torch.manual_seed(int(rng.integers(2**31)))  # rsl_rl samples from torch's global generator.
-
-    env = make_environment(config, workcell, perception_noise, config.ppo.num_envs, rng, context.local_rank)
-    runner = Runner(config, env, context)
-    if resumed:
-        runner.resume(resumed)
-    elif config.start_from:
-        load_pretrained_actor(runner.student, config.start_from, workcell)
-    return runner
-
-
-def _train_on_state(
-    config: PolicyConfig,
-    workcell: Workcell,
-    setup: TrainingSetup,
-    resumed: PolicyCheckpoint | None,
-    context: DistributedContext,
-) -> PolicyCheckpoint:
-    """Runs the runner's stages, logs and saves as they go, and returns the last checkpoint."""
-    runner = _make_runner(config, workcell, PerceptionNoiseModel.from_stored(setup["sight"]), resumed, context)
-    in_loop = resumed.get("in_loop") if resumed else None
-
-    def save() -> PolicyCheckpoint:
-        checkpoint: PolicyCheckpoint = {**setup, **runner.state()}
-        if in_loop:
-            checkpoint["in_loop"] = in_loop
-        if context.is_main:
-            write_policy_checkpoint(config.out / CHECKPOINT_NAME, checkpoint)
-        return checkpoint
-
-    videos = VideoWriter(workcell, config.task.control_hz, config.out / "videos")
-    last_save_time = time.monotonic()
-    with ExitStack() as stack:
-        writer = stack.enter_context(SummaryWriter(config.out / "tensorboard")) if context.is_main else None
-        for log in runner.run():
-            in_loop = None  # Its correction was for an actor that this iteration has changed.
-            if writer:
-                write_scalars(writer, log)
-            if writer and log.episode:
-                strip = videos.write(log.episode, log.stage, log.iteration)
-                writer.add_image(f"episodes/{log.stage}", strip, log.iteration, dataformats="HWC")
-            if time.monotonic() - last_save_time > _SECONDS_BETWEEN_SAVES:
-                save()
-                last_save_time = time.monotonic()
-    checkpoint = save()
-
-    if context.is_main and config.randomization.mode == "adaptive":
-        names = active_parameters(config.task.grasps, workcell.config.imu)
-        figure = bounds_figure(np.array(runner.bounds_history), runner.success_percent[POLICY_STAGE], names)
-        write_figure(config.out / "randomization.png", figure)
-    return checkpoint
 
 
 def _train_in_loop(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from perception.policy.interface import ArmInterface
 from perception.policy.videos import RecordedEpisode, RecordedStep
-from perception.robot.envs.episodes import Episodes, Outcome
+from perception.robot.envs.episodes import EpisodeLoop, Outcome
 from perception.robot.sim.dynamics import PARAMETERS
 
 _MAX_LOGGED_STEPS = 10_000  # So that a trainer which never asks for the mean rewards does not fill the memory.
@@ -23,7 +23,7 @@ class TaskEnv(VecEnv):
     teacher alone. It includes the dynamics parameters that `randomized_parameters` names.
     """
 
-    def __init__(self, episodes: Episodes, interface: ArmInterface, randomized_parameters: list[str]) -> None:
+    def __init__(self, episodes: EpisodeLoop, interface: ArmInterface, randomized_parameters: list[str]) -> None:
         self.episodes = episodes
         self.task = episodes.environment.task
         self._interface = interface

@@ -37,6 +37,11 @@ class PolicyStep(NamedTuple):
         """(B,) whether the policy has seen the part in this attempt. Until it has, its targets hold the arm still."""
         return self.next_state[:, 3] > 0
 
+    @property
+    def unseen_seconds(self) -> np.ndarray:
+        """(B,) for how long no camera has shown the part. It is 0 if one does in this step's frames."""
+        return self.next_state[:, 4]
+
 
 @dataclass(frozen=True, eq=False)
 class OpenPolicy:
