@@ -2,10 +2,13 @@ import math
 import urllib.error
 
 import cv2
+import numpy as np
 import pytest
 import torch
 from torch_fidelity import feature_extractor_inceptionv3 as inception
 
+from perception.evaluate.gap import compare_features
+from perception.evaluate.gap_conclusion import conclude
 from perception.formats.files import read_json
 from perception.formats.images import write_image
 
@@ -51,6 +54,8 @@ def test_without_inception_it_uses_resnet_and_does_not_claim_fid(measure_gap, mo
     assert gap["mmd_p_value"] < 0.01
     assert gap["floor"]["n"] == gap["matched"]["n"] == 10
     assert gap["floor"]["frechet"] < gap["matched"]["frechet"]
+    assert gap["conclusion"].startswith("The gap is")
+    assert gap["conclusion"] in printed
 
 
 def test_inception_weights_from_a_file_give_fid(measure_gap, monkeypatch, tmp_path):
@@ -89,3 +94,22 @@ def test_too_few_images_and_unusable_features_are_refused(mistake, dataset, blur
     assert "not a timm model" in mistake("gap", blurred, blurred, "--features", "nonesuch")
     torch.save({}, tmp_path / "empty.pth")
     assert "Inception weights" in mistake("gap", blurred, blurred, "--features", tmp_path / "empty.pth")
+
+
+@pytest.mark.parametrize(
+    ("shift", "count", "verdict"),
+    [(0, 200, "No gap is detected"), (0.15, 600, "The gap is small"), (2, 100, "The gap is large")],
+)
+def test_the_conclusion_follows_the_distance(rng, shift, count, verdict):
+    a, b = rng.normal(size=(2, count, 8))
+    gap = compare_features(a + shift, b, "resnet18", rng)
+    conclusion = conclude(gap)
+    assert conclusion.startswith(verdict)
+    assert f"{gap['matched']['frechet'] / gap['floor']['frechet']:.1f} times" in conclusion
+    assert "weak evidence" not in conclusion
+
+
+def test_the_conclusion_owns_up_to_few_or_identical_images(rng):
+    conclusion = conclude(compare_features(rng.normal(size=(6, 8)), np.ones((6, 8)), "resnet18", rng))
+    assert "only 6 images" in conclusion
+    assert "no noise floor" in conclusion
