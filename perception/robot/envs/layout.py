@@ -110,6 +110,11 @@ def workcell_camera(camera: Camera) -> Camera:
     return replace(camera.scaled(scale), distortion=(0.0, 0.0, 0.0, 0.0, 0.0))
 
 
+def with_distortion(workcell: Workcell, camera: Camera) -> Workcell:
+    """Gives back the `camera`'s lens distortion, which the layout leaves out. Visuomotor encoders read raw frames."""
+    return replace(workcell, camera=replace(workcell.camera, distortion=camera.distortion))
+
+
 def check_mount(arm: Arm, config: WorkcellConfig, grasps: bool) -> None:
     """Refuses a camera on a link that the arm does not have, or on one that the gripper's joint moves."""
     mounts = {"mount": config.mount} | {f"more_mounts.{index}": mount for index, mount in enumerate(config.more_mounts)}

@@ -34,7 +34,7 @@ from perception.render.rasterizer import Label
 from perception.robot.config import WorkcellConfig
 from perception.robot.envs.batch_renderer import BatchRenderer, cameras_at, frame_size
 from perception.robot.envs.demonstrations import demonstration_poses, random_poses
-from perception.robot.envs.layout import lay_out_workcell
+from perception.robot.envs.layout import lay_out_workcell, with_distortion
 from perception.robot.envs.workcell_state import WorkcellPoses, state_labels, workcell_info
 from perception.robot.model.workcell import DEFAULT_CAMERA, Workcell
 from perception.robot.tasks import Task
@@ -56,8 +56,7 @@ def dataset_workcell(config: RenderConfig, workcell: WorkcellConfig, task: Task 
     camera = read_camera(config.camera) if config.camera else DEFAULT_CAMERA
     workcell = replace(workcell, robot=config.robot or workcell.robot)
     laid_out = lay_out_workcell(workcell, task or Reach(), mesh, camera, checks=task is not None)
-    # The encoder reads raw frames, so they keep the distortion that the layout leaves out.
-    return replace(laid_out, camera=replace(laid_out.camera, distortion=camera.distortion))
+    return with_distortion(laid_out, camera)
 
 
 def render_workcell_dataset(

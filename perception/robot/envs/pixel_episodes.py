@@ -3,6 +3,8 @@
 In array shapes, N is the number of environments, n that of some of them, and C the number of cameras.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
@@ -179,7 +181,8 @@ class PixelEpisodes(CameraEpisodes):
         part_poses: np.ndarray | None = None,
     ) -> None:
         self.renderer = renderer
-        source = _RenderedFrames(renderer, encoder, None if part_poses is None else self)
+        encode = None if encoder is None else partial(encode_frames, encoder)
+        source = RenderedFrames(renderer, encode, numbered_by=None if part_poses is None else self)
         super().__init__(environment, source, randomizer, rng, shuffled=shuffled, part_poses=part_poses)
 
     @property
@@ -204,20 +207,26 @@ class PixelEpisodes(CameraEpisodes):
     def sense(self) -> None:
         super().sense()
         for index, frames in enumerate(self.frames):
-            self.inputs[f"images_{index}" if index else "images"] = frames
+            self.inputs[image_input(index)] = frames
 
 
-class _RenderedFrames:
-    """A capture has `rgb`, `depth`, and the fields of the encoder's `Encoding`.
+class RenderedFrames:
+    """A `FrameSource` whose captures have `rgb` and `depth`.
 
-    With `numbered_by`, an episode's number in that loop chooses its background.
+    Args:
+        renderer: Draws them.
+        encode: Takes those two and the camera's index, and returns more for the capture.
+        numbered_by: The loop whose episode numbers choose the backgrounds. Without it, they are random.
     """
 
     def __init__(
-        self, renderer: BatchRenderer, encoder: "VisuomotorEncoder | None", numbered_by: EpisodeLoop | None
+        self,
+        renderer: BatchRenderer,
+        encode: Callable[[np.ndarray, np.ndarray, int], Capture] | None = None,
+        numbered_by: EpisodeLoop | None = None,
     ) -> None:
         self._renderer = renderer
-        self._encoder = encoder
+        self._encode = encode
         self._numbered_by = numbered_by
 
     def reset(self, environment: Environment, env_ids: np.ndarray, rng: np.random.Generator) -> None:
@@ -232,10 +241,22 @@ class _RenderedFrames:
         for index in range(len(self._renderer.cameras)):
             images = self._renderer.render(env_ids, poses.joints, poses.base_from_part, index, poses.part_scales)
             capture = {"rgb": images.rgb, "depth": images.depth}
-            if self._encoder is not None:
-                capture |= encode_frames(self._encoder, images.rgb, images.depth, index)
+            if self._encode is not None:
+                capture |= self._encode(images.rgb, images.depth, index)
             captures.append(capture)
         return captures
+
+
+def image_input(camera_index: int) -> str:
+    """The name of a camera's frames among a policy's inputs."""
+    return f"images_{camera_index}" if camera_index else "images"
+
+
+def frame_batches(rgb: np.ndarray, on_cpu: bool) -> list[slice]:
+    """Splits frames (n, H, W, 3) into the batches that a network runs fastest."""
+    count, height, width, _ = rgb.shape
+    batch_size = max(1, _PIXELS_PER_CPU_BATCH // (height * width)) if on_cpu else count
+    return [slice(start, start + batch_size) for start in range(0, count, batch_size)]
 
 
 def encode_frames(encoder: "VisuomotorEncoder", rgb: np.ndarray, depth: np.ndarray, camera_index: int) -> Capture:
@@ -243,11 +264,9 @@ def encode_frames(encoder: "VisuomotorEncoder", rgb: np.ndarray, depth: np.ndarr
     import torch
 
     device = next(encoder.parameters()).device
-    batch_size = len(rgb) if device.type != "cpu" else max(1, _PIXELS_PER_CPU_BATCH // depth[0].size)
     encodings = []
     with torch.no_grad():
-        for start in range(0, len(rgb), batch_size):
-            batch = slice(start, start + batch_size)
+        for batch in frame_batches(rgb, on_cpu=device.type == "cpu"):
             depths = None if encoder.spec.inputs == "rgb" else torch.from_numpy(depth[batch]).to(device)
             encodings.append(encoder.encode(torch.from_numpy(rgb[batch]).to(device), depths, camera_index))
     return {
