@@ -3,6 +3,7 @@
 import json
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, _SubParsersAction
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -138,6 +139,9 @@ def _add_deploy_command(commands: _SubParsersAction) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or a policy.onnx")
     _add_connection(parser, required=True)
     parser.add_argument("--encoder", type=Path, help="such as an 8-bit one (default: the policy's own)")
+    more_cameras = parser.add_argument_group("a pixel policy's cameras after the first")
+    more_cameras.add_argument("--more-sources", nargs="+", default=[], metavar="SOURCE", help="their webcams")
+    more_cameras.add_argument("--more-rigs", type=Path, nargs="+", default=[], metavar="DIR", help="their calibrations")
     parser.add_argument("--attempts", type=shared.at_least(1), default=1, help="(default: %(default)s)")
     parser.add_argument("--seconds", type=float, help="of each attempt (default: the task's, or 10 in a dry run)")
     parser.add_argument("--signals", type=Path, metavar="DIR", help="play and log `identify`'s signals instead")
@@ -156,7 +160,7 @@ def _run_deploy(options: Namespace) -> None:
     assert connection
     record = deploy(
         options.run,
-        connection,
+        replace(connection, more_sources=options.more_sources),
         Rig(options.rig),
         encoder=options.encoder,
         attempts=options.attempts,
@@ -164,6 +168,7 @@ def _run_deploy(options: Namespace) -> None:
         signals=options.signals,
         measure_delay=options.camera_delay,
         out=options.out,
+        more_rigs=[Rig(folder) for folder in options.more_rigs],
     )
     shared.report(options, describe_deployment(record), record)
 

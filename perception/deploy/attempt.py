@@ -6,13 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from perception.console import say
-from perception.deploy.frame_feeder import FrameFeeder
+from perception.deploy.frame_feeder import FrameFeeder, numbered
+from perception.deploy.runners import Runner, draw_overlay, held_pose, part_centre
 from perception.deploy.session import Session
-from perception.evaluate.overlay import overlay
 from perception.formats.images import write_image
 from perception.formats.outcomes import AttemptRecord, VerdictRecord
-from perception.geometry.poses import transform
-from perception.runtime.control.policy_runner import PolicyRunner
 
 _MAX_HOLD_SECONDS = 6.0  # Of holding still without a break, after which an attempt is given up.
 _LATE_STEP_PERIODS = 1.5  # A step is late if it begins more than this many control periods after the last.
@@ -22,18 +20,19 @@ _PATH_DECIMALS = 5
 class Attempt:
     """Runs the control loop, and records what happens. Its photos, joint log and overlay go into `out`."""
 
-    def __init__(self, session: Session, runner: PolicyRunner, out: Path, number: int) -> None:
+    def __init__(self, session: Session, runner: Runner, out: Path, number: int) -> None:
         self._session = session
         self._runner = runner
         self._out = out
         self._name = f"{number:03d}"
         self._period = 1 / runner.control_hz
-        self._feeder = FrameFeeder(session, runner, out / "photos", self._name)
+        self._feeder = FrameFeeder(session, runner, out, self._name)
         self._step_times: list[float] = []
         self._latencies: list[float] = []
         self._held_steps_by_reason: Counter[str] = Counter()
         self._joint_path: list[np.ndarray] = []
         self._first_base_from_part: np.ndarray | None = None
+        self._first_part_centre: np.ndarray | None = None
         self._verdict: VerdictRecord = {"succeeded": None}
         self._reason_for_giving_up: str | None = None
 
@@ -48,7 +47,7 @@ class Attempt:
             self._session.read_positions()  # The arm is then held where it is, and not where it was a step ago.
             self._session.send(runner.hold())
         runner.safety_filter.log_to(None)
-        self._write_overlay()
+        self._write_overlays()
 
     def _control_loop(self, remaining_steps: int) -> None:
         session = self._session
@@ -85,8 +84,9 @@ class Attempt:
             self._held_steps_by_reason[runner.holding] += 1
         elif runner.safety_filter.positions is not None:
             self._joint_path.append(runner.safety_filter.positions)
-            if self._first_base_from_part is None:
-                self._first_base_from_part = runner.controller.base_from_part
+            if self._first_part_centre is None:
+                self._first_base_from_part = held_pose(runner)
+                self._first_part_centre = part_centre(runner)
 
     def _dry_run_status(self) -> str:
         """Describes each joint's position, how far its target would lead it, and where the part is."""
@@ -99,20 +99,18 @@ class Attempt:
             f"{name} {position:.2f} ({target - position:+.2f})"
             for name, position, target in zip(runner.joint_names, positions, targets, strict=True)
         )
-        base_from_part = runner.controller.base_from_part
-        if runner.holding or base_from_part is None:
+        centre = part_centre(runner)
+        if runner.holding or centre is None:
             return f"{joints}. Would hold still: {runner.holding}."
-        x, y, z = transform(base_from_part, runner.controller.estimator.part.centre)
+        x, y, z = centre
         return f"{joints}. The part is at {x:.3f} {y:.3f} {z:.3f} m."
 
-    def _write_overlay(self) -> None:
-        """Saves the last frame, with the tracked pose drawn on it."""
-        if self._feeder.latest is None:
-            return
-        frame, track = self._feeder.latest
-        camera = frame.scaled_intrinsics(self._runner.calibration.camera)
-        image = overlay(frame.rgb, camera, self._runner.controller.estimator.part, track.estimate)
-        write_image(self._out / f"overlays/{self._name}.jpg", image)
+    def _write_overlays(self) -> None:
+        """Saves each camera's last frame, with the part drawn where the policy takes it to be."""
+        for index, feed in enumerate(self._feeder.feeds):
+            if feed.frame is not None:
+                image = draw_overlay(self._runner, feed.frame, index, feed.estimate)
+                write_image(self._out / f"overlays/{numbered(self._name, index)}.jpg", image)
 
     def judge(self) -> None:
         """Asks the simulation or the operator whether it worked. The robot's own pose estimate is no evidence."""
@@ -153,12 +151,13 @@ class Attempt:
             "seconds": len(self._step_times) * self._period,
             "held_seconds": {reason: steps * self._period for reason, steps in self._held_steps_by_reason.items()},
             "late_steps": int(np.sum(np.diff(self._step_times) > _LATE_STEP_PERIODS * self._period)),
-            "frames": self._feeder.num_frames,
-            "tracked_frames": self._feeder.num_tracked_frames,
+            "frames": self._feeder.feeds[0].num_frames,
+            "tracked_frames": self._feeder.feeds[0].num_tracked_frames,
             "median_latency_s": median_latency,
             "latency_95_s": latency_95,
             "first_base_from_part": _pose_as_list(self._first_base_from_part),
-            "base_from_part": _pose_as_list(self._runner.controller.base_from_part),
+            "base_from_part": _pose_as_list(held_pose(self._runner)),
+            "first_part_centre": None if self._first_part_centre is None else self._first_part_centre.tolist(),
             "joint_path": joint_path.round(_PATH_DECIMALS).tolist(),
             "tool_path": tool_path,
         }

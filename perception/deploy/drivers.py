@@ -34,6 +34,8 @@ class Connection:
     """Fields of `Limits`, each as KEY=VALUE."""
     moves: bool
     """Whether commands are sent to the arm. Without it, the run is a dry run."""
+    more_sources: Sequence[str] = ()
+    """As `source`, for a pixel policy's cameras after the first."""
 
     def parse_limits(self) -> Limits:
         values = _parse_assignments(self.limits, "--limit")

@@ -1,5 +1,6 @@
 """`sim2real deploy`: checks what it can before it connects to the arm, and records what then happens."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,17 +11,16 @@ from perception.deploy.attempt import Attempt
 from perception.deploy.camera_delay import measure_camera_delay
 from perception.deploy.drivers import SIMULATED_DRIVER, Connection
 from perception.deploy.excitation import play_signals, read_signals
+from perception.deploy.runners import Runner, make_runner, show_frame
 from perception.deploy.session import Session
 from perception.errors import UserError, require
 from perception.formats.calibrations import Calibration, read_calibration, write_calibration
 from perception.formats.cameras import camera_from_values, read_camera
 from perception.formats.files import sha256, visible_entries, write_json
 from perception.formats.model_metadata import PolicyMetadata
-from perception.formats.models import find_policy_encoder
 from perception.formats.outcomes import FORMAT_VERSION, OUTCOMES, DeploymentRecord
 from perception.rig.folder import Rig
 from perception.runtime.control.onnx_policy import OpenPolicy, open_policy
-from perception.runtime.control.policy_runner import PolicyRunner
 
 _DRY_RUN_SECONDS = 10.0
 _MAX_SECONDS = 3000  # Of one attempt.
@@ -44,6 +44,7 @@ def deploy(
     signals: Path | None = None,
     measure_delay: bool = False,
     out: Path | None = None,
+    more_rigs: Sequence[Rig] = (),
 ) -> DeploymentRecord:
     """Runs a policy on an arm, and returns what it wrote to outcomes.json. The arm ends where it began.
 
@@ -57,6 +58,7 @@ def deploy(
         signals: A folder of excitation signals, which are played in place of the policy.
         measure_delay: Whether to measure the camera's delay in place of running the policy.
         out: A new folder for the recordings. By default it is the next deploy/NNN beside the policy.
+        more_rigs: For each camera of a pixel policy after the first, the folder with its calibration.
     """
     path = policy_file(run)
     limits = connection.parse_limits()
@@ -76,7 +78,8 @@ def deploy(
         f"--seconds is {seconds}. It must be above 0, and at most {_MAX_SECONDS}.",
     )
     calibration = _load_calibration(rig, connection, metadata, path)
-    runner = PolicyRunner(encoder or find_policy_encoder(path, metadata), policy, calibration, limits)
+    more_calibrations = _more_calibrations(more_rigs, connection, policy)
+    runner = make_runner(policy, encoder, [calibration, *more_calibrations], limits)
     signal_logs = read_signals(signals, runner.joint_names) if signals else []
     home = np.array(metadata["home"])
     table_height = _table_height(calibration, metadata)
@@ -97,12 +100,12 @@ def deploy(
         "camera_delay_s": calibration.camera_delay,
         "signals": [signal.name for signal in signal_logs],
         "trained_latency_s": _longest_trained_delay(metadata),
+        "warnings": runner.warnings,
     }
     with Session(driver, runner.safety_filter, moves, calibration.tool, table_height) as session:
         rest_pose = session.read_positions()
         if runs_policy or measure_delay:
-            session.open_camera(connection.source, calibration.camera)
-            runner.see(session.wait_for_frame())  # A wrong frame is refused here, and a GPU builds its kernels.
+            _open_cameras(session, runner, connection)
         write_json(out / OUTCOMES, record)
         try:
             if moves:
@@ -157,13 +160,7 @@ def _new_folder(out: Path | None, parent: Path) -> Path:
 def _load_calibration(rig: Rig, connection: Connection, metadata: PolicyMetadata, policy: Path) -> Calibration:
     """Reads the rig's calibration. A dry run can do without one, and then has the camera where training had it."""
     if rig.calibration_file.is_file():
-        calibration = read_calibration(rig.calibration_file)
-        moves_real_arm = connection.moves and connection.driver != SIMULATED_DRIVER
-        require(
-            not (moves_real_arm and calibration.quality.get("simulated")),
-            f"{rig.calibration_file} is of the simulated arm. Run `sim2real rig handeye` on this one.",
-        )
-        return calibration
+        return _read_rig(rig, connection)
 
     if rig.camera_file.is_file():
         camera = read_camera(rig.camera_file)
@@ -171,8 +168,50 @@ def _load_calibration(rig: Rig, connection: Connection, metadata: PolicyMetadata
         camera = camera_from_values(metadata["camera"], policy)
     workcell = metadata["cell"]
     assert workcell
-    say(f"There is no {rig.calibration_file}, so the part's position on the table will be wrong.")
+    if metadata.get("observation") == "pixels":
+        say(f"There is no {rig.calibration_file}, so nothing shows whether the camera is where training had it.")
+    else:
+        say(f"There is no {rig.calibration_file}, so the part's position on the table will be wrong.")
     return Calibration(camera, np.array(workcell["mount_from_camera"]), workcell["config"]["mount"]["link"])
+
+
+def _read_rig(rig: Rig, connection: Connection) -> Calibration:
+    calibration = read_calibration(rig.calibration_file)
+    moves_real_arm = connection.moves and connection.driver != SIMULATED_DRIVER
+    require(
+        not (moves_real_arm and calibration.quality.get("simulated")),
+        f"{rig.calibration_file} is of the simulated arm. Run `sim2real rig handeye` on this one.",
+    )
+    return calibration
+
+
+def _more_calibrations(rigs: Sequence[Rig], connection: Connection, policy: OpenPolicy) -> list[Calibration]:
+    """Those of the cameras after the first. Without rigs, the cameras are taken to be as they were in training."""
+    more_cameras = policy.cameras[1:]
+    for flag, given in (("--more-rigs", rigs), ("--more-sources", connection.more_sources)):
+        require(
+            len(given) in (0, len(more_cameras)),
+            f"{flag} has {len(given)} value(s), and {policy.path} has {len(more_cameras)} camera(s) after the first. "
+            "Give one for each, or leave it out.",
+        )
+    if rigs or not more_cameras:
+        return [_read_rig(rig, connection) for rig in rigs]
+    say("Without --more-rigs, nothing shows whether the cameras after the first are as training had them.")
+    workcell = policy.metadata["cell"]
+    assert workcell
+    calibrations = []
+    for camera, mount in zip(more_cameras, workcell["config"]["more_mounts"], strict=True):
+        intrinsics = camera_from_values(mount["camera"] or workcell["camera"], policy.path)
+        calibrations.append(Calibration(intrinsics, np.array(camera["mount_from_camera"]), camera["link"]))
+    return calibrations
+
+
+def _open_cameras(session: Session, runner: Runner, connection: Connection) -> None:
+    """Also shows the runner a frame of each, so that a wrong one is refused now, and a GPU builds its kernels."""
+    sources = dict(enumerate([connection.source, *connection.more_sources]))
+    for index, calibration in enumerate(runner.calibrations):
+        session.open_camera(sources.get(index), calibration.camera, index)
+        show_frame(runner, session.wait_for_frame(index=index), index)
 
 
 def _table_height(calibration: Calibration, metadata: PolicyMetadata) -> float:
@@ -203,7 +242,7 @@ def _pose_in_view(calibration: Calibration, home: np.ndarray) -> np.ndarray:
 
 def _run_attempts(
     session: Session,
-    runner: PolicyRunner,
+    runner: Runner,
     home: np.ndarray,
     count: int,
     seconds: float,

@@ -4,7 +4,7 @@ import select
 import signal
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Self
 
@@ -57,7 +57,7 @@ class Session:
         self.safety = safety
         self.moves = moves
         self.tool = tool
-        self.latest_frame: Callable[[], CameraFrame | None] = driver.frame
+        self._webcams: dict[int, Webcam] = {}
         self._table_height = table_height
         self._next_step_time = driver.now()
         self._needs_stopping = False
@@ -94,15 +94,26 @@ class Session:
         else:
             say("The arm is holding where it is. Support it before you cut its power.")
 
-    def open_camera(self, source: str | None, camera: Camera) -> None:
-        """Opens a webcam at the `camera`'s size, if `source` names one or the driver has no camera of its own."""
+    def open_camera(self, source: str | None, camera: Camera, index: int = 0) -> None:
+        """Opens a webcam at the `camera`'s size, if `source` names one or the driver has no such camera of its own."""
         driver_has_camera = type(self.driver).frame is not Driver.frame
+        if index > 0:
+            driver_has_camera = len(self.driver.more_frames()) >= index
+            require(
+                source or driver_has_camera,
+                f"The policy reads camera {index}, which the driver lacks. Give its webcam with --more-sources.",
+            )
         if source is None and driver_has_camera:
             return
         require(not self.driver.simulated, "A simulated arm has its own camera. Leave --source out.")
-        webcam = Webcam(source or "0", (camera.width, camera.height))
-        self._cleanup.callback(webcam.close)
-        self.latest_frame = webcam.frame
+        self._webcams[index] = Webcam(source or "0", (camera.width, camera.height))
+        self._cleanup.callback(self._webcams[index].close)
+
+    def latest_frame(self, index: int = 0) -> CameraFrame | None:
+        """Returns the newest frame of a camera, or None if it has given none yet."""
+        if index in self._webcams:
+            return self._webcams[index].frame()
+        return self.driver.more_frames()[index - 1] if index > 0 else self.driver.frame()
 
     def send(self, targets: Mapping[str, float]) -> None:
         """Writes targets that the safety filter has allowed. In a dry run, it does nothing."""
@@ -176,13 +187,13 @@ class Session:
                 "Check that nothing blocks it, and that its motor has power."
             )
 
-    def wait_for_frame(self, camera_delay: float = 0.0) -> CameraFrame:
+    def wait_for_frame(self, camera_delay: float = 0.0, index: int = 0) -> CameraFrame:
         """Returns a frame that shows the present or later, for a camera that is up to `camera_delay` seconds late."""
         earliest = self.driver.now() + camera_delay
         while self.driver.now() < earliest:
             self.step()
         while self.driver.now() < earliest + _FRAME_TIMEOUT:
-            frame = self.latest_frame()
+            frame = self.latest_frame(index)
             if frame is not None and frame.time >= earliest:
                 return frame
             self.step()

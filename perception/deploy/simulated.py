@@ -10,8 +10,10 @@ import numpy as np
 from perception.errors import require
 from perception.evaluate.stored_policy import StoredPolicy
 from perception.formats.outcomes import VerdictRecord
+from perception.formats.workcell_labels import WorkcellCamera
 from perception.geometry.poses import invert, rigid, rotation_about_z, rotation_from_vector, transform
 from perception.rig.board import Board
+from perception.robot.config import Mount
 from perception.robot.envs.environment import Environment
 from perception.robot.envs.sensors import Sensors
 from perception.robot.envs.workcell_renderer import WorkcellRenderer
@@ -24,6 +26,7 @@ from perception.scene.description import Scene
 
 _DRIVER_STREAM = 11
 _STEP_HZ = 100
+_CAMERA_HZ = 5.0
 _ENV_IDS = np.array([0])  # There is one environment.
 _OUT_OF_VIEW = rigid(translation=np.array([-20.0, 0, 0]))  # Moves the part off the table.
 
@@ -62,19 +65,34 @@ class SimulatedDriver(Driver):
         policy: The policy.onnx whose workcell and task are simulated.
         seed: Chooses the errors, the dynamics and the scenes.
         error: Scales all of the errors.
-        camera_hz: The frame rate. It is low by default, because rendering is slow.
+        camera_hz: The frame rate. By default it is low, because rendering is slow; for a pixel policy, the task's.
+        camera_error: Scales the error of the cameras' poses in place of `error`. For a pixel policy the default is 0,
+            since it must be trained with the cameras where they are.
     """
 
     simulated = True
 
-    def __init__(self, policy: Path, seed: int = 0, error: float = 1.0, camera_hz: float = 5.0) -> None:
+    def __init__(
+        self,
+        policy: Path,
+        seed: int = 0,
+        error: float = 1.0,
+        camera_hz: float | None = None,
+        camera_error: float | None = None,
+    ) -> None:
+        stored = StoredPolicy(policy)
+        reads_pixels = stored.opened.reads_pixels
+        if camera_hz is None:
+            camera_hz = stored.task.camera_hz if reads_pixels else _CAMERA_HZ
+        if camera_error is None:
+            camera_error = 0.0 if reads_pixels else error
         require(isinstance(seed, int) and seed >= 0, f"The option seed is {seed}. Give a whole number.")
         _require_between("error", error, 0, 3)
+        _require_between("camera_error", camera_error, 0, 3)
         _require_between("camera_hz", camera_hz, 1, _STEP_HZ)
-        stored = StoredPolicy(policy)
         build_rng, self._scene_rng, self._noise_rng = np.random.default_rng([seed, _DRIVER_STREAM]).spawn(3)
 
-        self.workcell = _with_displaced_camera(stored.workcell, error, build_rng)
+        self.workcell = _with_displaced_camera(stored.workcell, camera_error, build_rng)
         """The workcell as it really is."""
         arm = self.workcell.arm
         num_joints = len(self.workcell.home)
@@ -87,7 +105,11 @@ class SimulatedDriver(Driver):
         base_from_part = _OUT_OF_VIEW @ self.workcell.place_part(build_rng)
         self._env.reset(_ENV_IDS, base_from_part[None], dynamics)
         self._sensors = Sensors(self._env, self._noise_rng)
-        self._renderer = WorkcellRenderer(self.workcell, None, build_rng)
+        self._renderers = [WorkcellRenderer(self.workcell, None, build_rng)]
+        for camera in self.workcell.cameras[1 : len(stored.opened.cameras)]:
+            view = _with_displaced_camera(_seen_from(self.workcell, camera), camera_error, build_rng)
+            self._renderers.append(WorkcellRenderer(view, None, build_rng))
+        self._gives_depth = stored.opened.reads_depth
 
         self._step = 0
         self._targets = self._env.joints[0].copy()
@@ -95,7 +117,7 @@ class SimulatedDriver(Driver):
         self._steps_per_frame = round(_STEP_HZ / camera_hz)
         self._delay_steps = round(error * _CAMERA_DELAY * _STEP_HZ)
         self._delay_line: DelayLine[_SceneState] = DelayLine()
-        self._frame: CameraFrame | None = None
+        self._frames: list[CameraFrame] = []
         self._board: _PlacedBoard | None = None
         self._scene: Scene
         self._delayed_state: _SceneState
@@ -133,11 +155,17 @@ class SimulatedDriver(Driver):
                 self._targets[joint] = targets[name] + self.offsets[joint]
 
     def frame(self) -> CameraFrame:
-        """Returns the last frame, or renders a new one of the delayed scene if one is due."""
-        if self._frame is not None:
-            age_in_steps = self._step - round(self._frame.time * _STEP_HZ)
+        return self._current_frames()[0]
+
+    def more_frames(self) -> list[CameraFrame]:
+        return self._current_frames()[1:]
+
+    def _current_frames(self) -> list[CameraFrame]:
+        """Returns each camera's last frame, or renders new ones of the delayed scene if they are due."""
+        if self._frames:
+            age_in_steps = self._step - round(self._frames[0].time * _STEP_HZ)
             if age_in_steps < self._steps_per_frame:
-                return self._frame
+                return self._frames
 
         joints, base_from_part = self._delayed_state
         boards = []
@@ -146,9 +174,12 @@ class SimulatedDriver(Driver):
             if self._board.in_hand:
                 base_from_board = self.workcell.arm.chain.pose(joints[None])[0] @ self._board.holder_from_board
             boards.append((self._board.board, base_from_board))
-        rgb = self._renderer.render(self._scene, base_from_part, joints, self._noise_rng, boards).rgb
-        self._frame = CameraFrame(rgb[..., ::-1].copy(), "bgr", self.now())  # In a webcam's colour order.
-        return self._frame
+        self._frames = []
+        for renderer in self._renderers:
+            frame = renderer.render(self._scene, base_from_part, joints, self._noise_rng, boards)
+            bgr = frame.rgb[..., ::-1].copy()  # A webcam's colour order.
+            self._frames.append(CameraFrame(bgr, "bgr", self.now(), depth=frame.depth if self._gives_depth else None))
+        return self._frames
 
     def arrange(self, setting: Setting, board: Board | None = None) -> bool:
         """Sets a new scene: the part among clutter, or a board with nothing else on the table."""
@@ -176,11 +207,11 @@ class SimulatedDriver(Driver):
         env.reset(_ENV_IDS, base_from_part[None], starts=env.joints.copy())
         env.servos.heat[:] = 0
         self._sensors.reset(_ENV_IDS)
-        self._scene = self._renderer.sample_scene(on_table, self._scene_rng)
+        self._scene = self._renderers[0].sample_scene(on_table, self._scene_rng)
         self._board = None
 
         # Until the delay has passed, the camera shows the new scene's first moment.
-        self._frame = None
+        self._frames = []
         self._delay_line.clear()
         self._delayed_state = self._present_state()
         self._sample_sensors()
@@ -224,6 +255,13 @@ def _require_between(option: str, value: object, low: float, high: float) -> Non
 def _region_centre(workcell: Workcell) -> np.ndarray:
     """Returns the point (3,) on the table in the middle of the part's region, in the base frame."""
     return np.append(workcell.region.mean(axis=0), workcell.table_height)
+
+
+def _seen_from(workcell: Workcell, camera: WorkcellCamera) -> Workcell:
+    """The workcell with `camera` as its first one."""
+    position, looks_at = transform(camera.mount_from_camera, np.array([[0, 0, 0], [0, 0, 1.0]])).tolist()
+    config = replace(workcell.config, mount=Mount(camera.link, tuple(position), tuple(looks_at)))
+    return replace(workcell, config=config, camera=camera.camera, mount_from_camera=camera.mount_from_camera)
 
 
 def _with_displaced_camera(workcell: Workcell, error: float, rng: np.random.Generator) -> Workcell:

@@ -14,6 +14,7 @@ def describe_deployment(record: DeploymentRecord) -> list[str]:
     lines = []
     if record["simulated"]:
         lines.append("The arm was simulated.")
+    lines += [f"Warning: {warning}" for warning in record.get("warnings", [])]
 
     if not record["moved"]:
         lines += _describe_timing(record)

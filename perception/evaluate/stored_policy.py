@@ -17,9 +17,9 @@ class StoredPolicy:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._policy = open_policy(path)
-        self.session = self._policy.session
-        self.metadata = self._policy.metadata
+        self.opened = open_policy(path)
+        self.session = self.opened.session
+        self.metadata = self.opened.metadata
         self.task = build(Task, self.metadata["task_config"], str(path))
         self.workcell = stored_workcell(self.metadata, self.task, str(path))
         stored_ranges = self.metadata["ranges"]
@@ -32,4 +32,4 @@ class StoredPolicy:
     def controller(self, encoder: Path | None) -> Controller:
         """The runtime's controller for the simulated camera. Without `encoder`, it uses the policy's own."""
         encoder = encoder or find_policy_encoder(self.path, self.metadata)
-        return Controller(encoder, self._policy, self.workcell.camera, self.workcell.mount_from_camera)
+        return Controller(encoder, self.opened, self.workcell.camera, self.workcell.mount_from_camera)

@@ -39,9 +39,11 @@ class AttemptRecord(VerdictRecord):
     """From a camera frame to the joint targets that depend on it. None if no latency was measured."""
     latency_95_s: float | None
     first_base_from_part: list[list[float]] | None
-    """(4, 4) the part's estimated pose when the policy first acted."""
+    """(4, 4) the part's estimated pose when the policy first acted. A pixel policy estimates none."""
     base_from_part: list[list[float]] | None
     """(4, 4) the part's estimated pose at the end."""
+    first_part_centre: NotRequired[list[float] | None]
+    """(3,) metres in the base frame: the part's estimated centre when the policy first acted."""
     joint_path: list[list[float]]
     """(T, J) joint positions, at each control step in which the policy acted."""
     tool_path: list[list[float]] | None
@@ -69,6 +71,8 @@ class DeploymentRecord(TypedDict):
     """The names of the excitation signals that were played in place of the policy."""
     trained_latency_s: float
     """The longest camera delay that the policy was trained with."""
+    warnings: NotRequired[list[str]]
+    """Of cameras that were not where a pixel policy was trained with them."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,8 @@ class AttemptOutcome:
     """(4, 4) the part's estimated pose when the policy first acted."""
     tool_path: np.ndarray
     """(T, 3) metres in the base frame, at each control step in which the policy acted."""
+    part_centre: np.ndarray | None = None
+    """(3,) the part's estimated centre when the policy first acted."""
 
 
 @dataclass(frozen=True)
@@ -111,4 +117,6 @@ def _read_attempt(record: AttemptRecord) -> AttemptOutcome:
         raise ValueError(f"succeeded is {succeeded!r}, and not true, false or null")
     first_pose = record["first_base_from_part"]
     base_from_part = numbers(first_pose, 4, 4) if first_pose else None
-    return AttemptOutcome(succeeded, base_from_part, numbers(record["tool_path"] or [], -1, 3))
+    first_centre = record.get("first_part_centre")
+    part_centre = numbers(first_centre, 3) if first_centre else None
+    return AttemptOutcome(succeeded, base_from_part, numbers(record["tool_path"] or [], -1, 3), part_centre)

@@ -40,6 +40,13 @@ def draw_axes(image: np.ndarray, part: Part, camera_from_part: np.ndarray, camer
         cv2.line(image, origin, tip, colour, thickness, cv2.LINE_AA)
 
 
+def draw_point(image: np.ndarray, point: np.ndarray, camera: Camera, colour: Colour) -> None:
+    """Draws a ring around a point (3,) in the camera's frame, unless it is behind the camera."""
+    if point[2] > 0:
+        centre = np.rint(camera.project(point)).clip(-_MAX_COORDINATE, _MAX_COORDINATE).astype(int).tolist()
+        cv2.circle(image, centre, 4 + image.shape[1] // 150, colour, 1 + image.shape[1] // 500, cv2.LINE_AA)
+
+
 def draw_pose(image: np.ndarray, part: Part, camera_from_part: np.ndarray, camera: Camera, colour: Colour) -> None:
     """Draws the outline of the part's silhouette at a pose."""
     draw_outline(image, draw_depth(part, camera_from_part, camera) > 0, colour)

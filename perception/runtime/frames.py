@@ -24,6 +24,8 @@ class CameraFrame:
     """When the frame arrived, in seconds. The default is the present, by `time.monotonic`."""
     stretched: bool = False
     """Whether it is the whole calibrated image resized to another aspect ratio, rather than a crop of it."""
+    depth: np.ndarray | None = None
+    """(H, W) metres along z, registered to the pixels, and 0 where unknown. Only a pixel policy reads it."""
 
     def __post_init__(self) -> None:
         require(
@@ -39,6 +41,12 @@ class CameraFrame:
             f"The frame is {pixels.dtype} {pixels.shape}. For {self.order}, give (height, width, {channels}) uint8.",
         )
         require(np.isfinite(self.time), f"The frame's time is {self.time}. Give seconds.")
+        if self.depth is not None:
+            depth = np.asarray(self.depth)
+            require(
+                depth.dtype.kind == "f" and depth.shape == pixels.shape[:2],
+                f"The depth is {depth.dtype} {depth.shape}. Give metres as floats, in the shape {pixels.shape[:2]}.",
+            )
 
     @cached_property
     def rgb(self) -> np.ndarray:

@@ -84,6 +84,22 @@ def policy_joints(metadata: PolicyMetadata) -> Joints:
     return Joints(names, np.array(metadata["joint_limits"]), units, is_gripper)
 
 
+def joint_batch(joints: Mapping[str, float], names: Sequence[str]) -> np.ndarray:
+    """Returns the positions in the order of `names`, as a batch of one, (1, J)."""
+    missing = [name for name in names if name not in joints]
+    require(not missing, f"There is no reading for {', '.join(missing)}. Give all of {', '.join(names)}.")
+    return np.array([[joints[name] for name in names]])
+
+
+def imu_batch(imu: Sequence[float] | None) -> np.ndarray:
+    """Returns an IMU's reading as a batch of one, (1, 6)."""
+    require(
+        imu is not None and len(imu) == _IMU_CHANNELS,
+        "The policy reads an IMU. Give its six values: act(joints, imu).",
+    )
+    return np.array([imu], np.float32)
+
+
 class Controller:
     """Estimates the part's pose afresh in each frame, and runs the policy on it. It makes no safety checks.
 
@@ -98,8 +114,12 @@ class Controller:
     def __init__(
         self, encoder: str | Path, policy: str | Path | OpenPolicy, camera: Camera, base_from_camera: np.ndarray
     ) -> None:
-        self.estimator, encoder_metadata = open_encoder(Path(encoder))
         policy = open_policy(policy)
+        require(
+            not policy.reads_pixels,
+            f"{policy.path} reads pixels, and has its encoder inside. Run it with PixelPolicyRunner.",
+        )
+        self.estimator, encoder_metadata = open_encoder(Path(encoder))
         metadata = policy.metadata
         encoder_checksums = (sha256(Path(encoder)), encoder_metadata.get("quantized_from_sha256"))
         require(
@@ -168,7 +188,7 @@ class Controller:
         if self._camera_chain is None:
             return self.calibration
         require(joints, "The camera rides on the arm. Give the joints of each frame: see(frame, joints).")
-        (base_from_link,) = self._camera_chain.pose(self._in_policy_order(joints or {}))
+        (base_from_link,) = self._camera_chain.pose(joint_batch(joints or {}, self.joint_names))
         return base_from_link @ self.calibration
 
     def observe(self, frame: np.ndarray | CameraFrame, joints: Mapping[str, float] | None = None) -> PoseObservation:
@@ -201,25 +221,13 @@ class Controller:
         While no pose is held, the targets are the present positions. `imu` is for a policy that was trained with one:
         the linear acceleration (m/s^2) and the angular velocity (rad/s), in the tool's frame.
         """
-        inputs = self._held_pose.policy_inputs(self._in_policy_order(joints))
+        inputs = self._held_pose.policy_inputs(joint_batch(joints, self.joint_names))
         if self._policy_state is not None:
             inputs["state"] = self._policy_state
         if "imu" in self._input_widths:
-            require(
-                imu is not None and len(imu) == _IMU_CHANNELS,
-                "The policy reads an IMU. Give its six values: act(joints, imu).",
-            )
-            inputs["imu"] = np.array([imu], np.float32)
+            inputs["imu"] = imu_batch(imu)
         targets, *other_outputs = self._session.run(None, inputs)
         if self._policy_state is not None:
             (self._policy_state,) = other_outputs
         self._held_pose.wait(1 / self.control_hz)
         return dict(zip(self.joint_names, targets[0].tolist(), strict=True))
-
-    def _in_policy_order(self, joints: Mapping[str, float]) -> np.ndarray:
-        """Returns the positions as a batch of one, (1, J)."""
-        missing = [name for name in self.joint_names if name not in joints]
-        require(
-            not missing, f"There is no reading for {', '.join(missing)}. Give all of {', '.join(self.joint_names)}."
-        )
-        return np.array([[joints[name] for name in self.joint_names]])

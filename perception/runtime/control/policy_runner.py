@@ -59,7 +59,7 @@ class PolicyRunner(SafeRunner):
         policy = open_policy(policy)
         controller = Controller(encoder, policy, calibration.camera, calibration.mount_from_camera)
         require_matching_calibration(calibration, controller.camera_link, controller.joint_names, policy.path)
-        super().__init__(controller, calibration, limits, log)
+        super().__init__(controller, [calibration], limits, log)
         self.controller = controller
 
         # Only a policy that was trained with a known table gets one. The measured table is then the better one.

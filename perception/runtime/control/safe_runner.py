@@ -38,13 +38,21 @@ class SafeRunner(ABC):
     """Puts a controller behind the safety filter, and holds the arm still whenever the policy cannot act."""
 
     def __init__(
-        self, controller: UncheckedController, calibration: Calibration, limits: Limits | None, log: str | Path | None
+        self,
+        controller: UncheckedController,
+        calibrations: Sequence[Calibration],
+        limits: Limits | None,
+        log: str | Path | None,
     ) -> None:
         self._controller = controller
-        self.calibration = calibration
+        self.calibrations = list(calibrations)
+        """One for each camera. The first also holds the joints' offsets."""
+        self.calibration = calibrations[0]
+        self.warnings: list[str] = []
+        """What is wrong with the calibrations, but does not stop the policy from running."""
         self.joint_names = controller.joint_names
         self.control_hz = controller.control_hz
-        self.safety_filter = SafetyFilter(controller.joints, calibration.joint_offsets, limits or Limits())
+        self.safety_filter = SafetyFilter(controller.joints, self.calibration.joint_offsets, limits or Limits())
         self.safety_filter.log_to(Path(log) if log else None)
         self.holding: str | None = STALE
         """Why the last `act` held the arm still, or None if the policy acted."""
@@ -79,6 +87,9 @@ class SafeRunner(ABC):
             desired = np.array(list(targets.values()))
             if not np.isfinite(desired).all():
                 self.holding = NOT_A_NUMBER
+            elif reason := self._reason_to_discard_targets():
+                self.holding = reason
+                desired = None
         return self.safety_filter.limit_targets(desired, 1 / self.control_hz)
 
     def hold(self) -> dict[str, float]:
@@ -91,6 +102,10 @@ class SafeRunner(ABC):
 
         `positions` (J,) are the joints' at `now`, or None if one of them is not a number.
         """
+
+    def _reason_to_discard_targets(self) -> str | None:
+        """Why the arm must hold still after all, for a policy that shows only by acting whether it sees the part."""
+        return None
 
     def _is_stale(self, frame_time: float, now: float) -> bool:
         age = now - frame_time

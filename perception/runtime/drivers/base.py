@@ -48,6 +48,10 @@ class Driver(ABC):
         """
         return None
 
+    def more_frames(self) -> Sequence[CameraFrame | None]:
+        """As `frame`, for each camera after the first, if a pixel policy has several."""
+        return ()
+
     def close(self) -> None:  # noqa: B027
         """Disconnects, and leaves the arm holding its last targets."""
 
