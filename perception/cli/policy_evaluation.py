@@ -13,41 +13,60 @@ def add_policy_options(parser: ArgumentParser) -> None:
     parser.add_argument("--encoder", type=Path, help="for a policy (default: beside it, or where it was trained)")
     parser.add_argument("--episodes", type=int, default=100, help="for a policy (default: %(default)s)")
     parser.add_argument("--seed", type=shared.at_least(0), default=0, help="for a policy's episodes")
-    parser.add_argument("--no-sweep", action="store_true", help="for a policy: leave out the sweep of the dynamics")
+    sweep = parser.add_mutually_exclusive_group()
+    sweep.add_argument("--no-sweep", action="store_true", help="for a pose policy: leave out the sweep of the dynamics")
+    sweep.add_argument("--sweep", action="store_true", help="for a pixel policy: add a short sweep of the dynamics")
 
 
 def evaluate_policy(options: Namespace) -> None:
     from perception.runtime.control.onnx_policy import open_policy
 
-    task = open_policy(options.model).metadata["task"]
+    policy = open_policy(options.model)
+    task = policy.metadata["task"]
+    require(
+        not (policy.reads_pixels and options.encoder), f"{options.model} has its encoder inside. Leave --encoder out."
+    )
     if options.target == task:
-        _evaluate_policy_in_simulation(options)
+        _evaluate_in_simulation(options, policy.reads_pixels)
     else:
-        _evaluate_policy_on_photos(options, task)
+        require(
+            Path(options.target).is_dir(),
+            f"{options.model} is a policy for {task}, not {options.target}. Give {task}, or a "
+            f"{'folder with labels.csv' if policy.reads_pixels else 'BOP scene'}.",
+        )
+        _evaluate_on_photos(options, policy.reads_pixels)
 
 
-def _evaluate_policy_in_simulation(options: Namespace) -> None:
+def _evaluate_in_simulation(options: Namespace, reads_pixels: bool) -> None:
     from perception.evaluate.episodes import score_policy
-    from perception.evaluate.sweep import sweep_policy
+    from perception.evaluate.pixel_episodes import score_pixel_policy
+    from perception.evaluate.sweep import MAX_PIXEL_SWEEP_EPISODES, sweep_policy
     from perception.report.text import describe_policy
 
     pictures = options.overlay
     video = pictures / "episodes.mp4" if pictures else None
-    scores = score_policy(options.model, options.encoder, options.episodes, options.seed, pictures, video=video)
-    if not options.no_sweep:
+    if reads_pixels:
+        scores = score_pixel_policy(options.model, options.episodes, options.seed, pictures, video=video)
+    else:
+        scores = score_policy(options.model, options.encoder, options.episodes, options.seed, pictures, video=video)
+    if options.sweep or not (reads_pixels or options.no_sweep):
         plot = pictures / "sweep.png" if pictures else None
-        episodes = min(options.episodes, _MAX_SWEEP_EPISODES)
+        episodes = min(options.episodes, MAX_PIXEL_SWEEP_EPISODES if reads_pixels else _MAX_SWEEP_EPISODES)
         scores["sweep"] = sweep_policy(options.model, episodes, options.seed, plot)
     shared.report(options, describe_policy(scores), scores)
 
 
-def _evaluate_policy_on_photos(options: Namespace, task: str) -> None:
-    scene = Path(options.target)
-    require(
-        scene.is_dir(), f"{options.model} is a policy for {task}, not {options.target}. Give {task}, or a BOP scene."
-    )
-    from perception.evaluate.replay import replay_policy
-    from perception.report.text import describe_replay
+def _evaluate_on_photos(options: Namespace, reads_pixels: bool) -> None:
+    from perception.report.text import describe_pixel_replay, describe_replay
 
-    scores = replay_policy(options.model, options.encoder, scene, options.object_id, options.seed)
-    shared.report(options, describe_replay(scores), scores)
+    scene = Path(options.target)
+    if reads_pixels:
+        from perception.evaluate.pixel_replay import replay_pixel_policy
+
+        pixel_scores = replay_pixel_policy(options.model, scene, options.seed, options.overlay)
+        shared.report(options, describe_pixel_replay(pixel_scores), pixel_scores)
+    else:
+        from perception.evaluate.replay import replay_policy
+
+        scores = replay_policy(options.model, options.encoder, scene, options.object_id, options.seed)
+        shared.report(options, describe_replay(scores), scores)

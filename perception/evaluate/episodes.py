@@ -10,11 +10,10 @@ from perception.evaluate.episode_camera import STEPS_PER_VIDEO_FRAME, EpisodeCam
 from perception.evaluate.results import PolicyScores
 from perception.evaluate.rollout import RolloutRunner
 from perception.evaluate.stored_policy import StoredPolicy
-from perception.evaluate.success import score_outcomes
+from perception.evaluate.success import policy_scores
 from perception.formats.images import write_image
 from perception.formats.recordings import write_video
 from perception.robot.envs.workcell_renderer import WorkcellRenderer
-from perception.robot.sim.dynamics import NOMINAL
 
 _SIMULATION_STREAM = 4
 _CAMERA_STREAM = 5
@@ -68,14 +67,4 @@ def score_policy(
 
     if video and video_frames:
         write_video(video, video_frames, task.control_hz / STEPS_PER_VIDEO_FRAME)
-    return {
-        "task": task.name,
-        "aim": task.success_criterion,
-        "camera": "simulated stand-in",
-        "randomized": policy.ranges != NOMINAL,
-        "episodes": episodes,
-        "tolerance_m": getattr(task, "tolerance", None),
-        "camera_hz": task.camera_hz,
-        **score_outcomes(outcomes),
-        "with_other_episodes_frames": score_outcomes(control_outcomes),
-    }
+    return policy_scores(policy, outcomes, control_outcomes)

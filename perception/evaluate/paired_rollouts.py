@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from perception.console import say, track
 from perception.evaluate.episode_camera import EpisodeCamera
+from perception.evaluate.pixel_episodes import PixelTrials
 from perception.evaluate.results import DeploymentComparison, PairedMeasure
 from perception.evaluate.rollout import RolloutRunner
 from perception.evaluate.stored_policy import StoredPolicy
@@ -18,7 +19,9 @@ from perception.formats.images import write_figure
 from perception.formats.outcomes import AttemptOutcome, read_outcomes
 from perception.geometry.support import lay_on
 from perception.metrics.transfer import normalised_dtw, signed_rank_p
+from perception.robot.envs.pixel_episodes import PixelEpisodes
 from perception.robot.envs.workcell_renderer import WorkcellRenderer
+from perception.runtime.control.onnx_policy import PolicyStep
 
 _SIMULATION_STREAM = 12
 _CAMERA_STREAM = 13
@@ -55,7 +58,8 @@ def compare_with_paired_rollouts(
         result["success_percent"] = rate["success_percent"]
         result["interval_95"] = rate["interval_95"]
 
-    pairs = _pair_with_rollouts(policy, attempts, seed)
+    pair = _pair_with_pixel_rollouts if policy.opened.reads_pixels else _pair_with_rollouts
+    pairs = [paths for paths in pair(policy, attempts, seed) if len(paths.rollout) > 1 and len(paths.attempt) > 1]
     if not pairs:
         return result
     control_hz = policy.task.control_hz
@@ -92,7 +96,7 @@ def _read_attempts(files: Sequence[Path], policy: StoredPolicy) -> tuple[list[At
 
 
 def _pair_with_rollouts(policy: StoredPolicy, attempts: Sequence[AttemptOutcome], seed: int) -> list[_PathPair]:
-    """Simulates each of the latest attempts that detected the part. Pairs with no motion to compare are left out."""
+    """Simulates each of the latest attempts that detected the part."""
     controller = policy.controller(None)
     rng = np.random.default_rng([seed, _SIMULATION_STREAM])
     renderer = WorkcellRenderer(policy.workcell, None, rng)
@@ -106,11 +110,35 @@ def _pair_with_rollouts(policy: StoredPolicy, attempts: Sequence[AttemptOutcome]
         base_from_part = lay_on(table_plane, policy.workcell.part, attempt.base_from_part)
         camera = EpisodeCamera(renderer, runner, base_from_part, [seed, _CAMERA_STREAM, index])
         rollout_path = _simulate_tool_path(runner, camera, base_from_part)
-        # An attempt that was given more time than the task's is compared over the task's.
-        attempt_path = attempt.tool_path[: policy.task.steps]
-        if len(rollout_path) > 1 and len(attempt_path) > 1:
-            pairs.append(_PathPair(rollout_path, attempt_path))
+        pairs.append(_pair(policy, rollout_path, attempt))
     return pairs
+
+
+def _pair_with_pixel_rollouts(policy: StoredPolicy, attempts: Sequence[AttemptOutcome], seed: int) -> list[_PathPair]:
+    """Likewise. A pixel policy estimates only the part's centre, so the part's orientation is random."""
+    located = [(attempt, attempt.part_centre) for attempt in attempts if attempt.part_centre is not None][-_MAX_PAIRS:]
+    rng = np.random.default_rng([seed, _SIMULATION_STREAM])
+    part_poses = [policy.workcell.place_part(rng, centre[:2]) for _, centre in located]
+    if not part_poses:
+        return []
+    tool_positions = []
+
+    def record_positions(episodes: PixelEpisodes, step: PolicyStep) -> None:
+        positions = episodes.environment.base_from_tool[:, :3, 3]
+        tool_positions.append(np.where(step.has_seen_part[:, None], positions, np.nan))
+
+    PixelTrials(policy, len(located), rng, part_poses=part_poses).run(record_positions)
+    batches = np.split(np.array(tool_positions), len(tool_positions) // policy.task.steps)
+    paths = np.concatenate(batches, axis=1).swapaxes(0, 1)  # (episodes, T, 3)
+    return [
+        _pair(policy, path[np.isfinite(path[:, 0])], attempt)
+        for path, (attempt, _) in zip(paths, located, strict=False)
+    ]
+
+
+def _pair(policy: StoredPolicy, rollout_path: np.ndarray, attempt: AttemptOutcome) -> _PathPair:
+    """An attempt that was given more time than the task's is compared over the task's."""
+    return _PathPair(rollout_path, attempt.tool_path[: policy.task.steps])
 
 
 def _simulate_tool_path(runner: RolloutRunner, camera: EpisodeCamera, base_from_part: np.ndarray) -> np.ndarray:

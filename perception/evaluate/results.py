@@ -3,10 +3,13 @@
 The keys are part of the stored format. Where one is not the field's usual term, its docstring gives that term.
 """
 
-from typing import Literal, NotRequired
+from typing import Final, Literal, NotRequired
 
 # Before Python 3.12, pydantic validates only this TypedDict.
 from typing_extensions import TypedDict
+
+RENDERED_FRAMES: Final = "rendered frames"
+"""The value of `Sweep.sight` for a pixel policy."""
 
 
 class SceneScores(TypedDict):
@@ -73,7 +76,7 @@ class Sweep(TypedDict):
     """A policy's robustness to each randomization parameter."""
 
     sight: str
-    """The source of pose observations. It is "measured errors", which means the perception noise model."""
+    """What the policy read: "measured errors", which means the perception noise model, or `RENDERED_FRAMES`."""
     episodes: int
     """For each value of each parameter."""
     success_percent: float
@@ -115,6 +118,16 @@ class ReplayScores(EpisodeScores):
     """An ablation, in which estimates are not projected onto the table."""
     with_photos_shuffled: EpisodeScores
     """A control, in which the policy is shown another photo."""
+
+
+class PixelReplayScores(EpisodeScores):
+    """A pixel policy's success with a simulated arm that is drawn over labelled real photos."""
+
+    task: str
+    aim: str
+    photos: int
+    with_photos_shuffled: EpisodeScores
+    """A control, in which the arm is drawn over another photo."""
 
 
 class Distances(TypedDict):

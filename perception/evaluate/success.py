@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.stats import binomtest
 
-from perception.evaluate.results import EpisodeScores, SuccessRate
+from perception.evaluate.results import EpisodeScores, PolicyScores, SuccessRate
+from perception.evaluate.stored_policy import StoredPolicy
 from perception.robot.envs.episodes import Outcome
+from perception.robot.sim.dynamics import NOMINAL
 
 
 def success_rate(succeeded: Sequence[bool]) -> SuccessRate:
@@ -24,4 +26,22 @@ def score_outcomes(outcomes: Sequence[Outcome]) -> EpisodeScores:
     return {
         **success_rate([outcome.succeeded for outcome in outcomes]),
         "median_distance_m": float(np.median([outcome.miss for outcome in outcomes])),
+    }
+
+
+def policy_scores(
+    policy: StoredPolicy, outcomes: Sequence[Outcome], control_outcomes: Sequence[Outcome]
+) -> PolicyScores:
+    """Of episodes on the held-out simulated camera, and of their control on other episodes' frames."""
+    task = policy.task
+    return {
+        "task": task.name,
+        "aim": task.success_criterion,
+        "camera": "simulated stand-in",
+        "randomized": policy.ranges != NOMINAL,
+        "episodes": len(outcomes),
+        "tolerance_m": getattr(task, "tolerance", None),
+        "camera_hz": task.camera_hz,
+        **score_outcomes(outcomes),
+        "with_other_episodes_frames": score_outcomes(control_outcomes),
     }

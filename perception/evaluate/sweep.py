@@ -1,7 +1,7 @@
 """A robustness sweep of policy.onnx: each randomization parameter in turn is pushed beyond its training range.
 
-The other parameters vary as they did in training. Nothing is rendered: poses come from the perception noise model,
-which holds the encoder's measured errors.
+The other parameters vary as they did in training. A pose policy reads the perception noise model, which holds
+the encoder's measured errors. A pixel policy needs rendered frames, so it is scored only at the limits.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from perception.console import track
-from perception.evaluate.results import EpisodeScores, ParameterSweep, Sweep
+from perception.evaluate.pixel_episodes import PixelTrials
+from perception.evaluate.results import RENDERED_FRAMES, EpisodeScores, ParameterSweep, Sweep
 from perception.evaluate.stored_policy import StoredPolicy
 from perception.evaluate.success import score_outcomes
 from perception.formats.images import write_figure
@@ -22,6 +23,9 @@ from perception.robot.envs.environment import Environment
 from perception.robot.envs.episodes import Episodes
 from perception.robot.envs.perception_noise import PerceptionNoiseModel
 from perception.robot.sim.dynamics import PARAMETERS, Ranges, active_parameters
+
+MAX_PIXEL_SWEEP_EPISODES = 10
+"""At each point of a pixel policy's sweep."""
 
 _SWEEP_STREAM = 9
 _VALUES_BEYOND_RANGE = 3  # On each side of the training range.
@@ -68,7 +72,9 @@ class Trials:
 def sweep_policy(path: Path, episodes: int, seed: int, picture: Path | None = None) -> Sweep:
     """Scores the policy at `path` on `episodes` for each value of each parameter, and plots that to `picture`."""
     policy = StoredPolicy(path)
-    trials = Trials(policy, episodes, np.random.default_rng([seed, _SWEEP_STREAM]))
+    reads_pixels = policy.opened.reads_pixels
+    trials_class = PixelTrials if reads_pixels else Trials
+    trials = trials_class(policy, episodes, np.random.default_rng([seed, _SWEEP_STREAM]))
     usual_success = trials.score(policy.ranges)["success_percent"]
 
     names = active_parameters(policy.task.grasps, policy.workcell.config.imu)
@@ -76,7 +82,7 @@ def sweep_policy(path: Path, episodes: int, seed: int, picture: Path | None = No
     for name in track(names, "Sweeping the dynamics", len(names)):
         curves[stored_key(name, "ranges")] = _sweep_parameter(trials, policy.ranges, name, usual_success)
     sweep: Sweep = {
-        "sight": "measured errors",
+        "sight": RENDERED_FRAMES if reads_pixels else "measured errors",
         "episodes": episodes,
         "success_percent": usual_success,
         "parameters": curves,
@@ -86,11 +92,16 @@ def sweep_policy(path: Path, episodes: int, seed: int, picture: Path | None = No
     return sweep
 
 
-def _sweep_parameter(trials: Trials, training_ranges: Ranges, name: str, usual_success: float) -> ParameterSweep:
+def _sweep_parameter(
+    trials: Trials | PixelTrials, training_ranges: Ranges, name: str, usual_success: float
+) -> ParameterSweep:
     low, high = getattr(training_ranges, name)
     lowest, highest = PARAMETERS[name].widest
     values_downwards = _evenly_spaced(low, lowest) if lowest < low else [low]
     values_upwards = _evenly_spaced(high, highest) if highest > high else [high]
+    if isinstance(trials, PixelTrials):
+        values_downwards = [lowest] if lowest < low else []
+        values_upwards = [highest] if highest > high else []
 
     success_by_value = {}
     for value in sorted({*values_downwards, *values_upwards}):

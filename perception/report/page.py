@@ -9,10 +9,11 @@ from pathlib import Path
 from jinja2 import Environment
 
 from perception.console import clock
+from perception.evaluate.gap_conclusion import conclude
 from perception.formats.files import write_bytes
 from perception.report.plots import training_curves
-from perception.report.schema import REAL_CAMERA, RunMetrics
-from perception.report.text import adaptation_table, describe_run, describe_sweep, gap_table
+from perception.report.schema import REAL_CAMERA, RunMetrics, is_pixel_run
+from perception.report.text import adaptation_table, describe_run, describe_sweep, gap_table, state_table
 from perception.report.transfer import WEIGHTS, results_table
 from perception.report.verdict import Verdict, judge
 
@@ -21,6 +22,7 @@ _MEDIA_TYPES = {".jpg": "image/jpeg", ".png": "image/png"}
 _STAGE_TITLES = {
     "photos": "unlabelled evaluation",
     "stand_in_scene": "evaluation on the held-out simulated camera",
+    "held_out_frames": "evaluation on the held-out simulated camera",
     "policy": "policy evaluation",
     "sweep": "robustness sweep",
 }
@@ -35,6 +37,7 @@ def verdict_on(run: Path, metrics: RunMetrics) -> Verdict:
 def write_report(run: Path, metrics: RunMetrics) -> None:
     """Writes report.html into a finished run's folder. Pictures that the folder lacks are left out."""
     photos = metrics["photos"]
+    encoder_gap = photos["gap"].get("encoder.onnx")
     episode_files = sorted(run.glob("pictures/episodes/*.jpg"))
     environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     template = environment.from_string(_TEMPLATE.read_text(encoding="utf-8"))
@@ -42,6 +45,9 @@ def write_report(run: Path, metrics: RunMetrics) -> None:
         name=run.resolve().name,
         metrics=metrics,
         has_real_photos=photos["source"] == REAL_CAMERA,
+        is_pixel_run=is_pixel_run(metrics),
+        state_table=_state_table(metrics),
+        gap_conclusion=conclude(encoder_gap) if encoder_gap else None,
         verdict=verdict_on(run, metrics),
         summary=describe_run(metrics),
         picture=partial(_read_picture, run),
@@ -75,6 +81,16 @@ def _training_curves_picture(run: Path, metrics: RunMetrics) -> str:
     png = io.BytesIO()
     training_curves(run, metrics).savefig(png, format="png", dpi=110)
     return _data_url(png.getvalue(), ".png")
+
+
+def _state_table(metrics: RunMetrics) -> list[list[str]] | None:
+    """A visuomotor encoder's errors on each set of labelled images that it was scored on."""
+    scores = {}
+    if "labelled_frames" in metrics:
+        scores["Labelled photos"] = metrics["labelled_frames"]
+    if "held_out_frames" in metrics:
+        scores["Held-out simulated camera"] = metrics["held_out_frames"]
+    return state_table(scores) if scores else None
 
 
 def _stage_times(metrics: RunMetrics) -> list[list[str]]:

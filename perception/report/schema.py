@@ -14,6 +14,7 @@ from typing_extensions import TypedDict
 
 from perception.errors import UserError
 from perception.evaluate.results import DeploymentComparison, Gap, PolicyScores, SceneScores, Sweep
+from perception.evaluate.state_scores import StateScores
 from perception.formats.files import check_version, expecting, read_json
 from perception.formats.migrations import upgrade_run_metrics
 from perception.formats.model_metadata import StoredConfig
@@ -60,7 +61,7 @@ class TrainingSummary(TypedDict):
 
 
 class PoseExample(TypedDict):
-    """A photo that the report shows with its estimated pose."""
+    """A photo that the report shows with its estimated pose, or in a pixel run with its keypoints."""
 
     name: str
     confidence: float | None
@@ -88,10 +89,11 @@ class UnlabelledEvaluation(TypedDict):
     found: int
     """The number of photos in which the part was detected."""
     median_confidence: float
+    """In a pixel run, confidence is the presence of the part's keypoint."""
     poses: NotRequired[list[PoseExample]]
     """The least confident first. Files of the first release lack it."""
     gap: dict[str, Gap]
-    """Renders (A) against crops of the photos (B), by the network's name. Empty if it could not be measured."""
+    """Renders (A) against the photos or their crops (B), by the network's name. Empty if it could not be measured."""
     adaptation: NotRequired[dict[str, Gap]]
     """The gap in the encoder's standardized features: "before" adaptation, if that checkpoint exists, and "after"."""
     least_covered: NotRequired[list[CoverageExample]]
@@ -137,6 +139,8 @@ class RunMetrics(TypedDict):
     version: NotRequired[str]
     """Of this package."""
     cores: NotRequired[int]
+    observation: NotRequired[Literal["pose", "pixels"]]
+    """Earlier releases lack it, and ran only with poses."""
     part: NotRequired[str]
     """A description of each part's mesh, for people to read."""
     inputs: NotRequired[RunInputs]
@@ -146,13 +150,26 @@ class RunMetrics(TypedDict):
     photos: NotRequired[UnlabelledEvaluation]
     stand_in_scene: NotRequired[SceneScores]
     """On labelled frames from the held-out simulated camera."""
+    held_out_frames: NotRequired[StateScores]
+    """What a pixel run has in its place."""
     policy_training: NotRequired[PolicyTraining]
     policy: NotRequired[PolicyScores]
     sweep: NotRequired[Sweep]
     labelled_scene: NotRequired[SceneScores]
-    """On the user's labelled scene. The `report` command adds this and the next two."""
+    """On the user's labelled scene. The `report` command adds this and the next three."""
+    labelled_frames: NotRequired[StateScores]
+    """What a pixel run has in its place: on the user's folder with a labels.csv."""
     deployment: NotRequired[DeploymentComparison]
     transfer: NotRequired[Transfer]
+
+
+def is_pixel_run(metrics: RunMetrics) -> bool:
+    return metrics.get("observation") == "pixels"
+
+
+def has_labelled_scores(metrics: RunMetrics) -> bool:
+    """Whether the encoder has been scored on labels that the user gave."""
+    return "labelled_scene" in metrics or "labelled_frames" in metrics
 
 
 def read_metrics(path: Path) -> RunMetrics:

@@ -7,17 +7,20 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from perception.evaluate.results import (
+    RENDERED_FRAMES,
     DeploymentComparison,
     Distances,
     EpisodeScores,
     Gap,
+    PixelReplayScores,
     PolicyScores,
     ReplayScores,
     SceneScores,
     Sweep,
 )
+from perception.evaluate.state_scores import StateScores
 from perception.formats.migrations import current_key_path
-from perception.report.schema import REAL_CAMERA, RunMetrics, TrainingSummary
+from perception.report.schema import REAL_CAMERA, RunMetrics, TrainingSummary, has_labelled_scores
 
 if TYPE_CHECKING:
     from perception.export.quantize import QuantizationCost
@@ -39,7 +42,7 @@ def describe_run(metrics: RunMetrics) -> list[str]:
         f"The encoder detects the part in {photos['found']} of {photos['count']} unlabelled photos "
         f"(median confidence {photos['median_confidence']:.2f})."
     )
-    if has_real_photos and "labelled_scene" not in metrics:
+    if has_real_photos and not has_labelled_scores(metrics):
         detections += " That is not a measure of accuracy."
     lines.append(detections)
 
@@ -47,6 +50,10 @@ def describe_run(metrics: RunMetrics) -> list[str]:
         lines.append(_scene_paragraph("On the labelled scene", metrics["labelled_scene"]))
     if "stand_in_scene" in metrics:
         lines.append(_scene_paragraph("On labelled frames of the held-out simulated camera", metrics["stand_in_scene"]))
+    if "labelled_frames" in metrics:
+        lines.append(_position_sentence("labelled photos", metrics["labelled_frames"]))
+    if "held_out_frames" in metrics:
+        lines.append(_position_sentence("frames of the held-out simulated camera", metrics["held_out_frames"]))
     if "policy" in metrics:
         lines += describe_policy(metrics["policy"])
     if "deployment" in metrics:
@@ -74,6 +81,8 @@ def describe_training(training: TrainingSummary) -> list[str]:
             f"Label-free score: {last['score']:.2f}, against {first['score']:.2f} for the source-only control "
             f"at step {first['step']:,}."
         )
+    elif last["score"] is not None:
+        lines.append(f"Label-free score: {last['score']:.2f}.")
     return lines
 
 
@@ -97,6 +106,32 @@ def describe_scene(scores: SceneScores) -> list[str]:
 def _scene_paragraph(introduction: str, scores: SceneScores) -> str:
     text = " ".join(describe_scene(scores))
     return f"{introduction}: {text[0].lower()}{text[1:]}"
+
+
+def _position_sentence(images: str, scores: StateScores) -> str:
+    mean = scores["mean_position_error_m"]
+    median = scores["median_position_error_m"]
+    if mean is None or median is None:
+        return f"None of the {images} shows the part."
+    return (
+        f"On {len(scores['position_errors_m'])} {images}, the part's position is off by {mean * 100:.1f} cm on "
+        f"average (median {median * 100:.1f} cm)."
+    )
+
+
+def state_table(scores_by_title: Mapping[str, StateScores]) -> Table:
+    """One row for each state label, with its mean error in each set of images, and that of a constant guess."""
+    rows = [["Mean error, cm"]]
+    for title in scores_by_title:
+        rows[0] += [title, "A constant guess"]
+    names = dict.fromkeys(name for scores in scores_by_title.values() for name in scores["labels"])
+    for name in names:
+        row = [name]
+        for scores in scores_by_title.values():
+            label = scores["labels"].get(name)
+            row += [f"{label['mean_error'] * 100:.1f}", f"{label['constant_error'] * 100:.1f}"] if label else ["", ""]
+        rows.append(row)
+    return rows
 
 
 def _object_id_warning(other_id: int | None) -> str:
@@ -134,7 +169,10 @@ def describe_sweep(sweep: Sweep) -> list[str]:
             failures.append(f"  {name} down to {curve['breaks_below']:.3g}")
         if curve["breaks_above"] is not None:
             failures.append(f"  {name} up to {curve['breaks_above']:.3g}")
-    usual = f"With the perception noise model in place of the camera, it succeeds in {sweep['success_percent']:.0f}%"
+    source = "With the perception noise model in place of the camera"
+    if sweep.get("sight") == RENDERED_FRAMES:
+        source = f"In the sweep, which has only {sweep['episodes']} episodes a point"
+    usual = f"{source}, it succeeds in {sweep['success_percent']:.0f}%"
     if not failures:
         return [f"{usual}. No single parameter halves that."]
     return [f"{usual}, and under half as often with:", *failures]
@@ -148,6 +186,15 @@ def describe_replay(scores: ReplayScores) -> list[str]:
         f"Without the table plane: {scores['without_table']['success_percent']:.0f}%. "
         f"As a control, with the photos shuffled: {scores['with_photos_shuffled']['success_percent']:.0f}%."
         f"{_object_id_warning(scores['lies_on_object'])}",
+    ]
+
+
+def describe_pixel_replay(scores: PixelReplayScores) -> list[str]:
+    """A pixel policy's success on real photos."""
+    success = _success_phrase(scores, scores["photos"], "photos")
+    return [
+        f"With a simulated arm drawn over the photos, {scores['task']} {scores['aim']} in {success}.",
+        f"As a control, with the photos shuffled: {scores['with_photos_shuffled']['success_percent']:.0f}%.",
     ]
 
 
