@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 
 def _run_config(options: Namespace) -> "RunConfig":
-    from perception.formats.configs import load_config
+    from perception.formats.configs import load_config, load_values
     from perception.pipeline.config import RunConfig
 
-    flags = {name: getattr(options, name, None) for name in ("real", "camera", "minutes", "task")}
+    flags = {name: getattr(options, name, None) for name in ("real", "camera", "minutes", "task", "observation")}
     flags["render"] = shared.part_flags(options)
     if options.robot:
         flags["policy"] = {"workcell": {"robot": str(options.robot)}}
@@ -26,7 +26,8 @@ def _run_config(options: Namespace) -> "RunConfig":
         from perception.pipeline.demo import demo_defaults
 
         is_built_in_reach = options.task in (None, "reach") and not options.robot and not options.workcell
-        defaults = demo_defaults(options.out, options.minutes is not None, is_built_in_reach)
+        reads_pixels = load_values(options.config, options.set, flags).get("observation") == "pixels"
+        defaults = demo_defaults(options.out, options.minutes is not None, is_built_in_reach, reads_pixels)
     defaults = defaults | {"policy": shared.workcell_values(options)}
     return load_config(RunConfig, options.config, options.set, flags, defaults)
 
@@ -62,7 +63,9 @@ def _print_results(run: Path, metrics: "RunMetrics") -> None:
 def _report(options: Namespace) -> None:
     from perception.pipeline.review import review_run
 
-    metrics = review_run(options.run, options.scene, options.object_id, options.deployment, options.features)
+    metrics = review_run(
+        options.run, options.scene, options.object_id, options.deployment, options.features, options.sweep
+    )
     _print_results(options.run, metrics)
     print(f"Open {options.run / 'report.html'}.")
 
@@ -86,6 +89,11 @@ def _doctor(_: Namespace) -> None:
 def _add_pipeline_options(parser: ArgumentParser, is_demo: bool) -> None:
     parser.set_defaults(is_demo=is_demo)
     parser.add_argument("--task", help="the policy to train: reach, lift or none (default: reach)")
+    parser.add_argument(
+        "--observation",
+        choices=["pose", "pixels"],
+        help="a pose encoder, or a visuomotor encoder of whole frames (default: pose)",
+    )
     shared.add_workcell(parser)
     shared.add_config(parser)
 
@@ -111,12 +119,15 @@ def _add_run(commands: shared.Subcommands) -> None:
 def _add_report(commands: shared.Subcommands) -> None:
     report = shared.add_command(commands, "report", "Add real results to a finished run's report.html", _report)
     report.add_argument("run", type=Path, metavar="RUN")
-    report.add_argument("--scene", type=Path, help="a labelled BOP scene, to score the encoder on")
+    report.add_argument(
+        "--scene", type=Path, help="to score the encoder on: a BOP scene, or for pixels a labels.csv folder"
+    )
     report.add_argument("--object-id", type=int, help="the part's id in that scene (default: the encoder's)")
     report.add_argument(
         "--deployment", type=Path, nargs="+", default=[], metavar="DIR", help="from `deploy` (default: RUN/deploy/*)"
     )
     report.add_argument("--features", help="measure the photos' gap again with these, as `gap` does: inception for FID")
+    report.add_argument("--sweep", action="store_true", help="also sweep a pixel policy's dynamics, which is slow")
 
 
 def add_commands(commands: shared.Subcommands) -> None:

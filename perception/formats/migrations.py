@@ -192,6 +192,15 @@ def upgrade_dataset_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return {"appearances": 1} | current_keys(config, "render")
 
 
+def earlier_policy_defaults(run_config: Mapping[str, Any]) -> dict[str, Any]:
+    """The `policy` keys whose defaults have changed since the run with this stored config was begun."""
+    earlier = {"critic_warm_up": EARLIER_CRITIC_WARM_UP}
+    is_earlier_run = "observation" not in run_config
+    # Once such a run has been resumed, its config has every current key, and these values among its overrides.
+    was_resumed = earlier.items() <= run_config.get("policy", {}).get("ppo", {}).items()
+    return {"ppo": earlier} if is_earlier_run or was_resumed else {}
+
+
 def upgrade_run_metrics(metrics: dict[str, Any]) -> dict[str, Any]:
     """Of metrics.json."""
     if scores := metrics.get("policy"):

@@ -6,28 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perception.machine import cores
+from perception.pipeline import pixel_counts
 from perception.pipeline.config import Counts
+from perception.pipeline.costs import estimate_costs
 from perception.pipeline.folder import RunFolder
 from perception.pipeline.pacer import SAFETY_MARGIN, Pacer
 from perception.pipeline.speed_probe import Speeds
 from perception.pipeline.stage_configs import fit_config, policy_config
-from perception.pipeline.unlabelled_evaluation import GAP_IMAGES
-from perception.render.warp_renderer import cuda_devices
 from perception.robot.model.workcell import Workcell
 
-# The costs of what the probe does not time, in units of `Speeds.image`.
-_TORCH_POSE_COST = 26
-_ONNX_POSE_COST = 17
-_PPO_ITERATION_COST = 30
-_EXPORT_COST = 1400
-_GAP_IMAGE_COST = 5
-
-_ROUND_WITH_SCORING = 1.4  # A pseudo-labelling round with its label-free score, against the round alone.
-_WORKCELL_PIXEL = 1.1  # Against a pixel of a training crop: it also goes through the simulated camera's sensor.
-_WORKER_EFFICIENCY = 0.85
 _RENDER_FRACTION = 0.12  # Of the time that rendering and training have between them.
-_SWEEP_POINTS = 110
 _OVERHEAD_IN_ENVS = 20  # A step of a few environments costs as much as if there were this many more.
 
 _MIN_USEFUL_IMAGES = 12_000  # Training images, below which an encoder misses its part in many photos.
@@ -49,6 +37,9 @@ class _Fractions(NamedTuple):
 
 _REACH_FRACTIONS = _Fractions(0.08, 0.15, 0.27)
 _GRASP_FRACTIONS = _Fractions(0.08, 0.25, 0.12)
+_PIXEL_FRACTIONS = _Fractions(
+    pixel_counts.PSEUDO_LABELLING_FRACTION, pixel_counts.POLICY_TRAINING_FRACTION, pixel_counts.POLICY_SCORING_FRACTION
+)
 _LEAN_SCORING = 0.06  # The fraction for scoring, where the encoder would otherwise get too few steps.
 
 
@@ -69,33 +60,33 @@ class Budget:
     def __init__(self, run: RunFolder, speeds: Speeds, workcell: Workcell, photos: int) -> None:
         self._run = run
         self._speeds = speeds
-        self._policy = policy_config(run)
+        # At its full counts, which a plan then cuts down.
+        policy = policy_config(RunFolder(run.root, replace(run.config, counts=Counts())))
+        self._costs = estimate_costs(run, policy, speeds, workcell)
+        self._max_policy_iterations = policy.iterations
+        if run.config.reads_pixels:
+            self._fractions = _PIXEL_FRACTIONS
+            self._min_policy_iterations = math.ceil(pixel_counts.MIN_POLICY_FRACTION * policy.iterations)
+            self._min_photos = pixel_counts.MIN_PHOTOS
+            min_useful_images = pixel_counts.MIN_USEFUL_IMAGES
+        else:
+            self._fractions = _GRASP_FRACTIONS if policy.task.grasps else _REACH_FRACTIONS
+            self._min_policy_iterations = _MIN_POLICY_ITERATIONS
+            self._min_photos = _MIN_PHOTOS
+            min_useful_images = _MIN_USEFUL_IMAGES
+
         fit = fit_config(run)
-        self.min_useful_steps = 0 if fit.model.start_from else math.ceil(_MIN_USEFUL_IMAGES / fit.data.batch_size)
+        self.min_useful_steps = 0 if fit.model.start_from else math.ceil(min_useful_images / fit.data.batch_size)
         photo_config = fit.data.photos
         self._max_photos = min(photos, photo_config.max_photos)
         self._rounds = [] if run.config.source_only else photo_config.pseudo_label_rounds
 
-        workers = cuda_devices() or max(1.0, cores() * _WORKER_EFFICIENCY)
-        self._frame_seconds = speeds.pixel * run.config.render.scene.view.size**2 / workers
-        self._pose_seconds = _ONNX_POSE_COST * speeds.image
-        self._round_seconds_per_photo = _ROUND_WITH_SCORING * _TORCH_POSE_COST * speeds.image
-        camera_pixels = workcell.camera.width * workcell.camera.height
-        self._observation_seconds = speeds.pixel * _WORKCELL_PIXEL * camera_pixels + self._pose_seconds
-        task = self._policy.task
-        self._episode_seconds = math.ceil(task.steps / task.steps_per_frame) * self._observation_seconds
-        self._iteration_seconds = _PPO_ITERATION_COST * speeds.image
-        if task.grasps or self._policy.workcell.robot:
-            ppo = self._policy.ppo
-            self._iteration_seconds += ppo.num_envs * ppo.num_steps_per_env * speeds.env_step
-
     def plan(self, seconds: float) -> Counts:
         """Counts that fill `seconds`. Those that the config gives are kept."""
-        fractions = _GRASP_FRACTIONS if self._policy.task.grasps else _REACH_FRACTIONS
-        counts = self._plan(seconds, fractions)
+        counts = self._plan(seconds, self._fractions)
         if self._run.config.counts.steps or self.is_enough(counts):
             return counts
-        return self._plan(seconds, fractions._replace(policy_scoring=_LEAN_SCORING))
+        return self._plan(seconds, self._fractions._replace(policy_scoring=_LEAN_SCORING))
 
     def is_enough(self, counts: Counts) -> bool:
         """Whether the encoder gets the steps that a useful model needs."""
@@ -111,62 +102,51 @@ class Budget:
     def total(self, counts: Counts) -> float:
         """The seconds of every stage from rendering on."""
         assert counts.frames and counts.steps and counts.photos
-        rounds_seconds = len(self._rounds) * counts.photos * self._round_seconds_per_photo
-        encoder_seconds = counts.frames * self._frame_seconds + counts.steps * self._speeds.step + rounds_seconds
+        rounds_seconds = len(self._rounds) * counts.photos * self._costs.round_per_photo
+        encoder_seconds = counts.frames * self._costs.frame + counts.steps * self._speeds.step + rounds_seconds
         return encoder_seconds + self.after_training(counts)
 
     def pacer(self, counts: Counts, deadline: float) -> Pacer:
-        round_seconds = (counts.photos or 0) * self._round_seconds_per_photo
+        round_seconds = (counts.photos or 0) * self._costs.round_per_photo
         return Pacer(deadline, self._speeds.step, round_seconds, self._rounds, 1.1 * self.after_training(counts))
 
     def after_training(self, counts: Counts) -> float:
         """The seconds of every stage after the encoder's training."""
         assert counts.photos and counts.policy_iterations and counts.episodes
-        export_seconds = _EXPORT_COST * self._speeds.image
-        poses_per_photo = 2.2 if self._run.simulated else 1.2  # A simulated run also scores a labelled scene.
-        seconds = export_seconds + counts.photos * poses_per_photo * self._pose_seconds
-        seconds += (GAP_IMAGES + counts.photos) * _GAP_IMAGE_COST * self._speeds.image
+        costs = self._costs
+        seconds = costs.after_encoder + counts.photos * costs.scoring_per_photo
         if self._run.config.has_policy:
-            seconds += self._policy_training_seconds(counts.policy_iterations) + export_seconds
-            seconds += counts.episodes * self._episode_seconds
-            sweep_envs = sweep_episodes(counts.episodes) + _OVERHEAD_IN_ENVS
-            seconds += _SWEEP_POINTS * self._policy.task.steps * sweep_envs * self._speeds.env_step
+            seconds += costs.policy_overhead + counts.policy_iterations * costs.policy_iteration
+            seconds += counts.episodes * costs.episode
+            seconds += (sweep_episodes(counts.episodes) + _OVERHEAD_IN_ENVS) * costs.sweep_per_env
         return seconds
 
     def _plan(self, seconds: float, fractions: _Fractions) -> Counts:
         given = self._run.config.counts
-        seconds_per_photo = len(self._rounds) * self._round_seconds_per_photo
+        seconds_per_photo = len(self._rounds) * self._costs.round_per_photo
         photos = given.photos or _affordable(
-            fractions.pseudo_labelling * seconds, seconds_per_photo, _MIN_PHOTOS, self._max_photos
+            fractions.pseudo_labelling * seconds, seconds_per_photo, self._min_photos, self._max_photos
         )
         iterations = given.policy_iterations or _affordable(
             fractions.policy_training * seconds,
-            self._iteration_seconds,
-            _MIN_POLICY_ITERATIONS,
-            self._policy.iterations,
+            self._costs.policy_iteration,
+            self._min_policy_iterations,
+            self._max_policy_iterations,
         )
         episodes = given.episodes or _affordable(
-            fractions.policy_scoring * seconds, self._episode_seconds, _MIN_EPISODES, _MAX_EPISODES
+            fractions.policy_scoring * seconds, self._costs.episode, _MIN_EPISODES, _MAX_EPISODES
         )
         counts = Counts(photos=photos, policy_iterations=iterations, episodes=episodes)
 
         seconds_left = seconds * (1 - SAFETY_MARGIN) - self.after_training(counts) - photos * seconds_per_photo
-        affordable_frames = int(round(_RENDER_FRACTION * seconds_left / self._frame_seconds, -2))
-        frames = given.frames or max(_MIN_FRAMES, affordable_frames)
-        affordable_steps = int((seconds_left - frames * self._frame_seconds) / self._speeds.step)
+        frames = given.frames or max(_MIN_FRAMES, int(round(self._affordable_frames(seconds_left), -2)))
+        affordable_steps = int((seconds_left - frames * self._costs.frame) / self._speeds.step)
         steps = given.steps or max(_MIN_STEPS, affordable_steps)
         return replace(counts, frames=frames, steps=steps)
 
-    def _policy_training_seconds(self, ppo_iterations: int) -> float:
-        distil = self._policy.distil
-        iterations = ppo_iterations
-        if distil.teacher != "none":
-            iterations += distil.iterations
-        if distil.teacher == "privileged":
-            iterations += distil.iterations + distil.teacher_iterations
-        seconds = iterations * self._iteration_seconds
-        seconds += self._policy.perception_noise_frames * self._observation_seconds
-        in_loop = self._policy.in_loop
-        if in_loop.encoder != "none":
-            seconds += in_loop.iterations * in_loop.episodes * self._episode_seconds
-        return seconds
+    def _affordable_frames(self, seconds: float) -> float:
+        """`seconds` is what rendering and the encoder's training have between them."""
+        if not self._run.config.reads_pixels:
+            return _RENDER_FRACTION * seconds / self._costs.frame
+        steps = self._run.config.counts.steps or seconds / self._speeds.step
+        return min(pixel_counts.RENDER_FRACTION * seconds / self._costs.frame, pixel_counts.MAX_FRAMES_PER_STEP * steps)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from perception.errors import require
 from perception.formats.bags import is_bag
@@ -26,6 +26,7 @@ class Counts:
     photos: int | None = None
     """The most unlabelled photos that are used."""
     policy_iterations: int | None = None
+    """Of PPO. With pixels, fewer than `policy.iterations` shorten the other stages of training in proportion."""
     episodes: int | None = None
     """Rendered episodes on which the policy is scored."""
 
@@ -49,14 +50,23 @@ class RunConfig:
     """Keys of a `fit` config. The run sets the paths and the steps; `data.real: null` trains source-only."""
     policy: Overrides = field(default_factory=dict)
     """Keys of a `policy` config, likewise."""
+    observation: Literal["pose", "pixels"] = "pose"
+    """What the policy reads: the part's pose from a pose encoder, or whole frames through a visuomotor encoder."""
 
     def __post_init__(self) -> None:
         require(self.task in (*TASKS, "none"), f"task is {self.task}. Choose among {', '.join(TASKS)} and none.")
-        require(self.render.camera is None, "render.camera is set, but a run renders only crops. Leave it out.")
+        require(self.render.camera is None, "render.camera is set, but a run takes the photos' camera. Leave it out.")
+        require(
+            self.policy.get("observation", self.observation) == self.observation,
+            "policy.observation differs from observation. Leave it out, and give --observation.",
+        )
         require(
             self.inputs == "rgb" or (not self.has_policy and self.real),
             f"fit.data.inputs is {self.inputs}, but the simulated workcell has no depth. Give --real and --task none.",
         )
+        if self.reads_pixels:
+            require(not self.render.more_meshes, "--observation pixels draws one part. Give one --mesh.")
+            require(not self.render.robot, "render.robot is set, but pixels show the workcell's arm. Give --robot.")
         check_bounds(self, 0.1, inf, "minutes")
         devices = self._fit_value("trainer.devices", default=1)
         require(
@@ -70,6 +80,10 @@ class RunConfig:
     @property
     def has_policy(self) -> bool:
         return self.task != "none"
+
+    @property
+    def reads_pixels(self) -> bool:
+        return self.observation == "pixels"
 
     @property
     def source_only(self) -> bool:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from perception.formats.configs import merged, read_yaml
 from perception.formats.migrations import current_keys
+from perception.pipeline import pixel_counts
 from perception.pipeline.config import Overrides
 from perception.pipeline.folder import CONFIG_FILE
 
@@ -23,20 +24,24 @@ _ENCODER_COUNTS: Overrides = {"counts": {"frames": 3000, "steps": 800, "photos":
 _REACH_COUNTS: Overrides = {"counts": {"policy_iterations": 120, "episodes": 50}}
 
 
-def demo_defaults(out: Path, is_timed: bool, is_built_in_reach: bool) -> Overrides:
+def demo_defaults(out: Path, is_timed: bool, is_built_in_reach: bool, reads_pixels: bool = False) -> Overrides:
     """The keys of a run's config that `demo` sets, unless the user does.
 
     Args:
         out: The demo's folder. One that is begun keeps the defaults that it began with, whichever release that was.
         is_timed: Whether --minutes was given. Every count is then planned from it, as in `run`.
         is_built_in_reach: Whether the policy is for reach with the built-in arm. Another's counts are planned.
+        reads_pixels: Whether the demo is of the visuomotor encoder.
     """
+    defaults = pixel_counts.DEMO_DEFAULTS if reads_pixels else _DEFAULTS
     if (out / CONFIG_FILE).is_file():
-        return _same_keys(current_keys(read_yaml(out / CONFIG_FILE)), _DEFAULTS)
+        return _same_keys(current_keys(read_yaml(out / CONFIG_FILE)), defaults)
     if is_timed:
-        return _DEFAULTS
-    defaults = merged(_DEFAULTS, _ENCODER_COUNTS)
-    return merged(defaults, _REACH_COUNTS) if is_built_in_reach else defaults
+        return defaults
+    defaults = merged(defaults, pixel_counts.DEMO_ENCODER_COUNTS if reads_pixels else _ENCODER_COUNTS)
+    if is_built_in_reach:
+        defaults = merged(defaults, pixel_counts.DEMO_REACH_COUNTS if reads_pixels else _REACH_COUNTS)
+    return defaults
 
 
 def _same_keys(stored: Overrides, defaults: Overrides) -> Overrides:

@@ -52,6 +52,11 @@ class RunFolder:
         return self.root / HELD_OUT_FOLDER / "test" / "000000"
 
     @property
+    def held_out_dataset(self) -> Path:
+        """What a pixel run has in its place: a workcell dataset."""
+        return self.root / HELD_OUT_FOLDER / "test"
+
+    @property
     def dataset(self) -> Path:
         return self.root / "synthetic"
 

@@ -17,14 +17,15 @@ from perception.robot.model.workcell import Workcell
 _HELD_OUT_STREAM = 6
 
 
-def _frame_count(run: RunFolder) -> int:
+def photo_count(run: RunFolder) -> int:
+    """How many photos the held-out simulated camera takes."""
     if run.simulated and run.config.counts.photos:
         return run.config.counts.photos
     return int(np.clip(3 * run.config.minutes, 8, 40))
 
 
 def _write_labelled_scene(run: RunFolder, renderer: WorkcellRenderer, rng: np.random.Generator) -> None:
-    count = _frame_count(run)
+    count = photo_count(run)
     frames = (renderer.snapshot(rng) for _ in track(range(count), "Rendering a labelled scene", count))
     write_scene(run.held_out_scene, frames)
 
@@ -33,7 +34,7 @@ def render_held_out_photos(run: RunFolder, workcell: Workcell) -> None:
     """Writes unlabelled photos to adapt to, and a labelled scene of other frames to score on."""
     rng = np.random.default_rng([run.seed, _HELD_OUT_STREAM])
     renderer = WorkcellRenderer(workcell, None, rng)
-    count = _frame_count(run)
+    count = photo_count(run)
     for number in track(range(count), "Rendering unlabelled photos", count):
         write_image(run.photos / f"{number:06d}.jpg", renderer.snapshot(rng).rgb)
     _write_labelled_scene(run, renderer, rng)

@@ -5,8 +5,9 @@ from dataclasses import asdict, replace
 from perception.console import say
 from perception.data.photos import list_photos
 from perception.errors import require
-from perception.formats.configs import load_config, to_stored
+from perception.formats.configs import load_config, merged, read_yaml, to_stored
 from perception.formats.files import visible_entries
+from perception.formats.migrations import earlier_policy_defaults
 from perception.formats.settings import differences, require_same_settings
 from perception.geometry.camera import Camera
 from perception.pipeline.config import RunConfig
@@ -23,9 +24,13 @@ def with_stored_counts(run: RunFolder) -> RunFolder:
         other_files = [entry for entry in visible_entries(run.root) if entry.name != HELD_OUT_FOLDER]
         require(not other_files, f"{run.root} holds other files. Give an empty or new folder with --out.")
         return run
-    stored = RunFolder(run.root, load_config(RunConfig, path))
+    stored_config = load_config(RunConfig, path)
+    earlier_defaults = earlier_policy_defaults(read_yaml(path))
+    stored = RunFolder(run.root, replace(stored_config, policy=merged(earlier_defaults, stored_config.policy)))
     given_counts = {name: count for name, count in asdict(run.config.counts).items() if count is not None}
-    resumed = RunFolder(run.root, replace(run.config, counts=replace(stored.config.counts, **given_counts)))
+    counts = replace(stored_config.counts, **given_counts)
+    policy = merged(earlier_defaults, run.config.policy)
+    resumed = RunFolder(run.root, replace(run.config, counts=counts, policy=policy))
     require_same_settings(
         resolved_settings(stored),
         resolved_settings(resumed),

@@ -7,6 +7,7 @@ from pathlib import Path
 from perception.errors import require
 from perception.evaluate.paired_rollouts import compare_with_paired_rollouts
 from perception.evaluate.scene import score_scene
+from perception.evaluate.state_scores import score_states
 from perception.formats.configs import load_config
 from perception.formats.files import locked
 from perception.formats.outcomes import OUTCOMES
@@ -14,24 +15,30 @@ from perception.pipeline.config import RunConfig
 from perception.pipeline.folder import CONFIG_FILE, METRICS_FILE, RunFolder
 from perception.pipeline.held_out import render_held_out_scene
 from perception.pipeline.run_state import RunState
-from perception.pipeline.stages import sweep_dynamics
-from perception.pipeline.unlabelled_evaluation import evaluate_unlabelled
+from perception.pipeline.stages import evaluate_photos, sweep_dynamics
 from perception.report.page import write_report
 from perception.report.schema import RunMetrics
 from perception.report.transfer import compare_results
-from perception.runtime import PoseEstimator, load_pose_estimator
+from perception.runtime import load_pose_estimator
 
 
 def review_run(
-    folder: Path, scene: Path | None, object_id: int | None, deployments: Sequence[Path], features: str | None
+    folder: Path,
+    scene: Path | None,
+    object_id: int | None,
+    deployments: Sequence[Path],
+    features: str | None,
+    sweep: bool = False,
 ) -> RunMetrics:
     """Adds to metrics.json, and returns its content. A scene's scores are kept from one call to the next.
 
     Args:
         folder: A finished run.
         scene: A labelled BOP scene to score the encoder on, in which the part has the id `object_id`.
+            For a pixel run, a folder with a labels.csv.
         deployments: Folders that `deploy` wrote. By default, those in the run's folder.
         features: A network to measure the domain gap with again, as `gap` takes it.
+        sweep: Whether to sweep the dynamics of a pixel policy. A pose policy's always are.
     """
     require((folder / METRICS_FILE).is_file(), f"{folder} holds no run. Give the --out of `sim2real run` or `demo`.")
     with locked(folder):
@@ -42,16 +49,19 @@ def review_run(
         last_result = "policy" if run.config.has_policy else "photos"
         require(last_result in metrics, f"{folder} is not finished. Give its `run` command again to resume it.")
         require(run.config.has_policy or not deployments, f"{folder} has no policy. Leave --deployment out.")
+        require(run.config.has_policy or not sweep, f"{folder} has no policy. Leave --sweep out.")
 
-        estimator = load_pose_estimator(run.encoder_onnx)
-        if scene:
-            _add_labelled_scene(run, state, estimator, scene, object_id)
+        if scene and run.config.reads_pixels:
+            require(object_id is None, f"{folder} is a pixel run, whose labels have no ids. Leave --object-id out.")
+            _add_labelled_frames(run, state, scene)
+        elif scene:
+            _add_labelled_scene(run, state, scene, object_id)
         # A run of an earlier release lacks the poses and the sweep.
         can_add_poses = "poses" not in metrics["photos"] and run.photos.exists() and run.dataset.is_dir()
         if features or can_add_poses:
-            metrics["photos"] = evaluate_unlabelled(run, estimator, features)
+            metrics["photos"] = evaluate_photos(run, features)
             state.save()
-        if run.config.has_policy and "sweep" not in metrics:
+        if run.config.has_policy and "sweep" not in metrics and (sweep or not run.config.reads_pixels):
             metrics["sweep"] = sweep_dynamics(run)
             state.save()
         if run.config.has_policy and outcome_files:
@@ -75,9 +85,18 @@ def _outcome_files(run: RunFolder, deployments: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(path.resolve() for path in files))
 
 
-def _add_labelled_scene(
-    run: RunFolder, state: RunState, estimator: PoseEstimator, scene: Path, object_id: int | None
-) -> None:
+def _add_labelled_frames(run: RunFolder, state: RunState, folder: Path) -> None:
+    scores = score_states(run.encoder_onnx, folder)
+    require(
+        scores["mean_position_error_m"] is not None,
+        f"{folder} has no labels of the part's position. Its labels.csv needs part_x, part_y and part_z, in metres.",
+    )
+    state.metrics["labelled_frames"] = scores
+    state.save()
+
+
+def _add_labelled_scene(run: RunFolder, state: RunState, scene: Path, object_id: int | None) -> None:
+    estimator = load_pose_estimator(run.encoder_onnx)
     scores = score_scene(estimator, scene, object_id=object_id)
     scores["scene"] = str(scene)
     state.metrics["labelled_scene"] = scores

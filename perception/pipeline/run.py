@@ -18,6 +18,7 @@ from perception.pipeline.config import RunConfig
 from perception.pipeline.folder import CONFIG_FILE, METRICS_FILE, RunFolder
 from perception.pipeline.held_out import render_held_out_photos
 from perception.pipeline.pacer import Pacer
+from perception.pipeline.pixel_frames import render_held_out_frames
 from perception.pipeline.resume import warn_of_changed_inputs, with_stored_counts
 from perception.pipeline.run_state import RunState
 from perception.pipeline.speed_probe import measure_speeds
@@ -52,7 +53,7 @@ def run_pipeline(config: RunConfig, out: Path, started: float | None = None, alw
     description = assets.describe()
     say(description)
     workcell = _check_inputs(run, assets)
-    render_config = for_workcell(run.config.render, workcell)
+    render_config = run.config.render if config.reads_pixels else for_workcell(run.config.render, workcell)
     if render_config != run.config.render:
         run = RunFolder(out, replace(run.config, render=render_config))
         assets = load_assets(render_config)
@@ -61,7 +62,8 @@ def run_pipeline(config: RunConfig, out: Path, started: float | None = None, alw
         run = with_stored_counts(run)
         if run.simulated and not run.camera.is_file():
             say("There are no real photos here: a held-out simulated camera takes their place.")
-            render_held_out_photos(run, workcell)
+            render_photos = render_held_out_frames if config.reads_pixels else render_held_out_photos
+            render_photos(run, workcell)
         pacer = None
         has_open_counts = None in asdict(run.config.counts).values()
         if has_open_counts or (always_probe and not (run / CONFIG_FILE).is_file()):
@@ -74,6 +76,7 @@ def run_pipeline(config: RunConfig, out: Path, started: float | None = None, alw
 
         state = RunState(run / METRICS_FILE, started)
         state.metrics.update({"version": __version__, "cores": cores(), "part": description})
+        state.metrics["observation"] = config.observation
         warn_of_changed_inputs(run, camera, state)
         if not state.is_done("preparation"):
             state.finish("preparation")
@@ -112,8 +115,12 @@ def _check_inputs(run: RunFolder, assets: Assets) -> Workcell:
         run.read_photos(_PHOTOS_TO_CHECK)
     policy = policy_config(run)
     if run.config.has_policy:
-        return prepare_workcell(policy, assets.mesh, camera)
-    return lay_out_workcell(policy.workcell, policy.task, assets.mesh, camera, checks=False)
+        workcell = prepare_workcell(policy, assets.mesh, camera)
+    else:
+        workcell = lay_out_workcell(policy.workcell, policy.task, assets.mesh, camera, checks=False)
+    if run.config.reads_pixels:  # A visuomotor encoder reads raw frames, so its renders keep the lens's distortion.
+        return replace(workcell, camera=replace(workcell.camera, distortion=camera.distortion))
+    return workcell
 
 
 def _plan(run: RunFolder, assets: Assets, workcell: Workcell, started: float) -> tuple[RunFolder, Pacer | None]:

@@ -11,19 +11,23 @@ from lightning import Callback, LightningModule, Trainer
 
 from perception.console import quiet
 from perception.formats.configs import merged
+from perception.formats.images import encode_image
 from perception.machine import cpu_has_bfloat16
 from perception.pipeline.config import Counts
 from perception.pipeline.folder import RunFolder
+from perception.pipeline.pixel_frames import run_task
 from perception.pipeline.stage_configs import fit_config, policy_config
 from perception.render.frame_generator import FrameGenerator
 from perception.render.job import render_dataset
 from perception.render.warp_renderer import cuda_devices
+from perception.robot.envs.pixel_dataset import WorkcellFrames, render_workcell_dataset
 from perception.robot.envs.preflight import expert_rollout
 from perception.robot.model.workcell import Workcell
 from perception.scene.assets import Assets
 from perception.training.fit import fit
 
 _FRAMES = 64
+_WHOLE_FRAMES = 128
 _PHOTOS = 4
 _NUM_ENVS = 128
 _WARM_UP_STEPS = 5
@@ -38,7 +42,7 @@ class Speeds:
     """All in seconds."""
 
     pixel: float
-    """To render and label one pixel, in one process."""
+    """To render and label one pixel, in one process. A whole frame counts as a square of its width."""
     step: float
     """For one training step of the encoder."""
     image: float
@@ -68,8 +72,8 @@ class _StepTimer(Callback):
 
 
 def measure_speeds(run: RunFolder, assets: Assets, workcell: Workcell) -> Speeds:
-    pixel = _time_rendering(run, assets)
-    timer = _time_training(run, assets)
+    pixel = _time_whole_frames(run, workcell) if run.config.reads_pixels else _time_crops(run, assets)
+    timer = _time_training(run, assets, workcell)
     image = timer.seconds_per_step / timer.images_per_step
     if cuda_devices():  # A step on a GPU says nothing of the stages that run on the CPU.
         image = _LAPTOP_SECONDS_PER_IMAGE
@@ -79,7 +83,7 @@ def measure_speeds(run: RunFolder, assets: Assets, workcell: Workcell) -> Speeds
     return Speeds(pixel, timer.seconds_per_step, image, env_step)
 
 
-def _time_rendering(run: RunFolder, assets: Assets) -> float:
+def _time_crops(run: RunFolder, assets: Assets) -> float:
     generator = FrameGenerator(run.config.render, assets)
     list(generator.frames(range(1)))  # Compiles the kernels, the first time on a machine.
     frames = max(_FRAMES, generator.batch)
@@ -88,7 +92,16 @@ def _time_rendering(run: RunFolder, assets: Assets) -> float:
     return (time.monotonic() - started) / frames / run.config.render.scene.view.size**2
 
 
-def _time_training(run: RunFolder, assets: Assets) -> _StepTimer:
+def _time_whole_frames(run: RunFolder, workcell: Workcell) -> float:
+    generator = WorkcellFrames(workcell, run_task(run), run.config.render)
+    list(generator.frames(range(1)))  # Compiles the kernels, the first time on a machine.
+    started = time.monotonic()
+    for frame in generator.frames(range(_WHOLE_FRAMES)):
+        encode_image(frame.rgb, ".png")  # Storing a small frame takes about as long as drawing it.
+    return (time.monotonic() - started) / _WHOLE_FRAMES / run.config.render.scene.pixels.width**2
+
+
+def _time_training(run: RunFolder, assets: Assets, workcell: Workcell) -> _StepTimer:
     # With no pseudo-labelling round to wait for, the photos are mixed in from the first step, as in most of a run.
     overrides = merged(run.config.fit, {"data": {"photos": {"pseudo_label_rounds": []}}})
     probe = RunFolder(run.root, replace(run.config, fit=overrides, counts=Counts(steps=10**6, photos=_PHOTOS)))
@@ -97,7 +110,10 @@ def _time_training(run: RunFolder, assets: Assets) -> _StepTimer:
         seconds = 0.0
     with tempfile.TemporaryDirectory() as scratch, quiet():
         dataset = Path(scratch, "data")
-        render_dataset(run.config.render, _FRAMES, dataset, workers=1, assets=assets)
+        if run.config.reads_pixels:
+            render_workcell_dataset(run.config.render, _FRAMES, dataset, workcell, run_task(run), workers=1)
+        else:
+            render_dataset(run.config.render, _FRAMES, dataset, workers=1, assets=assets)
         timer = _StepTimer(seconds)
         fit(fit_config(probe, dataset, Path(scratch, "fit")), [timer])
     return timer

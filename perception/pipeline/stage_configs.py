@@ -1,5 +1,6 @@
 """The configs of a run's training stages: the user's overrides, the defaults, and the keys that the run sets."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ _KEYS_THAT_THE_RUN_SETS = (
     "policy.camera",
     "policy.out",
     "policy.task.name",
+    "policy.observation",
 )
 
 
@@ -58,12 +60,29 @@ def policy_config(run: RunFolder) -> PolicyConfig:
         "dataset": run.dataset,
         "camera": run.sized_camera,
         "out": run / "policy",
+        "observation": run.config.observation,
     }
     if run.config.has_policy:
         values = merged(values, {"task": {"name": run.config.task}})
-    if run.config.counts.policy_iterations:
-        values["iterations"] = run.config.counts.policy_iterations
+    iterations = run.config.counts.policy_iterations
+    if iterations and run.config.reads_pixels:
+        full = make_policy_config(values, _SOURCE, "policy.")
+        values = merged(_shortened_stages(full, min(1.0, iterations / full.iterations)), values)
+    if iterations:
+        values["iterations"] = iterations
     return make_policy_config(values, _SOURCE, "policy.")
+
+
+def _shortened_stages(full: PolicyConfig, fraction: float) -> Overrides:
+    """A fraction of the counts of a pixel policy's stages other than PPO, which take most of its time."""
+    counts = {
+        "distil": ("iterations", "teacher_iterations"),
+        "pixels": ("noise_episodes", "imitation_iterations", "ppo_iterations"),
+    }
+    values = to_dict(full)
+    return {
+        section: {key: math.ceil(fraction * values[section][key]) for key in keys} for section, keys in counts.items()
+    }
 
 
 def resolved_settings(run: RunFolder) -> Overrides:

@@ -5,9 +5,11 @@ from pathlib import Path
 
 from perception.console import say
 from perception.evaluate.episodes import score_policy
+from perception.evaluate.pixel_episodes import score_pixel_policy
 from perception.evaluate.results import Sweep
 from perception.evaluate.scene import score_scene
-from perception.evaluate.sweep import sweep_policy
+from perception.evaluate.state_scores import score_states
+from perception.evaluate.sweep import MAX_PIXEL_SWEEP_EPISODES, sweep_policy
 from perception.export.checkpoint import export_checkpoint
 from perception.formats.checkpoints import is_intact
 from perception.formats.configs import to_stored, write_yaml
@@ -16,30 +18,33 @@ from perception.formats.models import DamagedModel, open_model
 from perception.pipeline.budget import sweep_episodes
 from perception.pipeline.folder import CONFIG_FILE, RunFolder
 from perception.pipeline.pacer import Pacer
+from perception.pipeline.pixel_evaluation import evaluate_frames
+from perception.pipeline.pixel_frames import render_held_out_dataset, run_task
 from perception.pipeline.run_state import RunState
 from perception.pipeline.stage_configs import fit_config, policy_config
 from perception.pipeline.unlabelled_evaluation import evaluate_unlabelled
 from perception.policy.train import CHECKPOINT_NAME, train_policy
 from perception.render.job import render_dataset
-from perception.report.schema import TrainingSummary
+from perception.report.schema import TrainingSummary, UnlabelledEvaluation
+from perception.robot.envs.pixel_dataset import render_workcell_dataset
 from perception.robot.model.workcell import Workcell
 from perception.runtime import load_pose_estimator
 from perception.scene.assets import Assets
 from perception.training.fit import fit
 from perception.training.selection import BEST
 
-_RESULTS_OF_THE_ENCODER = ("photos", "stand_in_scene", "labelled_scene")
+_RESULTS_OF_THE_ENCODER = ("photos", "stand_in_scene", "labelled_scene", "held_out_frames", "labelled_frames")
 _RESULTS_OF_THE_POLICY = ("policy", "sweep", "deployment", "transfer")
 _PICTURED_EPISODES = 3
 
 
 def run_stages(run: RunFolder, assets: Assets, workcell: Workcell, state: RunState, pacer: Pacer | None) -> None:
     """The run's counts must all be set."""
-    _render(run, assets, state)
+    _render(run, assets, workcell, state)
     _set_aside_if_damaged(run.encoder_onnx)
     _set_aside_if_damaged(run.policy_onnx)
     _make_encoder(run, state, pacer)
-    _score_encoder(run, state)
+    _score_encoder(run, workcell, state)
     if run.config.has_policy:
         _make_policy(run, workcell, state)
         _score_policy(run, state)
@@ -47,13 +52,25 @@ def run_stages(run: RunFolder, assets: Assets, workcell: Workcell, state: RunSta
 
 def sweep_dynamics(run: RunFolder) -> Sweep:
     episodes = sweep_episodes(run.config.counts.episodes or 0)
+    if run.config.reads_pixels:
+        episodes = min(run.config.counts.episodes or episodes, MAX_PIXEL_SWEEP_EPISODES)
     return sweep_policy(run.policy_onnx, episodes, run.seed, run.pictures / "sweep.png")
 
 
-def _render(run: RunFolder, assets: Assets, state: RunState) -> None:
+def evaluate_photos(run: RunFolder, features: str | None = None) -> UnlabelledEvaluation:
+    """What can be measured of the run's encoder without labels. `features` is as `gap` takes it."""
+    if run.config.reads_pixels:
+        return evaluate_frames(run, features)
+    return evaluate_unlabelled(run, load_pose_estimator(run.encoder_onnx), features)
+
+
+def _render(run: RunFolder, assets: Assets, workcell: Workcell, state: RunState) -> None:
     """Also called on a finished dataset, since it checks the shards, and that they show this mesh."""
     assert run.config.counts.frames
-    render_dataset(run.config.render, run.config.counts.frames, run.dataset, assets=assets)
+    if run.config.reads_pixels:
+        render_workcell_dataset(run.config.render, run.config.counts.frames, run.dataset, workcell, run_task(run))
+    else:
+        render_dataset(run.config.render, run.config.counts.frames, run.dataset, assets=assets)
     if not state.is_done("render"):
         state.finish("render")
 
@@ -91,18 +108,22 @@ def _train_encoder(run: RunFolder, pacer: Pacer | None) -> TrainingSummary:
     }
 
 
-def _score_encoder(run: RunFolder, state: RunState) -> None:
-    estimator = load_pose_estimator(run.encoder_onnx)
+def _score_encoder(run: RunFolder, workcell: Workcell, state: RunState) -> None:
     if state.has_changed(run.encoder_onnx):
         say(f"{run.encoder_onnx} has been replaced, so the later stages are done again.")
         state.forget(*_RESULTS_OF_THE_ENCODER, *_RESULTS_OF_THE_POLICY)
         set_aside(run.policy_onnx)
         set_aside(run / "policy")
     if not state.is_done("photos"):
-        state.metrics["photos"] = evaluate_unlabelled(run, estimator)
+        state.metrics["photos"] = evaluate_photos(run)
         state.finish("photos")
-    if run.simulated and not state.is_done("stand_in_scene"):
-        state.metrics["stand_in_scene"] = score_scene(estimator, run.held_out_scene)
+    if run.config.reads_pixels:
+        if not state.is_done("held_out_frames"):
+            render_held_out_dataset(run, workcell)
+            state.metrics["held_out_frames"] = score_states(run.encoder_onnx, run.held_out_dataset)
+            state.finish("held_out_frames")
+    elif run.simulated and not state.is_done("stand_in_scene"):
+        state.metrics["stand_in_scene"] = score_scene(load_pose_estimator(run.encoder_onnx), run.held_out_scene)
         state.finish("stand_in_scene")
 
 
@@ -126,9 +147,14 @@ def _score_policy(run: RunFolder, state: RunState) -> None:
         episodes = run.config.counts.episodes
         assert episodes
         pictures = run.pictures / "episodes"
-        state.metrics["policy"] = score_policy(run.policy_onnx, None, episodes, run.seed, pictures, _PICTURED_EPISODES)
+        if run.config.reads_pixels:
+            scores = score_pixel_policy(run.policy_onnx, episodes, run.seed, pictures, _PICTURED_EPISODES)
+        else:
+            scores = score_policy(run.policy_onnx, None, episodes, run.seed, pictures, _PICTURED_EPISODES)
+        state.metrics["policy"] = scores
         state.finish("policy")
-    if not state.is_done("sweep"):
+    # A pixel policy's sweep renders every episode, so it waits for `report --sweep`.
+    if not state.is_done("sweep") and not run.config.reads_pixels:
         state.metrics["sweep"] = sweep_dynamics(run)
         state.finish("sweep")
 
