@@ -17,7 +17,6 @@ _BACKBONE_ALIASES = {
     "dinov2-base": "vit_base_patch14_dinov2.lvd142m",
     "dinov2-large": "vit_large_patch14_dinov2.lvd142m",
 }
-_MAX_STRIDE = 16  # Coarser stages cost much, and say little about where things are.
 _STEM_CHANNELS = 32
 
 
@@ -33,7 +32,7 @@ class FeaturePyramid(nn.Module):
         name = _BACKBONE_ALIASES.get(config.backbone.removeprefix("facebook/"), config.backbone)
         probe = _untrained_model(name)
         strides = probe.feature_info.reduction()
-        stages = _chosen_stages(strides)
+        stages = _chosen_stages(strides, config.max_stride)
 
         options: dict[str, Any] = {}
         self.input_size = (height, width)
@@ -97,8 +96,8 @@ def _untrained_model(name: str) -> Any:
     return model
 
 
-def _chosen_stages(strides: list[int]) -> list[int]:
-    """Returns the last stage of each stride from 4 to 16, or else the last of the finest stride above those."""
+def _chosen_stages(strides: list[int], max_stride: int) -> list[int]:
+    """Returns the last stage of each stride from 4 to `max_stride`, or else the last of the finest stride above those."""
     last_stage_by_stride = {stride: stage for stage, stride in enumerate(strides) if stride >= STRIDE}
-    stages = [stage for stride, stage in last_stage_by_stride.items() if stride <= _MAX_STRIDE]
+    stages = [stage for stride, stage in last_stage_by_stride.items() if stride <= max_stride]
     return stages or [last_stage_by_stride[min(last_stage_by_stride)]]

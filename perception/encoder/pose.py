@@ -52,10 +52,13 @@ class NetworkConfig:
     """Keep the backbone's weights and batch statistics as they are, and train only the decoder and the heads."""
     keypoints: int = 8
     """The keypoints that a visuomotor encoder finds for itself, when it is trained on a plain folder."""
+    max_stride: int = 16
+    """A visuomotor encoder drops the backbone's coarser stages, which cost much and say little about position."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 8, inf, "width", "points")
         check_bounds(self, 1, 256, "keypoints")
+        check_bounds(self, 4, 64, "max_stride")
 
 
 class Activations(NamedTuple):

@@ -92,7 +92,7 @@ class Benchmark:
             "real_batch_size": options.batch_size // 2,
             "photos": {"pseudo_label_rounds": []},
         }
-        write_yaml(folder / "fit.yaml", {"data": data})
+        write_yaml(folder / "fit.yaml", {"data": data, "model": {"network": {"max_stride": 8}}})
         self._fit(source, folder / "start", options.start_steps, ["--data.real=null"])
 
     def score(self, source: str, method: str, seed: int) -> Result:
