@@ -5,6 +5,7 @@ It is the one format that releases older than the writer's can load. A `torch.ex
 
 import io
 import warnings
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -79,8 +80,8 @@ def write_torchscript(path: Path, encoder: FrozenEncoder, examples: Sequence[Inp
         traced = torch.jit.trace(_TensorArguments(encoder).eval(), arguments, check_trace=False)
         _follow_input_device(traced)
         torch.jit.save(torch.jit.script(ScriptedEncoder(traced, encoder.feature_dim, encoder.inputs).eval()), buffer)
-        buffer.seek(0)
-        reloaded = torch.jit.load(buffer)
+        content = _without_stack_traces(buffer)
+        reloaded = torch.jit.load(io.BytesIO(content))
         mismatch = max(_mismatch(encoder, reloaded, inputs) for inputs in examples)
     require(
         mismatch <= MAX_MISMATCH,
@@ -88,8 +89,18 @@ def write_torchscript(path: Path, encoder: FrozenEncoder, examples: Sequence[Inp
         "Check that training did not diverge, and use the versions in constraints.txt.",
     )
     with atomic(path, keep_earlier=True) as partial:
-        partial.write_bytes(buffer.getvalue())
+        partial.write_bytes(content)
     return mismatch
+
+
+def _without_stack_traces(archive: io.BytesIO) -> bytes:
+    """Leaves out the debugging records, which hold the paths of the machine that exported."""
+    stripped = io.BytesIO()
+    with zipfile.ZipFile(archive) as source, zipfile.ZipFile(stripped, "w") as target:
+        for name in source.namelist():
+            if not name.endswith(".debug_pkl"):
+                target.writestr(zipfile.ZipInfo(name), source.read(name))
+    return stripped.getvalue()
 
 
 def _mismatch(encoder: nn.Module, reloaded: nn.Module, inputs: Inputs) -> float:

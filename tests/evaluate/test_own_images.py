@@ -47,7 +47,7 @@ def test_generated_images_with_labels_train_export_and_predict(sim2real, rng, tm
         f"--data.synthetic={tmp_path / 'simulated'}",
         f"--data.real={tmp_path / 'unlabelled'}",
         f"--trainer.default_root_dir={tmp_path / 'run'}",
-        "--trainer.max_steps=200",
+        "--trainer.max_steps=100",
         "--data.batch_size=16",
         "--model.network={backbone: test_resnet, pretrained: false, width: 16}",
     )
@@ -59,7 +59,7 @@ def test_generated_images_with_labels_train_export_and_predict(sim2real, rng, tm
     estimates = np.array([[row["part_x"], row["part_y"]] for row in rows], float)
     error = np.linalg.norm(estimates - truths, axis=1).mean()
     constant_error = np.linalg.norm(truths - truths.mean(axis=0), axis=1).mean()
-    assert error < constant_error / 4
+    assert error < constant_error / 5
 
     write_labels(tmp_path / "held_out", truths)
     sim2real("evaluate", tmp_path / "run/encoder.onnx", tmp_path / "held_out", "--json", tmp_path / "scores.json")

@@ -114,6 +114,7 @@ def test_depth_is_taken_as_simulators_give_it(inputs, images, tmp_path):
 def test_the_torch_file_checks_its_input_and_follows_it_to_another_device(checkpoint, images, tmp_path):
     encoder = perception.load_encoder(checkpoint)
     write_torchscript(tmp_path / "features.pt", encoder, example_batches("rgb", encoder.image_size))
+    assert perception.__path__[0].encode() not in (tmp_path / "features.pt").read_bytes()
     scripted = torch.jit.load(tmp_path / "features.pt")
     for wrong, hint in ((images / 255, "uint8"), (images.permute(0, 3, 1, 2), "channels last")):
         with pytest.raises(torch.jit.Error, match=hint):
