@@ -121,9 +121,9 @@ def main() -> None:
         seconds = measure(task_name, options)
         bare = seconds.rasterizer + seconds.network
         print(
-            f"{task_name}: {1 / seconds.environment:,.0f} frames/s. The rasterizer ({seconds.rasterizer * 1000:.1f} ms) "
-            f"and the network ({seconds.network * 1000:.1f} ms) alone: {1 / bare:,.0f}/s. "
-            f"Ratio {bare / seconds.environment:.2f}."
+            f"{task_name}: {1 / seconds.environment:,.0f} frames/s. "
+            f"The rasterizer ({seconds.rasterizer * 1000:.1f} ms) and the network ({seconds.network * 1000:.1f} ms) "
+            f"alone: {1 / bare:,.0f}/s. Ratio {bare / seconds.environment:.2f}."
         )
 
 
