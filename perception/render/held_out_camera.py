@@ -3,6 +3,8 @@
 No training render has its appearance: wooden surfaces, warm light and a cheap sensor.
 """
 
+from functools import lru_cache
+
 import cv2
 import numpy as np
 
@@ -47,13 +49,19 @@ def wood_textures(rng: np.random.Generator, count: int = 6) -> np.ndarray:
     return np.clip(planks, 0, 255).astype(np.uint8)
 
 
-def photograph(rgb: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Adds soft focus, vignetting, a warm cast, noise, a tone curve and JPEG artefacts to (H, W, 3) uint8 RGB."""
-    height, width = rgb.shape[:2]
+@lru_cache(maxsize=4)
+def _colour_gains(height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The vignetting and the white balance. Each is (H, W, 3), since numpy broadcasts slowly along a short axis."""
     from_centre = pixel_centres((height, width)) / (width, height) - 0.5
     squared_radius = np.square(from_centre).sum(axis=-1, keepdims=True)
     gain = ((1 - _VIGNETTING * squared_radius) / 255).astype(np.float32)
-    light = cv2.GaussianBlur(rgb, (0, 0), _DEFOCUS_SIGMA) * gain * _WHITE_BALANCE
+    return np.tile(gain, 3), np.tile(_WHITE_BALANCE, (height, width, 1))
+
+
+def photograph(rgb: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Adds soft focus, vignetting, a warm cast, noise, a tone curve and JPEG artefacts to (H, W, 3) uint8 RGB."""
+    gain, white_balance = _colour_gains(*rgb.shape[:2])
+    light = cv2.GaussianBlur(rgb, (0, 0), _DEFOCUS_SIGMA) * gain * white_balance
 
     noise_deviation = _READ_NOISE + _SHOT_NOISE * np.sqrt(light)
     light += rng.standard_normal(light.shape, np.float32) * noise_deviation
@@ -77,7 +85,7 @@ def stereo_depth(frame: Frame, rng: np.random.Generator) -> np.ndarray:
     smoothed = cv2.GaussianBlur(cv2.medianBlur(fattened, 5), (0, 0), 0.7)
     white_noise = rng.standard_normal(depth.shape, np.float32)
     speckle = cv2.boxFilter(white_noise, -1, (5, 5)) * 5  # Correlated over the window, with unit variance.
-    darkness = 1 - frame.rgb.max(axis=-1) / 255
+    darkness = 1 - np.maximum.reduce(cv2.split(frame.rgb)) / 255
     noisy = smoothed + speckle * (0.04 + 0.06 * darkness)
     measured = np.rint(noisy * _DISPARITY_STEPS_PER_PIXEL) / _DISPARITY_STEPS_PER_PIXEL
 

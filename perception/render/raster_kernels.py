@@ -19,6 +19,7 @@ _STEPS_PER_CLOSENESS = warp.constant(1e7)
 _FACE_MASK = warp.constant(2**FACE_BITS - 1)
 _INSTANCE_MASK = warp.constant(2**INSTANCE_BITS - 1)
 _SHADOW_BIAS = warp.constant(1.5)  # Texels of the shadow map.
+_MAX_SLOPE = warp.constant(2.0)  # Pixel widths of depth.
 _LIGHT_IN_SHADOW = warp.constant(0.3)  # As in MuJoCo Warp.
 _MAX_SPECULAR_EXPONENT = warp.constant(128.0)
 
@@ -102,6 +103,7 @@ class _Surface:
     texture: int
     specular: float
     exponent: float
+    label: int
 
 
 @warp.func
@@ -236,6 +238,7 @@ def _make_surface(library: Library, instance: Instance, face_index: int, camera_
     uv_area = warp.abs(warp.dot(warp.cross(surface.uv[0], surface.uv[1]), warp.vec3(1.0)))
     surface.uv_per_metre = warp.sqrt(uv_area / warp.max(warp.length(area_vector), 1e-20))
     surface.texture = instance.texture
+    surface.label = instance.label
     surface.specular = instance.specular
     surface.exponent = instance.shininess * _MAX_SPECULAR_EXPONENT
     return surface
@@ -315,6 +318,9 @@ def shade(
         total = warp.vec3()
         covered = float(0.0)  # noqa: UP018
         colour = warp.vec3()
+        depth = float(0.0)  # noqa: UP018
+        # An even number of samples has no middle one. Alternating between two keeps the masks from shifting.
+        middle = (samples - ((row + column) & 1)) // 2
         for sample_row in range(row * samples, (row + 1) * samples):
             for sample_column in range(column * samples, (column + 1) * samples):
                 entry = buffers[image, sample_row, sample_column]
@@ -363,6 +369,12 @@ def shade(
                     colour = warp.min(warp.cw_mul(albedo, diffuse) + highlight, warp.vec3(1.0))
                 total += colour
                 covered += 1.0
+                if sample_row == row * samples + middle and sample_column == column * samples + middle:
+                    # The depth is that at the pixel's centre, unless the face is too steep to be extended so far.
+                    sample_depth = 1.0 / _closeness(entry)
+                    max_change = _MAX_SLOPE * pixel_size * sample_depth
+                    depths[scene, row, column] = warp.clamp(depth, sample_depth - max_change, sample_depth + max_change)
+                    labels[scene, row, column] = warp.uint8(surface.label)
 
         scale = 255.0 / float(samples * samples)
         total = total * scale + warp.vec3(0.5)
@@ -370,10 +382,3 @@ def shade(
         rgba[scene, row, column] = warp.vec4ub(
             warp.uint8(total[0]), warp.uint8(total[1]), warp.uint8(total[2]), warp.uint8(alpha)
         )
-
-        # An even number of samples has no middle one. Alternating between two keeps the masks from shifting.
-        middle = (samples - ((row + column) & 1)) // 2
-        entry = buffers[image, row * samples + middle, column * samples + middle]
-        if entry != warp.int64(0):
-            depths[scene, row, column] = 1.0 / _closeness(entry)
-            labels[scene, row, column] = warp.uint8(instances[scene, _instance_index(_surface_id(entry))].label)

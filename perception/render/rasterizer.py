@@ -141,7 +141,7 @@ class Rasterizer:
         placed["position"] = world_from_mesh[..., :3, 3] + (rotations @ self._mesh_centres[..., None])[..., 0]
 
     def draw(self, scenes: PackedScenes, cameras: Cameras, supersample: int = 1) -> Images:
-        """A pixel's colour is the mean of `supersample` squared samples. Its depth and label are the middle one's."""
+        """A pixel's colour is the mean of `supersample` squared samples. Its label is that of the middle one."""
         count, slots = scenes.instances.shape
         shape = (count, cameras.height, cameras.width)
         with warp.ScopedDevice(self._device):

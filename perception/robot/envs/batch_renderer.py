@@ -3,6 +3,7 @@
 In array shapes, n is the number of environments in a call, J that of the driven joints, and C that of the cameras.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,26 +13,27 @@ import mujoco
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from perception.formats.bop import Frame
 from perception.formats.workcell_labels import WorkcellCamera
 from perception.geometry.camera import Camera
-from perception.render.held_out_camera import held_out_config, photograph, stereo_depth, wood_textures
 from perception.render.lens import Lens
-from perception.render.rasterizer import Cameras, Images, Label, PackedScenes, Rasterizer
+from perception.render.rasterizer import Cameras, Label, PackedScenes, Rasterizer
+from perception.render.workcell_appearance import (
+    held_out_enlargement,
+    held_out_images,
+    resolved_config,
+    workcell_textures,
+)
 from perception.robot.envs.workcell_state import part_centres
 from perception.robot.model.workcell import Workcell
 from perception.robot.sim.world import random_directions
 from perception.scene.assets import Assets
-from perception.scene.config import PixelRanges, SceneConfig
+from perception.scene.config import SceneConfig
 from perception.scene.description import Scene, Sphere
 from perception.scene.robot import make_robot
 from perception.scene.simplify import simplified
-from perception.scene.textures import SIZE, make_textures
 from perception.scene.workcell import Viewpoint, WorkcellGeometry, WorkcellSampler
 
 _SIZE_MULTIPLE = 16  # Pixels. The encoder's strides divide it.
-_HELD_OUT_MIN_WIDTH = 256  # Pixels at which the held-out camera blurs and compresses, before its frame is reduced.
-_HELD_OUT_TEXTURE_SEED = 0  # Its planks are the same in every run, as a real table is.
 _MESH_TOLERANCE = 0.6  # Pixels by which simplifying may move the surface of a mesh.
 _SHADOW_MARGIN = 4  # Diameters around the region in which shadows are drawn.
 
@@ -88,7 +90,7 @@ class BatchRenderer:
         draws_arm: bool = True,
         gpu: int = 0,
     ) -> None:
-        config = _resolved(scene_config)
+        config = resolved_config(scene_config)
         self.workcell = workcell
         self.size = size or frame_size(workcell.camera, config.pixels.width)
         self.cameras = cameras_at(workcell, self.size)
@@ -206,7 +208,10 @@ class BatchRenderer:
         scenes.instances["face_count"][has_background, 1 + len(self._link_bodies) :] = 0
 
         if self._ranges.appearance == "held_out":
-            images = self._photograph(scenes, cameras, camera_index, noise_rngs or [self._rng] * len(env_ids))
+            factor = held_out_enlargement(self.size[0])
+            supersample = math.ceil(self._ranges.supersample / factor)
+            large = lens.enlarged(factor).draw(self._rasterizer, scenes, cameras.enlarged(factor), supersample)
+            images = held_out_images(large, self.cameras[camera_index].camera, noise_rngs or [self._rng] * len(env_ids))
         else:
             images = lens.draw(self._rasterizer, scenes, cameras, self._ranges.supersample)
         rgb = cv2.cvtColor(images.rgba.reshape(-1, self.size[0], 4), cv2.COLOR_RGBA2RGB).reshape(*images.depth.shape, 3)
@@ -260,27 +265,6 @@ class BatchRenderer:
         matrices[:, :2, :2] *= self._focal_scales[env_ids, camera_index, None, None]
         return Cameras(matrices, self.base_from_cameras(env_ids, joints, camera_index), *self.size)
 
-    def _photograph(
-        self, scenes: PackedScenes, cameras: Cameras, camera_index: int, rngs: Sequence[np.random.Generator]
-    ) -> Images:
-        """Small frames are photographed at a larger size and reduced, as those of a real camera are."""
-        width, height = self.size
-        lens = self._lenses[camera_index]
-        factor = -(-_HELD_OUT_MIN_WIDTH // width)
-        images = lens.draw(self._rasterizer, scenes, cameras, 1 if factor > 1 else self._ranges.supersample)
-        large = images
-        if factor > 1:
-            large = lens.enlarged(factor).draw(self._rasterizer, scenes, cameras.enlarged(factor), 1)
-        camera = self.cameras[camera_index].camera.resized(width * factor, height * factor)
-        for index, rng in enumerate(rngs):
-            rgb = photograph(cv2.cvtColor(large.rgba[index], cv2.COLOR_RGBA2RGB), rng)
-            depth = stereo_depth(Frame(rgb, large.depth[index], camera, []), rng)
-            alpha = large.rgba[index, ..., 3]
-            rgba = np.dstack([rgb * (alpha[..., None] > 0), alpha])
-            images.rgba[index] = cv2.resize(rgba, self.size, interpolation=cv2.INTER_AREA)
-            images.depth[index] = depth[factor // 2 :: factor, factor // 2 :: factor]
-        return images
-
     def _geometry(self) -> WorkcellGeometry:
         workcell = self.workcell
         home = workcell.home[None]
@@ -302,7 +286,7 @@ class BatchRenderer:
             tolerance = self._tolerance(geometry, origin)
             links[body_id] = simplified(workcell.arm.links[body_id], tolerance)
         robot = make_robot(workcell.arm.model, links) if links else None
-        return Assets([body], _textures(config, rng), robot)
+        return Assets([body], workcell_textures(config, rng), robot)
 
     def _tolerance(self, geometry: WorkcellGeometry, point: np.ndarray) -> float:
         """The metres that `_MESH_TOLERANCE` is at a point (3,), in the camera that resolves it best."""
@@ -310,28 +294,6 @@ class BatchRenderer:
             float(np.linalg.norm(base_from_camera[:3, 3] - point)) / camera.fx
             for camera, base_from_camera in geometry.viewpoints
         )
-
-
-def _resolved(config: SceneConfig | None) -> SceneConfig:
-    """The held-out camera has its own lights, materials and clutter, whatever the config's are."""
-    pixels = config.pixels if config else PixelRanges(appearance="held_out")
-    if config and pixels.appearance != "held_out":
-        return config
-    pixels = replace(
-        pixels, distractors=(2, 6), occlusion_prob=0.0, table_tile=(3.0, 5.0), arm_repaint_prob=0.0, arm_tint=(1.0, 1.0)
-    )
-    return replace(held_out_config(), pixels=pixels)
-
-
-def _textures(config: SceneConfig, rng: np.random.Generator) -> np.ndarray:
-    if config.pixels.appearance == "held_out":
-        return wood_textures(np.random.default_rng(_HELD_OUT_TEXTURE_SEED))
-    if config.pixels.appearance == "plain":
-        return np.zeros((1, SIZE, SIZE, 3), np.uint8)
-    textures = make_textures(config.materials, rng).astype(np.float32)
-    means = textures.mean(axis=(1, 2), keepdims=True)
-    contrasts = rng.uniform(*config.pixels.texture_contrast, (len(textures), 1, 1, 1)).astype(np.float32)
-    return (means + contrasts * (textures - means)).clip(0, 255).astype(np.uint8)
 
 
 def _shadowed_sphere(workcell: Workcell) -> Sphere:
