@@ -61,15 +61,17 @@ class AugmentConfig:
 
 
 class CameraArtefacts:
-    """Random blur and JPEG compression."""
+    """Random blur and JPEG compression. Whole frames have been reduced, which leaves less blur than a crop has."""
 
-    def __init__(self, config: AugmentConfig) -> None:
+    def __init__(self, config: AugmentConfig, whole_frames: bool = False) -> None:
         import albumentations
 
+        defocus_sigma = (0.3, 0.7) if whole_frames else (0.4, 1.2)
+        motion_length = (3, 3) if whole_frames else (3, 5)
         blurs = [
-            albumentations.GaussianBlur(sigma_limit=(0.4, 1.2), p=0.75),
+            albumentations.GaussianBlur(sigma_limit=defocus_sigma, p=0.75),
             # A kernel that is not centred would move the part away from its labels.
-            albumentations.MotionBlur(blur_limit=(3, 5), allow_shifted=False, direction_range=(0, 0), p=0.25),
+            albumentations.MotionBlur(blur_limit=motion_length, allow_shifted=False, direction_range=(0, 0), p=0.25),
         ]
         self._transform = albumentations.Compose(
             [

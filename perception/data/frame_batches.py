@@ -87,7 +87,7 @@ class FrameBatches:
 
     @cached_property
     def _artefacts(self) -> CameraArtefacts:
-        return CameraArtefacts(self.augment)
+        return CameraArtefacts(self.augment, whole_frames=True)
 
     def _labelled_frames(self, step: int, width: float, rng: np.random.Generator) -> list[LabelledFrame]:
         frames: list[LabelledFrame] = []
