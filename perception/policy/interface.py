@@ -30,25 +30,29 @@ class ForwardKinematics(nn.Module):
     twists: Tensor
     """(joints of the chain, 4, 4) each joint's twist in the base frame, as a matrix."""
     twists_squared: Tensor
+    is_prismatic: Tensor
     base_from_end: Tensor
     """(4, 4) the end's pose when every joint is at zero."""
 
     def __init__(self, chain: Chain) -> None:
         super().__init__()
-        self._is_prismatic = chain.slides.tolist()
-        twists = chain.twists
-        register_constants(self, twists=twists, twists_squared=twists @ twists, base_from_end=chain.base_from_end)
+        register_constants(
+            self,
+            twists=chain.twists,
+            twists_squared=chain.twists @ chain.twists,
+            is_prismatic=chain.slides[:, None, None],
+            base_from_end=chain.base_from_end,
+        )
 
     def forward(self, joint_positions: Tensor) -> Tensor:
         """Returns `base_from_end` (B, 4, 4), by the product-of-exponentials formula."""
         pose = self.base_from_end.expand(joint_positions.shape[0], 4, 4)
-        for joint in reversed(range(len(self._is_prismatic))):
-            position = joint_positions[:, joint, None, None]
-            twist = self.twists[joint]
-            if self._is_prismatic[joint]:
-                exponential_minus_identity = position * twist
-            else:
-                exponential_minus_identity = position.sin() * twist + (1 - position.cos()) * self.twists_squared[joint]
+        if not len(self.twists):
+            return pose
+        positions = joint_positions[:, : len(self.twists), None, None]
+        first_order = torch.where(self.is_prismatic > 0, positions, positions.sin())
+        exponentials_minus_identity = first_order * self.twists + (1 - positions.cos()) * self.twists_squared
+        for exponential_minus_identity in reversed(exponentials_minus_identity.unbind(dim=1)):
             pose = pose + exponential_minus_identity @ pose
         return pose
 

@@ -55,6 +55,8 @@ class FilterState(NamedTuple):
     """(B, 1) 1 after the first step."""
     joints: Tensor
     """(B, J) at the last step."""
+    tool: Tensor
+    """(B, 3) likewise."""
     points: Tensor
     """(B, 3 C) each camera's last estimate of the part's centre in its mount's frame, to recognize a new frame."""
     centres: Tensor
@@ -69,7 +71,9 @@ class FilterState(NamedTuple):
         """The columns of each field."""
         recent = [3, 1, 1, WIDTH_DIRECTIONS]
         unoccluded = [3, WIDTH_DIRECTIONS, 1]
-        return [*recent, *unoccluded, 1, num_joints, 3 * num_cameras, 3 * num_cameras, 3 * num_cameras, num_cameras]
+        last_step = [1, num_joints, 3]
+        by_camera = [3 * num_cameras, 3 * num_cameras, 3 * num_cameras, num_cameras]
+        return recent + unoccluded + last_step + by_camera
 
     @classmethod
     def split(cls, columns: Tensor, num_joints: int, num_cameras: int) -> Self:
@@ -92,7 +96,6 @@ class PartFilter(nn.Module):
         self.num_cameras = len(cameras)
         self.size = sum(FilterState.sizes(len(workcell.home), self.num_cameras))
 
-        self.tool_pose = ForwardKinematics(workcell.arm.chain)
         chains = [workcell.arm.chain_to(camera.link) or _FIXED_MOUNT for camera in cameras]
         self.mount_poses = nn.ModuleList(ForwardKinematics(chain) for chain in chains)
         register_constants(
@@ -112,7 +115,7 @@ class PartFilter(nn.Module):
         joints = inputs["joints"]
         # A frame is about one control step old when it arrives.
         exposure_joints = torch.where(state.has_started > 0, state.joints, joints)
-        exposure_tool = self.tool_pose(exposure_joints)[:, None, :3, 3]
+        exposure_tool = torch.where(state.has_started > 0, state.tool, tool)[:, None]
         tool_speed = (tool[:, None] - exposure_tool).norm(dim=2) * self._control_hz
         base_from_mount = torch.stack([mount_pose(exposure_joints) for mount_pose in self.mount_poses], dim=1)
         base_from_camera = base_from_mount @ self.mount_from_camera
@@ -164,6 +167,7 @@ class PartFilter(nn.Module):
             unoccluded_weight=unoccluded_weight,
             has_started=torch.ones_like(state.has_started),
             joints=joints,
+            tool=tool,
             points=part_points.flatten(1),
             centres=torch.where(takes_centre, centres, state.centres.unflatten(1, (-1, 3))).flatten(1),
             tool_offsets=tool_offsets.flatten(1),

@@ -3,7 +3,7 @@
 In shapes, B is the batch, C the number of cameras, K of keypoints, J of joints, and D the encoder's feature size.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from tensordict import TensorDict
@@ -57,10 +57,26 @@ class PixelInterface(ArmInterface):
         register_constants(self, outline_from_widths=outline_matrix())
 
     def observe(self, inputs: Mapping[str, Tensor], history: Tensor) -> Tensor:
-        joints = inputs["joints"]
-        base_from_tool = self.tool_pose(joints)
-        tool_position = base_from_tool[:, :3, 3]
-        state = self._filtered(inputs, tool_position, history)
+        base_from_tool, state = self._filter_step(inputs, history)
+        return self._observation(inputs, history, base_from_tool, state)
+
+    def joint_targets(self, action: Tensor, inputs: Mapping[str, Tensor], history: Tensor) -> tuple[Tensor, Tensor]:
+        _, state = self._filter_step(inputs, history)
+        return self._targets(action, history, state)
+
+    def act(
+        self, actor: Callable[[Tensor], Tensor], inputs: Mapping[str, Tensor], history: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`joint_targets` for the actor's action on `observe`, with the filter run only once."""
+        base_from_tool, state = self._filter_step(inputs, history)
+        action = actor(self._observation(inputs, history, base_from_tool, state))
+        return self._targets(action, history, state)
+
+    def _observation(
+        self, inputs: Mapping[str, Tensor], history: Tensor, base_from_tool: Tensor, state: FilterState
+    ) -> Tensor:
+        joints = state.joints
+        tool_position = state.tool
         is_seen = state.weight > 0
         half_height = (state.unoccluded_centre[:, 2:] - self._table_height).clamp(0, self._radius)
 
@@ -80,11 +96,9 @@ class PixelInterface(ArmInterface):
         terms += self._motion_terms(joints, history[:, self.filter.size :])
         return torch.cat(terms, dim=1)
 
-    def joint_targets(self, action: Tensor, inputs: Mapping[str, Tensor], history: Tensor) -> tuple[Tensor, Tensor]:
-        joints = inputs["joints"]
-        state = self._filtered(inputs, self.tool_pose(joints)[:, :3, 3], history)
+    def _targets(self, action: Tensor, history: Tensor, state: FilterState) -> tuple[Tensor, Tensor]:
         action = action.clamp(-1, 1) * (state.weight > 0)
-        targets, motion_history = self._step_joints(action, joints, history[:, self.filter.size :])
+        targets, motion_history = self._step_joints(action, state.joints, history[:, self.filter.size :])
         return targets, torch.cat([*state, motion_history], dim=1)
 
     def estimated_goal(self, inputs: Mapping[str, Tensor], next_history: Tensor) -> tuple[Tensor, Tensor]:
@@ -107,8 +121,10 @@ class PixelInterface(ArmInterface):
     def _filter_state(self, history: Tensor) -> FilterState:
         return FilterState.split(history[:, : self.filter.size], self.num_joints, self.filter.num_cameras)
 
-    def _filtered(self, inputs: Mapping[str, Tensor], tool_position: Tensor, history: Tensor) -> FilterState:
-        return self.filter(inputs, tool_position, self._filter_state(history))
+    def _filter_step(self, inputs: Mapping[str, Tensor], history: Tensor) -> tuple[Tensor, FilterState]:
+        """Returns `base_from_tool` (B, 4, 4), and the filter's state with this step's inputs."""
+        base_from_tool = self.tool_pose(inputs["joints"])
+        return base_from_tool, self.filter(inputs, base_from_tool[:, :3, 3], self._filter_state(history))
 
     def _hull_points(self, widths: Tensor, half_height: Tensor) -> Tensor:
         """The corners (B, 32, 3) of an upright prism with these widths (B, 8), which a task takes for the part."""
@@ -142,7 +158,7 @@ class PixelPolicy(nn.Module):
             depth = inputs.get(camera_input_name("depth", index))
             encodings.append(self.encoder.encode(images, depth, index))
         inputs |= encoder_inputs(encodings, self.encoder.state_names)
+        return self.interface.act(self._mean_action, inputs, inputs["state"])
 
-        observation = self.interface.observe(inputs, inputs["state"])
-        action = self.actor.mlp(self.actor.obs_normalizer(observation))
-        return self.interface.joint_targets(action, inputs, inputs["state"])
+    def _mean_action(self, observation: Tensor) -> Tensor:
+        return self.actor.mlp(self.actor.obs_normalizer(observation))
