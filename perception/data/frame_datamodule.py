@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 from torch.utils.data import DataLoader
 
+from perception.console import say
 from perception.data.frame_batches import FrameBatches, frame_sample
 from perception.data.frame_photos import FramePhoto, load_frame_photos
 from perception.data.frames import FrameSource, depth_reader, open_frames, resize_depth
@@ -29,6 +30,11 @@ class FrameData(PhasedData):
         problems = self._photo_problems()
         require(not problems, "\n".join(problems))
         require(not self.config.labelled, "data.labelled is for pose encoders. Set it to null.")
+        spec = self.source.spec
+        if spec.workcell is None:
+            supervision = [*spec.label_names, *(["masks"] if spec.keypoint_names else [])]
+            labels = ", ".join(supervision) or f"no {LABELS} or masks, so self-supervised"
+            say(f"A visuomotor encoder, from {len(self.source):,} images at {spec.width} x {spec.height}: {labels}.")
 
     @cached_property
     def source(self) -> FrameSource:

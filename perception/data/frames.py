@@ -11,8 +11,8 @@ from perception.errors import require
 from perception.formats.dataset import Dataset, is_dataset
 from perception.formats.depth import DepthFiles, depth_files
 from perception.formats.files import fingerprint
-from perception.formats.image_folders import read_image_folder, read_mask
-from perception.formats.images import read_image
+from perception.formats.image_folders import LABELS, read_image_folder, read_mask
+from perception.formats.images import IMAGE_SUFFIXES, read_image
 from perception.formats.visuomotor_spec import Inputs, VisuomotorSpec, regressed_labels
 
 _SIDE_MULTIPLE = 16
@@ -83,10 +83,13 @@ def resize_depth(depth: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 
 def holds_whole_frames(folder: Path) -> bool:
-    """Whether the folder trains a visuomotor encoder. A dataset of crops trains a pose encoder."""
+    """Whether the folder trains a visuomotor encoder. Crops and BOP scenes are for pose encoders."""
     if is_dataset(folder):
         return Dataset(folder).workcell is not None
-    return folder.is_dir() and not any(folder.glob("shard-*.tar")) and any(folder.iterdir())
+    if not folder.is_dir() or any(folder.glob("shard-*.tar")):
+        return False
+    is_bop = any(folder.rglob("scene_gt.json")) and not (folder / LABELS).exists()
+    return not is_bop and any(path.suffix.lower() in IMAGE_SUFFIXES for path in folder.rglob("*"))
 
 
 def open_frames(folder: Path, inputs: Inputs, image_width: int) -> FrameSource:
