@@ -8,6 +8,7 @@ from perception.formats.depth import depth_files
 from perception.formats.photo_cameras import photos_camera
 from perception.geometry.camera import Camera
 from perception.pipeline.config import RunConfig
+from perception.training.selection import BEST
 
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.json"
@@ -59,6 +60,10 @@ class RunFolder:
     @property
     def dataset(self) -> Path:
         return self.root / "synthetic"
+
+    @property
+    def encoder_checkpoint(self) -> Path:
+        return self.root / "encoder" / BEST
 
     @property
     def encoder_onnx(self) -> Path:

@@ -56,7 +56,7 @@ def policy_config(run: RunFolder) -> PolicyConfig:
     values = {
         "seed": run.seed,
         **run.config.policy,
-        "encoder": run.encoder_onnx,
+        "encoder": run.encoder_checkpoint if run.config.reads_pixels else run.encoder_onnx,
         "dataset": run.dataset,
         "camera": run.sized_camera,
         "out": run / "policy",

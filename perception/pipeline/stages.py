@@ -31,7 +31,6 @@ from perception.robot.model.workcell import Workcell
 from perception.runtime import load_pose_estimator
 from perception.scene.assets import Assets
 from perception.training.fit import fit
-from perception.training.selection import BEST
 
 _RESULTS_OF_THE_ENCODER = ("photos", "stand_in_scene", "labelled_scene", "held_out_frames", "labelled_frames")
 _RESULTS_OF_THE_POLICY = ("policy", "sweep", "deployment", "transfer")
@@ -76,8 +75,10 @@ def _render(run: RunFolder, assets: Assets, workcell: Workcell, state: RunState)
 
 
 def _make_encoder(run: RunFolder, state: RunState, pacer: Pacer | None) -> None:
-    checkpoint = run / "encoder" / BEST
+    checkpoint = run.encoder_checkpoint
     needs_training = not state.is_done("training") or _is_lost(run.encoder_onnx, checkpoint)
+    if run.config.reads_pixels and run.config.has_policy and not run.policy_onnx.is_file():
+        needs_training = needs_training or not _is_usable(checkpoint)  # The policy trains on it, not on the ONNX file.
     if needs_training:
         state.metrics["training"] = _train_encoder(run, pacer)
         state.finish("training")
@@ -170,8 +171,11 @@ def _export(state: RunState, stage: str, checkpoint: Path, model: Path, just_tra
 
 def _is_lost(model: Path, checkpoint: Path) -> bool:
     """Whether there is neither an ONNX file, nor a checkpoint to export it from."""
-    can_export = checkpoint.is_file() and is_intact(checkpoint)
-    return not model.is_file() and not can_export
+    return not model.is_file() and not _is_usable(checkpoint)
+
+
+def _is_usable(checkpoint: Path) -> bool:
+    return checkpoint.is_file() and is_intact(checkpoint)
 
 
 def _set_aside_if_damaged(model: Path) -> None:
