@@ -1,10 +1,12 @@
 """Shared fixtures. The real renderer, trainer, physics and onnxruntime are behind all of them."""
 
+import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import psutil
 import pytest
 import trimesh
@@ -12,12 +14,14 @@ import trimesh
 from perception.cli import main
 from perception.evaluate.stored_policy import StoredPolicy
 from perception.formats.calibrations import Calibration, write_calibration
+from perception.formats.configs import to_stored
 from perception.formats.dataset import Dataset
+from perception.formats.models import encode_mesh, open_model
 from perception.geometry.part import Mesh, Part
 from perception.geometry.poses import rigid
 from perception.render.config import RenderConfig
 from perception.render.job import render_dataset
-from perception.robot.config import WorkcellConfig
+from perception.robot.config import FurtherMount, WorkcellConfig
 from perception.robot.envs.layout import lay_out_workcell
 from perception.robot.envs.workcell_renderer import WorkcellRenderer
 from perception.robot.tasks.lift import Lift
@@ -184,3 +188,72 @@ def listening():
         return {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"}
 
     return addresses
+
+
+@pytest.fixture(scope="session")
+def scripted_pixel_policy(run, mesh, tmp_path_factory):
+    """Writes a pixel policy.onnx for the built-in arm, whose behaviour is known, and which needs no training.
+
+    It reads the top left pixel of its last camera. Red above 0 counts as seeing the part. The part's centre is then
+    `centres[green]`, and the joint targets are `targets[green]`. Both tables are repeated to 256 rows.
+    """
+
+    def write(workcell, targets, centres=((0.3, 0, 0.04),), seconds=0.5):
+        names = ["images", "images_1"][: len(workcell.cameras)]
+        image_inputs = ", ".join(f"uint8[B, H{name}, W{name}, 3] {name}" for name in names)
+        model = onnx.parser.parse_model(f"""
+            <ir_version: 9, opset_import: ["": 18]>
+            policy ({image_inputs}, float[B, 4] joints, float[B, 5] state)
+                => (float[B, 4] joint_targets, float[B, 5] next_state)
+            <int64 zero = {{0}}, int64 one = {{1}}, int64[1] first = {{0}}, int64[1] weight = {{3}},
+             int64[1] age = {{4}}, float nothing = {{0}}, float all = {{1}}, float period = {{0.05}}>
+            {{
+                row = Gather <axis = 1> ({names[-1]}, zero)
+                pixel = Gather <axis = 1> (row, zero)
+                colour = Cast <to = 1> (pixel)
+                red = Gather <axis = 1> (colour, first)
+                green = Gather <axis = 1> (colour, one)
+                index = Cast <to = 7> (green)
+                joint_targets = Gather (targets, index)
+                centre = Gather (centres, index)
+                sees = Min (red, all)
+                had_seen = Gather <axis = 1> (state, weight)
+                has_seen = Max (had_seen, sees)
+                last_age = Gather <axis = 1> (state, age)
+                older = Add (last_age, period)
+                is_seen = Greater (sees, nothing)
+                unseen = Where (is_seen, nothing, older)
+                next_state = Concat <axis = 1> (centre, has_seen, unseen)
+            }}""")
+        for name, table in (("targets", targets), ("centres", centres)):
+            rows = np.resize(np.array(table, np.float32), (256, len(table[0])))
+            model.graph.initializer.append(onnx.numpy_helper.from_array(rows, name))
+
+        cameras = [
+            replace(mounted, camera=mounted.camera.resized(64, 48)).to_stored()
+            | {"image_input": name, "depth_input": None}
+            for mounted, name in zip(workcell.cameras, names, strict=True)
+        ]
+        metadata = open_model(run / "policy.onnx").metadata | {
+            "observation": "pixels",
+            "cameras": cameras,
+            "appearance": to_stored(RenderConfig(scene=SceneConfig(materials=MaterialRanges(texture_count=2)))),
+            "cell": workcell.to_stored(),
+            "home": workcell.home.tolist(),
+            "mesh": encode_mesh(mesh),
+            "task_config": to_stored(Reach(seconds=seconds, camera_hz=10.0)),
+            "inputs": dict.fromkeys([*names, "joints", "state"], ""),
+        }
+        onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
+        path = tmp_path_factory.mktemp("pixel_policy") / "policy.onnx"
+        onnx.save(model, path)
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def two_camera_workcell(workcell):
+    """With small images, which are quick to render."""
+    config = replace(workcell.config, more_mounts=(FurtherMount(position=(0.4, 0.6, 0.5)),))
+    return replace(workcell, config=config, camera=workcell.camera.resized(96, 72))

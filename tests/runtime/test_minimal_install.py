@@ -1,5 +1,6 @@
 """The runtime, in an interpreter that can import only numpy, OpenCV, onnxruntime and this package."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -138,3 +139,16 @@ def test_it_deploys_on_a_users_driver(minimal_python, run, true_rig, clear_frame
     result = minimal_python("-m", "perception", "deploy", run, *arm, "--out", "out", "--seconds", 1, "--move")
     assert "Attempt 1 ended" in result.stdout, result.stderr
     assert "to a command" in result.stdout
+
+
+def test_it_deploys_a_pixel_policy_with_no_encoder_file(
+    minimal_python, scripted_pixel_policy, workcell, true_rig, tmp_path
+):
+    policy = scripted_pixel_policy(workcell, [workcell.home + 0.2])
+    (tmp_path / "my_driver.py").write_text(DRIVER_MODULE)
+    np.save(tmp_path / "frame.npy", np.full((36, 48, 3), 255, np.uint8))
+    arm = ["--driver", "my_driver:IdealArm", "--rig", true_rig, "--limit", "frame_age=9"]
+    result = minimal_python("-m", "perception", "deploy", policy, *arm, "--out", "out", "--move")
+    assert "Attempt 1 ended." in result.stdout, result.stderr
+    (attempt,) = json.loads((tmp_path / "out/outcomes.json").read_text())["attempts"]
+    assert attempt["joint_path"][-1] == pytest.approx(workcell.home + 0.2, abs=1e-4)
