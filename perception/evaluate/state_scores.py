@@ -164,16 +164,19 @@ def _dataset_frames(encoder: OnnxVisuomotorEncoder, folder: Path, max_images: in
         raise UserError(f"{folder} is a pose encoder's dataset. Render one with --observation pixels.")
     reader = FrameReader(encoder, folder)
     camera_index = encoder.metadata["camera_index"]
-    num_cameras = len(workcell.cameras)
-    # Each scene is stored once for every camera in turn, so whole scenes are sampled.
-    scenes = _evenly_spaced(math.ceil(len(dataset) / num_cameras), max_images)
-    for scene in track(scenes, "Scoring", len(scenes)):
-        for index in range(scene * num_cameras, min((scene + 1) * num_cameras, len(dataset))):
-            frame = dataset[index]
-            if frame.workcell is not None and frame.workcell.camera_index == camera_index:
-                whole_frame = WholeFrame(f"{index:06d}", frame.rgb, frame.depth)
-                nominal_camera = workcell.cameras[camera_index].camera
-                yield _LabelledFrame(reader.checked(whole_frame, nominal_camera), _frame_labels(frame, workcell))
+    require(
+        camera_index < len(workcell.cameras),
+        f"{encoder.path} is for camera {camera_index}, which {folder} lacks. Render the encoder's own workcell.",
+    )
+    # Each moment is stored from each camera in turn, in all its appearances.
+    cameras_of_frames = np.arange(len(dataset)) // dataset.appearances % len(workcell.cameras)
+    indices = np.flatnonzero(cameras_of_frames == camera_index)
+    chosen = indices[_evenly_spaced(len(indices), max_images)].tolist()
+    for index in track(chosen, "Scoring", len(chosen)):
+        frame = dataset[index]
+        whole_frame = WholeFrame(f"{index:06d}", frame.rgb, frame.depth)
+        nominal_camera = workcell.cameras[camera_index].camera
+        yield _LabelledFrame(reader.checked(whole_frame, nominal_camera), _frame_labels(frame, workcell))
 
 
 def _frame_labels(frame: Frame, workcell: WorkcellInfo) -> dict[str, float]:

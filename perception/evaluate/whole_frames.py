@@ -68,7 +68,10 @@ class FrameReader:
             for index in range(len(dataset)):
                 frame = dataset[index]
                 if frame.workcell is None or frame.workcell.camera_index == self._encoder.metadata["camera_index"]:
-                    yield self.checked(WholeFrame(f"{index:06d}", frame.rgb, frame.depth), frame.camera)
+                    # A workcell frame's own intrinsics are randomized, and would seem to be another camera's.
+                    cameras = dataset.workcell.cameras if dataset.workcell else []
+                    camera = cameras[frame.workcell.camera_index].camera if frame.workcell else frame.camera
+                    yield self.checked(WholeFrame(f"{index:06d}", frame.rgb, frame.depth), camera)
         elif source.is_dir():
             for path, rgb in read_images(list_folder_images(source)):
                 yield self.from_file(path, rgb)

@@ -11,16 +11,22 @@ import torch
 from perception.encoder.pose import NetworkConfig
 from perception.encoder.visuomotor import VisuomotorEncoder
 from perception.errors import UserError
-from perception.evaluate.state_scores import compare_states
+from perception.evaluate.state_scores import _frame_labels, compare_states
 from perception.export.checkpoint import export_checkpoint
 from perception.formats.cameras import write_camera
 from perception.formats.checkpoints import checkpoint_header, write_checkpoint
+from perception.formats.configs import build
+from perception.formats.dataset import Dataset
 from perception.formats.files import read_json
 from perception.formats.images import read_image, write_image
 from perception.formats.visuomotor_spec import VisuomotorSpec, regressed_labels
 from perception.formats.workcell_labels import WorkcellCamera, WorkcellInfo, keypoint_names, state_names
 from perception.geometry.camera import Camera
-from perception.geometry.poses import rigid
+from perception.geometry.poses import rigid, transform
+from perception.render.config import RenderConfig
+from perception.robot.config import FurtherMount, WorkcellConfig
+from perception.robot.envs.pixel_dataset import render_workcell_dataset
+from perception.robot.tasks.reach import Reach
 from perception.runtime import load_pose_estimator
 from perception.runtime.visuomotor import OnnxVisuomotorEncoder
 
@@ -128,6 +134,42 @@ def test_evaluate_measures_the_distance_to_the_labels(sim2real, mistake, model, 
     scores = read_json(tmp_path / "scores.json")
     assert scores["labels"]["part_x"]["mean_error"] == pytest.approx(0.03, abs=1e-4)
     assert "holds the labels" in mistake("predict", model, photos, "--csv", photos / "labels.csv")
+
+
+@pytest.fixture(scope="module")
+def two_camera_dataset(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("workcell")
+    wrist = FurtherMount(link="body4", position=(0.06, 0.0, 0.0), looks_at=(0.0, 0.0, 0.3), up=(1.0, 0.0, 0.0))
+    scene = {"pixels": {"width": 64}, "materials": {"texture_count": 4}}
+    config = build(RenderConfig, {"appearances": 2, "scene": scene}, "the test")
+    render_workcell_dataset(config, 40, folder, WorkcellConfig(more_mounts=[wrist]), Reach(), workers=1)
+    return Dataset(folder)
+
+
+def test_a_workcell_dataset_is_scored_on_the_files_own_camera(sim2real, model, two_camera_dataset, tmp_path):
+    sim2real("evaluate", model, two_camera_dataset.folder, "--json", tmp_path / "scores.json")
+    scores = read_json(tmp_path / "scores.json")
+    frames = [frame for frame in map(two_camera_dataset.__getitem__, range(40)) if frame.workcell.camera_index == 0]
+    assert scores["images"] == len(frames) == 20
+
+    visible = [frame for frame in frames if frame.instances and frame.instances[0].visible.any()]
+    estimates = OnnxVisuomotorEncoder(model).encode(np.stack([frame.rgb for frame in visible])).state
+    truths = np.stack([frame.workcell.state for frame in visible])
+    assert scores["position_errors_m"] == pytest.approx(np.linalg.norm((estimates - truths)[:, :3], axis=1), abs=1e-4)
+    assert len(sim2real("predict", model, two_camera_dataset.folder).split("part_x")) == 21
+
+
+def test_a_wrist_cameras_labels_are_in_its_links_frame(two_camera_dataset):
+    workcell = two_camera_dataset.workcell
+    checked = 0
+    for frame in map(two_camera_dataset.__getitem__, range(40)):
+        labels = _frame_labels(frame, workcell)
+        if "part_link_x" in labels:
+            link_from_part = workcell.cameras[1].mount_from_camera @ frame.instances[0].camera_from_part
+            expected = transform(link_from_part, two_camera_dataset.mesh.part.centre[None])[0]
+            assert [labels[f"part_link_{axis}"] for axis in "xyz"] == pytest.approx(expected, abs=1e-3)
+            checked += 1
+    assert checked
 
 
 def test_unknown_labels_are_left_out_of_the_scores():
