@@ -158,7 +158,7 @@ def build(kind: type[ConfigT], values: object, source: str, prefix: str = "") ->
     field_types = get_type_hints(kind)
     section = section_of(kind)
 
-    arguments = {}
+    arguments: dict[str, object] = {}
     for key, value in _with_current_keys(values, section, source).items():
         if key not in field_types:
             fix = _suggest_key(key, list(field_types), prefix, section)
@@ -176,7 +176,7 @@ def build(kind: type[ConfigT], values: object, source: str, prefix: str = "") ->
         return kind(**arguments)
 
 
-def _dataclass_of_items(field_type: Any) -> type | None:
+def _dataclass_of_items(field_type: Any) -> type[object] | None:
     """For a field of the type `tuple[SomeDataclass, ...]`, that dataclass."""
     if get_origin(field_type) is not tuple:
         return None

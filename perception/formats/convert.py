@@ -23,7 +23,7 @@ _FORMAT_VERSION = 1
 
 # Each of these names both a member of a frame, and a folder or file of a BOP scene.
 _MASK_KINDS = ("mask", "mask_visib")
-_RECORD_KINDS = ("gt", "gt_info", "camera")
+_RECORD_KINDS = ("gt", "gt_info", "camera", "workcell")  # The last is our own, and only workcell datasets have it.
 
 
 class _Source(TypedDict):
@@ -118,9 +118,10 @@ def _write_bop_scene(shard: Path, out: Path) -> None:
                 png = encode_image(decode_mask(runs) * np.uint8(255), ".png")
                 (scene / kind / f"{image_id:06d}_{int(index):06d}.png").write_bytes(png)
         for kind in _RECORD_KINDS:
-            records[kind][image_id] = json.loads(files[f"{kind}.json"])
-    for kind in _RECORD_KINDS:
-        write_json(scene / f"scene_{kind}.json", records[kind])
+            if f"{kind}.json" in files:
+                records[kind][image_id] = json.loads(files[f"{kind}.json"])
+    for kind, by_image in records.items():
+        write_json(scene / f"scene_{kind}.json", by_image)
 
 
 def _coco_file_name(key: str) -> str:

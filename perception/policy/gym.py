@@ -96,7 +96,7 @@ class TaskVectorEnv(VectorEnv):
         terminated = np.zeros_like(truncated)
         return observations, rewards, terminated, truncated, final_info | info
 
-    def render(self) -> tuple[np.ndarray, ...]:  # type: ignore[override]
+    def render(self) -> tuple[np.ndarray, ...]:
         """What the first camera sees now in each environment, as (H, W, 3) uint8 RGB. It does not affect episodes."""
         if self._viewer is None:
             self._viewer = _Viewer(self._settings, self.num_envs)

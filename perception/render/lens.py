@@ -47,4 +47,4 @@ class Lens:
         )
 
     def _resample(self, images: np.ndarray, interpolation: int) -> np.ndarray:
-        return np.array([cv2.remap(image, self._map, None, interpolation) for image in images])  # type: ignore[call-overload]
+        return np.array([cv2.remap(image, self._map, None, interpolation) for image in images])

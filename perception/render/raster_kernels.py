@@ -4,6 +4,9 @@ A buffer's entry packs a surface's closeness, its instance and its face into one
 maximum is the depth test, whatever the order of the threads. An entry of 0 is empty.
 """
 
+from typing import Any
+
+import numpy as np
 import warp
 
 warp.set_module_options({"enable_backward": False, "fast_math": True})
@@ -106,6 +109,11 @@ class _Surface:
     label: int
 
 
+def zeros(shape: int | tuple[int, ...], struct: Any) -> np.ndarray:
+    """A structured array with the fields and the memory layout of one of these structs."""
+    return np.zeros(shape, struct.numpy_dtype())
+
+
 @warp.func
 def _closeness(entry: warp.int64) -> float:
     return float(entry >> warp.int64(32)) / _STEPS_PER_CLOSENESS
@@ -129,7 +137,7 @@ def _repeated(column: warp.vec3) -> warp.mat33:
 @warp.func
 def _fill_triangle(
     buffers: warp.array3d[warp.int64], image: int, projected: warp.mat33, closeness: warp.vec3, surface_id: int
-):
+) -> None:
     """The rows of `projected` are the corners' homogeneous x, y and w, and `closeness` is multiplied by w too.
 
     Edge functions in homogeneous coordinates (Olano and Greer, 1997) need no clipping for corners behind the camera.
@@ -193,7 +201,7 @@ def rasterize(
     selection: int,
     first_scene: int,
     buffers: warp.array3d[warp.int64],
-):
+) -> None:
     """Draws one instance. A projection takes a point of the world to homogeneous x, y, w and closeness."""
     image, index = warp.tid()
     instance = instances[first_scene + image, index]
@@ -302,7 +310,7 @@ def shade(
     rgba: warp.array3d[warp.vec4ub],
     depths: warp.array3d[float],
     labels: warp.array3d[warp.uint8],
-):
+) -> None:
     """Shades one row with Blinn-Phong. A pixel has `samples` squared samples, and shades each run of one face once."""
     image, row = warp.tid()
     scene = first_scene + image

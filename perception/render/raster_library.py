@@ -9,7 +9,7 @@ import trimesh
 import warp
 
 from perception.geometry.part import Mesh, Part
-from perception.render.raster_kernels import Face, Library
+from perception.render.raster_kernels import Face, Library, zeros
 from perception.render.surfaces import corner_normals, projected_uv
 
 NO_TEXTURE = -1
@@ -73,7 +73,7 @@ def build_library(meshes: Sequence[Mesh], textures: np.ndarray) -> tuple[Library
 def _face_attributes(mesh: Mesh) -> np.ndarray:
     """(F,) of the type `Face`."""
     part = mesh.part
-    faces = np.zeros(len(part.faces), Face.numpy_dtype())
+    faces = zeros(len(part.faces), Face)
     faces["normals"] = corner_normals(part.vertices, part.faces).mT
     faces["projected_uv"][:, :2] = projected_uv(part.vertices, part.faces).mT
     faces["colours"] = 1

@@ -13,7 +13,6 @@ import numpy as np
 import warp
 
 from perception.errors import require
-from perception.geometry.camera import Camera
 from perception.render import raster_kernels as kernels
 from perception.render.raster_library import NO_TEXTURE, MeshEntry, build_library, unit_shapes
 from perception.render.warp_renderer import cuda_devices
@@ -117,8 +116,8 @@ class Rasterizer:
         max_slots = 2**kernels.INSTANCE_BITS - 1
         require(slots <= max_slots, f"A scene has {slots} links and shapes. Use fewer distractors, for {max_slots}.")
         return PackedScenes(
-            instances=np.zeros((count, slots), kernels.Instance.numpy_dtype()),
-            lights=np.zeros((count, lights), kernels.Light.numpy_dtype()),
+            instances=kernels.zeros((count, slots), kernels.Instance),
+            lights=kernels.zeros((count, lights), kernels.Light),
             ambient=np.zeros((count, 3)),
             has_shadows=np.zeros(count, bool),
         )
@@ -187,14 +186,15 @@ class Rasterizer:
             rotation = placed.world_from_mesh[:3, :3]
             position = placed.world_from_mesh[:3, 3] + rotation @ mesh.centre
             label = Label.PART if placed.mesh < self._part_count else Label.ARM
-            geometry = (rotation, position, (1, 1, 1), mesh.first_face, mesh.face_count, label, True)
+            geometry = (rotation, position, np.ones(3), mesh.first_face, mesh.face_count, label, True)
             rows.append(geometry + _material_fields(placed.material, mesh, placed.keeps_own_colours))
         for shape in scene.shapes:
             mesh = self._shapes[shape.kind]
             pose = shape.world_from_shape
             scale = shape.half_size[[0, 0, 2]] if shape.kind == "cylinder" else shape.half_size
+            label = Label.BACKGROUND
             casts_shadow = shape.kind != "plane"
-            geometry = (pose[:3, :3], pose[:3, 3], scale, mesh.first_face, mesh.face_count, 0, casts_shadow)
+            geometry = (pose[:3, :3], pose[:3, 3], scale, mesh.first_face, mesh.face_count, label, casts_shadow)
             rows.append(geometry + _material_fields(shape.material, mesh, keeps_own_colours=False))
         return rows
 
@@ -203,7 +203,7 @@ class Rasterizer:
         return 2 * self._shadowed.radius / _SHADOW_MAP_SIDE
 
     def _views(self, scenes: PackedScenes, cameras: Cameras) -> np.ndarray:
-        views = np.zeros(len(scenes.ambient), kernels.View.numpy_dtype())
+        views = kernels.zeros(len(scenes.ambient), kernels.View)
         views["position"] = cameras.world_from_camera[:, :3, 3]
         views["ray_from_pixel"] = cameras.world_from_camera[:, :3, :3] @ np.linalg.inv(cameras.matrices)
         views["ambient"] = scenes.ambient
@@ -226,7 +226,7 @@ class Rasterizer:
 
 def cameras_of(scenes: Sequence[Scene]) -> Cameras:
     """The scenes' own cameras, which must have one size."""
-    first: Camera = scenes[0].camera
+    first = scenes[0].camera
     matrices = np.array([scene.camera.matrix for scene in scenes])
     return Cameras(matrices, np.array([scene.world_from_camera for scene in scenes]), first.width, first.height)
 

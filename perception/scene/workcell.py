@@ -11,7 +11,7 @@ import numpy as np
 from perception.geometry.camera import Camera
 from perception.geometry.poses import direction, random_rotation, rigid, rotation_about_z, rotation_between
 from perception.scene.assets import Assets
-from perception.scene.config import SceneConfig
+from perception.scene.config import Range, SceneConfig
 from perception.scene.description import Light, Material, MeshInstance, Scene, Shape
 from perception.scene.sampler import Sampler, sample_count, sample_log_uniform
 
@@ -69,6 +69,11 @@ class _Room(NamedTuple):
     """The table, and then the floor and the walls."""
     table: np.ndarray
     """(2, 2) the table's low and high corner."""
+
+
+def _log_uniform(bounds: Range, shape: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
+    low, high = np.log(bounds)
+    return np.exp(rng.uniform(low, high, shape))
 
 
 class WorkcellSampler:
@@ -221,8 +226,8 @@ class WorkcellSampler:
 
     def _sample_half_sizes(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """(count, 3) metres."""
-        sizes = np.exp(rng.uniform(*np.log(self._ranges.distractor_size), (count, 1))) * self._diameter
-        half_sizes = sizes * np.exp(rng.uniform(*np.log(_ASPECT), (count, 3)))
+        sizes = _log_uniform(self._ranges.distractor_size, (count, 1), rng) * self._diameter
+        half_sizes = sizes * _log_uniform(_ASPECT, (count, 3), rng)
         half_sizes[rng.random(count) < _FLAT_PROB, 2] = _FLAT_HALF_HEIGHT * self._diameter
         part_sized = rng.permuted(self._part_half_size * rng.uniform(*_PART_SIZED, (count, 3)), axis=1)
         return np.where(rng.random((count, 1)) < self._ranges.part_sized_prob, part_sized, half_sizes)

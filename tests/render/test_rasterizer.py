@@ -41,10 +41,16 @@ def draw(rasterizer, scenes, supersample=1):
     return rasterizer.draw(rasterizer.pack(scenes, slots=4, lights=3), cameras_of(scenes), supersample)
 
 
-def test_masks_depth_and_colours_agree_with_the_ray_caster(tiny_config):
+@pytest.mark.parametrize("has_texture", [False, True])
+def test_masks_depth_and_colours_agree_with_the_ray_caster(tiny_config, has_texture):
     no_clutter = ClutterRanges(distractors=(0, 0), occlusion_prob=0)
     config = replace(tiny_config, scene=replace(tiny_config.scene, clutter=no_clutter))
     assets = load_assets(config)
+    if has_texture:
+        vertices = assets.mesh.part.vertices[:, :2]
+        uv = 0.05 + 0.9 * (vertices - vertices.min(axis=0)) / np.ptp(vertices, axis=0)
+        ramps = np.dstack([*np.indices((64, 64)) * 4, np.full((64, 64), 99)]).astype(np.uint8)
+        assets = make_assets(replace(assets.mesh, texture=ramps, uv=uv), assets.textures)
     sampler = Sampler(config.scene, assets)
     scenes = [sample_scene(number, config, sampler) for number in (0, 1, 3, 4, 5, 6)]
     # The two differ in their shadows, which only the ray caster's planes cast.

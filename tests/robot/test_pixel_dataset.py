@@ -160,6 +160,9 @@ def test_without_a_task_the_region_need_not_be_in_reach_and_the_dataset_resumes(
 
     sim2real("convert", out, "--to=coco", "--out", tmp_path / "coco")
     assert len(json.loads((tmp_path / "coco/annotations.json").read_text())["images"]) == 8
+    sim2real("convert", out, "--to=bop", "--out", tmp_path / "bop")
+    records = json.loads((tmp_path / "bop/train/000001/scene_workcell.json").read_text())
+    assert records["3"]["state"] == labels.state.tolist()
     assert "--observation pixels. Choose another" in mistake("render", "--n=9", "--backend=warp", "--out", out)
     cell.write_text(FAR_CELL.replace("0.8]", "0.9]"))
     assert "other settings" in mistake(*command, "--task=none", "--n=9")

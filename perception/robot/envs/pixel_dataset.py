@@ -138,7 +138,7 @@ class WorkcellFrames:
             scenes.append(renderer.sample_scene(poses.base_from_part[slot], rng, appearance_rngs[slot]))
         renderer.set_scenes(slots, scenes, has_part)
 
-        frames = {}
+        frames: dict[int, Frame] = {}
         for camera_index in np.unique(camera_indices).tolist():
             chosen = slots[camera_indices == camera_index]
             rngs = [appearance_rngs[slot] for slot in chosen]

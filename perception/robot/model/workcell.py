@@ -175,7 +175,8 @@ class Workcell:
         points_in_camera = transform(invert(self.base_from_camera(self.home)), points)
         is_in_front = points_in_camera[:, 2:] > 0
         pixels = self.camera.project(np.where(is_in_front, points_in_camera, _OFF_IMAGE_POINT))
-        return ((pixels >= 0) & (pixels <= (self.camera.width, self.camera.height))).all(axis=1)
+        is_inside = (pixels >= 0) & (pixels <= (self.camera.width, self.camera.height))
+        return is_inside[:, 0] & is_inside[:, 1]
 
     @cached_property
     def _may_hide_the_part(self) -> bool:
