@@ -44,6 +44,47 @@ def test_the_verdict_claims_no_more_than_was_measured(changes, level, in_headlin
     assert in_steps in " ".join(verdict.steps)
 
 
+PIXELS = {
+    "observation": "pixels",
+    "training": {"candidates": [{"chosen": False, "score": 0.1}, {"chosen": True, "score": 0.8}]},
+    "held_out_frames": {"median_position_error_m": 0.01},
+}
+
+
+def labelled(mean_error):
+    return {"labelled_frames": {"mean_position_error_m": mean_error}}
+
+
+def pixel_policy(control_percent):
+    return {"policy": {"success_percent": 95, "with_other_episodes_frames": {"success_percent": control_percent}}}
+
+
+FAR_OFF_IN_SIMULATION = {"held_out_frames": {"median_position_error_m": 0.1}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "level", "in_headline", "in_steps"),
+    [
+        ({}, "unproven", "accuracy is not measured", "labels.csv"),
+        ({"photos": {"source": "simulated stand-in"}}, "unproven", "No photo here", "--observation pixels"),
+        ({"training": {"candidates": [{"chosen": True, "score": 0.2}]}}, "weak", "score is 0.20", "--minutes"),
+        (FAR_OFF_IN_SIMULATION, "weak", "held-out simulated camera", "--minutes"),
+        (FAR_OFF_IN_SIMULATION | {"photos": {"source": "simulated stand-in"}}, "bad", "10.0 cm", "--minutes"),
+        (FAR_OFF_IN_SIMULATION | labelled(0.015), "good", "works on your labelled photos", ""),
+        (labelled(0.04), "weak", "4.0 cm", "mount"),
+        (labelled(0.2), "bad", "20.0 cm", "mount"),
+        (labelled(0.015) | pixel_policy(5), "unproven", "not proven on a real arm", "20 attempts"),
+        (labelled(0.015) | pixel_policy(80), "weak", "still succeeds in 80%", "workcell.region"),
+        (pixel_policy(5) | deployed(10, interval=(3, 30)), "bad", "10% of 20", "where the policy was trained"),
+    ],
+)
+def test_the_verdict_on_a_pixel_run(changes, level, in_headline, in_steps):
+    verdict = judge(merged(merged(ENCODER, PIXELS), changes))
+    assert verdict.level == level
+    assert in_headline in verdict.headline
+    assert in_steps in " ".join(verdict.steps)
+
+
 def test_results_are_compared_only_where_both_sides_exist():
     feature_gap = {"photos": {"adaptation": {"after": {"reality_gap_index": 1.0}}}}
     metrics = merged(ENCODER | POLICY, feature_gap)
