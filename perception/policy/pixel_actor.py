@@ -78,7 +78,7 @@ class PixelInterface(ArmInterface):
         joints = state.joints
         tool_position = state.tool
         is_seen = state.weight > 0
-        half_height = (state.unoccluded_centre[:, 2:] - self._table_height).clamp(0, self._radius)
+        half_height = (state.unoccluded_centre[:, 2:] - self._table_height).clamp(0.0, self._radius)
 
         terms = [joints / self.units, tool_position]
         for centre, widths in ((state.centre, state.widths), (state.unoccluded_centre, state.unoccluded_widths)):

@@ -47,7 +47,7 @@ from perception.policy.pixel_inputs import (
 from perception.policy.resume import config_to_resume_with
 from perception.policy.runner import Runner
 from perception.policy.setup import make_environment
-from perception.robot.envs.layout import lay_out_workcell, stored_workcell, workcell_camera
+from perception.robot.envs.layout import lay_out_workcell, stored_workcell, with_distortion, workcell_camera
 from perception.robot.envs.perception_noise import PerceptionNoiseModel
 from perception.robot.envs.pixel_dataset import read_dataset_workcell
 from perception.robot.envs.preflight import check_expert, measure_perception_noise
@@ -139,7 +139,9 @@ def _train_pixel_policy(config: PolicyConfig, workcell: Workcell | None) -> Poli
         if resumed:
             workcell = stored_workcell(resumed, config.task, str(config.out))
         elif workcell is None:
-            workcell = dataset_workcell_for(config, dataset) or prepare_workcell(config, dataset.mesh, camera)
+            workcell = dataset_workcell_for(config, dataset)
+        if workcell is None:
+            workcell = with_distortion(prepare_workcell(config, dataset.mesh, camera), camera)
         encoder = VisuomotorEncoder.rebuild(stored_encoder).requires_grad_(False).to(context.device)
         require_encoder_cameras(encoder, workcell, encoder_path)
 

@@ -3,7 +3,6 @@
 Recording only copies the true state, so it neither slows training nor draws on its random streams.
 """
 
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -14,11 +13,11 @@ import numpy as np
 from perception.formats.recordings import write_video
 from perception.geometry.drawing import GREEN, MAGENTA, WHITE, Colour, contact_sheet
 from perception.geometry.poses import invert, transform
+from perception.robot.envs.batch_renderer import BatchRenderer, frame_size
 from perception.robot.envs.episodes import Outcome
-from perception.robot.envs.workcell_renderer import WorkcellRenderer
 from perception.robot.model.workcell import Workcell
 
-_RENDER_WIDTH = 160  # Pixels. Rendering is the whole cost of a video.
+_RENDER_WIDTH = 240  # Pixels. Rendering is the whole cost of a video.
 _VIDEO_WIDTH = 480
 _VIDEO_HZ = 10.0
 _STRIP_FRAMES = 4
@@ -44,7 +43,7 @@ class RecordedEpisode(NamedTuple):
 
 
 class VideoWriter:
-    """Draws recorded episodes from the workcell's camera, and writes them to `folder`."""
+    """Draws recorded episodes from the workcell's first camera, and writes them to `folder`."""
 
     def __init__(self, workcell: Workcell, control_hz: float, folder: Path) -> None:
         self._workcell = workcell
@@ -53,21 +52,20 @@ class VideoWriter:
         self._rng = np.random.default_rng(0)
 
     @cached_property
-    def _renderer(self) -> WorkcellRenderer:
-        camera = self._workcell.camera
-        small_workcell = replace(self._workcell, camera=camera.scaled(_RENDER_WIDTH / camera.width))
-        return WorkcellRenderer(small_workcell, None, self._rng)
+    def _renderer(self) -> BatchRenderer:
+        return BatchRenderer(self._workcell, None, 1, self._rng, size=frame_size(self._workcell.camera, _RENDER_WIDTH))
 
     def write(self, episode: RecordedEpisode, stage: str, iteration: int) -> np.ndarray:
         """Writes STAGE_ITERATION.mp4, and returns a strip of a few of its frames as one RGB image."""
         stride = max(1, round(self._control_hz / _VIDEO_HZ))
-        scene = self._renderer.sample_scene(episode.steps[0].base_from_part, self._rng)
+        env_ids = np.zeros(1, int)
+        self._renderer.reset(env_ids, episode.steps[0].base_from_part[None], self._rng)
         result = "success" if episode.outcome.succeeded else f"missed by {episode.outcome.miss * 100:.1f} cm"
 
         frames = []
         for index in sorted(range(len(episode.steps) - 1, -1, -stride)):
             step = episode.steps[index]
-            image = self._renderer.render(scene, step.base_from_part, step.joints, self._rng).rgb
+            image = self._renderer.render(env_ids, step.joints[None], step.base_from_part[None]).rgb[0]
             captions = [
                 f"{stage}, iteration {iteration}: {result}",
                 f"{(index + 1) / self._control_hz:.1f} s, reward {step.reward:.2f}",
