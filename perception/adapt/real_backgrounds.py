@@ -60,9 +60,8 @@ def clean_backgrounds(photos: Sequence[FramePhoto], labels: Sequence[FramePseudo
         masks = label.full_size_masks(photo.rgb.shape) > _REMOVAL_THRESHOLD
         if part_moves and photo.moving_pixels is not None:
             masks = masks[1:]
-        backgrounds.append(
-            cv2.inpaint(_without_what_moved(photo), _grown(masks.any(axis=0)), _INPAINT_RADIUS, cv2.INPAINT_TELEA)
-        )
+        to_remove = _grown(masks.sum(axis=0) > 0)
+        backgrounds.append(cv2.inpaint(_without_what_moved(photo), to_remove, _INPAINT_RADIUS, cv2.INPAINT_TELEA))
     return backgrounds
 
 

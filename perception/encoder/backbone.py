@@ -90,7 +90,7 @@ class FeaturePyramid(nn.Module):
 def _untrained_model(name: str) -> Any:
     """Builds a model only to read its strides and channels, without moving the caller's random state."""
     with torch.random.fork_rng(devices=[]):
-        model = create_timm_model(name, pretrained=False, features_only=True)
+        model: Any = create_timm_model(name, pretrained=False, features_only=True)
     if not model.feature_info.reduction():
         raise UserError(f"network.backbone {name} gives no feature maps. Use another, such as resnet18.a1_in1k.")
     return model

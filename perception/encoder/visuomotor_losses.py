@@ -26,7 +26,7 @@ _RECONSTRUCTION_WEIGHT = 100.0
 def visuomotor_losses(encoder: VisuomotorEncoder, features: Tensor, batch: dict[str, Tensor]) -> dict[str, Tensor]:
     """Returns the weighted losses by name, from the decoder's features (B, h, w, width) of the labelled images."""
     prediction = encoder.predict(features, batch["keypoints"])
-    losses = {}
+    losses: dict[str, Tensor] = {}
     if encoder.num_labelled_keypoints:
         losses |= _keypoint_losses(prediction, pixel_centres_of(features).flatten(0, 1), batch)
     if encoder.spec.label_names:
