@@ -6,6 +6,7 @@ The policy gets nothing but those frames and its joint readings. The labels only
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import cv2
 import numpy as np
@@ -20,6 +21,7 @@ from perception.evaluate.success import score_outcomes
 from perception.formats.configs import build
 from perception.formats.image_folders import read_labels
 from perception.formats.images import read_image
+from perception.formats.pixel_policy_metadata import PixelPolicyMetadata
 from perception.geometry.poses import transform
 from perception.robot.envs.batch_renderer import BatchRenderer
 from perception.robot.envs.environment import Environment
@@ -117,7 +119,8 @@ def _run_over(
 ) -> list[Outcome]:
     """One episode over each photo, with the goal at that row of `part_poses` (N, 4, 4)."""
     # The photos have the real camera's error. Only the arm is drawn, and from where that camera is said to be.
-    scene = build(SceneConfig, policy.opened.metadata["appearance"]["scene"], str(policy.path))  # type: ignore[typeddict-item]
+    appearance = cast(PixelPolicyMetadata, policy.metadata)["appearance"]
+    scene = build(SceneConfig, appearance["scene"], str(policy.path))
     scene = replace(scene, pixels=replace(scene.pixels, camera_shift=0.0, camera_turn_deg=0.0, focal_error=0.0))
     ranges = replace(policy.ranges, hand_eye_shift=(0.0, 0.0), hand_eye_turn=(0.0, 0.0))
     size = image_size(policy.opened)

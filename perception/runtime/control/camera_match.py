@@ -26,9 +26,9 @@ def match_intrinsics(
     if source_pixels is None:
         # A driver may reuse its buffer while the policy is still reading.
         return rgb.copy(), None if depth is None else depth.copy()
-    rgb = cv2.remap(rgb, source_pixels, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)  # type: ignore[call-overload]
+    rgb = cv2.remap(rgb, source_pixels, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
     if depth is not None:
-        depth = cv2.remap(depth.astype(np.float32), source_pixels, None, cv2.INTER_NEAREST)  # type: ignore[call-overload]
+        depth = cv2.remap(depth.astype(np.float32), source_pixels, None, cv2.INTER_NEAREST)
     return rgb, depth
 
 

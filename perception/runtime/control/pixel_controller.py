@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 from perception.errors import require
-from perception.formats.workcell_labels import WorkcellCamera
+from perception.formats.workcell_labels import StoredWorkcellCamera, WorkcellCamera
 from perception.runtime.control.controller import imu_batch, joint_batch, policy_joints
 from perception.runtime.control.onnx_policy import OpenPolicy, open_policy
 
@@ -28,7 +29,9 @@ class PixelController:
         self.joints = policy_joints(metadata)
         self.joint_names = metadata["joint_names"]
         self.control_hz = metadata["control_hz"]
-        self.cameras = [WorkcellCamera.from_stored(camera) for camera in self.policy.cameras]
+        self.cameras = [
+            WorkcellCamera.from_stored(cast(StoredWorkcellCamera, camera)) for camera in self.policy.cameras
+        ]
         """As the policy was trained with them."""
         self.reset()
 
