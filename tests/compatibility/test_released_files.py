@@ -20,6 +20,21 @@ from perception.pipeline.config import RunConfig
 from perception.report.schema import read_metrics
 from perception.runtime import load_pose_estimator, read_camera
 
+# The ends of the dotted keys that files have gained since that release. Every other key must be as it was.
+ADDED_KEYS = (
+    "observation",
+    "pixels",
+    "more_mounts",
+    "network.frozen",
+    "network.keypoints",
+    "network.max_stride",
+    "reward_weights",
+    "ppo.critic_warm_up",
+    "videos",
+    "warnings",
+    "first_part_centre",
+)
+
 
 @pytest.fixture
 def copy(run, tmp_path):
@@ -34,10 +49,21 @@ def onnx_metadata(path):
     return {entry.key: json.loads(entry.value) for entry in onnx.load(path).metadata_props}
 
 
+def without_added_keys(values, prefix="."):
+    if not isinstance(values, dict):
+        return values
+    endings = tuple(f".{key}" for key in ADDED_KEYS)
+    return {
+        key: without_added_keys(value, f"{prefix}{key}.")
+        for key, value in values.items()
+        if not f"{prefix}{key}".endswith(endings)
+    }
+
+
 def key_paths(values, prefix=""):
-    """Every dotted key of nested dicts."""
+    """Every dotted key of nested dicts, but for the added ones."""
     paths = set()
-    for key, value in values.items():
+    for key, value in without_added_keys(values).items():
         paths.add(f"{prefix}{key}")
         if isinstance(value, dict):
             paths |= key_paths(value, f"{prefix}{key}.")
@@ -52,7 +78,7 @@ def test_the_dataset_opens_and_grows_with_the_same_frames(copy, released, sim2re
 
     grown = Dataset(copy / "synthetic")
     assert (len(original), len(grown)) == (40, 44)
-    assert grown.manifest.config == original.manifest.config
+    assert without_added_keys(grown.manifest.config) == original.manifest.config
     for index in range(32, 40):  # The last shard was rendered again.
         assert np.abs(grown[index].rgb.astype(int) - original[index].rgb).mean() < 0.5
 
@@ -99,7 +125,7 @@ def test_the_last_checkpoint_trains_on_and_keeps_its_keys(copy, sim2real):
     after = read_checkpoint(copy / "encoder/last.ckpt")
     assert after["global_step"] == 3502
     assert after["state_dict"].keys() == before["state_dict"].keys()
-    assert after["settings"] == before["settings"]
+    assert without_added_keys(after["settings"]) == before["settings"]
     assert after["EncoderData"].keys() == before["EncoderData"].keys()
     assert len(after["EncoderData"]["sightings"]) == len(before["EncoderData"]["sightings"]) > 0
     head = "encoder.vote_head.weight"
@@ -117,7 +143,7 @@ def test_the_policy_checkpoint_exports_to_the_released_policy(released, sim2real
     stored_metadata = onnx_metadata(original)
     assert key_paths(metadata) == key_paths(stored_metadata)
     for key in ("cell", "ranges", "sight", "task_config", "encoder_sha256"):
-        assert metadata[key] == stored_metadata[key]
+        assert without_added_keys(metadata[key]) == stored_metadata[key]
 
     base_from_part = np.eye(4, dtype=np.float32)[None]
     base_from_part[0, :3, 3] = (0.35, 0.05, 0.0)
@@ -156,7 +182,7 @@ def test_the_policy_checkpoint_trains_on_and_keeps_its_keys(copy, sim2real):
 
 def test_the_run_config_is_stored_again_as_it_was(released):
     path = released / "run/config.yaml"
-    assert {"format_version": 1, **to_stored(load_config(RunConfig, path))} == read_yaml(path)
+    assert {"format_version": 1, **without_added_keys(to_stored(load_config(RunConfig, path)))} == read_yaml(path)
 
 
 def test_the_run_resumes_and_reports_with_its_own_results(copy, released, demo_arguments, sim2real):
@@ -164,7 +190,7 @@ def test_the_run_resumes_and_reports_with_its_own_results(copy, released, demo_a
     metrics = read_metrics(copy / "metrics.json")
     stored = json.loads((released / "run/metrics.json").read_text())
     assert metrics | {"cores": None} == stored | {"cores": None}
-    assert read_yaml(copy / "config.yaml") == read_yaml(released / "run/config.yaml")
+    assert without_added_keys(read_yaml(copy / "config.yaml")) == read_yaml(released / "run/config.yaml")
 
     sim2real("report", copy, "--deployment", released / "deploy")
     assert read_metrics(copy / "metrics.json")["deployment"]["success_percent"] == 100
@@ -181,7 +207,7 @@ def test_the_calibration_is_stored_again_as_it_was_and_drives_the_arm(copy, rele
     outcomes = json.loads((tmp_path / "deployed/outcomes.json").read_text())
     stored = json.loads((released / "deploy/outcomes.json").read_text())
     assert key_paths(outcomes) == key_paths(stored)
-    assert outcomes["attempts"][0].keys() == stored["attempts"][0].keys()
+    assert without_added_keys(outcomes["attempts"][0]).keys() == stored["attempts"][0].keys()
     assert outcomes["attempts"][0]["succeeded"]
 
 
