@@ -19,6 +19,8 @@ LABELS = "labels.csv"
 MASKS = "masks"
 _FILE_COLUMN = "file"
 _THOUSANDS_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_NUMBER_START = re.compile(r"[-+\N{MINUS SIGN}(]?[.,]?\d")
+_UNKNOWN = ("", "nan", "na", "n/a")
 _DELIMITERS = ",;\t"
 _IMAGE_FOLDERS = ("", "rgb", "images")  # Where a file that labels.csv names may be, below the CSV's own folder.
 _OTHER_FOLDERS = {MASKS, "mask", "mask_visib", "depth", "test"}
@@ -52,15 +54,21 @@ def read_labels(path: Path) -> LabelTable:
     file_index = [title.lower() for title in header].index(_FILE_COLUMN)
     # An untitled column is a spreadsheet's trailing one, or pandas' index.
     label_indices = [index for index, title in enumerate(header) if title and index != file_index]
+    last_titled_column = max([file_index, *label_indices])
+    text_indices = [
+        index for index in label_indices if _is_text([fields[index] for _, fields in rows if index < len(fields)])
+    ]
+    if text_indices:
+        say(f"{path}: {', '.join(header[index] for index in text_indices)} holds text, and is left out.")
+    label_indices = [index for index in label_indices if index not in text_indices]
     names = [header[index] for index in label_indices]
-    require(names, f"{path} has no column but `file`. Add numeric columns, or remove the file.")
+    require(names, f"{path} has no numeric column. Add one, or remove the file.")
     repeated = [name for name, count in Counter(names).items() if count > 1]
     require(not repeated, f"{path} has two columns named {', '.join(repeated)}. Rename one.")
     require(rows, f"{path} has no rows. Add one for each image.")
 
     line_by_file: dict[Path, int] = {}
     values = []
-    last_titled_column = max(file_index, *label_indices)
     for line, fields in rows:
         require(
             len(fields) > last_titled_column and not any(fields[last_titled_column + 1 :]),
@@ -98,6 +106,12 @@ def _read_table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]], str
     raise UserError(f"{path} has no `file` column. Its first line must be like `file,x,y`.")
 
 
+def _is_text(column: list[str]) -> bool:
+    """Whether a column holds only words, such as remarks or class names."""
+    known = [field for field in column if field.lower() not in _UNKNOWN]
+    return bool(known) and not any(_NUMBER_START.match(field) for field in known)
+
+
 def _find_image(table: Path, name: str, line: int) -> Path:
     relative = name.replace("\\", "/")
     for folder in _IMAGE_FOLDERS:
@@ -109,8 +123,10 @@ def _find_image(table: Path, name: str, line: int) -> Path:
 
 def _parse_label(field: str, column: str, line: int, path: Path) -> float:
     """An empty field is NaN. A decimal comma and a typographic minus sign are read as meant."""
+    if field.lower() in _UNKNOWN:
+        return math.nan
     try:
-        value = float(field.replace(",", ".").replace("\N{MINUS SIGN}", "-") or "nan")
+        value = float(field.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
     except ValueError:
         value = math.inf
     require(
