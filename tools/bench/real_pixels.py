@@ -9,7 +9,13 @@ from pathlib import Path
 
 from perception.cli import main as sim2real
 
-COUNTS = {"frames": 4000, "steps": 1000, "photos": 24, "policy_iterations": 100, "episodes": 50}
+SETTINGS = {
+    "counts": {"frames": 3000, "steps": 500, "photos": 24, "policy_iterations": 60, "episodes": 50},
+    "fit.data.batch_size": 16,
+    "fit.model.network.max_stride": 8,
+    "policy.distil.iterations": 100,
+    "policy.pixels": {"noise_episodes": 32, "imitation_iterations": 10},
+}
 
 # The built-in arm's joints, with links that reach 1.7 m from a shoulder above the table. It faces the base's -x.
 _ARM = """<mujoco model="long arm">
@@ -70,8 +76,8 @@ def main() -> None:
         f"--workcell={data / 'workcell.yaml'}",
         f"--robot={arm}",
     ]
-    counts = f"--set=counts={json.dumps(COUNTS)}"
-    sim2real(["run", "--observation=pixels", "--task=reach", *inputs, counts, f"--out={run}", *other_arguments])
+    settings = [f"--set={key}={json.dumps(value)}" for key, value in SETTINGS.items()]
+    sim2real(["run", "--observation=pixels", "--task=reach", *inputs, *settings, f"--out={run}", *other_arguments])
 
     test = data / "test/000001"
     result = options.out / "replay.json"
