@@ -10,10 +10,10 @@ from pathlib import Path
 from perception.cli import main as sim2real
 
 SETTINGS = {
-    "counts": {"frames": 3000, "steps": 500, "photos": 24, "policy_iterations": 60, "episodes": 50},
+    "counts": {"frames": 3000, "steps": 500, "photos": 24, "policy_iterations": 200, "episodes": 50},
     "fit.data.batch_size": 16,
     "fit.model.network.max_stride": 8,
-    "policy.distil.iterations": 100,
+    "policy.distil.iterations": 150,
     "policy.pixels": {"noise_episodes": 32, "imitation_iterations": 10},
 }
 
