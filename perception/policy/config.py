@@ -20,6 +20,8 @@ Observation = Literal["pose", "pixels"]
 _PIXEL_DEFAULTS = {
     "encoder": "runs/dann/best.ckpt",
     "task": {"camera_hz": 10.0},
+    "iterations": 60,
+    "ppo": {"num_envs": 128},
     "memory": "history",
     "distil": {"teacher": "script"},
     "randomization": {"mode": "fixed"},

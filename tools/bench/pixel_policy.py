@@ -20,6 +20,7 @@ from perception.policy.config import PolicyConfig
 from perception.training.cli import run_command as lightning
 
 STAGES = ("render", "fit", "policy", "export", "score")
+_DEFAULT_COUNTS = {"reach": {"frames": 4000, "steps": 800}, "lift": {"frames": 6000, "steps": 1200}}
 
 
 def cpu_seconds() -> float:
@@ -114,13 +115,14 @@ def main() -> None:
     parser.add_argument("--robot", type=Path, help="its MJCF or URDF file (default: the built-in arm)")
     parser.add_argument("--out", type=Path, help="(default: runs/bench_pixel_TASK)")
     parser.add_argument("--name", default="policy", help="the policy's folder in --out, to compare several")
-    parser.add_argument("--frames", type=int, default=6000, help="in the encoder's dataset")
-    parser.add_argument("--steps", type=int, default=1200, help="of the encoder's training")
+    parser.add_argument("--frames", type=int, help="in the encoder's dataset (default: by the task)")
+    parser.add_argument("--steps", type=int, help="of the encoder's training (default: by the task)")
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--episodes", type=int, default=200)
     parser.add_argument("--score-seed", type=int, default=0)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a key of the policy's config")
     parser.add_argument("--until", choices=STAGES, default="score", help="the last stage to run")
+    parser.set_defaults(**_DEFAULT_COUNTS[parser.parse_args().task])
     options = parser.parse_args()
 
     benchmark = Benchmark(options)
