@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import cv2
 import numpy as np
+import onnx.parser
+import onnxruntime
 import pytest
 
 from perception.errors import UserError
@@ -12,6 +14,7 @@ from perception.geometry.camera import Camera
 from perception.geometry.poses import rigid, rotation_from_vector
 from perception.runtime import CameraFrame, JointState, Limits, PixelPolicyRunner, PolicyRunner, SafetyStop
 from perception.runtime.control.camera_match import match_intrinsics
+from perception.runtime.control.onnx_policy import open_policy
 
 WITH_PART = np.full((36, 48, 3), (255, 0, 0), np.uint8)
 WITHOUT_PART = np.zeros_like(WITH_PART)
@@ -51,6 +54,8 @@ def test_the_arm_holds_still_on_a_stale_frame_a_nan_and_a_lost_part(policy, cali
     assert reason_to_hold(0.6) is None
     assert runner.latency is None
     assert reason_to_hold(0.8) == "no fresh frame"
+    assert reason_to_hold(0.82, WITHOUT_PART) == "the part is not in sight"  # The time of holding still counts too.
+    assert reason_to_hold(0.85, WITH_PART) is None
     assert reason_to_hold(0.9, WITHOUT_PART) is None
     assert reason_to_hold(0.95) is None
     assert reason_to_hold(1.0) == "the part is not in sight"
@@ -133,3 +138,21 @@ def test_wrong_frames_are_refused(policy, calibration):
         runner.see(CameraFrame(WITH_PART[:20], "rgb"))
     with pytest.raises(UserError, match="metres as floats"):
         CameraFrame(WITH_PART, "rgb", depth=np.zeros((36, 48), np.uint16))
+
+
+def test_depth_that_is_not_a_number_counts_as_no_reading(policy):
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18]>
+        policy (uint8[B, H, W, 3] images, float[B, H, W] depth, float[B, 4] joints, float[B, 5] state)
+            => (float[B, 4] joint_targets, float[B, 5] next_state)
+        {
+            total = ReduceSum <keepdims = 0> (depth)
+            joint_targets = Add (joints, total)
+            next_state = Identity (state)
+        }""")
+    opened = open_policy(policy)
+    metadata = opened.metadata | {"cameras": [opened.cameras[0] | {"depth_input": "depth"}]}
+    opened = replace(opened, session=onnxruntime.InferenceSession(model.SerializeToString()), metadata=metadata)
+    depth = np.array([[[0.5, np.nan], [np.inf, -np.inf]]])
+    step = opened.act_on_frames([WITH_PART[None, :2, :2]], np.zeros((1, 4)), opened.initial_state(), depths=[depth])
+    assert step.joint_targets.tolist() == [[0.5] * 4]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import numpy as np
 
 from perception.errors import require
+from perception.formats.depth import valid_depth
 from perception.formats.model_metadata import PolicyMetadata
 from perception.formats.models import open_model
 from perception.formats.pixel_policy_metadata import PixelPolicyMetadata, PolicyCamera
@@ -89,7 +90,7 @@ class OpenPolicy:
             joints: (B, J) radians, or metres for a slide.
             state: (B, S) `initial_state`, and after that the last step's `next_state`.
             imu: (B, 6), if `reads_imu`.
-            depths: For each camera, (B, H, W) metres, if `reads_depth`.
+            depths: For each camera, (B, H, W) metres, if `reads_depth`. 0, inf and NaN mean no reading.
         """
         require(self.reads_pixels, f"{self.path} reads poses. Give a policy trained with --observation pixels.")
         cameras = self.cameras
@@ -104,7 +105,7 @@ class OpenPolicy:
                 has_depth = depths is not None and len(depths) == len(cameras)
                 require(has_depth, f"{self.path} reads depth. Give each camera's, in metres.")
                 assert depths is not None
-                inputs[camera["depth_input"]] = np.asarray(depths[index], np.float32)
+                inputs[camera["depth_input"]] = valid_depth(depths[index])
         if self.reads_imu:
             require(imu is not None, f"{self.path} reads an IMU. Give its six values.")
             inputs["imu"] = np.asarray(imu, np.float32)

@@ -76,6 +76,7 @@ class PixelPolicyRunner(SafeRunner):
         self._newest: list[_TimedImage | None] = [None] * len(self.calibrations)
         """Hands each camera's newest image from the thread of `see` to that of `act`."""
         self._used_times = [-np.inf] * len(self.calibrations)
+        self._last_sighting_time = -np.inf
 
     def see(self, frame: CameraFrame, camera_index: int = 0) -> None:
         """Passes a camera's new frame on to the next `act`, as the camera of training would have taken it."""
@@ -99,5 +100,8 @@ class PixelPolicyRunner(SafeRunner):
         self.latency = max(ages_of_new_images, default=None)
         return None
 
-    def _reason_to_discard_targets(self) -> str | None:
-        return LOST if self.controller.unseen_seconds > self.safety_filter.limits.unseen else None
+    def _reason_to_discard_targets(self, now: float) -> str | None:
+        # The policy's own count stands still while the arm is held, and the part may be moved meanwhile.
+        if self.controller.sees_part:
+            self._last_sighting_time = now
+        return LOST if now - self._last_sighting_time > self.safety_filter.limits.unseen else None

@@ -87,7 +87,7 @@ class SafeRunner(ABC):
             desired = np.array(list(targets.values()))
             if not np.isfinite(desired).all():
                 self.holding = NOT_A_NUMBER
-            elif reason := self._reason_to_discard_targets():
+            elif reason := self._reason_to_discard_targets(now):
                 self.holding = reason
                 desired = None
         return self.safety_filter.limit_targets(desired, 1 / self.control_hz)
@@ -103,7 +103,7 @@ class SafeRunner(ABC):
         `positions` (J,) are the joints' at `now`, or None if one of them is not a number.
         """
 
-    def _reason_to_discard_targets(self) -> str | None:
+    def _reason_to_discard_targets(self, now: float) -> str | None:
         """Why the arm must hold still after all, for a policy that shows only by acting whether it sees the part."""
         return None
 
