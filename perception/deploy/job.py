@@ -162,13 +162,15 @@ def _load_calibration(rig: Rig, connection: Connection, metadata: PolicyMetadata
     if rig.calibration_file.is_file():
         return _read_rig(rig, connection)
 
+    workcell = metadata["cell"]
+    assert workcell
+    reads_pixels = metadata.get("observation") == "pixels"
     if rig.camera_file.is_file():
         camera = read_camera(rig.camera_file)
     else:
-        camera = camera_from_values(metadata["camera"], policy)
-    workcell = metadata["cell"]
-    assert workcell
-    if metadata.get("observation") == "pixels":
+        # Only the workcell's camera has the lens distortion that a pixel policy was trained with.
+        camera = camera_from_values(workcell["camera"] if reads_pixels else metadata["camera"], policy)
+    if reads_pixels:
         say(f"There is no {rig.calibration_file}, so nothing shows whether the camera is where training had it.")
     else:
         say(f"There is no {rig.calibration_file}, so the part's position on the table will be wrong.")

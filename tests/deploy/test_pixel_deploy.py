@@ -1,12 +1,14 @@
 """`deploy` of a scripted pixel policy on the simulated arm."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from perception.evaluate.paired_rollouts import compare_with_paired_rollouts
 from perception.formats.calibrations import Calibration, write_calibration
+from perception.formats.cameras import read_camera
 from perception.formats.images import read_image
 from perception.geometry.poses import rigid
 
@@ -54,3 +56,14 @@ def test_flags_that_do_not_suit_the_policy_are_refused(policy, run, rigs, mistak
     assert "Leave --encoder out" in mistake("deploy", policy, *arm, "--encoder", run / "encoder.onnx")
     assert "--more-rigs has 2 value(s)" in mistake("deploy", policy, *arm, "--more-rigs", *rigs)
     assert "0 camera(s) after the first" in mistake("deploy", run, *arm, "--more-sources", "video.mp4")
+
+
+def test_a_dry_run_without_a_rig_assumes_the_lenses_of_training(
+    scripted_pixel_policy, two_camera_workcell, sim2real, tmp_path
+):
+    camera = replace(two_camera_workcell.camera, distortion=(-0.2, 0.05, 0.0, 0.0, 0.0))
+    policy = scripted_pixel_policy(replace(two_camera_workcell, camera=camera), [two_camera_workcell.home])
+    out = tmp_path / "out"
+    sim2real("deploy", policy, "--driver", "sim", "--rig", tmp_path / "no_rig", "--seconds", "0.1", "--out", out)
+    for folder in ("photos", "photos_1"):
+        assert read_camera(out / folder / "camera.json").distortion == camera.distortion
