@@ -60,13 +60,19 @@ class RunConfig:
             self.policy.get("observation", self.observation) == self.observation,
             "policy.observation differs from observation. Leave it out, and give --observation.",
         )
-        require(
-            self.inputs == "rgb" or (not self.has_policy and self.real),
-            f"fit.data.inputs is {self.inputs}, but the simulated workcell has no depth. Give --real and --task none.",
-        )
         if self.reads_pixels:
+            require(
+                self.inputs == "rgb" or self.real,
+                f"fit.data.inputs is {self.inputs}, but a demo's photos have no depth. Give --real to `sim2real run`.",
+            )
             require(not self.render.more_meshes, "--observation pixels draws one part. Give one --mesh.")
             require(not self.render.robot, "render.robot is set, but pixels show the workcell's arm. Give --robot.")
+        else:
+            require(
+                self.inputs == "rgb" or (not self.has_policy and self.real),
+                f"fit.data.inputs is {self.inputs}, but the simulated workcell has no depth. "
+                "Give --real and --task none.",
+            )
         check_bounds(self, 0.1, inf, "minutes")
         devices = self._fit_value("trainer.devices", default=1)
         require(

@@ -46,7 +46,8 @@ def review_run(
         state = RunState(run / METRICS_FILE, time.monotonic())
         metrics = state.metrics
         outcome_files = _outcome_files(run, deployments)
-        last_result = "policy" if run.config.has_policy else "photos"
+        last_result_of_encoder = "held_out_frames" if run.config.reads_pixels else "photos"
+        last_result = "policy" if run.config.has_policy else last_result_of_encoder
         require(last_result in metrics, f"{folder} is not finished. Give its `run` command again to resume it.")
         require(run.config.has_policy or not deployments, f"{folder} has no policy. Leave --deployment out.")
         require(run.config.has_policy or not sweep, f"{folder} has no policy. Leave --sweep out.")

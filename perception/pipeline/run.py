@@ -28,7 +28,7 @@ from perception.policy.train import prepare_workcell
 from perception.render.frame_generator import load_assets
 from perception.report.page import write_report
 from perception.report.schema import RunMetrics
-from perception.robot.envs.layout import lay_out_workcell
+from perception.robot.envs.layout import lay_out_workcell, with_distortion
 from perception.robot.envs.view_ranges import for_workcell
 from perception.robot.model.workcell import DEFAULT_CAMERA, Workcell
 from perception.scene.assets import Assets
@@ -118,9 +118,7 @@ def _check_inputs(run: RunFolder, assets: Assets) -> Workcell:
         workcell = prepare_workcell(policy, assets.mesh, camera)
     else:
         workcell = lay_out_workcell(policy.workcell, policy.task, assets.mesh, camera, checks=False)
-    if run.config.reads_pixels:  # A visuomotor encoder reads raw frames, so its renders keep the lens's distortion.
-        return replace(workcell, camera=replace(workcell.camera, distortion=camera.distortion))
-    return workcell
+    return with_distortion(workcell, camera) if run.config.reads_pixels else workcell
 
 
 def _plan(run: RunFolder, assets: Assets, workcell: Workcell, started: float) -> tuple[RunFolder, Pacer | None]:

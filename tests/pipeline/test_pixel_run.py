@@ -2,12 +2,15 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
+from perception.formats.cameras import write_camera
 from perception.formats.configs import load_config, to_stored, write_yaml
 from perception.formats.dataset import Dataset
 from perception.formats.images import write_image
+from perception.formats.meshes import write_models
 from perception.pipeline.budget import Budget
 from perception.pipeline.config import Counts, RunConfig
 from perception.pipeline.folder import RunFolder
@@ -15,6 +18,7 @@ from perception.pipeline.resume import with_stored_counts
 from perception.pipeline.speed_probe import Speeds
 from perception.pipeline.stage_configs import policy_config
 from perception.report.schema import read_metrics
+from perception.runtime.control.onnx_policy import open_policy
 
 TINY_DEMO = [
     "demo",
@@ -77,6 +81,36 @@ def test_a_demo_goes_through_every_stage_and_resumes(sim2real, mistake, tmp_path
     assert attempt["frames"] == 2
 
 
+@pytest.mark.e2e
+def test_a_run_on_photos_with_depth_trains_a_policy_for_two_distorting_cameras(sim2real, workcell, mesh, tmp_path):
+    camera = replace(workcell.camera.resized(192, 144), distortion=(-0.2, 0.05, 0.0, 0.0, 0.0))
+    write_camera(tmp_path / "camera.json", camera)
+    hand = workcell.arm.model.body(workcell.arm.model.site("tool").bodyid[0]).name
+    wrist_camera = {"link": hand, "position": [0.05, 0, 0], "looks_at": [0.05, 0, 1], "up": [1, 0, 0]}
+    write_yaml(tmp_path / "workcell.yaml", {"more_mounts": [wrist_camera]})
+    part = write_models(tmp_path / "models", mesh)
+    inputs = [f"--mesh={part}", f"--camera={tmp_path / 'camera.json'}", f"--workcell={tmp_path / 'workcell.yaml'}"]
+
+    held_out = "--set=scene.pixels={width: 192, appearance: held_out, room_seed: 0}"
+    sim2real("render", "--observation=pixels", *inputs, held_out, "--n=8", "--out", tmp_path / "frames")
+    for index in range(0, 8, 2):  # The first camera's.
+        frame = Dataset(tmp_path / "frames")[index]
+        write_image(tmp_path / f"photos/{index}.png", frame.rgb)
+        write_image(tmp_path / f"photos/depth/{index}.png", np.rint(frame.depth * 1000).astype(np.uint16))
+
+    out = tmp_path / "run"
+    sim2real("run", *TINY_DEMO[1:], *inputs, "--real", tmp_path / "photos", "--set=fit.data.inputs=rgbd", "--out", out)
+    assert read_metrics(out / "metrics.json")["policy"]["episodes"] == 2
+    policy = open_policy(out / "policy.onnx")
+    assert list(policy.metadata["inputs"]) == ["images", "depth", "images_1", "depth_1", "joints", "state"]
+    assert [entry["camera"]["distortion"] for entry in policy.cameras] == [list(camera.distortion)] * 2
+
+    sim2real("deploy", out, "--driver=sim", "--rig", tmp_path / "no_rig", "--seconds=0.2")
+    (attempt,) = json.loads((out / "deploy/001/outcomes.json").read_text())["attempts"]
+    assert "a value is not a number" not in attempt["held_seconds"]
+    assert (out / "deploy/001/overlays/001_1.jpg").is_file()
+
+
 def test_the_printed_config_is_one_that_run_takes(sim2real, tmp_path):
     printed = sim2real("demo", "--observation=pixels", "--out", tmp_path, "--print-config")
     settings = yaml.safe_load(printed)
@@ -94,6 +128,7 @@ def test_the_printed_config_is_one_that_run_takes(sim2real, tmp_path):
         ("render.scene.pixels.width=100", "multiple of 16"),
         ("policy.observation=pose", "give --observation"),
         ("render.robot=arm.xml", "Give --robot"),
+        ("fit.data.inputs=rgbd", "Give --real"),
     ],
 )
 def test_a_wrong_key_stops_the_run_before_any_work(setting, message, mistake, tmp_path):
@@ -130,3 +165,10 @@ def test_a_run_of_an_earlier_release_keeps_its_critic_warm_up(run, tmp_path):
         resumed = with_stored_counts(RunFolder(tmp_path, replace(config, counts=Counts())))
         assert policy_config(resumed).ppo.critic_warm_up == 20
         write_yaml(tmp_path / "config.yaml", to_stored(resumed.config))
+
+
+def test_a_run_that_stopped_before_its_encoder_was_scored_gets_no_report(run, mistake, tmp_path):
+    write_yaml(tmp_path / "config.yaml", to_stored(RunConfig(observation="pixels", task="none")))
+    metrics = json.loads((run / "metrics.json").read_text()) | {"observation": "pixels"}
+    (tmp_path / "metrics.json").write_text(json.dumps(metrics))
+    assert "not finished" in mistake("report", tmp_path)
