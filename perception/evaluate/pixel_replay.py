@@ -19,7 +19,7 @@ from perception.evaluate.results import PixelReplayScores
 from perception.evaluate.stored_policy import StoredPolicy
 from perception.evaluate.success import score_outcomes
 from perception.formats.configs import build
-from perception.formats.image_folders import read_labels
+from perception.formats.image_folders import LABELS, read_labels
 from perception.formats.images import read_image
 from perception.formats.pixel_policy_metadata import PixelPolicyMetadata
 from perception.geometry.poses import transform
@@ -75,7 +75,7 @@ def replay_pixel_policy(path: Path, folder: Path, seed: int = 0, overlays: Path 
 
 def _read_photos(folder: Path, policy: StoredPolicy) -> tuple[list[np.ndarray], np.ndarray]:
     """The photos whose part is labelled, at the encoder's size, and the part's centres (N, 3)."""
-    labels_file = folder / "labels.csv"
+    labels_file = folder / LABELS
     columns = f"file, {', '.join(_POSITION_LABELS)}"
     require(labels_file.is_file(), f"{labels_file} does not exist. Give a folder with one, with the columns {columns}.")
     table = read_labels(labels_file)

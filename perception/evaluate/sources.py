@@ -10,14 +10,11 @@ from perception.errors import require
 from perception.formats.bop import is_scene, read_scene_images, scene_id
 from perception.formats.cameras import CameraFile, camera_beside
 from perception.formats.depth import DepthFiles, depth_files
-from perception.formats.image_folders import MASKS
+from perception.formats.image_folders import LABEL_FOLDERS
 from perception.formats.images import list_images, read_image, read_images
 from perception.formats.photo_cameras import PhotoCameras, photos_camera
 from perception.formats.recordings import is_live, is_recording, read_video
 from perception.geometry.camera import Camera
-
-LABEL_FOLDERS = frozenset({MASKS, "mask", "mask_visib", "depth"})
-"""The images in folders of these names belong to other images."""
 
 _NO_SCENE = 0  # The scene id in BOP results, for a source that is not a BOP scene.
 

@@ -13,10 +13,11 @@ from torch.nn import functional
 from perception.adapt.translator import Generator, Translator, apply_changes
 from perception.console import say, track
 from perception.errors import UserError, require
-from perception.evaluate.sources import LABEL_FOLDERS, list_folder_images
+from perception.evaluate.sources import list_folder_images
 from perception.formats.checkpoints import Checkpoint, read_checkpoint
 from perception.formats.dataset import is_dataset
 from perception.formats.files import atomic, locked, read_json, sha256, visible_entries, write_json
+from perception.formats.image_folders import LABEL_FOLDERS
 from perception.formats.images import WRITABLE_SUFFIXES, read_images, write_image
 
 _TRANSLATOR = "translator.ckpt"

@@ -53,9 +53,9 @@ def test_a_mistake_in_the_labels_is_named(content, cause, folder):
 
 
 def test_labels_under_a_test_folder_are_never_trained_on(tmp_path):
-    for name in ("a.png", "b.png", "test/c.png", "test/d.png"):
+    for name in ("a.png", "b.png", "test/c.png", "test/d.png", "more/Test/e.png"):
         write_image(tmp_path / name, np.zeros((32, 32, 3), np.uint8))
-    (tmp_path / "labels.csv").write_text("file,x\na.png,1\nb.png,2\ntest/c.png,3")
+    (tmp_path / "labels.csv").write_text("file,x\na.png,1\nb.png,2\ntest/c.png,3\nmore/Test/e.png,5")
     (tmp_path / "test/labels.csv").write_text("file,x\nc.png,3\nd.png,4")
     assert read_image_folder(tmp_path).labels.tolist() == [[1], [2]]
     with pytest.raises(UserError, match="under a test folder"):
