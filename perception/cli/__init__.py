@@ -17,7 +17,7 @@ from perception.errors import DISK_FULL, UserError
 _LIGHTNING_COMMANDS = {
     "fit": "Train an encoder, with domain adaptation to unlabelled photos",
     "validate": "Score a checkpoint on held-out renders",
-    "test": "Score a checkpoint on a labelled BOP scene",
+    "test": "Score a checkpoint on a labelled BOP scene, or on a folder with labels.csv",
 }
 _LIGHTNING_EPILOG = (
     "Every key is also a flag, such as --trainer.max_steps, --data.synthetic, --data.real or, for test, --data.test."
