@@ -17,9 +17,9 @@ from perception.formats.depth import DepthFiles, depth_files
 from perception.formats.images import read_image, read_images
 from perception.formats.recordings import is_live, is_recording, photo_folder, read_video
 from perception.geometry.camera import Camera
+from perception.geometry.views import SIZE_MULTIPLE
 from perception.runtime.visuomotor import EncodedImages, OnnxVisuomotorEncoder
 
-_SIDE_MULTIPLE = 16  # Training rounds an image's sides to this.
 _MAX_INTRINSICS_DIFFERENCE = 0.02  # Of the focal length, or of the image's side for the principal point.
 
 
@@ -144,7 +144,7 @@ def camera_difference(encoder: OnnxVisuomotorEncoder, width: int, height: int, c
     """Says how images of that size, from `camera` if it is known, differ from the training's. None if they do not."""
     spec = encoder.spec
     height_at_trained_width = height * spec.width / width
-    aspect_differs = abs(height_at_trained_width - spec.height) > _SIDE_MULTIPLE / 2
+    aspect_differs = abs(height_at_trained_width - spec.height) > SIZE_MULTIPLE / 2
     if encoder.camera is not None and camera is None:
         # The rounding shows in the trained camera as pixels that are not square, so the true aspect ratio is known.
         trained = encoder.camera.camera

@@ -7,6 +7,7 @@ import cv2
 from perception.console import track
 from perception.formats.cameras import write_camera
 from perception.formats.images import write_image
+from perception.geometry.views import SIZE_MULTIPLE
 from perception.pipeline.folder import RunFolder
 from perception.pipeline.held_out import photo_count
 from perception.pipeline.pixel_counts import HELD_OUT_FRAMES
@@ -19,7 +20,6 @@ from perception.robot.tasks import Task
 # Added to the run's seed, so that the three sets share no scene.
 _PHOTO_SEED_OFFSET = 1_000_003
 _TEST_SEED_OFFSET = 2_000_003
-_SIZE_MULTIPLE = 16  # Of a rendered frame's sides.
 
 
 def run_task(run: RunFolder) -> Task | None:
@@ -38,7 +38,7 @@ def render_held_out_dataset(run: RunFolder, workcell: Workcell) -> None:
 def render_held_out_frames(run: RunFolder, workcell: Workcell) -> None:
     """Writes unlabelled photos from the first camera, at its full size, which take the place of real ones."""
     camera = workcell.camera
-    config = _held_out(run.config.render, _PHOTO_SEED_OFFSET, camera.width // _SIZE_MULTIPLE * _SIZE_MULTIPLE)
+    config = _held_out(run.config.render, _PHOTO_SEED_OFFSET, camera.width // SIZE_MULTIPLE * SIZE_MULTIPLE)
     count = photo_count(run)
     frames = WorkcellFrames(workcell, run_task(run), config).frames(range(count * len(workcell.cameras)))
     images = (frame.rgb for frame in frames if frame.workcell and frame.workcell.camera_index == 0)

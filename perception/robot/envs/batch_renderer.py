@@ -15,6 +15,7 @@ from scipy.spatial.transform import Rotation
 
 from perception.formats.workcell_labels import WorkcellCamera
 from perception.geometry.camera import Camera
+from perception.geometry.views import SIZE_MULTIPLE
 from perception.render.lens import Lens
 from perception.render.rasterizer import Cameras, Label, PackedScenes, Rasterizer
 from perception.render.workcell_appearance import (
@@ -33,7 +34,6 @@ from perception.scene.robot import make_robot
 from perception.scene.simplify import simplified
 from perception.scene.workcell import Viewpoint, WorkcellGeometry, WorkcellSampler
 
-_SIZE_MULTIPLE = 16  # Pixels. The encoder's strides divide it.
 _MESH_TOLERANCE = 0.6  # Pixels by which simplifying may move the surface of a mesh.
 _SHADOW_MARGIN = 4  # Diameters around the region in which shadows are drawn.
 
@@ -51,8 +51,8 @@ class CameraImages(NamedTuple):
 
 def frame_size(camera: Camera, width: int) -> tuple[int, int]:
     """`width`, and the height nearest to the camera's aspect ratio that is a multiple of 16."""
-    height = round(width * camera.height / camera.width / _SIZE_MULTIPLE) * _SIZE_MULTIPLE
-    return width, max(height, _SIZE_MULTIPLE)
+    height = round(width * camera.height / camera.width / SIZE_MULTIPLE) * SIZE_MULTIPLE
+    return width, max(height, SIZE_MULTIPLE)
 
 
 def cameras_at(workcell: Workcell, size: tuple[int, int]) -> list[WorkcellCamera]:
