@@ -97,7 +97,7 @@ def _untrained_model(name: str) -> Any:
 
 
 def _chosen_stages(strides: list[int], max_stride: int) -> list[int]:
-    """Returns the last stage of each stride from 4 to `max_stride`, or else the last of the finest stride above those."""
+    """Returns the last stage of each stride from 4 to `max_stride`, or else that of the finest stride."""
     last_stage_by_stride = {stride: stage for stage, stride in enumerate(strides) if stride >= STRIDE}
     stages = [stage for stride, stage in last_stage_by_stride.items() if stride <= max_stride]
     return stages or [last_stage_by_stride[min(last_stage_by_stride)]]
