@@ -14,8 +14,8 @@ from perception.formats.files import fingerprint
 from perception.formats.image_folders import LABELS, read_image_folder, read_mask
 from perception.formats.images import IMAGE_SUFFIXES, read_image
 from perception.formats.visuomotor_spec import Inputs, VisuomotorSpec, regressed_labels
+from perception.geometry.views import SIZE_MULTIPLE
 
-_SIDE_MULTIPLE = 16
 _MIN_SIDE = 32
 _MAX_CACHED_BYTES = 1_000_000_000  # Of a plain folder's reduced images, in each process.
 _VIEW_MARGIN = 2.0  # Pixels. A keypoint any further outside the image counts as absent.
@@ -206,7 +206,7 @@ def depth_reader(camera_file: Path, inputs: Inputs) -> DepthFiles | None:
 
 
 def _rounded_side(pixels: float) -> int:
-    return max(_MIN_SIDE, round(pixels / _SIDE_MULTIPLE) * _SIDE_MULTIPLE)
+    return max(_MIN_SIDE, round(pixels / SIZE_MULTIPLE) * SIZE_MULTIPLE)
 
 
 def _centroid(mask: np.ndarray) -> tuple[float, float]:

@@ -12,6 +12,7 @@ from perception.console import say
 from perception.errors import require
 from perception.formats.cameras import camera_among, guess_camera
 from perception.formats.depth import DepthFiles
+from perception.formats.image_folders import LABEL_FOLDERS
 from perception.formats.images import list_images, read_images
 from perception.formats.photo_cameras import PhotoCameras, photos_camera
 from perception.formats.recordings import photo_folder
@@ -21,7 +22,7 @@ ENOUGH_PHOTOS = 20
 """Fewer photos with trusted pseudo-labels than this have too little variety to rely on."""
 
 _MAX_SIDE = 960  # Pixels. Larger photos are reduced, which bounds memory.
-_EXCLUDED_FOLDERS = {"depth", "mask", "mask_visib", "test"}
+_EXCLUDED_FOLDERS = LABEL_FOLDERS | {"test"}
 _HELD_OUT_RUN_LENGTH = 3  # Consecutive photos.
 _HELD_OUT_PERIOD = 7  # One run in this many is held out.
 _MAX_SCORED_OF_FEW = 8

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from perception.data.frames import FolderFrames
+from perception.data.photos import list_photos
 from perception.errors import UserError
 from perception.formats.image_folders import read_image_folder, read_labels
 from perception.formats.images import write_image
@@ -73,3 +74,8 @@ def test_a_mask_of_class_ids_gives_its_centroid_at_the_reduced_size(folder):
     assert frames[0].rgb.shape == (48, 64, 3)
     np.testing.assert_allclose(frames[0].keypoints, [[34.5, 14.5]])
     assert np.isnan(frames[1].keypoints).all()
+
+
+def test_masks_beside_the_photos_are_not_photos(folder):
+    write_image(folder / "masks/a.png", np.zeros((96, 128), np.uint8))
+    assert [path.parent.name for path in list_photos(folder)] == ["images", "images"]
