@@ -19,7 +19,8 @@ _PPO_ITERATION_COST = 30
 _EXPORT_COST = 1400
 _GAP_IMAGE_COST = 5
 _TORCH_FRAME_COST = 0.4
-_ONNX_FRAME_COST = 0.6
+_ONNX_FRAME_COST = 0.4
+_PIXEL_ITERATION_COST = 18  # The same work as `_PPO_ITERATION_COST`, against a whole frame, which is a larger unit.
 _PIXEL_EXPORT_COST = 400
 _GAP_FRAME_COST = 4
 
@@ -65,7 +66,9 @@ def _pose_costs(run: RunFolder, policy: PolicyConfig, speeds: Speeds, workcell: 
     camera_pixels = workcell.camera.width * workcell.camera.height
     observation_seconds = speeds.pixel * _WORKCELL_PIXEL * camera_pixels + pose_seconds
     episode_seconds = math.ceil(task.steps / task.steps_per_frame) * observation_seconds
-    iteration_seconds = _iteration_seconds(policy, speeds, is_heavy=task.grasps or bool(policy.workcell.robot))
+    iteration_seconds = _PPO_ITERATION_COST * speeds.image
+    if task.grasps or policy.workcell.robot:
+        iteration_seconds += _simulation_seconds(policy, speeds)
 
     policy_overhead = _imitation_iterations(policy) * iteration_seconds + _EXPORT_COST * speeds.image
     policy_overhead += policy.perception_noise_frames * observation_seconds
@@ -94,7 +97,7 @@ def _pixel_costs(run: RunFolder, policy: PolicyConfig, speeds: Speeds, workcell:
 
     # Every stage of a pixel policy's training is scaled with `counts.policy_iterations`.
     iterations = policy.iterations + _imitation_iterations(policy)
-    training_seconds = iterations * _iteration_seconds(policy, speeds, is_heavy=True)
+    training_seconds = iterations * (_PIXEL_ITERATION_COST * speeds.image + _simulation_seconds(policy, speeds))
     training_seconds += num_cameras * policy.rendered_frames * (render_seconds + torch_seconds)
     # The ONNX file encodes its frames at every control step.
     step_seconds = num_cameras * (held_out_render_seconds / task.steps_per_frame + onnx_seconds) + speeds.env_step
@@ -115,12 +118,9 @@ def _workers() -> float:
     return cuda_devices() or max(1.0, cores() * _WORKER_EFFICIENCY)
 
 
-def _iteration_seconds(policy: PolicyConfig, speeds: Speeds, is_heavy: bool) -> float:
-    """Of PPO or DAgger without rendering. `is_heavy` says whether the simulation's own time counts."""
-    seconds = _PPO_ITERATION_COST * speeds.image
-    if is_heavy:
-        seconds += policy.ppo.num_envs * policy.ppo.num_steps_per_env * speeds.env_step
-    return seconds
+def _simulation_seconds(policy: PolicyConfig, speeds: Speeds) -> float:
+    """For the physics of one iteration of PPO or DAgger."""
+    return policy.ppo.num_envs * policy.ppo.num_steps_per_env * speeds.env_step
 
 
 def _imitation_iterations(policy: PolicyConfig) -> int:

@@ -23,6 +23,9 @@ MIN_POLICY_FRACTION = 0.1
 HELD_OUT_FRAMES = 200
 """Of the held-out simulated camera, on which the encoder is scored. A tiny run has no more than it trained on."""
 
-DEMO_DEFAULTS: Overrides = {"minutes": 15.0}
-DEMO_ENCODER_COUNTS: Overrides = {"counts": {"frames": 4000, "steps": 1000, "photos": 24}}
+DEMO_DEFAULTS: Overrides = {
+    "minutes": 15.0,
+    "fit": {"model": {"network": {"max_stride": 8}}, "data": {"batch_size": 16}},
+}
+DEMO_ENCODER_COUNTS: Overrides = {"counts": {"frames": 3000, "steps": 600, "photos": 24}}
 DEMO_REACH_COUNTS: Overrides = {"counts": {"policy_iterations": 100, "episodes": 50}}
