@@ -79,7 +79,9 @@ def deploy(
     )
     calibration = _load_calibration(rig, connection, metadata, path)
     more_calibrations = _more_calibrations(more_rigs, connection, policy)
-    runner = make_runner(policy, encoder, [calibration, *more_calibrations], limits)
+    runner = make_runner(
+        policy, encoder, [calibration, *more_calibrations], limits, dry_run=not (moves and runs_policy)
+    )
     signal_logs = read_signals(signals, runner.joint_names) if signals else []
     home = np.array(metadata["home"])
     table_height = _table_height(calibration, metadata)

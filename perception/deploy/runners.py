@@ -29,15 +29,18 @@ class FrameResult(NamedTuple):
 
 
 def make_runner(
-    policy: OpenPolicy, encoder: Path | None, calibrations: Sequence[Calibration], limits: Limits
+    policy: OpenPolicy, encoder: Path | None, calibrations: Sequence[Calibration], limits: Limits, dry_run: bool
 ) -> Runner:
-    """`calibrations` has one for each of the policy's cameras. Without `encoder`, a pose policy gets its own."""
+    """`calibrations` has one for each of the policy's cameras. Without `encoder`, a pose policy gets its own.
+
+    `dry_run` says that the policy's targets will not be sent to the arm.
+    """
     if not policy.reads_pixels:
         return PolicyRunner(
             encoder or find_policy_encoder(policy.path, policy.metadata), policy, calibrations[0], limits
         )
     require(encoder is None, f"{policy.path} has its encoder inside. Leave --encoder out.")
-    return PixelPolicyRunner(policy, calibrations[0], limits, more_calibrations=calibrations[1:])
+    return PixelPolicyRunner(policy, calibrations[0], limits, more_calibrations=calibrations[1:], dry_run=dry_run)
 
 
 def show_frame(runner: Runner, frame: CameraFrame, camera_index: int) -> FrameResult:

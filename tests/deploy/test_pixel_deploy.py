@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from perception.evaluate.paired_rollouts import compare_with_paired_rollouts
-from perception.formats.calibrations import Calibration, write_calibration
+from perception.formats.calibrations import Calibration, read_calibration, write_calibration
 from perception.formats.cameras import read_camera
 from perception.formats.images import read_image
 from perception.geometry.poses import rigid
@@ -20,9 +20,9 @@ def policy(scripted_pixel_policy, two_camera_workcell):
 
 @pytest.fixture
 def rigs(two_camera_workcell, tmp_path):
-    """The first is right, and the second has its camera 5 cm higher than training had it."""
+    """The first is right, and the second has its camera 3 cm higher than training had it."""
     folders = [tmp_path / "rig", tmp_path / "rig_1"]
-    for folder, camera, height in zip(folders, two_camera_workcell.cameras, (0, 0.05), strict=True):
+    for folder, camera, height in zip(folders, two_camera_workcell.cameras, (0, 0.03), strict=True):
         pose = rigid(translation=np.array([0, 0, height])) @ camera.mount_from_camera
         calibration = Calibration(camera.camera, pose, tool=two_camera_workcell.arm.chain)
         write_calibration(folder / "calibration.json", calibration)
@@ -36,7 +36,7 @@ def test_an_attempt_with_two_cameras_is_recorded_and_compared(policy, rigs, two_
 
     record = json.loads((out / "outcomes.json").read_text())
     (warning,) = record["warnings"]
-    assert warning.startswith("Camera 1 is 5.0 cm")
+    assert warning.startswith("Camera 1 is 3.0 cm")
     assert warning in printed
     (attempt,) = record["attempts"]
     assert attempt["judged_by"] == "simulation"
@@ -49,6 +49,20 @@ def test_an_attempt_with_two_cameras_is_recorded_and_compared(policy, rigs, two_
     comparison = compare_with_paired_rollouts(policy, [out / "outcomes.json"], 0, tmp_path / "paths.png")
     assert comparison["twins"] == 1
     assert comparison["ndtw"] > 0.3
+
+
+def test_a_camera_far_from_its_pose_allows_only_a_dry_run(policy, rigs, sim2real, mistake, tmp_path):
+    path = rigs[0] / "calibration.json"
+    calibration = read_calibration(path)
+    pose = rigid(translation=np.array([0, 0, 0.08])) @ calibration.mount_from_camera
+    write_calibration(path, replace(calibration, mount_from_camera=pose))
+    command = ["deploy", policy, "--driver", "sim", "--rig", rigs[0], "--seconds", 0.1, "--out", tmp_path / "out"]
+
+    message = mistake(*command, "--move")
+    assert "does not move an arm" in message
+    assert "Camera 0 is 8.0 cm" in message
+    assert not (tmp_path / "out").exists()
+    assert "Warning: Camera 0 is 8.0 cm" in sim2real(*command)
 
 
 def test_flags_that_do_not_suit_the_policy_are_refused(policy, run, rigs, mistake, tmp_path):

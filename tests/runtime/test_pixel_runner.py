@@ -96,7 +96,7 @@ def test_every_camera_must_be_fresh_and_goes_to_its_own_input(scripted_pixel_pol
 
 @pytest.mark.parametrize(
     ("shift", "degrees", "message"),
-    [(0.003, 0.1, None), (0.04, 0, "4.0 cm and 0.0 degrees"), (0, 3, "0.0 cm and 3.0 degrees")],
+    [(0.003, 0.1, None), (0.04, 0, "4.0 cm and 0.0 degrees"), (0, 2, "0.0 cm and 2.0 degrees")],
 )
 def test_a_camera_that_has_moved_is_reported(shift, degrees, message, policy, calibration, caplog):
     displacement = rigid(rotation_from_vector(np.radians([degrees, 0, 0])), np.array([shift, 0, 0]))
@@ -107,6 +107,16 @@ def test_a_camera_that_has_moved_is_reported(shift, degrees, message, policy, ca
     else:
         assert message in warnings[0]
         assert message in caplog.text
+
+
+@pytest.mark.parametrize(("shift", "turn_deg"), [(0.06, (0, 0, 0)), (0, (0, 0, 6)), (0, (4.5, 0, 0))])
+def test_a_camera_that_has_moved_far_is_refused(shift, turn_deg, policy, calibration):
+    """The tilt is under 5 degrees, but displaces the part by over 5 cm."""
+    displacement = rigid(rotation_from_vector(np.radians(turn_deg)), np.array([shift, 0, 0]))
+    moved = replace(calibration, mount_from_camera=calibration.mount_from_camera @ displacement)
+    with pytest.raises(UserError, match="does not move an arm"):
+        PixelPolicyRunner(policy, moved)
+    assert PixelPolicyRunner(policy, moved, dry_run=True).warnings
 
 
 def test_frames_are_resampled_to_the_lens_of_training():

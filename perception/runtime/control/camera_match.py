@@ -2,6 +2,7 @@
 
 import itertools
 from functools import lru_cache
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -13,9 +14,19 @@ from perception.runtime.control.onnx_policy import OpenPolicy
 
 MAX_APPARENT_SHIFT = 0.01
 """Metres by which a moved camera may displace the part, before the user is warned."""
+MAX_SAFE_SHIFT = 0.05
+"""Metres by which the camera or the part's apparent position may have moved, before the arm may not move."""
+MAX_SAFE_TURN_DEG = 5.0
 
 _LENS_TOLERANCE = 0.1  # Pixels of the encoder's input.
 _WRIST_CAMERA_RANGE = 0.15  # Metres from a camera on the arm to the part, about when it matters most.
+
+
+class CameraDisplacement(NamedTuple):
+    description: str
+    """How far the camera has moved, what follows from that, and what to do."""
+    is_unsafe: bool
+    """Whether the policy must not move the arm."""
 
 
 def match_intrinsics(
@@ -41,7 +52,7 @@ def _source_pixels(camera: Camera, trained: Camera) -> np.ndarray | None:
     return source_pixels.astype(np.float32) if largest_shift > _LENS_TOLERANCE else None
 
 
-def camera_pose_warning(policy: OpenPolicy, camera_index: int, calibration: Calibration) -> str | None:
+def camera_displacement(policy: OpenPolicy, camera_index: int, calibration: Calibration) -> CameraDisplacement | None:
     """Says how far a camera is from its pose in training, if that matters. The policy's graph holds that pose."""
     trained = policy.cameras[camera_index]
     trained_pose = np.array(trained["mount_from_camera"])
@@ -51,17 +62,19 @@ def camera_pose_warning(policy: OpenPolicy, camera_index: int, calibration: Cali
     else:
         points = transform(invert(calibration.mount_from_camera), _region_corners(policy))
     apparent_shift = np.linalg.norm(transform(trained_from_actual, points) - points, axis=1).max()
-    if apparent_shift <= MAX_APPARENT_SHIFT:
-        return None
-
     distance = np.linalg.norm(trained_from_actual[:3, 3])
     degrees = np.degrees(np.linalg.norm(cv2.Rodrigues(trained_from_actual[:3, :3])[0]))
+    is_unsafe = bool(max(distance, apparent_shift) > MAX_SAFE_SHIFT or degrees > MAX_SAFE_TURN_DEG)
+    if apparent_shift <= MAX_APPARENT_SHIFT and not is_unsafe:
+        return None
+
     name = f"Camera {camera_index}" if len(policy.cameras) > 1 else "The camera"
-    return (
+    description = (
         f"{name} is {distance * 100:.1f} cm and {degrees:.1f} degrees from where the policy was trained with it, so "
         f"the part will seem about {apparent_shift * 100:.1f} cm from where it is. A pixel policy cannot correct for "
         "that. Move the camera back, or train again with the mount that `sim2real rig handeye` printed."
     )
+    return CameraDisplacement(description, is_unsafe)
 
 
 def _region_corners(policy: OpenPolicy) -> np.ndarray:

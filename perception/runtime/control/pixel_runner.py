@@ -9,7 +9,12 @@ import numpy as np
 
 from perception.errors import require
 from perception.formats.calibrations import Calibration
-from perception.runtime.control.camera_match import camera_pose_warning, match_intrinsics
+from perception.runtime.control.camera_match import (
+    MAX_SAFE_SHIFT,
+    MAX_SAFE_TURN_DEG,
+    camera_displacement,
+    match_intrinsics,
+)
 from perception.runtime.control.onnx_policy import OpenPolicy
 from perception.runtime.control.pixel_controller import PixelController
 from perception.runtime.control.safe_runner import (
@@ -35,6 +40,7 @@ class PixelPolicyRunner(SafeRunner):
 
     `see` may run in a thread of its own. The arm holds still while any camera's last frame is stale.
     A camera that is not where the policy was trained with it is logged as a warning, and listed in `warnings`.
+    One that is far from there is refused.
 
     Args:
         policy: The path of a pixel policy.onnx, or that file already open.
@@ -42,6 +48,7 @@ class PixelPolicyRunner(SafeRunner):
         limits: The safety limits, if not the defaults.
         log: A CSV file in which to log the joints' commands and positions.
         more_calibrations: One for each of the policy's other cameras, in order.
+        dry_run: Whether the targets will not be sent to an arm. No camera is then refused for where it is.
     """
 
     def __init__(
@@ -51,6 +58,7 @@ class PixelPolicyRunner(SafeRunner):
         limits: Limits | None = None,
         log: str | Path | None = None,
         more_calibrations: Sequence[str | Path | Calibration] = (),
+        dry_run: bool = False,
     ) -> None:
         controller = PixelController(policy)
         path = controller.policy.path
@@ -60,14 +68,20 @@ class PixelPolicyRunner(SafeRunner):
             f"{path} reads {len(controller.cameras)} camera(s), and has {len(calibrations)} calibration(s). "
             "Give one for each camera after the first in more_calibrations.",
         )
-        for measured, trained in zip(calibrations, controller.cameras, strict=True):
+        warnings = []
+        for index, (measured, trained) in enumerate(zip(calibrations, controller.cameras, strict=True)):
             require_matching_calibration(measured, trained.link, controller.joint_names, path)
+            if displacement := camera_displacement(controller.policy, index, measured):
+                require(
+                    dry_run or not displacement.is_unsafe,
+                    f"{path} does not move an arm with a camera that is off by over {MAX_SAFE_SHIFT * 100:g} cm or "
+                    f"{MAX_SAFE_TURN_DEG:g} degrees. {displacement.description}",
+                )
+                warnings.append(displacement.description)
+                logging.getLogger(__name__).warning("Warning: %s", displacement.description)
         super().__init__(controller, calibrations, limits, log)
         self.controller = controller
-        for index, measured in enumerate(calibrations):
-            if warning := camera_pose_warning(controller.policy, index, measured):
-                self.warnings.append(warning)
-                logging.getLogger(__name__).warning("Warning: %s", warning)
+        self.warnings = warnings
         self.reset()
 
     def reset(self) -> None:
