@@ -14,9 +14,10 @@ from perception.formats.visuomotor_spec import VisuomotorSpec
 from perception.policy.checkpoint import PolicyCheckpoint
 from perception.policy.config import PolicyConfig
 from perception.policy.interface import IMU_SIZE
-from perception.policy.pixel_actor import PixelInterface, PixelPolicy, camera_input_name
+from perception.policy.pixel_actor import PixelInterface, PixelPolicy, depth_input
 from perception.robot.envs.batch_renderer import BatchRenderer
 from perception.robot.envs.layout import stored_workcell
+from perception.robot.envs.pixel_episodes import image_input
 from perception.robot.model.workcell import Workcell
 
 _EXAMPLE_BATCH_SIZE = 3
@@ -48,7 +49,7 @@ def export_pixel_policy(checkpoint: PolicyCheckpoint, path: Path) -> float:
         for kind, name in (("images", camera["image_input"]), ("depth", camera["depth_input"])):
             if name:
                 descriptions[name] = _CAMERA_DESCRIPTIONS[kind]
-                dynamic_axes[name] = {0: "B", 1: camera_input_name("H", index), 2: camera_input_name("W", index)}
+                dynamic_axes[name] = {0: "B", 1: f"H{index or ''}", 2: f"W{index or ''}"}
     descriptions["joints"] = INPUT_DESCRIPTIONS["joint_positions"]
     if workcell.config.imu:
         descriptions["imu"] = INPUT_DESCRIPTIONS["imu"]
@@ -76,8 +77,8 @@ def _describe_cameras(spec: VisuomotorSpec) -> list[PolicyCamera]:
     assert spec.workcell is not None
     return [
         PolicyCamera(
-            image_input=camera_input_name("images", index),
-            depth_input=None if spec.inputs == "rgb" else camera_input_name("depth", index),
+            image_input=image_input(index),
+            depth_input=None if spec.inputs == "rgb" else depth_input(index),
             link=mounted.link,
             mount_from_camera=mounted.mount_from_camera.tolist(),
             camera=to_stored(mounted.camera),

@@ -9,6 +9,8 @@ from perception.geometry.camera import Camera
 
 WIDTH_DIRECTIONS = 8
 """How many `part_width_*` labels there are. Their directions are evenly spread over half a turn."""
+WIDTH_ANGLES = np.arange(WIDTH_DIRECTIONS) * np.pi / WIDTH_DIRECTIONS
+"""Those directions, in radians about the base's z axis from the first."""
 
 
 class StoredCamera(TypedDict):

@@ -1,7 +1,7 @@
 """The config of a policy's training."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
 from typing import Any, Literal
@@ -17,9 +17,9 @@ from perception.robot.tasks.reach import Reach
 Memory = Literal["none", "history", "recurrent"]
 Observation = Literal["pose", "pixels"]
 
+_MIN_PIXEL_CAMERA_HZ = 10
 _PIXEL_DEFAULTS = {
     "encoder": "runs/dann/best.ckpt",
-    "task": {"camera_hz": 10.0},
     "iterations": 60,
     "ppo": {"num_envs": 128},
     "memory": "history",
@@ -98,10 +98,13 @@ class PixelConfig:
     """Control steps that each of them takes in one iteration."""
     features: Literal["geometric", "all"] = "geometric"
     """Whether the actor reads only the encoder's points, widths and presence, or its whole feature vector too."""
+    start_presence: float = 0.5
+    """The arm holds still until the encoder gives the part more than this probability of being in a frame."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 0, inf, "imitation_iterations", "ppo_iterations")
         check_bounds(self, 1, inf, "noise_episodes")
+        check_bounds(self, 0.1, 0.99, "start_presence")
         check_bounds(self, 4, inf, "num_envs", "num_steps_per_env")
 
 
@@ -190,7 +193,13 @@ def make_policy_config(values: Mapping[str, Any], source: str, prefix: str = "")
     defaults = merged(defaults, current_keys(task_class.training_defaults(), "policy"))
     if values.get("observation") == "pixels":
         defaults = merged(defaults, _PIXEL_DEFAULTS)
-    return build(PolicyConfig, merged(defaults, values), source, prefix)
+    config = build(PolicyConfig, merged(defaults, values), source, prefix)
+    if config.observation == "pixels" and "camera_hz" not in _section(values, "task"):
+        # Frames come at whole control steps, so this is the lowest such rate that is fast enough.
+        control_hz = config.task.control_hz
+        camera_hz = control_hz / (control_hz // _MIN_PIXEL_CAMERA_HZ)
+        config = replace(config, task=replace(config.task, camera_hz=camera_hz))
+    return config
 
 
 def _section(values: Mapping[str, Any], key: str) -> Mapping[str, Any]:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from perception.formats.workcell_labels import WIDTH_DIRECTIONS
+from perception.formats.workcell_labels import WIDTH_ANGLES, WIDTH_DIRECTIONS
 from perception.geometry.chain import Chain
 from perception.policy.interface import ForwardKinematics, register_constants
 from perception.robot.model.workcell import Workcell
@@ -23,10 +23,7 @@ PART = 0
 TOOL = 1
 """These two index a workcell encoder's keypoints."""
 
-WIDTH_ANGLES = np.arange(WIDTH_DIRECTIONS) * np.pi / WIDTH_DIRECTIONS
-"""(W,) radians about the base's z axis."""
-
-_MIN_PRESENCE = 0.1  # Below it, a keypoint counts as unseen.
+_MIN_PRESENCE = 0.1  # Once the part has been found, weaker frames count down to this, as when the gripper covers it.
 _NEW_FRAME_CHANGE = 1e-6  # Metres. An estimate that has changed by less is from the last step's frame.
 _RECENT_RATE = 0.5  # The weight of a fully confident frame in each mean, once that has settled.
 _UNOCCLUDED_RATE = 0.1
@@ -88,10 +85,12 @@ class PartFilter(nn.Module):
     angle_differences: Tensor
     """(W, W) from each of `WIDTH_ANGLES`, by column, to each, by row."""
 
-    def __init__(self, workcell: Workcell, control_hz: float) -> None:
+    def __init__(self, workcell: Workcell, control_hz: float, start_presence: float) -> None:
+        """All frames are ignored until one shows the part with a presence above `start_presence`."""
         super().__init__()
         cameras = workcell.cameras
         self._control_hz = control_hz
+        self._start_presence = start_presence
         self._diameter = float(workcell.part.diameter)
         self.num_cameras = len(cameras)
         self.size = sum(FilterState.sizes(len(workcell.home), self.num_cameras))
@@ -125,7 +124,9 @@ class PartFilter(nn.Module):
 
         part_points = inputs["points"][:, :, PART]
         is_new = (part_points - state.points.unflatten(1, (-1, 3))).abs().amax(dim=2) > _NEW_FRAME_CHANGE
-        is_seen = inputs["presence"] > _MIN_PRESENCE
+        best_presence = inputs["presence"][..., PART].amax(dim=1, keepdim=True)
+        is_found = (state.weight > 0) | (best_presence > self._start_presence)
+        is_seen = (inputs["presence"] > _MIN_PRESENCE) & is_found[..., None]
         confidence = inputs["presence"].square() * is_seen * is_new[..., None]
         weights = confidence[..., PART] / (1 + self.is_on_arm * (tool_speed / _SLOW_CAMERA_SPEED).square())
         tool_distances = (centres - exposure_tool).norm(dim=2) / (_OCCLUDING_DISTANCE * self._diameter)
@@ -155,7 +156,7 @@ class PartFilter(nn.Module):
             _TOOL_OFFSET_RATE,
         )
 
-        no_camera_sees_part = inputs["presence"][..., PART].amax(dim=1, keepdim=True) <= _MIN_PRESENCE
+        no_camera_sees_part = (best_presence <= _MIN_PRESENCE) | ~is_found
         takes_centre = (is_new & is_seen[..., PART])[..., None]
         return FilterState(
             centre=recent[:, :3],

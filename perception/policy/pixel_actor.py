@@ -15,14 +15,15 @@ from perception.policy.actor import make_actor
 from perception.policy.config import PolicyConfig
 from perception.policy.interface import FINE_ERROR_SCALE, IMU_SIZE, ArmInterface, register_constants
 from perception.policy.part_filter import FilterState, PartFilter, outline_matrix
+from perception.robot.envs.pixel_episodes import image_input
 from perception.robot.model.workcell import Workcell
 
 _OFFSET_SCALE = 0.015  # Metres at which the difference between two estimates begins to saturate.
 
 
-def camera_input_name(kind: str, camera_index: int) -> str:
-    """The name of a camera's input to policy.onnx. `kind` is "images" or "depth"."""
-    return f"{kind}_{camera_index}" if camera_index else kind
+def depth_input(camera_index: int) -> str:
+    """The name of a camera's depth among a policy's inputs."""
+    return image_input(camera_index).replace("images", "depth")
 
 
 def encoder_inputs(encodings: Sequence[Encoding], state_names: list[str]) -> dict[str, Tensor]:
@@ -49,7 +50,7 @@ class PixelInterface(ArmInterface):
 
     def __init__(self, workcell: Workcell, config: PolicyConfig, feature_dim: int) -> None:
         super().__init__(workcell, config.task, config.memory)
-        self.filter = PartFilter(workcell, config.task.control_hz)
+        self.filter = PartFilter(workcell, config.task.control_hz, config.pixels.start_presence)
         self.history_size += self.filter.size
         self._feature_dim = feature_dim if config.pixels.features == "all" else 0
         self._table_height = workcell.table_height
@@ -154,8 +155,8 @@ class PixelPolicy(nn.Module):
         """Returns the joint targets and the next state. `export.pixel_policy` describes the inputs of policy.onnx."""
         encodings = []
         for index in range(self.interface.filter.num_cameras):
-            images = inputs[camera_input_name("images", index)]
-            depth = inputs.get(camera_input_name("depth", index))
+            images = inputs[image_input(index)]
+            depth = inputs.get(depth_input(index))
             encodings.append(self.encoder.encode(images, depth, index))
         inputs |= encoder_inputs(encodings, self.encoder.state_names)
         return self.interface.act(self._mean_action, inputs, inputs["state"])

@@ -48,7 +48,7 @@ def _fixed_settings(config: PolicyConfig, inputs: TrainingInputs) -> dict[str, A
     """All that must stay the same when a training is resumed. Files are compared by content, not by path."""
     settings = {key: value for key, value in to_dict(config).items() if key not in _KEYS_FREE_TO_CHANGE}
     settings["in_loop"] = {"encoder": config.in_loop.encoder}
-    settings["pixels"] = {"features": config.pixels.features}
+    settings["pixels"] = {"features": config.pixels.features, "start_presence": config.pixels.start_presence}
     del settings["ppo"]["critic_warm_up"]
 
     workcell = settings["workcell"]

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from perception.formats.workcell_labels import WIDTH_ANGLES
 from perception.policy.config import make_policy_config
 from perception.policy.encoder_noise import EncoderErrors, EncoderNoiseModel
-from perception.policy.part_filter import WIDTH_ANGLES, FilterState, PartFilter, outline_matrix
+from perception.policy.part_filter import FilterState, PartFilter, outline_matrix
 from perception.policy.pixel_actor import PixelInterface
 from perception.robot.config import Mount
 from perception.robot.envs.environment import Environment
@@ -34,7 +35,7 @@ def estimates(workcell, part, tool=FAR_TOOL, presence=1.0):
 
 def run_filter(workcell, steps):
     """`steps` holds the inputs and the true tool position of each step. Returns the last state."""
-    part_filter = PartFilter(workcell, control_hz=20)
+    part_filter = PartFilter(workcell, control_hz=20, start_presence=0.5)
     state = FilterState.split(torch.zeros(1, part_filter.size), len(workcell.home), 1)
     for inputs, tool in steps:
         state = part_filter(inputs, as_batch(tool), state)
@@ -47,6 +48,13 @@ def test_the_estimate_outlasts_frames_without_the_part(lift_workcell):
     state = run_filter(lift_workcell, [seen, *hidden])
     assert state.centre[0].numpy() == pytest.approx(PART)
     assert state.unseen_seconds.item() == pytest.approx(2.0)
+
+
+def test_a_weak_frame_counts_only_once_the_part_has_been_found(lift_workcell):
+    confident = (estimates(lift_workcell, PART), FAR_TOOL)
+    weak = (estimates(lift_workcell, PART + 0.01, presence=0.4), FAR_TOOL)
+    assert run_filter(lift_workcell, [weak, confident]).centre[0].numpy() == pytest.approx(PART)
+    assert (run_filter(lift_workcell, [confident, weak]).centre[0].numpy() > PART + 0.001).all()
 
 
 def test_a_repeated_frame_counts_once(lift_workcell):
@@ -77,7 +85,7 @@ def test_the_arm_holds_still_until_the_part_is_seen(lift_workcell):
     interface = PixelInterface(lift_workcell, config, feature_dim=0)
     action = torch.full((1, interface.num_joints), -0.5)
     history = torch.zeros(1, interface.history_size)
-    targets, history = interface.joint_targets(action, estimates(lift_workcell, PART + 0.1, presence=0.02), history)
+    targets, history = interface.joint_targets(action, estimates(lift_workcell, PART + 0.1, presence=0.4), history)
     assert targets[0].numpy() == pytest.approx(lift_workcell.home, abs=1e-6)
     targets, _ = interface.joint_targets(action, estimates(lift_workcell, PART), history)
     assert (targets[0].numpy() < lift_workcell.home - 1e-3).all()
@@ -117,7 +125,7 @@ def test_perfect_estimates_give_the_true_part_in_the_base_frame(is_on_arm, lift_
 
     inputs = {name: torch.from_numpy(value)[:, None] for name, value in capture.items()}
     inputs["joints"] = torch.tensor(environment.joints).float()
-    part_filter = PartFilter(workcell, control_hz=20)
+    part_filter = PartFilter(workcell, control_hz=20, start_presence=0.5)
     state = FilterState.split(torch.zeros(len(env_ids), part_filter.size), len(workcell.home), 1)
     state = part_filter(inputs, torch.tensor(environment.base_from_tool[:, :3, 3]).float(), state)
     assert state.centre.numpy() == pytest.approx(environment.part_centres, abs=1e-5)

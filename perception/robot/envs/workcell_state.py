@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from perception.formats.workcell_labels import (
-    WIDTH_DIRECTIONS,
+    WIDTH_ANGLES,
     WorkcellCamera,
     WorkcellInfo,
     keypoint_names,
@@ -17,8 +17,6 @@ from perception.formats.workcell_labels import (
 )
 from perception.robot.envs.environment import Environment
 from perception.robot.model.workcell import Workcell
-
-_WIDTH_ANGLES = np.arange(WIDTH_DIRECTIONS) * np.pi / WIDTH_DIRECTIONS
 
 
 class WorkcellPoses(NamedTuple):
@@ -65,7 +63,7 @@ def state_labels(workcell: Workcell, poses: WorkcellPoses, camera_index: int, ha
             columns.append(arm.jaws.gap_at(poses.joints[:, -1])[:, None])
 
     camera_x = workcell.base_from_cameras(poses.joints, camera_index)[:, :3, 0]
-    angles = np.arctan2(camera_x[:, 1], camera_x[:, 0])[:, None] + _WIDTH_ANGLES
+    angles = np.arctan2(camera_x[:, 1], camera_x[:, 0])[:, None] + WIDTH_ANGLES
     directions = np.stack([np.cos(angles), np.sin(angles)], axis=1)
     horizontal_points = workcell.hull_points @ poses.base_from_part[:, :2, :3].mT
     columns.append(np.ptp(horizontal_points @ directions, axis=1) * poses.part_scales[:, None])
