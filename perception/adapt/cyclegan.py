@@ -14,6 +14,7 @@ from torch import Tensor
 from perception.adapt.context import Step
 from perception.adapt.method import Method
 from perception.adapt.translator import Translator, train_translator
+from perception.data.augment import to_float
 from perception.errors import require
 from perception.formats.migrations import current_keys
 
@@ -21,6 +22,7 @@ _TRANSLATOR_BATCH_SIZE = 4  # Images of each domain.
 _MIN_EDGE_CORRELATION = 0.5  # Below it, the generator has painted over the part.
 _ECC_CRITERIA = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 20, 1e-3)
 _ECC_BLUR_SIZE = 3  # Pixels.
+_INPAINT_RADIUS = 3  # Pixels.
 _DROPPED_BRIGHTNESS = 0.3  # In the logged images.
 
 
@@ -102,6 +104,14 @@ class CycleGAN(Method):
             return images
         originals = images[chosen]
         translated = self._translate(originals, step.generator)
+        if "object_mask" in step.batch:
+            # A generator rings a small object with a halo, to keep it visible for the cycle. Photos have no such cue.
+            masks = step.batch["object_mask"][chosen]
+            backgrounds = self._translate(without_objects(originals, masks), step.generator)
+            translated = torch.lerp(backgrounds, translated, masks[:, None])
+            step.logger.log_images("cyclegan: before, after", [originals, translated])
+            return images.index_put((chosen,), translated)
+
         movements = _part_movements(originals, translated, step.batch["mask"][chosen])
         is_kept = movements <= self.max_movement
 
@@ -139,6 +149,16 @@ class CycleGAN(Method):
             dtype=step.run.dtype,
             seed=step.run.seed,
         )
+
+
+def without_objects(images: Tensor, masks: Tensor) -> Tensor:
+    """Inpaints the pixels of masks (B, H, W) in images (B, 3, H, W) from 0 to 1."""
+    pixels = (255 * images).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
+    inpainted = []
+    for image, mask in zip(pixels, masks.cpu().numpy(), strict=True):
+        with_edge = cv2.dilate((mask > 0).astype(np.uint8), np.ones((3, 3), np.uint8))
+        inpainted.append(cv2.inpaint(image, with_edge, _INPAINT_RADIUS, cv2.INPAINT_TELEA))
+    return to_float(torch.from_numpy(np.stack(inpainted)).to(images.device))
 
 
 def part_movement(before: np.ndarray, after: np.ndarray, mask: np.ndarray) -> float:

@@ -28,7 +28,10 @@ def frame_sample(frame: LabelledFrame) -> Sample:
     height, width = frame.rgb.shape[:2]
     map_shape = (height // STRIDE, width // STRIDE)
     masks = np.array([_reduced(mask, STRIDE) for mask in frame.masks], np.float32).reshape(-1, *map_shape)
-    return _image_sample(frame.rgb, frame.depth) | {
+    sample = _image_sample(frame.rgb, frame.depth)
+    if len(masks):
+        sample["object_mask"] = frame.masks.max(axis=0)  # At the image's size, for CycleGAN.
+    return sample | {
         "masks": masks,
         # What the methods must keep in place. With no mask, that is the whole image.
         "mask": masks.max(axis=0) if len(masks) else np.ones(map_shape, np.float32),

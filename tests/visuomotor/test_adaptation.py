@@ -1,10 +1,12 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from perception.adapt.context import FramePhaseContext
+from perception.adapt import CycleGAN
+from perception.adapt.context import FramePhaseContext, StepLogger
 from perception.adapt.frame_pseudo_labelling import FramePseudoLabelling
 from perception.adapt.frame_pseudo_labels import FramePseudoLabel, is_on_what_moved, label_frames
 from perception.adapt.real_backgrounds import RealBackgrounds, clean_backgrounds
@@ -112,3 +114,19 @@ def test_an_encoder_that_gives_one_answer_to_every_photo_is_not_trusted(photos):
     with torch.no_grad():
         encoder.label_head[-1].weight.zero_()
     assert max(label.confidence for label in label_frames(encoder, photos)) < 0.01
+
+
+def test_a_halo_that_the_generator_paints_around_the_part_is_not_trained_on():
+    mask = torch.zeros(1, 48, 64)
+    mask[:, 20:28, 30:38] = 1
+    images = (0.4 + 0.5 * mask)[:, None].repeat(1, 3, 1, 1)
+
+    def brighten_and_ring(images, _):
+        is_part = (images > 0.7).float()
+        return images + 0.05 - 0.4 * (torch.nn.functional.max_pool2d(is_part, 7, 1, 3) - is_part)
+
+    method = CycleGAN(prob=1, start=0)
+    method._translate = brighten_and_ring
+    batch = {"rendered": torch.tensor([True]), "object_mask": mask}
+    step = SimpleNamespace(progress=0.5, batch=batch, generator=torch.Generator(), logger=StepLogger(print))
+    torch.testing.assert_close(method.restyle(images, step), images + 0.05, atol=0.02, rtol=0)
