@@ -27,6 +27,7 @@ SMALL = [
     "--set=task.seconds=0.4",
     "--set=iterations=2",
     "--set=videos=0",
+    "--set=pixels.start_presence=0.1",  # The encoder is never sure.
     "--set=ppo={num_envs: 8, num_steps_per_env: 8, hidden: [32]}",
     "--set=distil.iterations=2",
     "--set=pixels={noise_episodes: 4, imitation_iterations: 2, ppo_iterations: 1, num_envs: 4, num_steps_per_env: 8}",
