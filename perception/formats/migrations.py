@@ -82,6 +82,7 @@ EARLIER_CRITIC_WARM_UP = 20
 """The iterations for which a pretrained actor was frozen, however short its training. Stored trainings keep them."""
 
 _KEYS_ADDED_AFTER_CALIBRATE = (
+    "scene.pixels",
     "scene.bin",
     "scene.robot",
     "scene.part.instances",

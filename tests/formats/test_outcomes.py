@@ -6,8 +6,8 @@ from perception.formats.outcomes import AttemptRecord, DeploymentRecord, read_ou
 
 def test_the_schema_has_the_keys_of_a_released_file(released):
     record = read_json(released / "deploy/outcomes.json")
-    assert record.keys() == DeploymentRecord.__annotations__.keys()
-    assert record["attempts"][0].keys() == AttemptRecord.__annotations__.keys()
+    assert record.keys() == DeploymentRecord.__annotations__.keys() - {"warnings"}  # Added since.
+    assert record["attempts"][0].keys() == AttemptRecord.__annotations__.keys() - {"first_part_centre"}  # Added since.
 
 
 def test_without_a_first_pose_the_last_is_used_unless_the_task_moves_the_part(released, tmp_path):

@@ -107,6 +107,7 @@ def test_every_stage_runs(trained):
     assert "replay" not in checkpoint
 
 
+@pytest.mark.e2e
 def test_one_file_goes_from_frames_to_joint_targets(trained, sim2real):
     sim2real("export", trained / "policy.ckpt")
     policy = assert_the_file_acts_as_in_training(trained)

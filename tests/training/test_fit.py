@@ -122,6 +122,7 @@ def test_a_checkpoint_of_the_release_resumes_with_its_pseudo_labels(run, tmp_pat
     after = read_checkpoint(fit(replace(config, trainer=trainer)).last_checkpoint)
 
     assert after["global_step"] == before["global_step"] + 1
+    before["settings"]["model"]["network"] |= {"frozen": False, "keypoints": 8, "max_stride": 16}  # Added since.
     assert after["settings"] == before["settings"]
     assert list(after["state_dict"]) == list(before["state_dict"])
     assert after["EncoderData"].keys() == before["EncoderData"].keys()
