@@ -36,13 +36,19 @@ class DANN(Method):
         return self.get_submodule(DANN_DISCRIMINATOR)
 
     def build(self, channels: int) -> None:
-        discriminator = nn.Sequential(
+        self.add_module(DANN_DISCRIMINATOR, self._make_discriminator(channels))
+
+    def build_classes(self, channels: int, num_classes: int) -> None:
+        """One discriminator for all classes would be fooled by a real part that looked like rendered background."""
+        self.more_discriminators = nn.ModuleList(self._make_discriminator(channels) for _ in range(num_classes - 1))
+
+    def _make_discriminator(self, channels: int) -> nn.Module:
+        return nn.Sequential(
             nn.LayerNorm(channels),  # Without it, the encoder could win just by scaling its features up.
             nn.Linear(channels, self.hidden),
             nn.LeakyReLU(0.2),
             nn.Linear(self.hidden, 1),
         )
-        self.add_module(DANN_DISCRIMINATOR, discriminator)
 
     def loss(self, features: Tensor, step: Step) -> Tensor:
         """Also logs the discriminator's accuracy, which is 0.5 if it cannot tell the domains apart."""
@@ -53,8 +59,12 @@ class DANN(Method):
         return loss
 
     def forward(self, rendered: Tensor, real: Tensor, progress: float) -> Tensor:
+        return self.class_loss(rendered, real, progress, class_index=0)
+
+    def class_loss(self, rendered: Tensor, real: Tensor, progress: float, class_index: int) -> Tensor:
+        discriminator = self.more_discriminators[class_index - 1] if class_index else self.discriminator
         features = reverse_gradient(torch.cat([rendered, real]), self.strength(progress))
-        rendered_logits, real_logits = self.discriminator(features).split([len(rendered), len(real)])
+        rendered_logits, real_logits = discriminator(features).split([len(rendered), len(real)])
         self._accuracies.append(((rendered_logits < 0).float().mean() + (real_logits >= 0).float().mean()) / 2)
         rendered_loss = functional.softplus(rendered_logits).mean()
         real_loss = functional.softplus(-real_logits).mean()

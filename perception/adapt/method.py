@@ -48,6 +48,13 @@ class Method(nn.Module):
     def build(self, channels: int) -> None:
         """Makes any layers, once the number of feature channels is known."""
 
+    def build_classes(self, channels: int, num_classes: int) -> None:
+        """Makes any layers that each class of patches needs for itself. Only a visuomotor encoder has classes."""
+
+    def class_loss(self, rendered: Tensor, real: Tensor, progress: float, class_index: int) -> Tensor:
+        """As `forward`, for the patches of one class."""
+        return self(rendered, real, progress)
+
     def forward(self, rendered: Tensor, real: Tensor, progress: float) -> Tensor:
         """Returns the loss, from patch features (N, C) and (M, C). `progress` runs from 0 to 1 over the training."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(rendered, real, progress).")
@@ -90,13 +97,13 @@ class Method(nn.Module):
         is_real = torch.arange(len(features), device=features.device) >= step.labelled
         is_rendered = functional.pad(step.batch["rendered"], (0, len(features) - step.labelled))
         losses = []
-        for weights in class_weights.unbind(dim=1):
+        for class_index, weights in enumerate(class_weights.unbind(dim=1)):
             rendered_weights = (weights * is_rendered[:, None, None]).flatten()
             real_weights = (weights * is_real[:, None, None]).flatten()
             if rendered_weights.any() and real_weights.any():
                 rendered = torch.multinomial(rendered_weights, _PATCHES_PER_CLASS, True, generator=step.generator)
                 real = torch.multinomial(real_weights, _PATCHES_PER_CLASS, True, generator=step.generator)
-                losses.append(self(patches[rendered], patches[real], step.progress))
+                losses.append(self.class_loss(patches[rendered], patches[real], step.progress, class_index))
         return torch.stack(losses).mean() if losses else 0 * patches.sum()
 
 

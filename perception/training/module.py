@@ -79,6 +79,10 @@ class EncoderModule(LightningModule, ABC, Generic[Encoder, Data]):
     def label_free_scores(self, encoder: Encoder) -> list[float]:
         """Returns a score from 0 to 1 for each of the data's scoring photos, by which checkpoints are chosen."""
 
+    def build_method(self, method: Method) -> None:
+        """Lets a method make its layers."""
+        method.build(self.encoder.deep_channels)
+
     def class_weights(self, features: Tensor, step: Step) -> Tensor | None:
         """Returns `Step.class_weights`, from the decoder's features of all the step's images."""
         return None
@@ -107,7 +111,7 @@ class EncoderModule(LightningModule, ABC, Generic[Encoder, Data]):
         self.teacher = copy.deepcopy(self.encoder).requires_grad_(False)
         methods = [method for method in self.methods if isinstance(method, Method)]
         for method in methods:
-            method.build(self.encoder.deep_channels)
+            self.build_method(method)
         if stage != "fit":
             return
         if any(method.uses_pairs for method in methods) and self.data.appearances == 1:

@@ -59,6 +59,10 @@ class VisuomotorModule(EncoderModule[VisuomotorEncoder, FrameData]):
         )
         return encoder
 
+    def build_method(self, method: Method) -> None:
+        super().build_method(method)
+        method.build_classes(self.encoder.deep_channels, max(1, self.encoder.num_labelled_keypoints) + 1)
+
     def build_schedule(self, methods: Sequence[Method]) -> FrameSchedule:
         return FrameSchedule(self.data, methods, self.teacher, self.trainer.max_steps)
 
