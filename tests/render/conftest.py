@@ -43,6 +43,10 @@ class FakeIsaac:
     def set_release(self, major_version):
         self._monkeypatch.setenv("FAKE_ISAAC_RELEASE", major_version)
 
+    def start_together(self, count):
+        """Otherwise the first worker to start can draw a tiny job alone, as it cannot with the real start-up time."""
+        self._monkeypatch.setenv("FAKE_ISAAC_PEERS", str(count))
+
     def inject_fault(self, name, first_step=0, steps=10**6):
         self._monkeypatch.setenv("FAKE_ISAAC_FAULT", f"{name},{first_step},{steps}")
 

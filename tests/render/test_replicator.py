@@ -120,6 +120,7 @@ def test_only_the_user_accepts_the_licence(fake_isaac, mistake, sim2real, tiny_c
 def test_two_cards_write_the_dataset_that_warp_does(fake_isaac, sim2real, tiny_config_file, dataset, tmp_path):
     """The job's worker processes do not inherit the fixture's small captures, so this draws at the full size."""
     fake_isaac.set_cards("NVIDIA RTX A6000", "NVIDIA H100 80GB HBM3", "NVIDIA L40S")
+    fake_isaac.start_together(2)
     command = ["render", "--n", 6, "-c", tiny_config_file, "--set=shard_size=3", "--workers", 5, "--out", tmp_path]
     assert "Picked --backend replicator" in sim2real(*command, "--isaac-python", fake_isaac.python)
     assert sorted(event.split()[1] for event in fake_isaac.events("start")) == ["gpu=0", "gpu=2"]

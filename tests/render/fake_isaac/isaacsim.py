@@ -5,6 +5,7 @@ Each known fault of Replicator appears unless the worker applies its remedy. The
 - FAKE_ISAAC_RELEASE: 5 or 6. They differ in defaults and array types, and take opposite sides wherever the sources
   disagree.
 - FAKE_ISAAC_FAULT: `name,first,count` forces that fault on so many steps, counted over all processes.
+- FAKE_ISAAC_PEERS: start-up lasts until that many apps have started, or for a minute.
 - FAKE_ISAAC_EVENTS: a file that gets a line for each start, step, pause and close.
 """
 
@@ -39,6 +40,13 @@ UPDATES_TO_STREAM_A_TEXTURE = 4
 def log_event(event):
     with EVENT_LOG.open("a") as file:
         file.write(f"{event}\n")
+
+
+def wait_for_peers():
+    peers = int(os.environ.get("FAKE_ISAAC_PEERS", "1"))
+    deadline = time.monotonic() + 60
+    while EVENT_LOG.read_text().count("start gpu=") < peers and time.monotonic() < deadline:
+        time.sleep(0.1)
 
 
 def injected_fault(step_number):
@@ -99,6 +107,7 @@ class SimulationApp:
             sys.modules[missing_package] = None  # Importing it then fails.
         self.register_kit_modules()
         log_event(f"start gpu={self.launch_config['active_gpu']} pid={os.getpid()}")
+        wait_for_peers()
 
     def register_kit_modules(self):
         context = SimpleNamespace(
