@@ -194,6 +194,9 @@ def make_policy_config(values: Mapping[str, Any], source: str, prefix: str = "")
     if values.get("observation") == "pixels":
         defaults = merged(defaults, _PIXEL_DEFAULTS)
     config = build(PolicyConfig, merged(defaults, values), source, prefix)
+    if config.memory != "none" and "actions" not in _section(values, "task"):
+        # Integrating needs a `state` input, which the ONNX file of a policy without memory does not have.
+        config = replace(config, task=replace(config.task, actions="integrated"))
     if config.observation == "pixels" and "camera_hz" not in _section(values, "task"):
         # Frames come at whole control steps, so this is the lowest such rate that is fast enough.
         control_hz = config.task.control_hz

@@ -90,7 +90,6 @@ def measure_encoder_errors(
     """Runs the noisy scripted expert in `episodes`, whose frames must be encoded, and neither late nor dropped."""
     environment = episodes.environment
     task = environment.task
-    arm = environment.workcell.arm
     env_ids = np.arange(environment.num_envs)
     num_rounds = -(-num_episodes // environment.num_envs)
 
@@ -103,7 +102,7 @@ def measure_encoder_errors(
                 frames.append(truth | {name: value.cpu().numpy() for name, value in estimates.items()})
             actions = task.expert_actions(environment, compensate_delay=True)
             actions = (actions + rng.normal(0, _EXPERT_ACTION_STD, actions.shape)).clip(-1, 1)
-            episodes.step(arm.clip_to_limits(environment.joints + actions * task.action_scale(arm)))
+            episodes.step(environment.targets_for(actions))
             progress.update(step + 1)
 
     def by_episode(name: str) -> np.ndarray:

@@ -15,6 +15,7 @@ from perception.robot.tasks import Task
 
 IMU_SIZE = 6  # Three accelerations and three angular velocities.
 FINE_ERROR_SCALE = 0.04  # Metres. A second, saturating copy of the error keeps the last centimetres distinct.
+_LEAD_SCALE = 0.03  # Metres at which the tool's lead begins to saturate.
 _HISTORY_STEPS = {"none": 0, "history": 4, "recurrent": 1}  # Earlier control steps in an observation, by memory.
 
 
@@ -61,8 +62,9 @@ class ArmInterface(nn.Module):
     """Builds the actor's observation from the policy's inputs, and turns its action into joint targets.
 
     A policy's `history` (B, history_size) is all zeros at the start of an episode. It includes the motion history
-    (B, motion_history_size): the last step's joint positions (J), a flag that is 1 if there was a last step, and then
-    each earlier step's motion (J) and action (J), newest first. That has no columns in a policy without memory.
+    (B, any): the last step's joint positions (J), a flag that is 1 if there was a last step, and then
+    each earlier step's motion (J) and action (J), newest first. That has no columns in a policy without memory. With
+    integrated actions, it ends with the last targets (J) and the same flag, whatever the memory.
     """
 
     limits: Tensor
@@ -70,7 +72,9 @@ class ArmInterface(nn.Module):
     units: Tensor
     """(J,) the travel of each joint that counts as one radian."""
     longest_steps: Tensor
-    """(J,) by how much an action of 1 moves each joint's target ahead of the joint."""
+    """(J,) each joint's step for an action of 1."""
+    max_lead: Tensor
+    """(J,) how far an integrated target may be from its joint."""
     goal_offset: Tensor
     """(3,) from the part's centre to the tool's goal, in the base frame."""
 
@@ -83,15 +87,19 @@ class ArmInterface(nn.Module):
         self.num_joints = len(arm.limits)
         self.tool_pose = ForwardKinematics(arm.chain)
 
-        self.motion_history_size = 0
+        self._integrates = task.actions == "integrated"
+        self._memory_size = 0
         if memory != "none":
-            self.motion_history_size = self.num_joints + 1 + 2 * self.num_joints * _HISTORY_STEPS[memory]
-        self.history_size = self.motion_history_size
+            self._memory_size = self.num_joints + 1 + 2 * self.num_joints * _HISTORY_STEPS[memory]
+        self.history_size = self._memory_size
+        if self._integrates:
+            self.history_size += self.num_joints + 1
         register_constants(
             self,
             limits=arm.limits,
             units=arm.units,
             longest_steps=task.action_scale(arm),
+            max_lead=task.max_lead(arm),
             goal_offset=task.goal_offset(workcell.part),
         )
 
@@ -102,8 +110,8 @@ class ArmInterface(nn.Module):
     def joint_targets(self, action: Tensor, inputs: Mapping[str, Tensor], history: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the joint targets (B, J) for an action (B, J), and the next history.
 
-        A target is a bounded step from the measured position, within the joint's limits. The arm holds still while
-        the part is unseen.
+        A target is a bounded step from the measured position or the last target, within the joint's limits. The arm
+        holds still while the part is unseen.
         """
         raise NotImplementedError
 
@@ -113,23 +121,40 @@ class ArmInterface(nn.Module):
 
     def _motion_terms(self, joint_positions: Tensor, motion_history: Tensor) -> list[Tensor]:
         """The motion history as terms of the observation."""
-        if not self.motion_history_size:
-            return []
-        return [self._last_motion(joint_positions, motion_history), self._earlier_steps(motion_history)]
+        terms = []
+        if self._memory_size:
+            terms += [self._last_motion(joint_positions, motion_history), self._earlier_steps(motion_history)]
+        if self._integrates:
+            last_targets = self._last_targets(joint_positions, motion_history)
+            tool_lead = self.tool_pose(last_targets)[:, :3, 3] - self.tool_pose(joint_positions)[:, :3, 3]
+            terms += [(last_targets - joint_positions) / self.longest_steps, (tool_lead / _LEAD_SCALE).tanh()]
+        return terms
 
     def _step_joints(self, action: Tensor, joint_positions: Tensor, motion_history: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the joint targets (B, J) for an action (B, J) between -1 and 1, and the next motion history."""
-        targets = joint_positions + action * self.longest_steps
-        targets = torch.minimum(torch.maximum(targets, self.limits[:, 0]), self.limits[:, 1])
-        if not self.motion_history_size:
-            return targets, motion_history
+        steps = action * self.longest_steps
+        if self._integrates:
+            targets = self._last_targets(joint_positions, motion_history) + steps
+            targets = _clip(targets, joint_positions - self.max_lead, joint_positions + self.max_lead)
+        else:
+            targets = joint_positions + steps
+        targets = _clip(targets, self.limits[:, 0], self.limits[:, 1])
 
         has_last_step = torch.ones_like(joint_positions[:, :1])
-        columns = [joint_positions, has_last_step, self._last_motion(joint_positions, motion_history), action]
+        columns = []
+        if self._memory_size:
+            columns += [joint_positions, has_last_step, self._last_motion(joint_positions, motion_history), action]
         if _HISTORY_STEPS[self.memory] > 1:
             all_but_oldest = self._earlier_steps(motion_history)[:, : -2 * self.num_joints]
             columns.append(all_but_oldest)
-        return targets, torch.cat(columns, dim=1)
+        if self._integrates:
+            columns += [targets, has_last_step]
+        return targets, torch.cat(columns, dim=1) if columns else motion_history
+
+    def _last_targets(self, joint_positions: Tensor, motion_history: Tensor) -> Tensor:
+        """The targets (B, J) of the last step. At the first step they are the joints' positions."""
+        has_last_step = motion_history[:, -1:] > 0
+        return torch.where(has_last_step, motion_history[:, self._memory_size : -1], joint_positions)
 
     def _last_motion(self, joint_positions: Tensor, motion_history: Tensor) -> Tensor:
         """How far each joint (B, J) moved in the last step, in the units of an action. Zero at the first step."""
@@ -138,4 +163,8 @@ class ArmInterface(nn.Module):
         return (joint_positions - last_positions) / self.longest_steps * has_last_step
 
     def _earlier_steps(self, motion_history: Tensor) -> Tensor:
-        return motion_history[:, self.num_joints + 1 :]
+        return motion_history[:, self.num_joints + 1 : self._memory_size]
+
+
+def _clip(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    return torch.minimum(torch.maximum(values, low), high)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, fields
 from math import inf
 from pathlib import Path
+from typing import Literal
 
 from perception.errors import require
 from perception.formats.configs import build, check_bounds
@@ -101,6 +102,8 @@ class WorkcellConfig:
     """The joint that drives the jaws. By default it is recognized by its name."""
     home: dict[str, float] = field(default_factory=dict)
     """Start positions by joint name. The default is the file's keyframe `home`, or else a pose above the region."""
+    servo: Literal["auto", "file", "sts3215_7v4", "sts3215_12v"] = "auto"
+    """Known servos' settings, in place of the file's. `auto` takes them for an SO-101 whose file has no real gains."""
     actuators: dict[str, dict[str, float]] = field(default_factory=dict)
     """Keys of `ServoConfig`, by joint name or for `all` joints."""
     control_hz: float | None = None

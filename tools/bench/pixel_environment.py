@@ -80,7 +80,7 @@ def measure(task_name: str, options: argparse.Namespace) -> FrameSeconds:
     with patch.object(Rasterizer, "draw", autospec=True, side_effect=draw) as draws, torch.no_grad():
         for step in range(options.episodes * task.steps):
             actions = task.expert_actions(environment, compensate_delay=True)
-            targets = environment.joints + actions * task.action_scale(environment.workcell.arm)
+            targets = environment.targets_for(actions)
             draws.reset_mock()
             started = clock()
             episodes.step(targets)

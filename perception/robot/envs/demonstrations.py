@@ -26,7 +26,6 @@ def demonstration_poses(
     Each episode has its own dynamics and noise. In some, the expert at first takes the part to be somewhere else. That
     gives near misses, failed grasps and recoveries, and keeps the arm's pose from giving away the part's.
     """
-    arm = workcell.arm
     env_ids = np.arange(episodes)
     environment = Environment(workcell, task, episodes, rng)
     dynamics = sample_dynamics(np.tile(as_bounds(Ranges()), (episodes, 1, 1)), len(workcell.home), rng)
@@ -45,7 +44,7 @@ def demonstration_poses(
         actions = _expert_actions(environment, goal_errors * (step < mistake_steps))
         noise = noise_memory * noise + np.sqrt(1 - noise_memory**2) * rng.normal(size=noise.shape)
         actions = (actions + noise_levels * noise).clip(-1, 1)
-        environment.step(arm.clip_to_limits(environment.joints + actions * task.action_scale(arm)))
+        environment.step(environment.targets_for(actions))
     return WorkcellPoses.concatenate(kept).select(rng.permutation(moments.size))
 
 

@@ -135,6 +135,16 @@ class Environment:
             self._write_part_pose(env_ids, base_from_part)
         self._update_poses()
 
+    def targets_for(self, actions: np.ndarray) -> np.ndarray:
+        """The joint targets (N, J) for actions (N, J) between -1 and 1, from the true joint positions."""
+        arm = self.workcell.arm
+        steps = actions * self.task.action_scale(arm)
+        if self.task.actions == "relative":
+            return arm.clip_to_limits(self.joints + steps)
+        max_lead = self.task.max_lead(arm)
+        targets = (self.last_targets + steps).clip(self.joints - max_lead, self.joints + max_lead)
+        return arm.clip_to_limits(targets)
+
     def step(self, joint_targets: np.ndarray) -> None:
         """Advances all environments by one control period, towards the `joint_targets` (N, J)."""
         self._apply_random_pushes()

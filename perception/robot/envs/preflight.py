@@ -40,11 +40,9 @@ def expert_rollout(workcell: Workcell, task: Task, num_envs: int, rng: np.random
     environment = Environment(workcell, task, num_envs, rng)
     base_from_part = np.array([workcell.place_part(rng) for _ in range(num_envs)])
     environment.reset(np.arange(num_envs), base_from_part)
-    action_scale = task.action_scale(workcell.arm)
     for _ in range(task.steps):
         yield environment
-        targets = environment.joints + task.expert_actions(environment) * action_scale
-        environment.step(workcell.arm.clip_to_limits(targets))
+        environment.step(environment.targets_for(task.expert_actions(environment)))
     yield environment
 
 

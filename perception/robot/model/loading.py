@@ -20,7 +20,8 @@ from perception.robot.config import WorkcellConfig
 from perception.robot.model.arm import Arm
 from perception.robot.model.convex import corners
 from perception.robot.model.gripper import Fingers, axes_along, fit_fingers, snap_to_axis
-from perception.robot.model.servo_file import is_actuated, read_residuals, read_servos, write_servos
+from perception.robot.model.servo_file import is_actuated, read_residuals, write_servos
+from perception.robot.model.servo_presets import choose_servos
 from perception.robot.model.skeleton import (
     add_hull,
     bodies_to,
@@ -229,9 +230,7 @@ def _check_joint_names(model: mujoco.MjModel, config: WorkcellConfig, path: Path
 def _add_servos(
     spec: mujoco.MjSpec, source: mujoco.MjModel, joints: list[str], config: WorkcellConfig, path: Path
 ) -> None:
-    settings, guessed = read_servos(source, joints, config.actuators)
-    if guessed:
-        say(f"{path} has no servo for {', '.join(guessed)}. They are guessed: `sim2real identify` measures them.")
+    settings = choose_servos(source, joints, config, path)
     write_servos(spec, joints, settings, read_residuals(source, joints))
 
 

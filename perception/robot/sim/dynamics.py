@@ -37,9 +37,9 @@ def _multiplier(default: Range, widest: Range, scope: Scope = "joint") -> Range:
     return field(default=default, metadata={"parameter": Parameter(1.0, widest, scope)})
 
 
-def _magnitude(default: float, widest: float, scope: Scope = "environment") -> Range:
+def _magnitude(default: float, widest: float, scope: Scope = "environment", least: float = 0.0) -> Range:
     """Declares a field of `Ranges` whose nominal value is 0. `default` and `widest` are upper bounds."""
-    return field(default=(0.0, default), metadata={"parameter": Parameter(0.0, (0.0, widest), scope)})
+    return field(default=(least, default), metadata={"parameter": Parameter(0.0, (0.0, widest), scope)})
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Ranges:
     """Radians by which a command must change before the servo follows."""
     backlash: Range = _magnitude(0.005, widest=0.03, scope="joint")
     """Radians of play each way, between the joint's encoder and its link."""
-    action_delay: Range = _magnitude(0.08, widest=0.2)
+    action_delay: Range = _magnitude(0.14, widest=0.2, least=0.03)
     """Seconds added to the servos' own delay. It may be negative where they have one."""
     action_jitter: Range = _magnitude(0.005, widest=0.05)
     """The most by which that delay varies from step to step, either way, in seconds. The other jitters are alike."""

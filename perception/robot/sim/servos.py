@@ -112,6 +112,14 @@ class Servos:
         torques = data["qfrc_bias"] - data["qfrc_gravcomp"]
         return torques[:, self.dofs] * ~self._just_reset[:, None]
 
+    def remaining_motion(self) -> np.ndarray:
+        """How far (N, J) each link has yet to move if no other command comes, allowing for sag and friction."""
+        kp = self.settings["kp"]
+        positions = self._physics.data["qpos"][:, self.positions]
+        errors = self._setpoints - self.backlash_offset - positions - self.loads() / kp
+        held_by_friction = self._physics.model["dof_frictionloss"][:, self.dofs] / kp
+        return errors - errors.clip(-held_by_friction, held_by_friction)
+
     def drive(
         self,
         targets: np.ndarray,

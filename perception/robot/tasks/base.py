@@ -11,6 +11,7 @@ import numpy as np
 
 from perception.formats.configs import check_bounds
 from perception.geometry.part import Part
+from perception.robot.tasks.actions import MAX_LEAD, ActionMode
 from perception.robot.tasks.registry import get_task_class
 
 if TYPE_CHECKING:
@@ -39,7 +40,9 @@ class Task:
     control_hz: float = 20.0
     camera_hz: float = 1.25
     max_joint_speed: float = 2.5
-    """In rad/s. A joint's target may lead its position by at most this speed times one control period."""
+    """In rad/s. An action of 1 is a step of this speed times one control period."""
+    actions: ActionMode = "relative"
+    """Whether that step is from the measured position, or from the last target. Policies with memory use the latter."""
     start_spread: float = 0.25
     """Each joint starts within this many radians of its home position."""
 
@@ -65,8 +68,14 @@ class Task:
         return round(self.control_hz / self.camera_hz)
 
     def action_scale(self, arm: "Arm") -> np.ndarray:
-        """The action scale (J,): how far an action of 1 puts each joint's target ahead, in radians or metres."""
+        """The action scale (J,): each joint's step for an action of 1, in radians or metres."""
         return self.max_joint_speed / self.control_hz * arm.units
+
+    def max_lead(self, arm: "Arm") -> np.ndarray:
+        """How far (J,) an integrated target may be from its joint. The gripper's is one step, which bounds its grip."""
+        action_scale = self.action_scale(arm)
+        is_gripper = np.arange(len(action_scale)) >= arm.num_arm_joints
+        return np.where(is_gripper, action_scale, np.maximum(action_scale, MAX_LEAD * arm.units))
 
     @property
     def grasps(self) -> bool:

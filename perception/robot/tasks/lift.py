@@ -12,7 +12,7 @@ from perception.formats.configs import check_bounds
 from perception.geometry.part import Part
 from perception.robot.tasks.base import Task, ToolHeight
 from perception.robot.tasks.registry import register_task
-from perception.robot.tasks.steering import steer_tool
+from perception.robot.tasks.steering import steer_gripper, steer_tool
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -44,7 +44,6 @@ _CLOSING_MARGIN = 0.008  # Metres. The jaws close this near the grasp height, an
 _AIRBORNE_HEIGHT = 0.004  # Metres above the table at which a part between the jaws counts as held.
 _LIFT_OVERSHOOT = 0.025  # Metres above the required height that it aims for.
 _MAX_TRANSLATION = 0.05  # Metres that it asks of the inverse kinematics at once.
-_OPENING_FRACTION = 0.6  # Of the gripper's distance from its open position, corrected in each step.
 
 
 class _Grasp(NamedTuple):
@@ -204,16 +203,7 @@ class Lift(Task):
         translation /= (np.linalg.norm(translation, axis=1, keepdims=True) / _MAX_TRANSLATION).clip(min=1)
 
         arm_actions = steer_tool(environment, translation, rotation, compensate_delay)
-        return np.column_stack([arm_actions, self._gripper_actions(environment, closing)])
-
-    def _gripper_actions(self, environment: "Environment", closing: np.ndarray) -> np.ndarray:
-        """Actions (N,) that squeeze fully where `closing` (N,), and elsewhere open the jaws to their home position."""
-        workcell = environment.workcell
-        jaws = workcell.arm.jaws
-        assert jaws is not None
-        to_open = workcell.home[-1] - environment.joints[:, -1]
-        opening_actions = _OPENING_FRACTION * to_open / self.action_scale(workcell.arm)[-1]
-        return np.where(closing, jaws.closing_direction, opening_actions).clip(-1, 1)
+        return np.column_stack([arm_actions, steer_gripper(environment, closing)])
 
     def _grasp(self, environment: "Environment") -> _Grasp:
         arm = environment.workcell.arm
