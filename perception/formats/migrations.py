@@ -75,8 +75,15 @@ CYCLEGAN_GENERATORS = "painters"
 CYCLEGAN_DISCRIMINATORS = "critics"
 """These three are the names under which checkpoints store those submodules."""
 
-EARLIER_ACTION_DELAY = (0.0, 0.04)
-"""Seconds. The default range with which some stored policy trainings began, and which they keep when resumed."""
+EARLIER_ACTION_DELAYS = ((0.0, 0.04), (0.0, 0.08))
+"""Seconds, oldest first. The default ranges with which stored policy trainings began, and which they keep."""
+
+EARLIER_SIMULATION = {
+    "task": {"actions": "relative"},
+    "workcell": {"servo": "file"},
+    "randomization": {"ranges": {"action_delay": list(EARLIER_ACTION_DELAYS[-1])}},
+}
+"""The earlier defaults of a policy's config, which stored runs and the `-v0` Gymnasium environments keep."""
 
 EARLIER_CRITIC_WARM_UP = 20
 """The iterations for which a pretrained actor was frozen, however short its training. Stored trainings keep them."""
@@ -160,6 +167,7 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
         return checkpoint
     if "encoder" in checkpoint.get("in_loop", {}):
         _upgrade_encoder_blueprint(checkpoint["in_loop"]["encoder"])
+    checkpoint["config"].setdefault("cell", {}).setdefault("servo", "file")
     # A policy with no stored workcell is for the built-in arm, and one with no bounds was never randomized.
     added = dict.fromkeys(("teacher", "bounds", "cell", "robot_sha256"))
     critic_warm_up = dict.fromkeys(("teacher", "policy"), EARLIER_CRITIC_WARM_UP)
@@ -195,11 +203,23 @@ def upgrade_dataset_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def earlier_policy_defaults(run_config: Mapping[str, Any]) -> dict[str, Any]:
     """The `policy` keys whose defaults have changed since the run with this stored config was begun."""
-    earlier = {"critic_warm_up": EARLIER_CRITIC_WARM_UP}
-    is_earlier_run = "observation" not in run_config
+    earlier = EARLIER_SIMULATION | {"ppo": {"critic_warm_up": EARLIER_CRITIC_WARM_UP}}
+    if "observation" not in run_config:
+        return earlier
     # Once such a run has been resumed, its config has every current key, and these values among its overrides.
-    was_resumed = earlier.items() <= run_config.get("policy", {}).get("ppo", {}).items()
-    return {"ppo": earlier} if is_earlier_run or was_resumed else {}
+    return _common_values(earlier, current_keys(run_config.get("policy", {}), "policy"))
+
+
+def _common_values(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    """The nested keys that have the same value in both."""
+    common = {}
+    for key, value in first.items():
+        other = second.get(key)
+        if value == other:
+            common[key] = value
+        elif isinstance(value, Mapping) and isinstance(other, Mapping) and (below := _common_values(value, other)):
+            common[key] = below
+    return common
 
 
 def upgrade_run_metrics(metrics: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,15 @@ from perception.pipeline.stage_configs import resolved_settings
 from perception.report.schema import RunInputs
 
 
+def with_earlier_defaults(run: RunFolder) -> RunFolder:
+    """The run with the defaults of the release that began its folder. A new run is returned as it is."""
+    path = run / CONFIG_FILE
+    if not path.is_file():
+        return run
+    policy = merged(earlier_policy_defaults(read_yaml(path)), run.config.policy)
+    return RunFolder(run.root, replace(run.config, policy=policy))
+
+
 def with_stored_counts(run: RunFolder) -> RunFolder:
     """The run with the counts that were planned when its folder was begun. A new run is returned as it is."""
     path = run / CONFIG_FILE
@@ -25,12 +34,10 @@ def with_stored_counts(run: RunFolder) -> RunFolder:
         require(not other_files, f"{run.root} holds other files. Give an empty or new folder with --out.")
         return run
     stored_config = load_config(RunConfig, path)
-    earlier_defaults = earlier_policy_defaults(read_yaml(path))
-    stored = RunFolder(run.root, replace(stored_config, policy=merged(earlier_defaults, stored_config.policy)))
+    stored = with_earlier_defaults(RunFolder(run.root, stored_config))
     given_counts = {name: count for name, count in asdict(run.config.counts).items() if count is not None}
     counts = replace(stored_config.counts, **given_counts)
-    policy = merged(earlier_defaults, run.config.policy)
-    resumed = RunFolder(run.root, replace(run.config, counts=counts, policy=policy))
+    resumed = RunFolder(run.root, replace(run.config, counts=counts))
     require_same_settings(
         resolved_settings(stored),
         resolved_settings(resumed),

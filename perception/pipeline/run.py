@@ -19,7 +19,7 @@ from perception.pipeline.folder import CONFIG_FILE, METRICS_FILE, RunFolder
 from perception.pipeline.held_out import render_held_out_photos
 from perception.pipeline.pacer import Pacer
 from perception.pipeline.pixel_frames import render_held_out_frames
-from perception.pipeline.resume import warn_of_changed_inputs, with_stored_counts
+from perception.pipeline.resume import warn_of_changed_inputs, with_earlier_defaults, with_stored_counts
 from perception.pipeline.run_state import RunState
 from perception.pipeline.speed_probe import measure_speeds
 from perception.pipeline.stage_configs import policy_config, resolved_settings
@@ -47,7 +47,7 @@ def run_pipeline(config: RunConfig, out: Path, started: float | None = None, alw
     """
     if started is None:
         started = time.monotonic()
-    run = RunFolder(out, _with_absolute_paths(config))
+    run = with_earlier_defaults(RunFolder(out, _with_absolute_paths(config)))
     resolved_settings(run)  # A wrong key of `fit` or `policy` is reported before any work.
     assets = load_assets(run.config.render)
     description = assets.describe()

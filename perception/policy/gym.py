@@ -1,4 +1,4 @@
-"""Importing this registers each task with Gymnasium, as a vector environment such as `sim2real/Lift-v0`."""
+"""Importing this registers each task with Gymnasium, as a vector environment such as `sim2real/Lift-v1`."""
 
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
 from perception.errors import require
-from perception.policy.gym_config import GymSettings, make_settings
+from perception.policy.gym_config import VERSION_DEFAULTS, GymSettings, make_settings
 from perception.policy.gym_pixels import PixelObservations
 from perception.policy.setup import make_environment
 from perception.policy.vec_env import TaskEnv
@@ -40,6 +40,7 @@ class TaskVectorEnv(VectorEnv):
         encoder: That encoder's checkpoint.
         scene: Keys of a render config's `scene`, for the size and the appearance of the frames.
         render_mode: `rgb_array` is the only one.
+        version: That of the environment's id, which sets the actions and the default dynamics.
     """
 
     def __init__(
@@ -52,11 +53,12 @@ class TaskVectorEnv(VectorEnv):
         encoder: str | Path | None = None,
         scene: dict[str, Any] | None = None,
         render_mode: str | None = None,
+        version: int = 0,
     ) -> None:
         require(render_mode in (None, "rgb_array"), f"render_mode is {render_mode!r}. The only one is 'rgb_array'.")
         arguments = {"observation": observation, "encoder": encoder}
         values = (config or {}) | {key: value for key, value in arguments.items() if value is not None}
-        self._settings = make_settings(task, mesh, values, scene)
+        self._settings = make_settings(task, version, mesh, values, scene)
         self._config = self._settings.config
         self.num_envs = num_envs
         self.render_mode = render_mode
@@ -174,8 +176,9 @@ def _single_space(observations: Observations) -> gymnasium.Space:
 
 
 for _task_name in TASKS:
-    gymnasium.register(
-        f"sim2real/{_task_name.title()}-v0",
-        vector_entry_point=TaskVectorEnv,  # type: ignore[arg-type]
-        kwargs={"task": _task_name},
-    )
+    for _version in VERSION_DEFAULTS:
+        gymnasium.register(
+            f"sim2real/{_task_name.title()}-v{_version}",
+            vector_entry_point=TaskVectorEnv,  # type: ignore[arg-type]
+            kwargs={"task": _task_name, "version": _version},
+        )

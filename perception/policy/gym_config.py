@@ -9,12 +9,15 @@ from perception.errors import require
 from perception.formats.cameras import read_camera
 from perception.formats.configs import build, merged, to_dict
 from perception.formats.dataset import Dataset
-from perception.formats.migrations import current_keys
+from perception.formats.migrations import EARLIER_SIMULATION, current_keys
 from perception.policy.config import PolicyConfig, make_policy_config
 from perception.robot.envs.layout import lay_out_workcell, with_distortion
 from perception.robot.model.workcell import DEFAULT_CAMERA, Workcell
 from perception.scene.assets import load_mesh
 from perception.scene.config import SceneConfig
+
+VERSION_DEFAULTS: dict[int, Mapping[str, Any]] = {0: EARLIER_SIMULATION, 1: {"task": {"actions": "integrated"}}}
+"""The config that the version in an environment's id stands for."""
 
 _KEYS = ("task", "workcell", "camera", "randomization", "memory", "physics", "observation")
 _KEYS_BY_OBSERVATION = {"pose": _KEYS, "pixels": (*_KEYS, "dataset"), "features": (*_KEYS, "dataset", "encoder")}
@@ -36,7 +39,7 @@ class GymSettings:
 
 
 def make_settings(
-    task: str, mesh: str | Path | None, values: Mapping[str, Any], scene: Mapping[str, Any] | None
+    task: str, version: int, mesh: str | Path | None, values: Mapping[str, Any], scene: Mapping[str, Any] | None
 ) -> GymSettings:
     """`values` are keys of a policy's config, whose `observation` may also be `features`."""
     values = current_keys(values, "policy")
@@ -46,7 +49,7 @@ def make_settings(
         f"observation is {observation!r}. Choose among {', '.join(_KEYS_BY_OBSERVATION)}.",
     )
     overrides = {"task": {"name": task}, "observation": "pose" if observation == "pose" else "pixels"}
-    config = make_policy_config(merged(values, overrides), "config")
+    config = make_policy_config(merged(merged(VERSION_DEFAULTS[version], values), overrides), "config")
     _refuse_ignored_keys(values, observation, task)
     require(
         observation != "features" or "encoder" in values,

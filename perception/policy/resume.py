@@ -7,7 +7,7 @@ from typing import Any
 from perception.console import say
 from perception.errors import require
 from perception.formats.configs import build, to_dict
-from perception.formats.migrations import EARLIER_ACTION_DELAY
+from perception.formats.migrations import EARLIER_ACTION_DELAYS
 from perception.formats.settings import require_same_settings
 from perception.policy.checkpoint import PolicyCheckpoint, TrainingInputs, read_policy_checkpoint
 from perception.policy.config import PolicyConfig
@@ -33,7 +33,7 @@ def config_to_resume_with(
 ) -> PolicyConfig:
     """Returns the config with which `checkpoint`, read from `path`, goes on. Raises if a setting has changed."""
     stored_config = build(PolicyConfig, checkpoint["config"], str(path))
-    config = _keep_earlier_action_delay(config, stored_config)
+    config = _keep_earlier_defaults(config, stored_config)
     require_same_settings(
         _fixed_settings(stored_config, checkpoint),
         _fixed_settings(config, inputs),
@@ -63,18 +63,35 @@ def _fixed_settings(config: PolicyConfig, inputs: TrainingInputs) -> dict[str, A
     return settings
 
 
-def _keep_earlier_action_delay(config: PolicyConfig, stored_config: PolicyConfig) -> PolicyConfig:
-    """A training that began with `EARLIER_ACTION_DELAY` keeps it, where the config has only the default range."""
-    randomization = config.randomization
-    began_with_earlier_range = stored_config.randomization.ranges.action_delay == EARLIER_ACTION_DELAY
-    has_default_range = randomization.ranges.action_delay == Ranges().action_delay
-    if not (began_with_earlier_range and has_default_range):
-        return config
+def _keep_earlier_defaults(config: PolicyConfig, stored_config: PolicyConfig) -> PolicyConfig:
+    """A training that began with an earlier default keeps it, where the config has only a later one."""
+    if stored_config.task.actions == "relative" and config.task.actions == "integrated":
+        say("This training began with relative actions, and keeps them.")
+        config = replace(config, task=replace(config.task, actions="relative"))
+    if stored_config.workcell.servo == "file" and config.workcell.servo == "auto":
+        config = replace(config, workcell=replace(config.workcell, servo="file"))
 
-    if randomization.mode != "none":
-        say(f"This training began with an action_delay of {list(EARLIER_ACTION_DELAY)}, and keeps it.")
-    ranges = replace(randomization.ranges, action_delay=EARLIER_ACTION_DELAY)
-    return replace(config, randomization=replace(randomization, ranges=ranges))
+    randomization = config.randomization
+    stored_delay = stored_config.randomization.ranges.action_delay
+    given_delay = randomization.ranges.action_delay
+    later_delays = (*EARLIER_ACTION_DELAYS[1:], Ranges().action_delay)
+    if stored_delay in EARLIER_ACTION_DELAYS and given_delay in later_delays and given_delay != stored_delay:
+        if randomization.mode != "none":
+            say(f"This training began with an action_delay of {list(stored_delay)}, and keeps it.")
+        ranges = replace(randomization.ranges, action_delay=stored_delay)
+        config = replace(config, randomization=replace(randomization, ranges=ranges))
+    return config
+
+
+def with_pretrained_actions(config: PolicyConfig) -> PolicyConfig:
+    """An actor's weights suit only the kind of action that it learned, so `start_from` decides that."""
+    if config.start_from is None:
+        return config
+    checkpoint = read_policy_checkpoint(config.start_from)
+    actions = checkpoint["config"]["task"].get("actions", "relative")
+    if actions != config.task.actions:
+        say(f"{config.start_from} has {actions} actions, and so has this policy.")
+    return replace(config, task=replace(config.task, actions=actions))
 
 
 def load_pretrained_actor(student: PPOTrainer, path: Path, workcell: Workcell) -> None:

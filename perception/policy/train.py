@@ -44,7 +44,7 @@ from perception.policy.pixel_inputs import (
     read_policy_encoder,
     require_encoder_cameras,
 )
-from perception.policy.resume import config_to_resume_with
+from perception.policy.resume import config_to_resume_with, with_pretrained_actions
 from perception.policy.runner import Runner
 from perception.policy.setup import make_environment
 from perception.robot.envs.layout import lay_out_workcell, stored_workcell, with_distortion, workcell_camera
@@ -182,7 +182,7 @@ def _read_progress(config: PolicyConfig, inputs: TrainingInputs) -> tuple[Policy
     """Returns the config to train with, and the checkpoint to resume if there is one."""
     path = config.out / CHECKPOINT_NAME
     if not path.exists():
-        return config, None
+        return with_pretrained_actions(config), None
     resumed = read_policy_checkpoint(path)
     config = config_to_resume_with(config, inputs, resumed, path)
     say(f"{path} is at iteration {len(resumed['success'])} of {config.iterations}.")

@@ -31,6 +31,8 @@ ADDED_KEYS = (
     "reward_weights",
     "ppo.critic_warm_up",
     "videos",
+    "actions",
+    "servo",
     "warnings",
     "first_part_centre",
 )

@@ -17,6 +17,7 @@ from perception.formats.robots import read_robot, write_robot
 from perception.robot.config import SERVO_KEYS
 from perception.robot.model.loading import require_known
 from perception.robot.model.servo_file import write_servos
+from perception.robot.model.servo_presets import preset_overrides
 from perception.robot.sim.dynamics import SERVO_MULTIPLIERS
 from perception.robot.sysid.fitting import ServoFit, fit_residual, fit_servos
 from perception.robot.sysid.plant import Plant, Recording, bench_spec
@@ -123,7 +124,8 @@ def _load_plant(
     require(not load, "The logs are of an arm, whose loads are in its file. Leave out --load-kg and --load-m.")
     known_joints = [model.joint(joint).name for joint in range(model.njnt)]
     require_known(joints, known_joints, f"The log {logs[0].name}", robot)
-    return spec, Plant(model, joints)
+    # The fit keeps the stated kd, which is as wrong as the kp beside it where that is implausible.
+    return spec, Plant(model, joints, preset_overrides(model, joints, "auto", robot))
 
 
 def _split_logs(plant: Plant, logs: list[JointLog], holdout: str | None) -> tuple[Recording, Recording]:

@@ -33,13 +33,18 @@ def bench_spec(load_kg: float, load_m: float) -> mujoco.MjSpec:
 
 
 class Plant:
-    """The `joints` of the model `source`, under its gravity. Its other joints are held at zero."""
+    """The `joints` of the model `source`, under its gravity. Its other joints are held at zero.
 
-    def __init__(self, source: mujoco.MjModel, joints: Sequence[str]) -> None:
+    `overrides` replace the model's servo settings, by joint.
+    """
+
+    def __init__(
+        self, source: mujoco.MjModel, joints: Sequence[str], overrides: dict[str, dict[str, float]] | None = None
+    ) -> None:
         self.joints = list(joints)
         self.units = joint_units(source, joints)
         """(J,) what counts as a radian of each joint: 1 for a hinge, and a length in metres for a slide."""
-        settings, guessed_joints = read_servos(source, joints)
+        settings, guessed_joints = read_servos(source, joints, overrides)
         settings["kd"][np.isin(joints, guessed_joints)] = 0  # It is not fitted, so a guess would stay in the fit.
         self.stated_settings = settings
         """The servo settings (J,) that the robot's file states or implies."""
