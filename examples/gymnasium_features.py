@@ -28,7 +28,7 @@ def main() -> None:
     options = parser.parse_args()
 
     encoder = perception.load_encoder(options.checkpoint)
-    env = gymnasium.make_vec("perception.policy.gym:sim2real/Reach-v0", options.num_envs, observation="pixels")
+    env = gymnasium.make_vec("perception.policy.gym:sim2real/Reach-v1", options.num_envs, observation="pixels")
     inputs = observe(encoder, env.reset(seed=0)[0])
     num_actions = len(env.single_action_space.sample())
     policy = torch.nn.Sequential(torch.nn.Linear(inputs.shape[1], num_actions), torch.nn.Tanh())  # Yours goes here.

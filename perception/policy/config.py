@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from perception.errors import require
 from perception.formats.configs import build, check_bounds, merged
@@ -13,6 +13,9 @@ from perception.robot.config import WorkcellConfig
 from perception.robot.sim.dynamics import RandomizationConfig
 from perception.robot.tasks import Task
 from perception.robot.tasks.reach import Reach
+
+if TYPE_CHECKING:
+    from perception.robot.model.workcell import Workcell
 
 Memory = Literal["none", "history", "recurrent"]
 Observation = Literal["pose", "pixels"]
@@ -157,6 +160,10 @@ class PolicyConfig:
                 self.memory != "recurrent",
                 "memory is recurrent, but a pixel policy has its own memory of the part. Use history or none.",
             )
+
+    def for_workcell(self, workcell: "Workcell") -> "PolicyConfig":
+        """With the defaults that depend on the arm's servos."""
+        return replace(self, randomization=self.randomization.centred_on(workcell.arm.servos["delay"]))
 
     @property
     def imitates(self) -> bool:

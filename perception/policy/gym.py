@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
 from perception.errors import require
-from perception.policy.gym_config import VERSION_DEFAULTS, GymSettings, make_settings
+from perception.policy.gym_config import TASKS_OF_VERSION_0, GymSettings, make_settings
 from perception.policy.gym_pixels import PixelObservations
 from perception.policy.setup import make_environment
 from perception.policy.vec_env import TaskEnv
@@ -176,7 +176,7 @@ def _single_space(observations: Observations) -> gymnasium.Space:
 
 
 for _task_name in TASKS:
-    for _version in VERSION_DEFAULTS:
+    for _version in (0, 1) if _task_name in TASKS_OF_VERSION_0 else (1,):
         gymnasium.register(
             f"sim2real/{_task_name.title()}-v{_version}",
             vector_entry_point=TaskVectorEnv,  # type: ignore[arg-type]

@@ -19,6 +19,8 @@ from perception.scene.config import SceneConfig
 VERSION_DEFAULTS: dict[int, Mapping[str, Any]] = {0: EARLIER_SIMULATION, 1: {"task": {"actions": "integrated"}}}
 """The config that the version in an environment's id stands for."""
 
+TASKS_OF_VERSION_0 = ("reach", "lift")
+
 _KEYS = ("task", "workcell", "camera", "randomization", "memory", "physics", "observation")
 _KEYS_BY_OBSERVATION = {"pose": _KEYS, "pixels": (*_KEYS, "dataset"), "features": (*_KEYS, "dataset", "encoder")}
 _FIXES = {
@@ -69,7 +71,7 @@ def make_settings(
             workcell = with_distortion(workcell, camera)
         scene_values = {}
     scene_config = build(SceneConfig, merged(scene_values, current_keys(scene or {})), "scene")
-    return GymSettings(observation, config, workcell, scene_config)
+    return GymSettings(observation, config.for_workcell(workcell), workcell, scene_config)
 
 
 def _refuse_ignored_keys(values: Mapping[str, Any], observation: str, task: str) -> None:

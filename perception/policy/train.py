@@ -107,6 +107,7 @@ def _train_pose_policy(config: PolicyConfig, workcell: Workcell | None) -> Polic
             workcell = stored_workcell(resumed, config.task, str(config.out))
         elif workcell is None:
             workcell = prepare_workcell(config, dataset.mesh, camera)
+        config = config.for_workcell(workcell)
 
         rng = np.random.default_rng([config.seed, _PERCEPTION_NOISE_STREAM])
         renderer = WorkcellRenderer(workcell, _appearance(config, dataset), rng)
@@ -142,6 +143,7 @@ def _train_pixel_policy(config: PolicyConfig, workcell: Workcell | None) -> Poli
             workcell = dataset_workcell_for(config, dataset)
         if workcell is None:
             workcell = with_distortion(prepare_workcell(config, dataset.mesh, camera), camera)
+        config = config.for_workcell(workcell)
         encoder = VisuomotorEncoder.rebuild(stored_encoder).requires_grad_(False).to(context.device)
         require_encoder_cameras(encoder, workcell, encoder_path)
 

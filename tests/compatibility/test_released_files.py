@@ -192,7 +192,12 @@ def test_the_run_resumes_and_reports_with_its_own_results(copy, released, demo_a
     metrics = read_metrics(copy / "metrics.json")
     stored = json.loads((released / "run/metrics.json").read_text())
     assert metrics | {"cores": None} == stored | {"cores": None}
-    assert without_added_keys(read_yaml(copy / "config.yaml")) == read_yaml(released / "run/config.yaml")
+    config = read_yaml(copy / "config.yaml")
+    # The defaults that have changed since are now stated.
+    assert config["policy"].pop("task") == {"actions": "relative"}
+    assert config["policy"].pop("cell") == {"servo": "file"}
+    assert config["policy"].pop("randomization") == {"ranges": {"action_delay": [0, 0.08]}}
+    assert without_added_keys(config) == read_yaml(released / "run/config.yaml")
 
     sim2real("report", copy, "--deployment", released / "deploy")
     assert read_metrics(copy / "metrics.json")["deployment"]["success_percent"] == 100

@@ -14,7 +14,7 @@ from perception.formats.meshes import write_models
 from perception.pipeline.budget import Budget
 from perception.pipeline.config import Counts, RunConfig
 from perception.pipeline.folder import RunFolder
-from perception.pipeline.resume import with_stored_counts
+from perception.pipeline.resume import with_earlier_defaults, with_stored_counts
 from perception.pipeline.speed_probe import Speeds
 from perception.pipeline.stage_configs import policy_config
 from perception.report.schema import read_metrics
@@ -158,12 +158,15 @@ def test_a_plan_fills_its_minutes(task, slowness, workcell):
     assert counts.photos == 24
 
 
-def test_a_run_of_an_earlier_release_keeps_its_critic_warm_up(run, tmp_path):
+def test_a_run_of_an_earlier_release_keeps_its_defaults(run, tmp_path):
     (tmp_path / "config.yaml").write_bytes((run / "config.yaml").read_bytes())
     config = load_config(RunConfig, tmp_path / "config.yaml")
     for _ in range(2):  # The second time, the stored config is that of this release.
-        resumed = with_stored_counts(RunFolder(tmp_path, replace(config, counts=Counts())))
-        assert policy_config(resumed).ppo.critic_warm_up == 20
+        resumed = with_stored_counts(with_earlier_defaults(RunFolder(tmp_path, replace(config, counts=Counts()))))
+        policy = policy_config(resumed)
+        assert policy.ppo.critic_warm_up == 20
+        assert (policy.task.actions, policy.workcell.servo) == ("relative", "file")
+        assert policy.randomization.ranges.action_delay == (0, 0.08)
         write_yaml(tmp_path / "config.yaml", to_stored(resumed.config))
 
 

@@ -7,8 +7,9 @@ from perception.errors import UserError
 from perception.robot.tasks import TASKS
 
 
-def make_env(task, config, **arguments):
-    return gymnasium.make_vec(f"perception.policy.gym:sim2real/{task.title()}-v0", 3, config=config, **arguments)
+def make_env(task, config, version=1, **arguments):
+    name = f"perception.policy.gym:sim2real/{task.title()}-v{version}"
+    return gymnasium.make_vec(name, 3, config=config, **arguments)
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -29,6 +30,15 @@ def test_each_task_is_a_seeded_vector_environment_that_resets_itself(task):
         assert truncated.tolist() == [step == episode_steps] * 3
     assert not np.array_equal(info["final_obs"], observations)
     assert not info["final_info"]["success"].any()
+
+
+@pytest.mark.filterwarnings("ignore:.*is out of date")
+def test_version_0_keeps_the_actions_and_dynamics_that_it_was_released_with():
+    old, new = (make_env("lift", {"physics": "batch"}, version)._config for version in (0, 1))
+    assert (old.task.actions, new.task.actions) == ("relative", "integrated")
+    assert (old.workcell.servo, new.workcell.servo) == ("file", "auto")
+    assert old.randomization.ranges.action_delay == (0, 0.08)
+    assert new.randomization.ranges.action_delay == (0.03, 0.14)
 
 
 @pytest.mark.parametrize("workcell_key", ["workcell", "cell"])

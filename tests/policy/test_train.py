@@ -154,6 +154,24 @@ def test_a_training_that_began_with_the_narrower_delays_keeps_them(train):
     assert checkpoint["config"]["randomization"]["ranges"]["action_delay"] == [0, 0.04]
 
 
+def test_relative_actions_stay_with_a_training_that_resumes_or_starts_from_another(train, tmp_path):
+    with_memory = [*SMALL, "memory=history"]
+    train(*with_memory, "task.actions=relative", "iterations=1")
+    path = train(*with_memory)
+    assert read_checkpoint(path)["config"]["task"]["actions"] == "relative"
+
+    earlier = path.parent.rename(tmp_path / "earlier") / path.name
+    assert read_checkpoint(train(*with_memory, f"start_from={earlier}"))["config"]["task"]["actions"] == "relative"
+
+
+def test_a_training_on_identified_servos_centres_its_delay_on_theirs_and_resumes(train):
+    identified = [*SMALL, "workcell.actuators.all.delay=0.08", "randomization.ranges.action_delay=[0.03, 0.14]"]
+    train(*identified, "iterations=1")
+    checkpoint = read_checkpoint(train(*identified))
+    assert len(checkpoint["success"]) == 2
+    assert checkpoint["config"]["randomization"]["ranges"]["action_delay"] == [-0.055, 0.055]
+
+
 @pytest.mark.e2e
 def test_a_recurrent_student_of_a_privileged_teacher_exports_its_state(train, sim2real):
     distillation = "distil={teacher: privileged, iterations: 25, teacher_iterations: 2}"

@@ -3,7 +3,7 @@
 In array shapes, N is the number of environments, J the number of driven joints and P the number of parameters.
 """
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -72,7 +72,7 @@ class Ranges:
     backlash: Range = _magnitude(0.005, widest=0.03, scope="joint")
     """Radians of play each way, between the joint's encoder and its link."""
     action_delay: Range = _magnitude(0.14, widest=0.2, least=0.03)
-    """Seconds added to the servos' own delay. It may be negative where they have one."""
+    """Seconds added to the servos' own delay. It may be negative where they have one, as the default then is."""
     action_jitter: Range = _magnitude(0.005, widest=0.05)
     """The most by which that delay varies from step to step, either way, in seconds. The other jitters are alike."""
     joint_delay: Range = _magnitude(0.01, widest=0.1)
@@ -148,6 +148,16 @@ class RandomizationConfig:
     def initial_ranges(self) -> Ranges:
         """The ranges in effect before any adaptation."""
         return NOMINAL if self.mode == "none" else self.ranges
+
+    def centred_on(self, servo_delays: np.ndarray) -> "RandomizationConfig":
+        """The default `action_delay` stands for a delay that is unknown. This centres it on known ones (J,)."""
+        known_delay = float(np.median(servo_delays))
+        if known_delay == 0 or self.ranges.action_delay != Ranges().action_delay:
+            return self
+        low, high = self.ranges.action_delay
+        half_width = (high - low) / 2
+        action_delay = (round(-min(half_width, known_delay), 4), round(half_width, 4))
+        return replace(self, ranges=replace(self.ranges, action_delay=action_delay))
 
 
 def active_parameters(grasps: bool, imu: bool) -> list[str]:
