@@ -88,7 +88,7 @@ def _doctor(_: Namespace) -> None:
 
 def _add_pipeline_options(parser: ArgumentParser, is_demo: bool) -> None:
     parser.set_defaults(is_demo=is_demo)
-    parser.add_argument("--task", help="the policy to train: reach, lift or none (default: reach)")
+    parser.add_argument("--task", help="the policy to train: reach, lift, place, module:Class or none (default: reach)")
     parser.add_argument(
         "--observation",
         choices=["pose", "pixels"],

@@ -89,7 +89,7 @@ def _add_identify(commands: shared.Subcommands) -> None:
 
 def _add_policy(commands: shared.Subcommands) -> None:
     policy = shared.add_command(commands, "policy", "Train a policy on an encoder, or resume one", _policy)
-    policy.add_argument("--task", help="reach or lift (default: reach)")
+    policy.add_argument("--task", help="reach, lift, place, or your own as module:Class (default: reach)")
     policy.add_argument("--observation", choices=["pose", "pixels"], help="what the policy reads (default: pose)")
     policy.add_argument(
         "--encoder", type=Path, help="its ONNX file, or with pixels its best.ckpt (default: that in runs/dann)"

@@ -49,6 +49,7 @@ class _SceneState(NamedTuple):
 
     joints: np.ndarray
     base_from_part: np.ndarray
+    base_from_objects: np.ndarray
 
 
 class _PlacedBoard(NamedTuple):
@@ -167,7 +168,7 @@ class SimulatedDriver(Driver):
             if age_in_steps < self._steps_per_frame:
                 return self._frames
 
-        joints, base_from_part = self._delayed_state
+        joints, base_from_part, base_from_objects = self._delayed_state
         boards = []
         if self._board is not None:
             base_from_board = self._board.holder_from_board
@@ -176,7 +177,7 @@ class SimulatedDriver(Driver):
             boards.append((self._board.board, base_from_board))
         self._frames = []
         for renderer in self._renderers:
-            frame = renderer.render(self._scene, base_from_part, joints, self._noise_rng, boards)
+            frame = renderer.render(self._scene, base_from_part, joints, self._noise_rng, boards, base_from_objects)
             bgr = frame.rgb[..., ::-1].copy()  # A webcam's colour order.
             self._frames.append(CameraFrame(bgr, "bgr", self.now(), depth=frame.depth if self._gives_depth else None))
         return self._frames
@@ -193,8 +194,7 @@ class SimulatedDriver(Driver):
         return True
 
     def verdict(self) -> VerdictRecord:
-        task = self._env.task
-        return {"succeeded": bool(task.succeeded(self._env)[0]), "miss_m": float(task.miss(self._env)[0])}
+        return {"succeeded": bool(self._env.succeeded()[0]), "miss_m": float(self._env.miss()[0])}
 
     def _by_joint_name(self, values: np.ndarray) -> dict[str, float]:
         return dict(zip(self.workcell.arm.joint_names, values.tolist(), strict=True))
@@ -217,7 +217,8 @@ class SimulatedDriver(Driver):
         self._sample_sensors()
 
     def _present_state(self) -> _SceneState:
-        return _SceneState(self._env.joints[0].copy(), self._env.base_from_part[0].copy())
+        env = self._env
+        return _SceneState(env.joints[0].copy(), env.base_from_part[0].copy(), env.base_from_objects[0].copy())
 
     def _sample_sensors(self) -> None:
         """Reads the joint encoders, and moves what the camera shows on by one step."""

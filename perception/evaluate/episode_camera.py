@@ -60,4 +60,10 @@ class EpisodeCamera:
 
     def _render(self, rng: np.random.Generator) -> np.ndarray:
         environment = self._runner.environment
-        return self._renderer.render(self._scene, environment.base_from_part[0], environment.joints[0], rng).rgb
+        return self._renderer.render(
+            self._scene,
+            environment.base_from_part[0],
+            environment.joints[0],
+            rng,
+            base_from_objects=environment.base_from_objects[0],
+        ).rgb

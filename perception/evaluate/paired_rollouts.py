@@ -81,7 +81,7 @@ def _read_attempts(files: Sequence[Path], policy: StoredPolicy) -> tuple[list[At
     policy_checksum = sha256(policy.path)
     deployments = []
     for path in files:
-        deployment = read_outcomes(path, policy.task.grasps)
+        deployment = read_outcomes(path, policy.task.touches_part)
         if deployment.policy_sha256 not in (None, policy_checksum):
             say(f"{path} is of another policy, and is left out.")
         elif deployment.attempts:

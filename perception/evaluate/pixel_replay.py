@@ -47,7 +47,10 @@ def replay_pixel_policy(path: Path, folder: Path, seed: int = 0, overlays: Path 
     policy = StoredPolicy(path)
     cameras = policy.workcell.cameras
     require(
-        not policy.task.grasps and len(cameras) == 1 and cameras[0].link is None and not policy.opened.reads_depth,
+        not policy.task.touches_part
+        and len(cameras) == 1
+        and cameras[0].link is None
+        and not policy.opened.reads_depth,
         "A photo cannot show what the arm does, so replay needs one fixed colour camera, and a task that leaves the "
         "part alone.",
     )

@@ -60,7 +60,7 @@ def replay_policy(path: Path, encoder: Path | None, folder: Path, object_id: int
     controller = policy.controller(encoder)
     models = _find_models_folder(scene)
     require(
-        not policy.task.grasps and workcell.camera_chain is None,
+        not policy.task.touches_part and workcell.camera_chain is None,
         "A photo cannot show what the arm does, so replay needs a fixed camera and a task that leaves the part alone.",
     )
     if object_id is None:

@@ -56,8 +56,8 @@ class RolloutRunner:
             self.environment.step(np.array([[targets[name] for name in joint_names]]))
             camera_latency.advance()
 
-        succeeded = bool(task.succeeded(self.environment)[0])
-        return Outcome(succeeded, float(task.miss(self.environment)[0]))
+        succeeded = bool(self.environment.succeeded()[0])
+        return Outcome(succeeded, float(self.environment.miss()[0]))
 
     def _reset(self, base_from_part: np.ndarray) -> None:
         joint_count = len(self.environment.workcell.arm.joint_names)

@@ -1,5 +1,6 @@
 """An exported policy, with the workcell, the task and the randomization ranges that its metadata describes."""
 
+from functools import cached_property
 from pathlib import Path
 
 from perception.formats.configs import build
@@ -20,10 +21,14 @@ class StoredPolicy:
         self.opened = open_policy(path)
         self.session = self.opened.session
         self.metadata = self.opened.metadata
-        self.task = build(Task, self.metadata["task_config"], str(path))
-        self.workcell = stored_workcell(self.metadata, self.task, str(path))
+        self.workcell = stored_workcell(self.metadata, str(path))
         stored_ranges = self.metadata["ranges"]
         self.ranges = build(Ranges, stored_ranges, str(path)) if stored_ranges else NOMINAL
+
+    @cached_property
+    def task(self) -> Task:
+        """This imports a user's own task, which the robot's computer need not have."""
+        return build(Task, self.metadata["task_config"], str(self.path))
 
     def randomizer(self, ranges: Ranges | None = None) -> Randomizer:
         """Samples dynamics from fixed `ranges`, by default those that the policy was trained with."""

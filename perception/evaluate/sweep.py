@@ -77,7 +77,7 @@ def sweep_policy(path: Path, episodes: int, seed: int, picture: Path | None = No
     trials = trials_class(policy, episodes, np.random.default_rng([seed, _SWEEP_STREAM]))
     usual_success = trials.score(policy.ranges)["success_percent"]
 
-    names = active_parameters(policy.task.grasps, policy.workcell.config.imu)
+    names = active_parameters(policy.task.touches_part, policy.workcell.config.imu)
     curves = {}
     for name in track(names, "Sweeping the dynamics", len(names)):
         curves[stored_key(name, "ranges")] = _sweep_parameter(trials, policy.ranges, name, usual_success)

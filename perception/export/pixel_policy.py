@@ -37,7 +37,7 @@ _NEXT_STATE_DESCRIPTION = (
 def export_pixel_policy(checkpoint: PolicyCheckpoint, path: Path) -> float:
     """Writes the ONNX file, and returns the largest mismatch between it and the checkpoint."""
     config = build(PolicyConfig, checkpoint["config"], "the checkpoint")
-    workcell = stored_workcell(checkpoint, config.task, "the checkpoint")
+    workcell = stored_workcell(checkpoint, "the checkpoint")
     encoder = VisuomotorEncoder.rebuild(checkpoint["pixels"]["encoder"])
     interface = PixelInterface(workcell, config, encoder.feature_dim)
     policy = PixelPolicy(encoder, interface, config.ppo.hidden, checkpoint["ppo"]["actor_state_dict"]).eval()

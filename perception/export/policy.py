@@ -46,7 +46,7 @@ def export_policy(checkpoint: PolicyCheckpoint, path: Path) -> float:
     An encoder that was fine-tuned with the policy is written beside it.
     """
     config = build(PolicyConfig, checkpoint["config"], "the checkpoint")
-    workcell = stored_workcell(checkpoint, config.task, "the checkpoint")
+    workcell = stored_workcell(checkpoint, "the checkpoint")
     in_loop = checkpoint.get("in_loop")
     mean_features = in_loop["usual_features"] if in_loop else []
 

@@ -33,6 +33,17 @@ class StoredArm(TypedDict):
     jaws: StoredJaws | None
 
 
+class StoredObject(TypedDict):
+    """The fields of `robot.model.objects.WorkcellObject`."""
+
+    name: str
+    mesh: str
+    pieces: list[list[list[float]]]
+    base_from_object: list[list[float]]
+    mass: float | None
+    position_error: float
+
+
 class StoredWorkcell(TypedDict):
     """The fields of `robot.model.workcell.Workcell`, but for the part's mesh."""
 
@@ -43,6 +54,8 @@ class StoredWorkcell(TypedDict):
     region: list[list[float]]
     home: list[float]
     pieces: list[list[list[float]]]
+    goal: NotRequired[list[float]]
+    objects: NotRequired[list[StoredObject]]
 
 
 class StoredPerceptionNoise(TypedDict, total=False):

@@ -70,7 +70,7 @@ class Budget:
             self._min_photos = pixel_counts.MIN_PHOTOS
             min_useful_images = pixel_counts.MIN_USEFUL_IMAGES
         else:
-            self._fractions = _GRASP_FRACTIONS if policy.task.grasps else _REACH_FRACTIONS
+            self._fractions = _GRASP_FRACTIONS if policy.task.touches_part else _REACH_FRACTIONS
             self._min_policy_iterations = _MIN_POLICY_ITERATIONS
             self._min_photos = _MIN_PHOTOS
             min_useful_images = _MIN_USEFUL_IMAGES

@@ -9,7 +9,7 @@ from perception.errors import require
 from perception.formats.bags import is_bag
 from perception.formats.configs import check_bounds
 from perception.render.config import RenderConfig
-from perception.robot.tasks import TASKS
+from perception.robot.tasks import get_task_class
 
 Overrides = dict[str, Any]
 """Nested keys of a stage's own config, as the user gave them. `stage_configs` checks them and adds the defaults."""
@@ -43,7 +43,7 @@ class RunConfig:
     """The photos' intrinsics."""
     minutes: float = 30.0
     task: str = "reach"
-    """A task's name, or none."""
+    """A built-in task's name, your own as module:Class, or none."""
     counts: Counts = field(default_factory=Counts)
     render: RenderConfig = field(default_factory=RenderConfig)
     fit: Overrides = field(default_factory=dict)
@@ -54,7 +54,8 @@ class RunConfig:
     """What the policy reads: the part's pose from a pose encoder, or whole frames through a visuomotor encoder."""
 
     def __post_init__(self) -> None:
-        require(self.task in (*TASKS, "none"), f"task is {self.task}. Choose among {', '.join(TASKS)} and none.")
+        if self.has_policy:
+            get_task_class(self.task)
         require(self.render.camera is None, "render.camera is set, but a run takes the photos' camera. Leave it out.")
         require(
             self.policy.get("observation", self.observation) == self.observation,

@@ -67,7 +67,7 @@ def _pose_costs(run: RunFolder, policy: PolicyConfig, speeds: Speeds, workcell: 
     observation_seconds = speeds.pixel * _WORKCELL_PIXEL * camera_pixels + pose_seconds
     episode_seconds = math.ceil(task.steps / task.steps_per_frame) * observation_seconds
     iteration_seconds = _PPO_ITERATION_COST * speeds.image
-    if task.grasps or policy.workcell.robot:
+    if task.touches_part or policy.workcell.robot:
         iteration_seconds += _simulation_seconds(policy, speeds)
 
     policy_overhead = _imitation_iterations(policy) * iteration_seconds + _EXPORT_COST * speeds.image

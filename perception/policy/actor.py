@@ -49,6 +49,7 @@ class Interface(ArmInterface):
 
         terms = [joint_positions / self.units, tool_position, error, fine_error, confidence, age]
         terms += self.task.features(base_from_tool, error, spokes_in_base)
+        terms += self._part_goal_terms(tool_position, error)
         if self.reads_imu:
             terms.append(inputs["imu"])
         terms += self._motion_terms(joint_positions, history)

@@ -30,7 +30,7 @@ def scripted_expert(env: TaskEnv, student_has_memory: bool) -> Expert:
     """
 
     def expert(observations: TensorDict) -> Tensor:
-        actions = env.task.expert_actions(env.episodes.environment, student_has_memory)
+        actions = env.episodes.environment.expert_actions(student_has_memory)
         return torch.from_numpy(actions).float().to(observations["actor"].device)
 
     return expert

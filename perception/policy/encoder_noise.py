@@ -100,7 +100,7 @@ def measure_encoder_errors(
                 estimates = encoder_inputs(episodes.encodings, state_names)
                 truth = {f"true_{name}": value for name, value in _truth(environment, env_ids)._asdict().items()}
                 frames.append(truth | {name: value.cpu().numpy() for name, value in estimates.items()})
-            actions = task.expert_actions(environment, compensate_delay=True)
+            actions = environment.expert_actions(compensate_delay=True)
             actions = (actions + rng.normal(0, _EXPERT_ACTION_STD, actions.shape)).clip(-1, 1)
             episodes.step(environment.targets_for(actions))
             progress.update(step + 1)

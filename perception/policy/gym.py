@@ -125,7 +125,7 @@ class TaskVectorEnv(VectorEnv):
         return {
             "final_obs": self._final_observations(),
             "_final_obs": dones,
-            "final_info": {"success": self._config.task.succeeded(episodes.environment), "_success": dones},
+            "final_info": {"success": episodes.environment.succeeded(), "_success": dones},
             "_final_info": dones,
         }
 
@@ -163,7 +163,7 @@ class _Viewer:
                 renderer.reset(new_ids, poses.base_from_part[new_ids], self._rng)
             self._episode_numbers[:] = episodes.episode_numbers
         noise_rngs = [self._rng] * len(env_ids)
-        return renderer.render(env_ids, poses.joints, poses.base_from_part, 0, poses.part_scales, noise_rngs).rgb
+        return renderer.render_poses(env_ids, poses, 0, noise_rngs).rgb
 
 
 def _single_space(observations: Observations) -> gymnasium.Space:

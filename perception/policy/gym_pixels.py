@@ -51,7 +51,7 @@ class PixelObservations:
         self.renderer = BatchRenderer(workcell, self._settings.scene, num_envs, rng, size=size)
         source = RenderedFrames(self.renderer, None if self._encoder is None else self._encode)
 
-        parameters = active_parameters(config.task.grasps, workcell.config.imu)
+        parameters = active_parameters(config.task.touches_part, workcell.config.imu)
         environment = Environment(workcell, config.task, num_envs, rng, config.physics)
         self._episodes = CameraEpisodes(environment, source, Randomizer(config.randomization, parameters), rng)
         interface = _JointInterface(workcell, config.task, config.memory)

@@ -88,7 +88,8 @@ class _CachingPoseSource:
 
         for row, true_pose in enumerate(true_poses):
             scene = self._renderer.sample_scene(true_pose, rng)
-            rgb = self._renderer.render(scene, true_pose, joint_positions[row], rng).rgb
+            objects = environment.base_from_objects[env_ids[row]]
+            rgb = self._renderer.render(scene, true_pose, joint_positions[row], rng, base_from_objects=objects).rgb
             observation = observe_pose(
                 self.estimator, rgb, workcell.camera, base_from_camera[row], workcell.known_table, with_features=True
             )

@@ -5,6 +5,7 @@ In shapes, B is the batch and J the number of joints.
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -77,6 +78,8 @@ class ArmInterface(nn.Module):
     """(J,) how far an integrated target may be from its joint."""
     goal_offset: Tensor
     """(3,) from the part's centre to the tool's goal, in the base frame."""
+    part_goal: Tensor
+    """(3,) where the part's centre is to be brought, in the base frame. It is empty if the task has no such goal."""
 
     def __init__(self, workcell: Workcell, task: Task, memory: Memory) -> None:
         super().__init__()
@@ -101,6 +104,7 @@ class ArmInterface(nn.Module):
             longest_steps=task.action_scale(arm),
             max_lead=task.max_lead(arm),
             goal_offset=task.goal_offset(workcell.part),
+            part_goal=np.zeros(0) if workcell.goal is None else workcell.goal,
         )
 
     def observe(self, inputs: Mapping[str, Tensor], history: Tensor) -> Tensor:
@@ -118,6 +122,19 @@ class ArmInterface(nn.Module):
     def estimated_goal(self, inputs: Mapping[str, Tensor], next_history: Tensor) -> tuple[Tensor, Tensor]:
         """Returns where (B, 3) the policy takes the goal to be in the base frame, and whether (B,) it knows."""
         raise NotImplementedError
+
+    def _part_goal_terms(self, tool_position: Tensor, to_part: Tensor) -> list[Tensor]:
+        """Where the part's goal is from the tool (B, 3), and from the part, which is `to_part` (B, 3) from the tool."""
+        if not len(self.part_goal):
+            return []
+        from_tool = self.part_goal - tool_position
+        from_part = from_tool - to_part
+        heading = from_part[:, :2] / (from_part[:, :2].square().sum(dim=1, keepdim=True) + 1e-6).sqrt()
+        # Whether the tool is behind the part, and how far to its side, as seen along the part's way to the goal.
+        behind = (to_part[:, :2] * heading).sum(dim=1, keepdim=True)
+        beside = to_part[:, :1] * heading[:, 1:] - to_part[:, 1:2] * heading[:, :1]
+        lengths = torch.cat([from_tool, from_part, behind, beside], dim=1)
+        return [from_part, heading, (lengths / FINE_ERROR_SCALE).tanh()]
 
     def _motion_terms(self, joint_positions: Tensor, motion_history: Tensor) -> list[Tensor]:
         """The motion history as terms of the observation."""

@@ -72,7 +72,7 @@ def run_stages(
     checkpoint = save()
 
     if context.is_main and config.randomization.mode == "adaptive":
-        names = active_parameters(config.task.grasps, workcell.config.imu)
+        names = active_parameters(config.task.touches_part, workcell.config.imu)
         figure = bounds_figure(np.array(runner.bounds_history), runner.success_percent[POLICY_STAGE], names)
         write_figure(config.out / "randomization.png", figure)
     return checkpoint

@@ -86,6 +86,7 @@ class PixelInterface(ArmInterface):
             error = (centre + self.goal_offset - tool_position).clamp(-1, 1) * is_seen
             terms += [error, (error / FINE_ERROR_SCALE).tanh()]
             terms += self.task.features(base_from_tool, error, self._hull_points(widths, half_height))
+            terms += self._part_goal_terms(tool_position, error)
 
         # Presence is left out. It weighs the frames already, and its level differs too much on real images.
         disagreements = state.centres - state.centre.repeat(1, self.filter.num_cameras)

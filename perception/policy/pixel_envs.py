@@ -84,7 +84,7 @@ class PixelEnvironments:
 
     @property
     def _active_parameters(self) -> list[str]:
-        return active_parameters(self.config.task.grasps, self.workcell.config.imu)
+        return active_parameters(self.config.task.touches_part, self.workcell.config.imu)
 
     @property
     def _randomized_parameters(self) -> list[str]:

@@ -19,6 +19,7 @@ from perception.policy.checkpoint import StoredVisuomotorEncoder
 from perception.policy.config import PolicyConfig
 from perception.robot.config import WorkcellConfig
 from perception.robot.envs.pixel_dataset import read_dataset_workcell
+from perception.robot.envs.task_scene import with_task_scene
 from perception.robot.model.workcell import Workcell
 from perception.robot.tasks import Task
 
@@ -75,12 +76,14 @@ def _non_defaults(config: WorkcellConfig | Task) -> dict[str, Any]:
 
 
 def dataset_workcell_for(config: PolicyConfig, dataset: Dataset) -> Workcell | None:
-    """The workcell that the dataset shows, if the config asks for no other."""
+    """The workcell that the dataset shows, if the config asks for no other. The task's keys may move its objects."""
     workcell, task = read_dataset_workcell(dataset)
     has_same_task = task is not None and task.name == config.task.name
     # Only pose estimates are projected onto the table.
     has_same_config = replace(workcell.config, uses_table=config.workcell.uses_table) == config.workcell
-    return workcell if has_same_task and has_same_config and config.camera is None else None
+    if not (has_same_task and has_same_config and config.camera is None):
+        return None
+    return with_task_scene(workcell, config.task)
 
 
 def require_encoder_cameras(encoder: VisuomotorEncoder, workcell: Workcell, path: Path) -> None:

@@ -17,7 +17,7 @@ _LEARNING_EPOCHS = 4
 _MAX_CRITIC_WARM_UP = 20  # Iterations with the actor frozen: a new critic's advantages would undo what it knows.
 _LEARNING_RATE_DIVISOR = 20  # Of the config's rate, when the actor starts to learn.
 _PRETRAINED_ACTION_STD = 0.15
-_PRETRAINED_GRASPING_ACTION_STD = 0.02  # More knocks the part away between two frames, where the actor cannot see it.
+_PRETRAINED_CONTACT_ACTION_STD = 0.02  # More knocks the part away between two frames, where the actor cannot see it.
 
 
 def default_critic_warm_up(num_iterations: int) -> int:
@@ -64,7 +64,7 @@ class PPOTrainer:
     def mark_pretrained(self) -> None:
         """Makes PPO fine-tune the actor: with little action noise, and only once the critic has warmed up."""
         self._is_pretrained = True
-        action_std = _PRETRAINED_GRASPING_ACTION_STD if self._env.task.grasps else _PRETRAINED_ACTION_STD
+        action_std = _PRETRAINED_CONTACT_ACTION_STD if self._env.task.touches_part else _PRETRAINED_ACTION_STD
         with torch.no_grad():
             self.actor.distribution.std_param.fill_(action_std)
 

@@ -99,8 +99,7 @@ def load_pretrained_actor(student: PPOTrainer, path: Path, workcell: Workcell) -
     """Gives `student` the actor of the policy checkpoint at `path`, which must suit it and the workcell's arm."""
     checkpoint = read_policy_checkpoint(path)
     weights = checkpoint["ppo"]["actor_state_dict"]
-    stored_task = build(PolicyConfig, checkpoint["config"], str(path)).task
-    stored_arm = stored_workcell(checkpoint, stored_task, str(path)).arm
+    stored_arm = stored_workcell(checkpoint, str(path)).arm
 
     stored_shapes = {name: tensor.shape for name, tensor in weights.items()}
     wanted_shapes = {name: tensor.shape for name, tensor in student.actor.state_dict().items()}

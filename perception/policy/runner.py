@@ -2,7 +2,7 @@
 
 A config leaves out those that it does not need:
 
-1. `teacher_imitation`: a teacher that reads privileged observations imitates the scripted expert.
+1. `teacher_imitation`: a teacher that reads privileged observations imitates the scripted expert, if there is one.
 2. `teacher`: PPO improves that teacher.
 3. `imitation`: the student imitates the teacher, or else the scripted expert.
 4. `rendered_imitation`: a pixel policy's student goes on imitating, on rendered frames.
@@ -76,7 +76,8 @@ class Runner:
         self._teacher = None
         if config.imitates and config.distil.teacher == "privileged":
             self._teacher = PPOTrainer(env, config.ppo, ["actor", "privileged"], recurrent=False, context=context)
-            self._teacher.mark_pretrained()
+            if config.task.has_expert():
+                self._teacher.mark_pretrained()
 
         self._critic_warm_up = {
             "teacher": default_critic_warm_up(config.distil.teacher_iterations),
@@ -130,7 +131,8 @@ class Runner:
     def _stages(self) -> Iterator[_Stage]:
         config = self._config
         if self._teacher:
-            yield self._imitation_stage("teacher_imitation", self._teacher, self._script(self._env))
+            if config.task.has_expert():
+                yield self._imitation_stage("teacher_imitation", self._teacher, self._script(self._env))
             yield self._ppo_stage("teacher", config.distil.teacher_iterations, self._teacher)
         if config.imitates:
             yield self._imitation_stage("imitation", self.student, self._expert(self._env))
@@ -231,8 +233,7 @@ class Runner:
         if episodes.outcomes:
             outcomes = np.array(episodes.outcomes)
         else:
-            task = env.task
-            outcomes = np.stack([task.succeeded(episodes.environment), task.miss(episodes.environment)], axis=1)
+            outcomes = np.stack([episodes.environment.succeeded(), episodes.environment.miss()], axis=1)
         episodes.outcomes.clear()
 
         local_totals = np.append(outcomes.sum(axis=0), len(outcomes))

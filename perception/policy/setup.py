@@ -22,7 +22,7 @@ def make_environment(
     gpu: int = 0,
 ) -> TaskEnv:
     """`pose_source` gives the part's observed pose. `gpu` is the device's index, for physics that runs on one."""
-    parameters = active_parameters(config.task.grasps, workcell.config.imu)
+    parameters = active_parameters(config.task.touches_part, workcell.config.imu)
     environment = Environment(workcell, config.task, num_envs, rng, config.physics, gpu)
     randomizer = Randomizer(config.randomization, parameters)
     episodes = Episodes(environment, pose_source, randomizer, rng)

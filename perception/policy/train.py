@@ -50,7 +50,7 @@ from perception.policy.setup import make_environment
 from perception.robot.envs.layout import lay_out_workcell, stored_workcell, with_distortion, workcell_camera
 from perception.robot.envs.perception_noise import PerceptionNoiseModel
 from perception.robot.envs.pixel_dataset import read_dataset_workcell
-from perception.robot.envs.preflight import check_expert, measure_perception_noise
+from perception.robot.envs.preflight import check_expert, check_task_methods, measure_perception_noise
 from perception.robot.envs.workcell_renderer import WorkcellRenderer
 from perception.robot.model.workcell import DEFAULT_CAMERA, Workcell
 from perception.runtime.pose.estimator import PoseEstimator
@@ -75,7 +75,8 @@ class PolicyResult:
 def prepare_workcell(config: PolicyConfig, mesh: Mesh, camera: Camera) -> Workcell:
     """Lays out the workcell, and raises before any training if the task cannot be done in it."""
     workcell = lay_out_workcell(config.workcell, config.task, mesh, camera)
-    if config.task.grasps:
+    check_task_methods(workcell, config.task)
+    if config.task.touches_part and config.task.has_expert():
         success_rate = check_expert(workcell, config.task)
         say(f"A scripted {config.task.name} works in {success_rate:.0%} of tries.")
     return workcell
@@ -104,7 +105,7 @@ def _train_pose_policy(config: PolicyConfig, workcell: Workcell | None) -> Polic
         inputs = _identify_inputs(config, config.encoder, camera)
         config, resumed = _read_progress(config, inputs)
         if resumed:
-            workcell = stored_workcell(resumed, config.task, str(config.out))
+            workcell = stored_workcell(resumed, str(config.out))
         elif workcell is None:
             workcell = prepare_workcell(config, dataset.mesh, camera)
         config = config.for_workcell(workcell)
@@ -138,7 +139,7 @@ def _train_pixel_policy(config: PolicyConfig, workcell: Workcell | None) -> Poli
         inputs = _identify_inputs(config, encoder_path, camera)
         config, resumed = _read_progress(config, inputs)
         if resumed:
-            workcell = stored_workcell(resumed, config.task, str(config.out))
+            workcell = stored_workcell(resumed, str(config.out))
         elif workcell is None:
             workcell = dataset_workcell_for(config, dataset)
         if workcell is None:

@@ -11,7 +11,9 @@ from torch import Tensor
 from perception.policy.interface import ArmInterface
 from perception.policy.videos import RecordedEpisode, RecordedStep
 from perception.robot.envs.episodes import EpisodeLoop, Outcome
+from perception.robot.envs.workcell_state import poses_of
 from perception.robot.sim.dynamics import PARAMETERS
+from perception.robot.tasks.state import TaskState
 
 _MAX_LOGGED_STEPS = 10_000  # So that a trainer which never asks for the mean rewards does not fill the memory.
 
@@ -67,7 +69,8 @@ class TaskEnv(VecEnv):
     def _privileged_observation(self) -> Tensor:
         environment = self.episodes.environment
         terms = [environment.to_goal, environment.distance[:, None], environment.joint_speeds]
-        terms += self.task.privileged_observations(environment)
+        terms += self.task.privileged_observations(TaskState(environment))
+        terms.append(environment.base_from_objects[:, :, :3, 3].reshape(self.num_envs, -1))
         for name in self._randomized_parameters:
             upper_limit = PARAMETERS[name].widest[1]
             terms.append(environment.dynamics[name].mean(axis=1, keepdims=True) / upper_limit)
@@ -92,8 +95,7 @@ class TaskEnv(VecEnv):
         goals, is_seen = self._interface.estimated_goal(inputs, self._history)
         tool = environment.base_from_tool[0, :3, 3].copy()
         step = RecordedStep(
-            joints=environment.joints[0].copy(),
-            base_from_part=environment.base_from_part[0].copy(),
+            poses=poses_of(environment, np.zeros(1, int)),
             tool=tool,
             goal=tool + environment.to_goal[0],
             estimated_goal=goals[0].detach().numpy() if is_seen[0] else None,
@@ -103,7 +105,7 @@ class TaskEnv(VecEnv):
         if not is_done:
             return
         if len(self._recorded_steps) == self.task.steps:
-            outcome = Outcome(bool(self.task.succeeded(environment)[0]), float(self.task.miss(environment)[0]))
+            outcome = Outcome(bool(environment.succeeded()[0]), float(environment.miss()[0]))
             self.last_episode = RecordedEpisode(self._recorded_steps, outcome)
         self._recorded_steps = []
 

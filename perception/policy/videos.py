@@ -15,6 +15,7 @@ from perception.geometry.drawing import GREEN, MAGENTA, WHITE, Colour, contact_s
 from perception.geometry.poses import invert, transform
 from perception.robot.envs.batch_renderer import BatchRenderer, frame_size
 from perception.robot.envs.episodes import Outcome
+from perception.robot.envs.workcell_state import WorkcellPoses
 from perception.robot.model.workcell import Workcell
 
 _RENDER_WIDTH = 240  # Pixels. Rendering is the whole cost of a video.
@@ -28,8 +29,8 @@ _BLUE: Colour = (90, 190, 255)
 class RecordedStep(NamedTuple):
     """One environment after a control step. Points are (3,), in metres in the base frame."""
 
-    joints: np.ndarray
-    base_from_part: np.ndarray
+    poses: WorkcellPoses
+    """Of that one environment."""
     tool: np.ndarray
     goal: np.ndarray
     estimated_goal: np.ndarray | None
@@ -59,13 +60,13 @@ class VideoWriter:
         """Writes STAGE_ITERATION.mp4, and returns a strip of a few of its frames as one RGB image."""
         stride = max(1, round(self._control_hz / _VIDEO_HZ))
         env_ids = np.zeros(1, int)
-        self._renderer.reset(env_ids, episode.steps[0].base_from_part[None], self._rng)
+        self._renderer.reset(env_ids, episode.steps[0].poses.base_from_part, self._rng)
         result = "success" if episode.outcome.succeeded else f"missed by {episode.outcome.miss * 100:.1f} cm"
 
         frames = []
         for index in sorted(range(len(episode.steps) - 1, -1, -stride)):
             step = episode.steps[index]
-            image = self._renderer.render(env_ids, step.joints[None], step.base_from_part[None]).rgb[0]
+            image = self._renderer.render_poses(env_ids, step.poses).rgb[0]
             captions = [
                 f"{stage}, iteration {iteration}: {result}",
                 f"{(index + 1) / self._control_hz:.1f} s, reward {step.reward:.2f}",
@@ -80,14 +81,14 @@ class VideoWriter:
         """Enlarges a frame, marks the step's points in it, and adds the captions and the legend below."""
         camera = self._workcell.camera.scaled(_VIDEO_WIDTH / self._workcell.camera.width)
         picture = cv2.resize(image, (camera.width, camera.height), interpolation=cv2.INTER_CUBIC)
-        camera_from_base = invert(self._workcell.base_from_camera(step.joints))
+        camera_from_base = invert(self._workcell.base_from_camera(step.poses.joints[0]))
         panel = np.zeros((_LINE_HEIGHT * (len(captions) + 1) + 6, camera.width, 3), np.uint8)
         for line, caption in enumerate(captions, start=1):
             _draw_text(panel, caption, (6, line * _LINE_HEIGHT - 2), WHITE)
 
         markers = [
             ("tool", step.tool, _BLUE, cv2.MARKER_DIAMOND),
-            ("true goal", step.goal, GREEN, cv2.MARKER_CROSS),
+            ("true goal" if self._workcell.goal is None else "true part", step.goal, GREEN, cv2.MARKER_CROSS),
             ("policy's estimate", step.estimated_goal, MAGENTA, cv2.MARKER_TILTED_CROSS),
         ]
         legend_y = len(panel) - _LINE_HEIGHT // 2 - 4

@@ -98,7 +98,8 @@ class Rasterizer:
     def __init__(self, assets: Assets, shadowed: Sphere, gpu: int = 0) -> None:
         self._device = warp.get_device(f"cuda:{gpu % cuda_devices()}" if cuda_devices() else "cpu")
         self._shadowed = shadowed
-        self._part_count = len(assets.bodies)
+        self._labels = [Label.PART] * len(assets.bodies) + [Label.ARM] * len(assets.links)
+        self._labels += [Label.BACKGROUND] * len(assets.objects)
         for mesh in assets.meshes:
             face_count = len(mesh.part.faces)
             require(face_count < 2**kernels.FACE_BITS, f"A mesh has {face_count:,} triangles. Simplify it.")
@@ -185,7 +186,7 @@ class Rasterizer:
             mesh = self._meshes[placed.mesh]
             rotation = placed.world_from_mesh[:3, :3]
             position = placed.world_from_mesh[:3, 3] + rotation @ mesh.centre
-            label = Label.PART if placed.mesh < self._part_count else Label.ARM
+            label = self._labels[placed.mesh]
             geometry = (rotation, position, np.ones(3), mesh.first_face, mesh.face_count, label, True)
             rows.append(geometry + _material_fields(placed.material, mesh, placed.keeps_own_colours))
         for shape in scene.shapes:

@@ -42,6 +42,8 @@ class Assets:
     robot: Robot | None = None
     camera: Camera | None = None
     """If it is given, scenes are whole frames of this camera, and not small views around a part."""
+    objects: Sequence[Mesh] = ()
+    """What a task adds to a workcell, such as a tray."""
 
     @property
     def mesh(self) -> Mesh:
@@ -54,10 +56,17 @@ class Assets:
 
     @property
     def meshes(self) -> list[Mesh]:
-        """The parts, which get labels, and then the robot's links."""
-        if self.robot is None:
-            return self.part_meshes
-        return self.part_meshes + self.robot.links
+        """The parts, which get labels, and then the robot's links, and then the objects."""
+        return [*self.part_meshes, *self.links, *self.objects]
+
+    @property
+    def links(self) -> list[Mesh]:
+        return [] if self.robot is None else self.robot.links
+
+    @property
+    def object_indices(self) -> range:
+        """Of the objects among `meshes`."""
+        return range(len(self.meshes) - len(self.objects), len(self.meshes))
 
     def describe(self) -> str:
         """One line about each part, from which a user can check its units, colours, symmetries and up axis."""

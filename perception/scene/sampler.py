@@ -176,6 +176,13 @@ class Sampler:
         first_link_mesh = len(self.assets.bodies)
         return self._with_materials(list(enumerate(link_poses, first_link_mesh)), rng)
 
+    def sample_objects(self, rng: np.random.Generator) -> list[MeshInstance]:
+        """The assets' objects with their materials, at the origin."""
+        return [
+            MeshInstance(index, np.eye(4), *self.sample_mesh_appearance(index, rng))
+            for index in self.assets.object_indices
+        ]
+
     def _with_materials(self, poses: Sequence[tuple[int, np.ndarray]], rng: np.random.Generator) -> list[MeshInstance]:
         """Samples materials for pairs of a mesh's index and its `world_from_mesh`.
 
@@ -257,7 +264,7 @@ class Sampler:
         shapes = []
         for kind in kinds[:distractor_count]:
             distractor = self._sample_distractor(kind, target, rng)
-            if all(_stands_clear_of(distractor, obstacle) for obstacle in obstacles):
+            if all(stands_clear_of(distractor, obstacle) for obstacle in obstacles):
                 shapes.append(distractor)
         for kind in kinds[distractor_count:]:
             shapes.append(self._sample_occluder(kind, target, camera_position, rng))
@@ -334,7 +341,7 @@ def _sample_half_size(kind: str, size_range: Range, diameter: float, rng: np.ran
     return half_size
 
 
-def _stands_clear_of(shape: Shape, obstacle: Sphere) -> bool:
+def stands_clear_of(shape: Shape, obstacle: Sphere) -> bool:
     """Whether the two are apart, as seen from above."""
     offset = shape.world_from_shape[:3, 3] - obstacle.centre
     gap = np.linalg.norm(offset[:2]) - obstacle.radius

@@ -12,8 +12,8 @@ from perception.geometry.camera import Camera
 from perception.geometry.poses import direction, random_rotation, rigid, rotation_about_z, rotation_between
 from perception.scene.assets import Assets
 from perception.scene.config import Range, SceneConfig
-from perception.scene.description import Light, Material, MeshInstance, Scene, Shape
-from perception.scene.sampler import Sampler, sample_count, sample_log_uniform
+from perception.scene.description import Light, Material, MeshInstance, Scene, Shape, Sphere
+from perception.scene.sampler import Sampler, sample_count, sample_log_uniform, stands_clear_of
 
 _Z_AXIS = np.array([0, 0, 1.0])
 _WALL_ROTATIONS = np.array([rotation_between(_Z_AXIS, -direction(side * np.pi / 2, 0)) for side in range(4)])
@@ -62,6 +62,8 @@ class WorkcellGeometry:
     viewpoints: list[Viewpoint]
     arm_points: np.ndarray
     """(A, 3) points that outline the arm's workspace. It is empty without an arm."""
+    objects: list[Sphere]
+    """Around what the task has put on the table."""
 
 
 class _Room(NamedTuple):
@@ -114,6 +116,7 @@ class WorkcellSampler:
             room = self._sample_room(room_rng, room_rng)
         shapes = room.shapes + self._sample_clutter(part_centre, room.table, geometry_rng, appearance_rng)
         placed = [self._sample_part(appearance_rng), *self._sample_links(appearance_rng)]
+        placed += self._sampler.sample_objects(appearance_rng)
         lights = self._sampler.sample_lights(appearance_rng)
         return self._scene(placed, shapes, lights, self._sampler.sample_ambient(appearance_rng))
 
@@ -149,7 +152,7 @@ class WorkcellSampler:
         if not is_repainted:
             material = replace(material, colour=rng.uniform(*ranges.arm_tint, 3))
         links = []
-        for index in range(1, len(self._assets.meshes)):
+        for index in range(1, 1 + len(self._assets.links)):
             if has_many_paints:
                 material = self._sampler.sample_material(self._materials.texture_prob / 2, 1.0, rng)
             links.append(MeshInstance(index, np.eye(4), material, keeps_own_colours=not is_repainted))
@@ -222,7 +225,7 @@ class WorkcellSampler:
             pose = rigid(rotation, positions[index, is_free[index].argmax()])
             material = self._sampler.sample_clutter_material(appearance_rng)
             shapes.append(Shape(str(kinds[index]), pose, half_sizes[index], material))
-        return shapes
+        return [shape for shape in shapes if all(stands_clear_of(shape, sphere) for sphere in self._geometry.objects)]
 
     def _sample_half_sizes(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """(count, 3) metres."""

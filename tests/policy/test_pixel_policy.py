@@ -77,7 +77,7 @@ def assert_the_file_acts_as_in_training(folder):
     """Steps the training environment, and gives policy.onnx only its raw frames and readings."""
     checkpoint = read_checkpoint(folder / "policy.ckpt")
     config = build(PolicyConfig, checkpoint["config"], "test")
-    workcell = stored_workcell(checkpoint, config.task, "test")
+    workcell = stored_workcell(checkpoint, "test")
     encoder = VisuomotorEncoder.rebuild(checkpoint["pixels"]["encoder"])
     interface = PixelInterface(workcell, config, encoder.feature_dim)
     actor = PixelPolicy(encoder, interface, config.ppo.hidden, checkpoint["ppo"]["actor_state_dict"]).actor

@@ -134,9 +134,9 @@ def test_a_slippery_heavy_part_slides_out_of_the_jaws(lift_workcell):
     def success_rate(**parameters):
         environment = make_environment(lift_workcell, task, num_envs=6, **parameters)
         for _ in range(task.steps):
-            actions = task.expert_actions(environment)
+            actions = environment.expert_actions()
             environment.step(environment.joints + actions * task.action_scale(lift_workcell.arm))
-        return task.succeeded(environment).mean()
+        return environment.succeeded().mean()
 
     assert success_rate() == 1
     assert success_rate(contact_friction=0.02, part_mass=100) == 0

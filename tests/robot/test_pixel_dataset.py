@@ -76,7 +76,9 @@ def test_labels_agree_with_geometry_in_a_fixed_and_a_wrist_camera(gantry, mesh, 
 def test_widths_are_measured_anticlockwise_from_the_cameras_x_axis(lift_workcell):
     camera_x = lift_workcell.mount_from_camera[:2, 0]
     yaw = np.arctan2(camera_x[1], camera_x[0]) + np.radians(22.5)
-    poses = WorkcellPoses(lift_workcell.home[None], rigid(rotation_about_z(yaw))[None], np.array([1.1]))
+    poses = WorkcellPoses(
+        lift_workcell.home[None], rigid(rotation_about_z(yaw))[None], np.array([1.1]), np.zeros((1, 0, 4, 4))
+    )
     widths = state_labels(lift_workcell, poses, 0)[0, -8:]
     assert widths[[1, 5]] == pytest.approx(0.033)
     assert widths[[3, 7]] == pytest.approx(0.033 * np.sqrt(2))

@@ -15,11 +15,12 @@ from perception.robot.envs.layout import lay_out_workcell
 from perception.robot.envs.preflight import check_expert
 from perception.robot.tasks import TASKS, Task, register_task, registry
 from perception.robot.tasks.lift import Lift
+from perception.robot.tasks.place import Place
 from perception.robot.tasks.reach import Reach
 
 
 def test_the_built_in_tasks_are_registered_in_order():
-    assert list(TASKS.items()) == [("lift", Lift), ("reach", Reach)]
+    assert list(TASKS.items()) == [("lift", Lift), ("place", Place), ("reach", Reach)]
 
 
 def test_a_config_without_a_name_is_a_reach():
@@ -48,7 +49,7 @@ def test_a_task_cannot_take_the_name_of_another():
 
 @pytest.mark.parametrize("name", ["push", ["lift"]], ids=str)
 def test_an_unknown_task_is_refused_with_the_choices(name):
-    with pytest.raises(UserError, match=r"task\.name is .* Choose among lift, reach\."):
+    with pytest.raises(UserError, match=r"The task is .* Choose among lift, place, reach, or"):
         build(Task, {"name": name}, "test")
 
 
@@ -74,7 +75,7 @@ def test_delay_compensation_keeps_the_expert_from_oscillating(mesh, rng):
         environment = Environment(workcell, task, 8, rng)
         targets = []
         for _ in range(100):
-            actions = task.expert_actions(environment, compensate_delay)
+            actions = environment.expert_actions(compensate_delay)
             targets.append(environment.joints + actions * task.action_scale(workcell.arm))
             environment.step(targets[-1])
         return np.abs(np.diff(targets[-30:], axis=0)).mean()

@@ -36,7 +36,7 @@ def rates(task: str, options: argparse.Namespace) -> tuple[float, float]:
     step_seconds = 0.0
     with timed_calls(Batch, "step") as physics_calls:
         for _ in range(steps):
-            actions = torch.from_numpy(config.task.expert_actions(env.episodes.environment)).float()
+            actions = torch.from_numpy(env.episodes.environment.expert_actions()).float()
             started = time.perf_counter()
             env.step(actions)
             step_seconds += time.perf_counter() - started

@@ -79,7 +79,7 @@ def measure(task_name: str, options: argparse.Namespace) -> FrameSeconds:
     bare_frames = 0
     with patch.object(Rasterizer, "draw", autospec=True, side_effect=draw) as draws, torch.no_grad():
         for step in range(options.episodes * task.steps):
-            actions = task.expert_actions(environment, compensate_delay=True)
+            actions = environment.expert_actions(compensate_delay=True)
             targets = environment.targets_for(actions)
             draws.reset_mock()
             started = clock()

@@ -24,7 +24,7 @@ from perception.render.workcell_appearance import (
     resolved_config,
     workcell_textures,
 )
-from perception.robot.envs.workcell_state import part_centres
+from perception.robot.envs.workcell_state import WorkcellPoses, part_centres
 from perception.robot.model.workcell import Workcell
 from perception.robot.sim.world import random_directions
 from perception.scene.assets import Assets
@@ -61,7 +61,7 @@ def cameras_at(workcell: Workcell, size: tuple[int, int]) -> list[WorkcellCamera
 
 
 class BatchRenderer:
-    """Renders the arm, the part and their surroundings. Clutter is rendered, but has no collisions.
+    """Renders the arm, the part, the task's objects and their surroundings. Clutter is rendered, but has no collisions.
 
     Args:
         workcell: What to draw.
@@ -69,7 +69,7 @@ class BatchRenderer:
         num_envs: The number of environments. Each must be `reset` before it is rendered.
         rng: For the textures, and the held-out camera's noise.
         size: The images' width and height. The default is that of a dataset with this `scene_config`.
-        backgrounds: (H, W, 3) uint8 RGB images of camera 0, in place of the table, the room and the clutter.
+        backgrounds: (H, W, 3) uint8 RGB images of camera 0, in place of all but the arm and the part.
         background_prob: The probability that an episode has one of them.
         draws_part: False leaves the part out, for backgrounds that show it.
         draws_arm: False leaves the arm out.
@@ -189,6 +189,7 @@ class BatchRenderer:
         camera_index: int = 0,
         part_scales: np.ndarray | None = None,
         noise_rngs: Sequence[np.random.Generator] | None = None,
+        base_from_objects: np.ndarray | None = None,
     ) -> CameraImages:
         """Draws one camera.
 
@@ -199,8 +200,9 @@ class BatchRenderer:
             camera_index: Into `cameras`.
             part_scales: (n,) the part's randomized size.
             noise_rngs: For the held-out camera's noise, one for each image. The default is the renderer's own.
+            base_from_objects: (n, K, 4, 4). By default the objects are where the task put them.
         """
-        scenes = self._posed_scenes(env_ids, joints, base_from_part, part_scales)
+        scenes = self._posed_scenes(env_ids, joints, base_from_part, part_scales, base_from_objects)
         cameras = self._cameras(env_ids, joints, camera_index)
         lens = self._lenses[camera_index]
         background_ids = self._background_ids[env_ids]
@@ -221,6 +223,17 @@ class BatchRenderer:
             rgb[index] = cv2.add(rgb[index], behind)
         return CameraImages(rgb, images.depth, images.labels)
 
+    def render_poses(
+        self,
+        env_ids: np.ndarray,
+        poses: WorkcellPoses,
+        camera_index: int = 0,
+        noise_rngs: Sequence[np.random.Generator] | None = None,
+    ) -> CameraImages:
+        """`render`, of all that moves in a simulation."""
+        joints, base_from_part, part_scales, base_from_objects = poses
+        return self.render(env_ids, joints, base_from_part, camera_index, part_scales, noise_rngs, base_from_objects)
+
     def amodal_masks(
         self,
         env_ids: np.ndarray,
@@ -236,10 +249,17 @@ class BatchRenderer:
         return self._lenses[camera_index].draw(self._rasterizer, part_alone, cameras, 1).labels == Label.PART
 
     def _posed_scenes(
-        self, env_ids: np.ndarray, joints: np.ndarray, base_from_part: np.ndarray, part_scales: np.ndarray | None
+        self,
+        env_ids: np.ndarray,
+        joints: np.ndarray,
+        base_from_part: np.ndarray,
+        part_scales: np.ndarray | None,
+        base_from_objects: np.ndarray | None = None,
     ) -> PackedScenes:
+        if base_from_objects is None:
+            base_from_objects = np.tile(self.workcell.base_from_objects, (len(env_ids), 1, 1, 1))
         scenes = self._scenes.select(env_ids)
-        poses = np.concatenate([base_from_part[:, None], self._link_poses(joints)], axis=1)
+        poses = np.concatenate([base_from_part[:, None], self._link_poses(joints), base_from_objects], axis=1)
         self._rasterizer.move_meshes(scenes, poses)
         if part_scales is not None:
             scenes.instances["scale"][:, 0] = part_scales[:, None]
@@ -273,7 +293,8 @@ class BatchRenderer:
             for index, mounted in enumerate(self.cameras)
         ]
         link_origins = self._link_poses(home)[0, :, :3, 3]
-        return WorkcellGeometry(workcell.region, workcell.table_height, viewpoints, link_origins)
+        objects = [added.sphere for added in workcell.objects]
+        return WorkcellGeometry(workcell.region, workcell.table_height, viewpoints, link_origins, objects)
 
     def _assets(self, config: SceneConfig, geometry: WorkcellGeometry, rng: np.random.Generator) -> Assets:
         """The meshes are simplified as far as the images' resolution hides it."""
@@ -286,7 +307,8 @@ class BatchRenderer:
             tolerance = self._tolerance(geometry, origin)
             links[body_id] = simplified(workcell.arm.links[body_id], tolerance)
         robot = make_robot(workcell.arm.model, links) if links else None
-        return Assets([body], workcell_textures(config, rng), robot)
+        objects = [simplified(added.mesh, self._tolerance(geometry, added.sphere.centre)) for added in workcell.objects]
+        return Assets([body], workcell_textures(config, rng), robot, objects=objects)
 
     def _tolerance(self, geometry: WorkcellGeometry, point: np.ndarray) -> float:
         """The metres that `_MESH_TOLERANCE` is at a point (3,), in the camera that resolves it best."""

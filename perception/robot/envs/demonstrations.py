@@ -56,7 +56,7 @@ def random_poses(workcell: Workcell, count: int, rng: np.random.Generator) -> Wo
     joints = arm.clip_to_limits(workcell.home + rng.uniform(-spread, spread, (count, len(arm.units))) * arm.units)
     positions = rng.uniform(workcell.region[0], workcell.region[1], (count, 2))
     base_from_part = np.array([workcell.place_part(rng, position) for position in positions])
-    return WorkcellPoses(joints, base_from_part, np.ones(count))
+    return WorkcellPoses(joints, base_from_part, np.ones(count), workcell.sample_object_poses(count, rng))
 
 
 def _sample_goal_errors(environment: Environment, prob: float, rng: np.random.Generator) -> np.ndarray:
@@ -78,6 +78,6 @@ def _expert_actions(environment: Environment, goal_errors: np.ndarray) -> np.nda
     true_poses = environment.base_from_part
     environment.base_from_part = true_poses.copy()
     environment.base_from_part[:, :2, 3] += goal_errors
-    actions = environment.task.expert_actions(environment, compensate_delay=True)
+    actions = environment.expert_actions(compensate_delay=True)
     environment.base_from_part = true_poses
     return actions

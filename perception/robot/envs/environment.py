@@ -13,7 +13,7 @@ from perception.robot.sim import servos
 from perception.robot.sim.dynamics import NOMINAL, SERVO_MULTIPLIERS, Dynamics, as_bounds, sample_dynamics
 from perception.robot.sim.physics import Backend, make_physics
 from perception.robot.sim.world import World, random_directions
-from perception.robot.tasks import Task
+from perception.robot.tasks import Task, hooks
 
 _PUSHES_PER_SECOND = 1.0
 _START_CLEARANCE = 0.02  # Metres by which the tool starts above anything that it could touch.
@@ -21,6 +21,7 @@ _START_CLEARANCE = 0.02  # Metres by which the tool starts above anything that i
 # The part's free joint is the last in `qpos`.
 _PART_POSITION = slice(-7, -4)
 _PART_QUATERNION = slice(-4, None)
+_PART_VELOCITY = slice(-6, -3)  # In `qvel`.
 
 
 class Environment:
@@ -53,6 +54,8 @@ class Environment:
         self.dynamics = sample_dynamics(nominal_bounds, num_joints, rng)
         """The randomized parameters of each environment's present episode."""
         self.base_from_part = np.tile(np.eye(4), (num_envs, 1, 1))
+        self.base_from_objects = np.tile(workcell.base_from_objects, (num_envs, 1, 1, 1))
+        """(N, K, 4, 4) of the workcell's objects."""
         self.last_targets = np.zeros((num_envs, num_joints))
         """(N, J) the joint targets of the last step, which delayed servos have yet to reach."""
         self.part_scales = np.ones(num_envs)
@@ -77,6 +80,13 @@ class Environment:
         return self.base_from_part[:, :3, :3] @ self.workcell.part.centre + self.base_from_part[:, :3, 3]
 
     @property
+    def part_velocities(self) -> np.ndarray:
+        """The velocity (N, 3) of the part's centre."""
+        if not self.workcell.simulates_part:
+            return np.zeros((self.num_envs, 3))
+        return self.physics.data["qvel"][:, _PART_VELOCITY].copy()
+
+    @property
     def part_hull_points(self) -> np.ndarray:
         """Vectors (N, C, 3) from the part's centre to its outermost points, at its randomized size."""
         scaled_rotations = self.base_from_part[:, :3, :3].mT * self.part_scales[:, None, None]
@@ -99,6 +109,22 @@ class Environment:
     def distance(self) -> np.ndarray:
         """The distance (N,) from the tool to the true goal."""
         return np.linalg.norm(self.to_goal, axis=1)
+
+    def rewards(self) -> dict[str, np.ndarray]:
+        """The task's weighted reward terms (N,) by name. The reward is their sum."""
+        return hooks.weighted_rewards(self)
+
+    def succeeded(self) -> np.ndarray:
+        """Whether (N,) each episode would be a success if it ended at this step."""
+        return hooks.successes(self)
+
+    def miss(self) -> np.ndarray:
+        """How far (N,) each episode is from success, in metres."""
+        return hooks.distances(self)
+
+    def expert_actions(self, compensate_delay: bool = False) -> np.ndarray:
+        """The scripted expert's actions (N, J), between -1 and 1. `steering.steer_tool` explains the argument."""
+        return hooks.expert_actions(self, compensate_delay)
 
     def reset(
         self,
@@ -133,6 +159,8 @@ class Environment:
         self.physics.data["qpos"][env_ids, : arm.model.nq] = arm.qpos(starts)
         if self.workcell.simulates_part:
             self._write_part_pose(env_ids, base_from_part)
+        self.base_from_objects[env_ids] = self.workcell.sample_object_poses(len(env_ids), self._rng)
+        self.world.write_object_positions(self.physics.data, env_ids, self.base_from_objects[env_ids, :, :3, 3])
         self._update_poses()
 
     def targets_for(self, actions: np.ndarray) -> np.ndarray:
@@ -163,7 +191,8 @@ class Environment:
         tool_heights = arm.chain.pose(np.vstack([workcell.home, joints]))[:, 2, 3] - workcell.table_height
         home_height = tool_heights[0]
         drops = home_height - tool_heights[1:]
-        obstacle_height = workcell.part.diameter if workcell.simulates_part else 0.0
+        part_height = workcell.part.diameter if workcell.simulates_part else 0.0
+        obstacle_height = max([part_height, *(added.height for added in workcell.objects)])
         max_drop = max(home_height - obstacle_height - _START_CLEARANCE, 1e-9)
         shrinkage = max_drop / np.maximum(drops, max_drop)
         return workcell.home + (joints - workcell.home) * shrinkage[:, None]
@@ -190,8 +219,9 @@ class Environment:
         qpos[env_ids, _PART_QUATERNION] = rotations.as_quat(scalar_first=True)
 
     def _update_poses(self) -> None:
-        """Brings `base_from_tool` and `base_from_part` up to date with the physics."""
+        """Brings `base_from_tool`, `base_from_objects` and `base_from_part` up to date with the physics."""
         self.base_from_tool = self.workcell.arm.chain.pose(self.joints)
+        self.world.read_free_objects(self.physics.data, self.base_from_objects)
         if self.workcell.simulates_part:
             qpos = self.physics.data["qpos"]
             rotations = Rotation.from_quat(qpos[:, _PART_QUATERNION], scalar_first=True).as_matrix()

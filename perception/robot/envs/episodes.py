@@ -102,7 +102,7 @@ class EpisodeLoop:
         environment.step(joint_targets)
         self._wait()
         self.steps += 1
-        return environment.task.rewards(environment), self.steps >= self._episode_lengths
+        return environment.rewards(), self.steps >= self._episode_lengths
 
     def reset_done(self, dones: np.ndarray) -> None:
         """Records and resets the episodes that are done (N,), and then reads the sensors of all environments."""
@@ -151,8 +151,8 @@ class EpisodeLoop:
         task = self.environment.task
         # An episode that a staggered start cut short says nothing of the policy.
         completed = dones & (self.steps == task.steps)
-        succeeded = task.succeeded(self.environment)[completed]
-        misses = task.miss(self.environment)[completed]
+        succeeded = self.environment.succeeded()[completed]
+        misses = self.environment.miss()[completed]
         for success, miss in zip(succeeded.tolist(), misses.tolist(), strict=True):
             self.outcomes.append(Outcome(success, miss))
         self.randomizer.record(self._tested_bound_ids[completed], succeeded)

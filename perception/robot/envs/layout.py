@@ -19,6 +19,7 @@ from perception.geometry.part import Mesh, Part
 from perception.geometry.poses import orbit
 from perception.robot.config import WorkcellConfig
 from perception.robot.envs.layout_checks import check_camera_view, find_unreachable_point
+from perception.robot.envs.task_scene import with_task_scene
 from perception.robot.model.arm import Arm
 from perception.robot.model.convex import convex_pieces
 from perception.robot.model.loading import load_arm, open_gap_for, require_known, robot_path
@@ -26,6 +27,7 @@ from perception.robot.model.mounts import default_target, mount_pose
 from perception.robot.model.skeleton import joints_to
 from perception.robot.model.workcell import DEFAULT_CAMERA, Workcell, fits_between, narrowest_widths
 from perception.robot.tasks import Task
+from perception.robot.tasks.reach import Reach
 from perception.scene.assets import make_body
 
 # The candidates for the default region. Each list is in the order of preference.
@@ -85,23 +87,24 @@ def lay_out_workcell(
         mount_from_camera=_camera_pose(config, part, camera, region_middle),
         region=region,
         home=_home_pose(config, task_arm, region_middle),
-        pieces=convex_pieces(part) if task.grasps else [],
+        pieces=convex_pieces(part) if task.touches_part else [],
     )
     if checks:
         check_camera_view(workcell)
-    return workcell
+    return with_task_scene(workcell, task, checks)
 
 
-def stored_workcell(stored: Mapping[str, Any], task: Task, source: str) -> Workcell:
+def stored_workcell(stored: Mapping[str, Any], source: str) -> Workcell:
     """The workcell of a policy's checkpoint or ONNX metadata. `source` names the file in messages.
 
-    Both kinds of file have the keys `mesh`, `cell` and `camera`. A `cell` of None stands for the built-in arm's.
+    Both kinds of file have the keys `mesh`, `cell` and `camera`. A `cell` of None stands for the built-in arm's,
+    in a reach. The task's own code is not needed.
     """
     mesh = decode_mesh(stored["mesh"])
     if stored["cell"] is not None:
         return Workcell.from_stored(stored["cell"], mesh, source)
     camera = build(Camera, stored["camera"], source)
-    return lay_out_workcell(WorkcellConfig(), task, mesh, camera, checks=False)
+    return lay_out_workcell(WorkcellConfig(), Reach(), mesh, camera, checks=False)
 
 
 def workcell_camera(camera: Camera) -> Camera:

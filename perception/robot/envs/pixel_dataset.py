@@ -155,9 +155,8 @@ class WorkcellFrames:
         noise_rngs: list[np.random.Generator],
     ) -> Iterator[Frame]:
         renderer = self._renderer
-        view = (slots, poses.joints, poses.base_from_part, camera_index, poses.part_scales)
-        images = renderer.render(*view, noise_rngs)
-        amodal_masks = renderer.amodal_masks(*view)
+        images = renderer.render_poses(slots, poses, camera_index, noise_rngs)
+        amodal_masks = renderer.amodal_masks(slots, poses.joints, poses.base_from_part, camera_index, poses.part_scales)
         base_from_cameras = renderer.base_from_cameras(slots, poses.joints, camera_index)
 
         states = state_labels(self._workcell, poses, camera_index, self._has_arm)
@@ -231,13 +230,15 @@ def _describe(workcell: Workcell, task: Task | None, config: RenderConfig) -> Wo
 
 
 def _fingerprint_arm(workcell: Workcell) -> str:
-    """A checksum of what decides how the arm looks and moves."""
+    """A checksum of what decides how the arm and the task's objects look and move."""
     arm = workcell.arm
     arrays = [np.frombuffer(arm.xml.encode(), np.uint8), workcell.home]
     if workcell.simulates_part:
         arrays.append(np.array([workcell.part_mass, workcell.config.friction]))
     for link in arm.links.values():
         arrays += [link.part.vertices, np.asarray(link.colours)]
+    for added in workcell.objects:
+        arrays += [added.mesh.part.vertices, added.base_from_object, np.array([added.mass or 0, added.position_error])]
     return fingerprint(*arrays)
 
 

@@ -239,7 +239,7 @@ class RenderedFrames:
         poses = poses_of(environment, env_ids)
         captures = []
         for index in range(len(self._renderer.cameras)):
-            images = self._renderer.render(env_ids, poses.joints, poses.base_from_part, index, poses.part_scales)
+            images = self._renderer.render_poses(env_ids, poses, index)
             capture = {"rgb": images.rgb, "depth": images.depth}
             if self._encode is not None:
                 capture |= self._encode(images.rgb, images.depth, index)

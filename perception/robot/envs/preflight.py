@@ -12,6 +12,7 @@ from perception.geometry.poses import transform
 from perception.robot.envs.environment import Environment
 from perception.robot.envs.perception_noise import PerceptionNoiseModel, Situation, current_situations
 from perception.robot.envs.workcell_renderer import WorkcellRenderer
+from perception.robot.envs.workcell_state import poses_of
 from perception.robot.model.workcell import Workcell
 from perception.robot.tasks import Task
 from perception.runtime.control.controller import observe_pose
@@ -19,6 +20,7 @@ from perception.runtime.pose.estimator import PoseEstimator
 
 _EXPERT_EPISODES = 48
 _MIN_EXPERT_SUCCESS = 0.6
+_METHOD_CHECK_ENVS = 5  # Unlike the other lengths of a state's arrays, so that a wrong axis shows.
 _MIN_DETECTION_RATE = 0.5  # With the hand far from the part. Below it, the user is warned.
 
 
@@ -30,6 +32,7 @@ class _WorkcellState(NamedTuple):
     joints: np.ndarray
     """(J,)"""
     situation: int
+    base_from_objects: np.ndarray | None = None
 
 
 def expert_rollout(workcell: Workcell, task: Task, num_envs: int, rng: np.random.Generator) -> Iterator[Environment]:
@@ -42,8 +45,17 @@ def expert_rollout(workcell: Workcell, task: Task, num_envs: int, rng: np.random
     environment.reset(np.arange(num_envs), base_from_part)
     for _ in range(task.steps):
         yield environment
-        environment.step(environment.targets_for(task.expert_actions(environment)))
+        environment.step(environment.targets_for(environment.expert_actions()))
     yield environment
+
+
+def check_task_methods(workcell: Workcell, task: Task) -> None:
+    """Calls each of a task's methods once, so that a mistake in a user's own is reported before any training."""
+    environment = next(expert_rollout(workcell, task, _METHOD_CHECK_ENVS, np.random.default_rng(0)))
+    environment.step(environment.targets_for(environment.expert_actions()))
+    environment.rewards()
+    environment.succeeded()
+    environment.miss()
 
 
 def check_expert(workcell: Workcell, task: Task) -> float:
@@ -52,12 +64,12 @@ def check_expert(workcell: Workcell, task: Task) -> float:
     The expert reads the true state, so PPO is not going to succeed where it fails.
     """
     *_, finished = expert_rollout(workcell, task, _EXPERT_EPISODES, np.random.default_rng(0))
-    success_rate = float(task.succeeded(finished).mean())
+    success_rate = float(finished.succeeded().mean())
     require(
         success_rate >= _MIN_EXPERT_SUCCESS,
         f"A scripted {task.name} works in only {success_rate:.0%} of {_EXPERT_EPISODES} tries, so training would be "
-        "wasted. Check workcell.gripper, workcell.part_mass, workcell.friction and workcell.actuators, or give "
-        "task.seconds more time.",
+        "wasted. Check workcell.gripper, workcell.part_mass, workcell.friction and workcell.actuators and the "
+        "task's own keys, or give task.seconds more time.",
     )
     return success_rate
 
@@ -67,7 +79,7 @@ def measure_perception_noise(
 ) -> PerceptionNoiseModel:
     """Runs the pose estimator on `num_frames` rendered frames, and records its errors, confidences and misses."""
     workcell = renderer.workcell
-    if task.grasps:
+    if task.touches_part:
         states = _sample_expert_states(workcell, task, num_frames, rng)
     else:
         states = _sample_states_near_home(renderer, num_frames, rng)
@@ -78,7 +90,7 @@ def measure_perception_noise(
     for index, state in track(enumerate(states), "Measuring the encoder's errors", num_frames):
         true_pose = state.base_from_part
         scene = renderer.sample_scene(true_pose, rng)
-        rgb = renderer.render(scene, true_pose, state.joints, rng).rgb
+        rgb = renderer.render(scene, true_pose, state.joints, rng, base_from_objects=state.base_from_objects).rgb
         base_from_camera = workcell.base_from_camera(state.joints)
         estimate = observe_pose(
             estimator, rgb, workcell.camera, base_from_camera, workcell.known_table, with_features=False
@@ -92,7 +104,7 @@ def measure_perception_noise(
 
     situations = np.array([state.situation for state in states], int)
     _warn_if_rarely_detected(confidences[situations == Situation.FAR])
-    if task.grasps:
+    if task.touches_part:
         return PerceptionNoiseModel(errors, confidences, rotation_errors, situations)
     return PerceptionNoiseModel(errors, confidences)
 
@@ -110,11 +122,10 @@ def _sample_expert_states(workcell: Workcell, task: Task, count: int, rng: np.ra
     """States that the scripted expert visits, weighted so that each situation is about equally frequent."""
     visited = []
     for environment in expert_rollout(workcell, task, count, rng):
-        part_poses = environment.base_from_part.copy()  # The environment overwrites its own array in each step.
-        for pose, joints, situation in zip(
-            part_poses, environment.joints, current_situations(environment), strict=True
-        ):
-            visited.append(_WorkcellState(pose, joints, situation))
+        poses = poses_of(environment, np.arange(count))
+        for index, situation in enumerate(current_situations(environment)):
+            joints, base_from_part, _, base_from_objects = (array[index] for array in poses)
+            visited.append(_WorkcellState(base_from_part, joints, situation, base_from_objects))
     situations = np.array([state.situation for state in visited])
     weights = 1 / np.bincount(situations)[situations]
     chosen = rng.choice(len(visited), count, replace=False, p=weights / weights.sum())

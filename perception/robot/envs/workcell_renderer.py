@@ -17,7 +17,7 @@ from perception.scene.config import BinRanges, ClutterRanges, SceneConfig
 from perception.scene.description import Material, MeshInstance, Scene
 from perception.scene.layout import Layout
 from perception.scene.robot import make_robot
-from perception.scene.sampler import Sampler
+from perception.scene.sampler import Sampler, stands_clear_of
 from perception.scene.textures import make_textures
 
 _CLUTTER = ClutterRanges(distractors=(2, 6), size=(0.06, 0.3), spread=3.0, occlusion_prob=0.0, occluders=(0, 0))
@@ -28,7 +28,7 @@ _WRIST_CAMERA_JOINT_SPREAD = 0.1  # Less, so that a camera on the arm keeps the 
 
 
 class WorkcellRenderer:
-    """Renders the arm, the part and the table. Clutter is rendered too, but has no collisions.
+    """Renders the arm, the part, the task's objects and the table. Clutter is rendered too, but has no collisions.
 
     Scenes have the appearance of `scene_config`, which is normally that of the encoder's training data. If it is None,
     they come from the held-out simulated camera, whose appearance no training render has.
@@ -47,7 +47,8 @@ class WorkcellRenderer:
 
         arm = workcell.arm
         robot = make_robot(arm.model, arm.links) if arm.links else None
-        self._sampler = Sampler(scene_config, Assets([workcell.body], textures, robot, workcell.camera))
+        objects = [added.mesh for added in workcell.objects]
+        self._sampler = Sampler(scene_config, Assets([workcell.body], textures, robot, workcell.camera, objects))
         self._renderer = WarpRenderer(self._sampler.assets, self._sampler.capacity, batch=1)
         # A scene's ground is at z = 0.
         self._world_from_base = rigid(translation=np.array([0, 0, -workcell.table_height]))
@@ -56,7 +57,11 @@ class WorkcellRenderer:
         """Samples the table, clutter and lights of one episode, around a part at `base_from_part` (4, 4)."""
         layout = Layout([(0, self._world_from_base @ base_from_part)])
         world_from_camera = self._world_from_base @ self.workcell.base_from_camera(self.workcell.home)
-        return self._sampler.sample_around(layout, self.workcell.camera, world_from_camera, rng, wall=False)
+        scene = self._sampler.sample_around(layout, self.workcell.camera, world_from_camera, rng, wall=False)
+        ground, *clutter = scene.shapes
+        for added in self.workcell.objects:
+            clutter = [shape for shape in clutter if stands_clear_of(shape, added.sphere)]
+        return replace(scene, placed=scene.placed + self._sampler.sample_objects(rng), shapes=[ground, *clutter])
 
     def render(
         self,
@@ -65,6 +70,7 @@ class WorkcellRenderer:
         joints: np.ndarray,
         rng: np.random.Generator,
         boards: Sequence[tuple[Board, np.ndarray]] = (),
+        base_from_objects: np.ndarray | None = None,
     ) -> Frame:
         """Renders one frame.
 
@@ -74,16 +80,21 @@ class WorkcellRenderer:
             joints: (J,) the arm's joint positions.
             rng: For the held-out camera's noise.
             boards: Calibration boards to draw, each with its `base_from_board` (4, 4).
+            base_from_objects: (K, 4, 4). By default the objects are where the task put them.
         """
         arm = self.workcell.arm
         world_from_base = self._world_from_base
         world_from_camera = world_from_base @ self.workcell.base_from_camera(joints)
         world_from_links = world_from_base @ arm.link_poses(arm.qpos(joints[None])[0])
 
-        # Mesh 0 is the part, and the links follow it.
+        # Mesh 0 is the part, and the links and then the objects follow it.
         placed = [replace(scene.placed[0], world_from_mesh=world_from_base @ base_from_part)]
         for mesh_index, world_from_link in enumerate(world_from_links, start=1):
             placed.append(MeshInstance(mesh_index, world_from_link, _ARM_MATERIAL, keeps_own_colours=True))
+        if base_from_objects is None:
+            base_from_objects = self.workcell.base_from_objects
+        for instance, base_from_object in zip(scene.placed[1:], base_from_objects, strict=True):
+            placed.append(replace(instance, world_from_mesh=world_from_base @ base_from_object))
         (frame,) = self._renderer.draw([replace(scene, placed=placed, world_from_camera=world_from_camera)])
 
         for board, base_from_board in boards:

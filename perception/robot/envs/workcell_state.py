@@ -28,18 +28,23 @@ class WorkcellPoses(NamedTuple):
     """(n, 4, 4)"""
     part_scales: np.ndarray
     """(n,) the part's size over its mesh's. It is scaled about its centre."""
+    base_from_objects: np.ndarray
+    """(n, K, 4, 4)"""
 
     @staticmethod
     def concatenate(poses: Sequence["WorkcellPoses"]) -> "WorkcellPoses":
         return WorkcellPoses(*(np.concatenate(arrays) for arrays in zip(*poses, strict=True)))
 
     def select(self, indices: np.ndarray) -> "WorkcellPoses":
-        return WorkcellPoses(self.joints[indices], self.base_from_part[indices], self.part_scales[indices])
+        return WorkcellPoses(*(array[indices] for array in self))
 
 
 def poses_of(environment: Environment, env_ids: np.ndarray) -> WorkcellPoses:
     """A copy of the present poses in the environments `env_ids` (n,)."""
-    return WorkcellPoses(environment.joints, environment.base_from_part, environment.part_scales).select(env_ids)
+    poses = WorkcellPoses(
+        environment.joints, environment.base_from_part, environment.part_scales, environment.base_from_objects
+    )
+    return poses.select(env_ids)
 
 
 def part_centres(workcell: Workcell, base_from_part: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from perception.robot.model.arm import Arm
 from perception.robot.model.convex import corners, hull_volume
 from perception.robot.model.gripper import Jaws
 from perception.robot.model.mounts import default_target, mount_pose
+from perception.robot.model.objects import WorkcellObject
 from perception.scene.assets import Body, make_body
 from perception.scene.config import PartRanges
 from perception.scene.layout import lying_pose
@@ -29,6 +30,7 @@ _MIN_JAW_CLEARANCE = 0.006  # Metres by which the jaws must be able to open wide
 _DEFAULT_DENSITY = 400.0  # In kg/m^3, that of a light 3D print.
 _OFF_IMAGE_POINT = (1e3, 0, 1)  # In the camera's frame. It replaces points behind the camera, which do not project.
 _POSITION_TRIES = 100
+_ROOM_FOR_TOOL = 0.02  # Metres between the part and an object, at the start of an episode.
 
 
 def narrowest_widths(body: Body) -> np.ndarray:
@@ -61,6 +63,10 @@ class Workcell:
     """(J,) the joint positions around which episodes start."""
     pieces: list[np.ndarray]
     """The vertices (C, 3) of each convex piece of the part, from its centre. Empty if the task does not touch it."""
+    goal: np.ndarray | None = None
+    """(3,) where the task is to bring the part's centre, if it has such a goal."""
+    objects: tuple[WorkcellObject, ...] = ()
+    """What the task adds, such as a tray."""
 
     @classmethod
     def from_stored(cls, values: StoredWorkcell, mesh: Mesh, source: str) -> Self:
@@ -74,11 +80,13 @@ class Workcell:
             region=np.array(values["region"]),
             home=np.array(values["home"]),
             pieces=[np.array(piece) for piece in values["pieces"]],
+            goal=np.array(values["goal"]) if "goal" in values else None,
+            objects=tuple(WorkcellObject.from_stored(stored) for stored in values.get("objects", [])),
         )
 
     def to_stored(self) -> StoredWorkcell:
         """Everything but the part's mesh, which files store separately."""
-        return {
+        stored: StoredWorkcell = {
             "config": to_stored(self.config),
             "arm": self.arm.to_stored(),
             "camera": to_stored(self.camera),
@@ -87,6 +95,11 @@ class Workcell:
             "home": self.home.tolist(),
             "pieces": [piece.tolist() for piece in self.pieces],
         }
+        if self.goal is not None:
+            stored["goal"] = self.goal.tolist()
+        if self.objects:
+            stored["objects"] = [added.to_stored() for added in self.objects]
+        return stored
 
     @property
     def part(self) -> Part:
@@ -118,6 +131,18 @@ class Workcell:
         if self.config.part_mass is not None:
             return self.config.part_mass
         return _DEFAULT_DENSITY * sum(hull_volume(piece) for piece in self.pieces)
+
+    @property
+    def base_from_objects(self) -> np.ndarray:
+        """(K, 4, 4) where the objects start, without their position errors."""
+        return np.array([added.base_from_object for added in self.objects]).reshape(-1, 4, 4)
+
+    def sample_object_poses(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """`base_from_objects` (count, K, 4, 4) of new episodes. Without objects, no random number is drawn."""
+        poses = np.tile(self.base_from_objects, (count, 1, 1, 1))
+        for index, added in enumerate(self.objects):
+            poses[:, index, :2, 3] += added.position_error * rng.uniform(-1, 1, (count, 2))
+        return poses
 
     @cached_property
     def camera_chain(self) -> Chain | None:
@@ -171,7 +196,10 @@ class Workcell:
     def is_in_view(self, positions: np.ndarray) -> np.ndarray:
         """Whether (N,) a part that lies at each of `positions` (N, 2) is in the camera's image, at the home pose."""
         height = self.table_height + self.part.diameter / 4
-        points = np.column_stack([positions, np.full(len(positions), height)])
+        return self.sees(np.column_stack([positions, np.full(len(positions), height)]))
+
+    def sees(self, points: np.ndarray) -> np.ndarray:
+        """Whether (N,) each of `points` (N, 3) is in the camera's image, at the home pose."""
         points_in_camera = transform(invert(self.base_from_camera(self.home)), points)
         is_in_front = points_in_camera[:, 2:] > 0
         pixels = self.camera.project(np.where(is_in_front, points_in_camera, _OFF_IMAGE_POINT))
@@ -184,11 +212,18 @@ class Workcell:
         corners = np.array(list(itertools.product(*self.region.T)))
         return self.camera_chain is None and not self.is_in_view(corners).all()
 
+    def can_start_at(self, positions: np.ndarray) -> np.ndarray:
+        """Whether (N,) a part at each of `positions` (N, 2) is clear of the objects, and seen by a fixed camera."""
+        is_allowed = self.is_in_view(positions) if self._may_hide_the_part else np.ones(len(positions), bool)
+        for added in self.objects:
+            is_allowed &= added.gaps_to(positions) > self.part.diameter / 2 + _ROOM_FOR_TOOL
+        return is_allowed
+
     def _sample_position(self, rng: np.random.Generator) -> np.ndarray:
-        """A point (2,) of the region, and if possible one that a fixed camera sees."""
+        """A point (2,) of the region, and if possible one at which the part can start."""
         for _ in range(_POSITION_TRIES):
             position = rng.uniform(low=self.region[0], high=self.region[1], size=2)
-            if not self._may_hide_the_part or self.is_in_view(position[None])[0]:
+            if self.can_start_at(position[None])[0]:
                 break
         return position
 

@@ -11,7 +11,7 @@ from perception.machine import cores
 
 Backend = Literal["auto", "batch", "warp"]
 
-STATE_FIELDS = ("qpos", "qvel", "ctrl", "qfrc_applied", "xfrc_applied")
+STATE_FIELDS = ("qpos", "qvel", "ctrl", "qfrc_applied", "xfrc_applied", "mocap_pos")
 """The fields of `mjData` that callers may read and write."""
 OUTPUT_FIELDS = ("actuator_force", "qfrc_bias", "qfrc_gravcomp", "sensordata")
 """The fields of `mjData` that callers may only read."""

@@ -4,10 +4,12 @@ import math
 
 import mujoco
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from perception.robot.model.convex import hull_volume
+from perception.robot.model.objects import WorkcellObject
 from perception.robot.model.servo_file import read_residuals, write_servos
-from perception.robot.model.skeleton import add_hull
+from perception.robot.model.skeleton import add_hull, placement
 from perception.robot.model.workcell import Workcell
 from perception.robot.sim.dynamics import PARAMETERS, Dynamics
 
@@ -18,7 +20,7 @@ _PART_FIELDS = ("geom_dataid", "geom_pos", "geom_quat", "geom_friction")
 _PART_SCALES = np.linspace(*PARAMETERS["part_size"].widest, num=17)
 
 _MAX_TIMESTEP = 0.01  # Seconds.
-_MAX_CONTACT_TIMESTEP = 0.005  # Seconds, where the part is simulated.
+_MAX_CONTACT_TIMESTEP = 0.005  # Seconds, where the part or an object is simulated.
 _MIN_TIMESTEP = 5e-4  # Seconds.
 
 # Contacts with the part are stiff, because a servo squeezes hard and parts are light.
@@ -41,7 +43,7 @@ def _count_substeps(workcell: Workcell, control_hz: float) -> int:
     arm = workcell.arm
     inertias = arm.model.dof_M0[arm.model.jnt_dofadr[arm.joint_ids]]
     servo_timestep = np.sqrt(inertias / arm.servos["kp"]).min()
-    max_timestep = _MAX_CONTACT_TIMESTEP if workcell.simulates_part else _MAX_TIMESTEP
+    max_timestep = _MAX_CONTACT_TIMESTEP if workcell.simulates_part or workcell.objects else _MAX_TIMESTEP
     timestep = max(min(max_timestep, servo_timestep), _MIN_TIMESTEP)
     return math.ceil(1 / control_hz / timestep - 1e-9)
 
@@ -69,6 +71,24 @@ def _add_part(spec: mujoco.MjSpec, workcell: Workcell) -> None:
             scaled_mesh.uservert = (piece * scale).ravel()
 
 
+def _add_object(spec: mujoco.MjSpec, added: WorkcellObject, friction: float) -> None:
+    """A fixed object is a mocap body, so that each environment can have it in a place of its own."""
+    body = spec.worldbody.add_body(
+        name=f"the {added.name}", mocap=added.mass is None, **placement(added.base_from_object)
+    )
+    if added.mass is not None:
+        body.add_freejoint(align=False)
+    volumes = np.array([hull_volume(piece) for piece in added.pieces])
+    for index, piece in enumerate(added.pieces):
+        geom = add_hull(spec, body, f"{added.name} piece{index}", piece, solref=_CONTACT_SOLREF, solimp=_CONTACT_SOLIMP)
+        geom.friction[0] = friction
+        if added.mass is None:
+            geom.contype = 0  # As the table has it.
+        else:
+            geom.mass = added.mass * volumes[index] / volumes.sum()
+            geom.priority = _PART_PRIORITY
+
+
 def _configure_grasp_contacts(spec: mujoco.MjSpec, friction: float) -> None:
     for geom in spec.geoms:
         if geom.name.startswith("pad"):
@@ -84,7 +104,7 @@ def _configure_grasp_contacts(spec: mujoco.MjSpec, friction: float) -> None:
 
 
 def _compile_model(workcell: Workcell, timestep: float) -> mujoco.MjModel:
-    """The arm and the table, with the part and the IMU if the workcell needs them."""
+    """The arm and the table, with the objects, the part and the IMU if the workcell has them."""
     arm = workcell.arm
     spec = mujoco.MjSpec.from_string(arm.xml)
     spec.option.timestep = timestep
@@ -93,6 +113,8 @@ def _compile_model(workcell: Workcell, timestep: float) -> mujoco.MjModel:
     spec.worldbody.add_geom(
         type=mujoco.mjtGeom.mjGEOM_PLANE, pos=(0, 0, workcell.table_height), size=(0, 0, 1), contype=0, conaffinity=1
     )
+    for added in workcell.objects:
+        _add_object(spec, added, workcell.config.friction / 2)
     if workcell.simulates_part:
         _add_part(spec, workcell)
         _configure_grasp_contacts(spec, workcell.config.friction)
@@ -119,7 +141,8 @@ class World:
         self.arm_weight = float(moving_mass * np.linalg.norm(model.opt.gravity))
         """The weight of the moving links, in newtons."""
 
-        part_body = workcell.arm.model.nbody
+        self._object_bodies = [model.body(f"the {added.name}") for added in workcell.objects]
+        part_body = workcell.arm.model.nbody + len(workcell.objects)
         self._part_geoms = np.flatnonzero(model.geom_bodyid == part_body)
         # (pieces, scales). The scaled copies of a piece's mesh directly follow it in the model.
         self._scaled_mesh_ids = model.geom_dataid[self._part_geoms, None] + 1 + np.arange(len(_PART_SCALES))
@@ -130,6 +153,24 @@ class World:
         # Randomization moves these frames, so MuJoCo must not take them to coincide with their bodies' frames.
         model.geom_sameframe[self._part_geoms] = mujoco.mjtSameFrame.mjSAMEFRAME_NONE
         model.body_sameframe[1:] = mujoco.mjtSameFrame.mjSAMEFRAME_NONE
+
+    def write_object_positions(self, data: dict[str, np.ndarray], env_ids: np.ndarray, positions: np.ndarray) -> None:
+        """Moves the objects of newly reset environments `env_ids` (n,) to `positions` (n, K, 3) in `Physics.data`."""
+        for index, body in enumerate(self._object_bodies):
+            if body.mocapid[0] >= 0:
+                data["mocap_pos"][env_ids, body.mocapid[0]] = positions[:, index]
+            else:
+                address = self.model.jnt_qposadr[body.jntadr[0]]
+                data["qpos"][env_ids, address : address + 3] = positions[:, index]
+
+    def read_free_objects(self, data: dict[str, np.ndarray], base_from_objects: np.ndarray) -> None:
+        """Updates the poses of the free objects in `base_from_objects` (N, K, 4, 4), from `Physics.data`."""
+        for index, body in enumerate(self._object_bodies):
+            if body.mocapid[0] < 0:
+                address = self.model.jnt_qposadr[body.jntadr[0]]
+                position, quaternion = np.split(data["qpos"][:, address : address + 7], [3], axis=1)
+                base_from_objects[:, index, :3, :3] = Rotation.from_quat(quaternion, scalar_first=True).as_matrix()
+                base_from_objects[:, index, :3, 3] = position
 
     def randomize(
         self, fields: dict[str, np.ndarray], env_ids: np.ndarray, dynamics: Dynamics, rng: np.random.Generator

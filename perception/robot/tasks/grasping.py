@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from perception.geometry.part import Part
-from perception.robot.tasks.base import ToolHeight
+from perception.robot.tasks.layout import ToolHeight
 
 if TYPE_CHECKING:
     from torch import Tensor
