@@ -2,13 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: install demo test test-e2e lint
+.PHONY: install install-ros demo test test-e2e lint
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -c constraints.txt -e ".[dev]"
+	touch $@
+
+install-ros: .venv-ros/installed
+
+.venv-ros/installed: tests/ros/requirements.txt tests/ros/versions.txt constraints.txt
+	$(PYTHON) -m venv .venv-ros
+	.venv-ros/bin/python -m pip install -c constraints.txt -r tests/ros/requirements.txt
 	touch $@
 
 demo: install

@@ -1,14 +1,18 @@
 """Messages and progress. Both go to standard error, which leaves standard output to results."""
 
+import ctypes
 import io
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, redirect_stderr
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr
+from pathlib import Path
 from typing import Self, TypeVar
 
 T = TypeVar("T")
 _SECONDS_BETWEEN_LOG_LINES = 30.0
+_OUTPUT_DESCRIPTORS = (1, 2)
 
 
 def say(message: str) -> None:
@@ -18,6 +22,22 @@ def say(message: str) -> None:
 def quiet() -> AbstractContextManager[object]:
     """Hides messages and progress inside the block."""
     return redirect_stderr(io.StringIO())
+
+
+@contextmanager
+def silenced_native_output() -> Iterator[None]:
+    """Hides what native libraries print inside the block."""
+    saved = {descriptor: os.dup(descriptor) for descriptor in _OUTPUT_DESCRIPTORS}
+    try:
+        with Path(os.devnull).open("wb") as devnull:
+            for descriptor in saved:
+                os.dup2(devnull.fileno(), descriptor)
+            yield
+    finally:
+        ctypes.CDLL(None).fflush(None)  # C holds back what it prints to a pipe or a file.
+        for descriptor, original in saved.items():
+            os.dup2(original, descriptor)
+            os.close(original)
 
 
 def clock(seconds: float) -> str:

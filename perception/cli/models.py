@@ -112,6 +112,7 @@ def _predict_poses(options: Namespace) -> None:
         _min_confidence(options),
         options.plane,
         options.masks,
+        options.poses,
     )
     for image, estimates in results:
         if not estimates:
@@ -180,12 +181,17 @@ def _add_estimator_options(parser: ArgumentParser) -> None:
 def _add_predict(commands: shared.Subcommands) -> None:
     predict = shared.add_command(commands, "predict", "Estimate poses, or the state, in images", _predict)
     predict.add_argument("model", type=Path, help="encoder.onnx")
-    predict.add_argument("source", type=Path, help="an image, folder, BOP scene, video, or a live camera's number")
+    predict.add_argument(
+        "source", type=Path, help="an image, folder, BOP scene, video, ROS bag, or a live camera's number"
+    )
     predict.add_argument(
         "--camera", type=Path, help="intrinsics, which poses need (default: the scene's, or a camera.json nearby)"
     )
     predict.add_argument(
         "--csv", type=Path, metavar="FILE", help="write poses in BOP's results format, or a column for each state label"
+    )
+    predict.add_argument(
+        "--poses", type=Path, metavar="FILE", help="write poses as a CSV of metres, quaternions and timestamps"
     )
     predict.add_argument("--masks", type=Path, metavar="DIR", help="write PNGs that are N on a frame's Nth result")
     _add_estimator_options(predict)

@@ -7,7 +7,7 @@ from perception.cli import options as shared
 from perception.console import say
 from perception.errors import require
 
-_POSE_ONLY_OPTIONS = ("min_confidence", "plane", "plane_error", "masks", "object_id")
+_POSE_ONLY_OPTIONS = ("min_confidence", "plane", "plane_error", "masks", "poses", "object_id")
 _OPTION_DEFAULTS = {"plane_error": 0.0}
 
 

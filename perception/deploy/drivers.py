@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from perception.errors import UserError, require
-from perception.runtime.control.safety import Limits
+from perception.runtime.control.limits import Limits
 from perception.runtime.drivers.base import Driver
 
 SIMULATED_DRIVER = "sim"

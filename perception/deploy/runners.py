@@ -12,10 +12,10 @@ from perception.formats.calibrations import Calibration
 from perception.formats.models import find_policy_encoder
 from perception.geometry.drawing import GREEN, draw_caption, draw_point
 from perception.geometry.poses import invert, transform
+from perception.runtime.control.limits import Limits
 from perception.runtime.control.onnx_policy import OpenPolicy
 from perception.runtime.control.pixel_runner import PixelPolicyRunner
 from perception.runtime.control.policy_runner import PolicyRunner
-from perception.runtime.control.safety import Limits
 from perception.runtime.frames import CameraFrame
 from perception.runtime.pose.estimate import Estimate
 

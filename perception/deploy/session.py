@@ -15,7 +15,8 @@ from perception.errors import UserError, require
 from perception.geometry.camera import Camera
 from perception.geometry.chain import Chain
 from perception.rig.board import Board
-from perception.runtime.control.safety import SafetyFilter, SafetyStop
+from perception.runtime.control.limits import SafetyStop
+from perception.runtime.control.safety import SafetyFilter
 from perception.runtime.drivers.base import Driver, Setting
 from perception.runtime.drivers.webcam import Webcam
 from perception.runtime.frames import CameraFrame
@@ -55,6 +56,7 @@ class Session:
     ) -> None:
         self.driver = driver
         self.safety = safety
+        self.safety.dry_run = not moves
         self.moves = moves
         self.tool = tool
         self._webcams: dict[int, Webcam] = {}

@@ -1,5 +1,6 @@
 """Reads the frames that `predict` works on, from an image, a folder, a BOP scene, a recording or a live camera."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +14,11 @@ from perception.formats.depth import DepthFiles, depth_files
 from perception.formats.image_folders import LABEL_FOLDERS
 from perception.formats.images import list_images, read_image, read_images
 from perception.formats.photo_cameras import PhotoCameras, photos_camera
-from perception.formats.recordings import is_live, is_recording, read_video
+from perception.formats.recordings import is_live, is_recording, read_timed_video
 from perception.geometry.camera import Camera
 
 _NO_SCENE = 0  # The scene id in BOP results, for a source that is not a BOP scene.
+_UNIX_TIME = re.compile(r"(\d{10})(?:\.(\d{1,9})|(\d{9}))")  # In seconds with decimals, or in nanoseconds.
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class SourceFrame:
     camera: Camera
     depth: np.ndarray | None = None
     """(H, W) metres, if the encoder needs it."""
+    time_ns: int | None = None
+    """When it was taken, if the source says: since the start of a video, and otherwise usually since 1970."""
 
 
 def list_folder_images(folder: Path) -> list[Path]:
@@ -74,11 +78,11 @@ def _read_video(source: Path | int, camera_file: Path) -> Iterator[SourceFrame]:
     """`source` is a recording, or a live camera's number."""
     parsed = CameraFile(camera_file)
     camera = parsed.camera() if parsed.size else None
-    for index, rgb in enumerate(read_video(source, parsed.size)):
+    for index, (rgb, time_ns) in enumerate(read_timed_video(source, parsed.size)):
         if camera is None:
             height, width = rgb.shape[:2]
             camera = parsed.camera((width, height))
-        yield SourceFrame(f"{index:06d}", _NO_SCENE, index, rgb, camera)
+        yield SourceFrame(f"{index:06d}", _NO_SCENE, index, rgb, camera, time_ns=time_ns)
 
 
 def _read_folder(folder: Path, camera_file: Path, depths: DepthFiles | None) -> Iterator[SourceFrame]:
@@ -92,14 +96,24 @@ def _read_folder(folder: Path, camera_file: Path, depths: DepthFiles | None) -> 
     for path, rgb in read_images(paths):
         camera = cameras.camera_for(rgb, path)
         rgb, depth = _with_depth(path, rgb, depths)
-        yield SourceFrame(path.relative_to(folder).as_posix(), _NO_SCENE, image_ids[path], rgb, camera, depth)
+        name = path.relative_to(folder).as_posix()
+        yield SourceFrame(name, _NO_SCENE, image_ids[path], rgb, camera, depth, _time_in_name(path))
 
 
 def _read_single_image(path: Path, camera_file: Path, depths: DepthFiles | None) -> Iterator[SourceFrame]:
     rgb = read_image(path)
     camera = PhotoCameras(photos_camera(camera_file, [path]), [path]).camera_for(rgb, path)
     rgb, depth = _with_depth(path, rgb, depths)
-    yield SourceFrame(path.name, _NO_SCENE, _image_ids([path])[path], rgb, camera, depth)
+    yield SourceFrame(path.name, _NO_SCENE, _image_ids([path])[path], rgb, camera, depth, _time_in_name(path))
+
+
+def _time_in_name(path: Path) -> int | None:
+    """The nanoseconds in a name such as 1305031102.175304.png, which frames get when they are taken out of a bag."""
+    match = _UNIX_TIME.fullmatch(path.stem)
+    if not match:
+        return None
+    seconds, decimals, nanoseconds = match.groups()
+    return int(seconds + (nanoseconds or decimals.ljust(9, "0")))
 
 
 def _with_depth(path: Path, rgb: np.ndarray, depths: DepthFiles | None) -> tuple[np.ndarray, np.ndarray | None]:

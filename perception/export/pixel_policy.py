@@ -7,7 +7,7 @@ import torch
 
 from perception.encoder.visuomotor import VisuomotorEncoder
 from perception.export.graph import Inputs, write_graph
-from perception.export.policy import INPUT_DESCRIPTIONS, OUTPUT_DESCRIPTIONS, policy_metadata
+from perception.export.policy import INPUT_DESCRIPTIONS, OUTPUT_DESCRIPTIONS, describe_last_targets, policy_metadata
 from perception.formats.configs import build, to_stored
 from perception.formats.pixel_policy_metadata import PixelPolicyMetadata, PolicyCamera
 from perception.formats.visuomotor_spec import VisuomotorSpec
@@ -69,6 +69,7 @@ def export_pixel_policy(checkpoint: PolicyCheckpoint, path: Path) -> float:
         "cameras": cameras,
         "appearance": checkpoint["pixels"]["appearance"],
     }
+    describe_last_targets(metadata, interface)
     examples = _example_inputs(policy, workcell, cameras)
     return write_graph(path, policy, examples, dynamic_axes, list(metadata["outputs"]), metadata)
 

@@ -15,7 +15,7 @@ from perception.geometry.poses import random_rotation, rigid
 from perception.policy.actor import Interface, Policy
 from perception.policy.checkpoint import PolicyCheckpoint
 from perception.policy.config import PolicyConfig
-from perception.policy.interface import IMU_SIZE
+from perception.policy.interface import IMU_SIZE, ArmInterface
 from perception.robot.envs.layout import stored_workcell
 from perception.robot.envs.perception_noise import PerceptionNoiseModel
 from perception.robot.model.workcell import Workcell
@@ -71,6 +71,7 @@ def export_policy(checkpoint: PolicyCheckpoint, path: Path) -> float:
     metadata["encoder"] = str(encoder_path)
     metadata["encoder_sha256"] = encoder_sha256
     metadata["usual_features"] = mean_features
+    describe_last_targets(metadata, interface)
     dynamic_axes = {name: {0: "B"} for name in examples[0]}
     return write_graph(path, policy, examples, dynamic_axes, outputs, metadata)
 
@@ -104,6 +105,12 @@ def policy_metadata(checkpoint: PolicyCheckpoint, config: PolicyConfig, workcell
         "camera": checkpoint["camera"],
         "mesh": checkpoint["mesh"],
     }
+
+
+def describe_last_targets(metadata: PolicyMetadata, interface: ArmInterface) -> None:
+    """Says where the state keeps the targets of integrated actions, which the runtime replaces by those it sent."""
+    if interface.task.actions == "integrated":
+        metadata["last_targets_column"] = interface.history_size - interface.num_joints - 1
 
 
 def _example_inputs(workcell: Workcell, feature_count: int, state_size: int) -> list[Inputs]:

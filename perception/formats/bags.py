@@ -7,13 +7,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import cv2
 import numpy as np
 
 from perception.errors import UserError, require
-from perception.formats.colour_order import COLOUR_ORDERS, ColourOrder
+from perception.formats.ros_messages import (
+    CameraInfo,
+    camera_info,
+    camera_namespace,
+    decode_image,
+    is_rectified,
+    stamp_ns,
+)
 
 if TYPE_CHECKING:
     from rosbags import rosbag1, rosbag2
@@ -23,21 +29,6 @@ _SUFFIXES = (".bag", ".mcap", ".db3")
 _IMAGE_TYPES = ("sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage")
 _CAMERA_INFO_TYPE = "sensor_msgs/msg/CameraInfo"
 _MIN_DURATION = 1e-3  # Seconds. A bag of one message has no duration to divide by.
-_ENCODINGS = {
-    "rgb8": COLOUR_ORDERS["rgb"],
-    "bgr8": COLOUR_ORDERS["bgr"],
-    "rgba8": COLOUR_ORDERS["rgba"],
-    "bgra8": COLOUR_ORDERS["bgra"],
-    "mono8": COLOUR_ORDERS["grey"],
-    "uyvy": ColourOrder(2, cv2.COLOR_YUV2RGB_UYVY),
-    "yuv422": ColourOrder(2, cv2.COLOR_YUV2RGB_UYVY),
-    "yuyv": ColourOrder(2, cv2.COLOR_YUV2RGB_YUY2),
-    "yuv422_yuy2": ColourOrder(2, cv2.COLOR_YUV2RGB_YUY2),
-    "bayer_rggb8": ColourOrder(1, cv2.COLOR_BayerRGGB2RGB),
-    "bayer_bggr8": ColourOrder(1, cv2.COLOR_BayerBGGR2RGB),
-    "bayer_grbg8": ColourOrder(1, cv2.COLOR_BayerGRBG2RGB),
-    "bayer_gbrg8": ColourOrder(1, cv2.COLOR_BayerGBRG2RGB),
-}
 
 
 class RecordingLength(NamedTuple):
@@ -45,17 +36,10 @@ class RecordingLength(NamedTuple):
     hz: float
 
 
-class CameraInfo(TypedDict):
-    """The fields of a ROS CameraInfo message that describe the intrinsics."""
-
-    width: int
-    height: int
-    k: list[float]
-    """The 3 x 3 camera matrix, row by row."""
-    d: list[float]
-    """The distortion coefficients."""
-    distortion_model: str
-    binning_x: int
+class TimedImage(NamedTuple):
+    rgb: np.ndarray
+    """(H, W, 3) uint8."""
+    time_ns: int
 
 
 @dataclass(frozen=True)
@@ -68,9 +52,10 @@ class _OpenBag:
     def image_connections(self) -> "list[Connection]":
         return [connection for connection in self.reader.connections if connection.topic == self.image_topic]
 
-    def messages(self, connections: "Sequence[Connection]") -> Iterator[Any]:
-        for connection, _, content in self.reader.messages(connections):
-            yield self.deserialize(content, connection.msgtype)
+    def messages(self, connections: "Sequence[Connection]") -> Iterator[tuple[int, Any]]:
+        """Yields each message, after the time in nanoseconds at which it was recorded."""
+        for connection, recorded_ns, content in self.reader.messages(connections):
+            yield recorded_ns, self.deserialize(content, connection.msgtype)
 
 
 def split_topic(source: Path) -> tuple[Path, str]:
@@ -95,18 +80,18 @@ def bag_length(source: Path) -> RecordingLength:
         return RecordingLength(frames, frames / seconds)
 
 
-def read_bag(source: Path) -> Iterator[np.ndarray]:
-    """Yields the images, as (H, W, 3) uint8 RGB."""
+def read_bag(source: Path) -> Iterator[TimedImage]:
+    """Yields the images with their stamps. One that has none gets the time at which it was recorded."""
     path, _ = split_topic(source)
     with _open_bag(source) as bag:
-        for message in bag.messages(bag.image_connections):
-            yield _decode_image(message, f"{path}: {bag.image_topic}")
+        for recorded_ns, message in bag.messages(bag.image_connections):
+            yield TimedImage(decode_image(message, f"{path}: {bag.image_topic}"), stamp_ns(message) or recorded_ns)
 
 
 def bag_camera(source: Path) -> CameraInfo | None:
     """Reads the first CameraInfo that goes with the images. Returns None if there is none."""
     with _open_bag(source) as bag:
-        namespace, _, image_name = bag.image_topic.removesuffix("/compressed").rpartition("/")
+        namespace = camera_namespace(bag.image_topic)
         candidates = [
             connection
             for connection in bag.reader.connections
@@ -115,8 +100,8 @@ def bag_camera(source: Path) -> CameraInfo | None:
         if not candidates:
             return None
         nearest = min(candidates, key=lambda connection: connection.topic.count("/"))
-        for message in bag.messages([nearest]):
-            return _camera_info(message, is_rectified="rect" in image_name)
+        for _, message in bag.messages([nearest]):
+            return camera_info(message, is_rectified(bag.image_topic))
     return None
 
 
@@ -160,39 +145,3 @@ def _choose_image_topic(connections: "Sequence[Connection]", named_topic: str, p
         f"{path} has the image topics {', '.join(topics)}. Name one, as in '{path}#{topics[0]}'.",
     )
     return matches[0]
-
-
-def _decode_image(message: Any, name: str) -> np.ndarray:
-    """Converts an Image or a CompressedImage to RGB. `name` starts the error messages."""
-    is_compressed = not hasattr(message, "encoding")
-    if is_compressed:
-        bgr = cv2.imdecode(message.data, cv2.IMREAD_COLOR) if len(message.data) else None
-        require(bgr is not None, f"{name} is compressed as {message.format}. Record JPEG, PNG or raw images.")
-        return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)
-
-    require(
-        message.encoding.lower() in _ENCODINGS,
-        f"{name} is encoded as {message.encoding}, which does not say its colours. Use {', '.join(_ENCODINGS)}.",
-    )
-    order = _ENCODINGS[message.encoding.lower()]
-    padded_rows = message.data.reshape(message.height, message.step)
-    rows = np.array(padded_rows[:, : message.width * order.channels])
-    pixels = rows.reshape(message.height, message.width, order.channels)
-    return pixels if order.to_rgb is None else cv2.cvtColor(pixels, order.to_rgb)
-
-
-def _camera_info(message: Any, is_rectified: bool) -> CameraInfo:
-    fields = {key.lower(): value for key, value in vars(message).items()}  # ROS 1 has K, D and P in capitals.
-    info = CameraInfo(
-        width=fields["width"],
-        height=fields["height"],
-        k=fields["k"].tolist(),
-        d=fields["d"].tolist(),
-        distortion_model=fields["distortion_model"],
-        binning_x=fields["binning_x"],
-    )
-    if is_rectified:  # Such images have been undistorted, to the camera matrix within the projection matrix.
-        info["k"] = fields["p"].reshape(3, 4)[:, :3].ravel().tolist()
-        info["d"] = [0.0] * 5
-        info["distortion_model"] = ""
-    return info

@@ -45,6 +45,11 @@ class Calibration:
     quality: dict[str, Any] = field(default_factory=dict)
     """The errors and warnings of the solution. A file from another source may hold any JSON here."""
 
+    @property
+    def is_simulated(self) -> bool:
+        """Whether a simulated arm took the views."""
+        return isinstance(self.quality, dict) and bool(self.quality.get("simulated"))
+
 
 def read_calibration(path: Path) -> Calibration:
     """Only `format_version`, `camera` and `mount_from_camera` are required."""

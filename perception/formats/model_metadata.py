@@ -146,6 +146,8 @@ class PolicyMetadata(TypedDict):
     """The encoder's mean feature vector, for a policy that reads features."""
     camera: StoredConfig
     mesh: str
+    last_targets_column: NotRequired[int]
+    """With integrated actions: the column of `state` from which it holds the last targets (J), and then a 1."""
 
 
 ModelMetadata = EncoderMetadata | VisuomotorMetadata | FeaturesMetadata | PolicyMetadata

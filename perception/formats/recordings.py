@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from perception.console import say, track
 from perception.errors import require
-from perception.formats.bags import RecordingLength, bag_length, is_bag, read_bag, split_topic
+from perception.formats.bags import RecordingLength, TimedImage, bag_length, is_bag, read_bag, split_topic
 from perception.formats.cameras import open_capture
 from perception.formats.files import write_bytes
 from perception.formats.images import list_images, read_images, write_image
@@ -44,15 +45,22 @@ def read_video(source: Path | int, size: Size | None = None) -> Iterator[np.ndar
 
     A live camera is asked for `size`.
     """
+    for image in read_timed_video(source, size):
+        yield image.rgb
+
+
+def read_timed_video(source: Path | int, size: Size | None = None) -> Iterator[TimedImage]:
+    """As `read_video`, with a bag's stamps, the time since a video's start, or the system's time at arrival."""
     if isinstance(source, int):
-        yield from _read_capture(open_capture(source, size), f"Camera {source}")
+        for image in _read_capture(open_capture(source, size), f"Camera {source}"):
+            yield TimedImage(image.rgb, time.time_ns())
     elif is_bag(source):
         yield from read_bag(source)
     else:
         yield from _read_capture(open_capture(str(source), size), str(source))
 
 
-def _read_capture(capture: cv2.VideoCapture, name: str) -> Iterator[np.ndarray]:
+def _read_capture(capture: cv2.VideoCapture, name: str) -> Iterator[TimedImage]:
     stated_frames = capture.get(cv2.CAP_PROP_FRAME_COUNT)
     delivered_frames = 0
     try:
@@ -60,7 +68,8 @@ def _read_capture(capture: cv2.VideoCapture, name: str) -> Iterator[np.ndarray]:
             has_frame, bgr = capture.read()
             if not has_frame:
                 break
-            yield cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)
+            milliseconds = max(capture.get(cv2.CAP_PROP_POS_MSEC), 0)
+            yield TimedImage(cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB), round(milliseconds * 1e6))
             delivered_frames += 1
     finally:
         capture.release()

@@ -1,26 +1,21 @@
-"""Reads robot models from MJCF and URDF files, and writes them as MJCF, through MuJoCo."""
+"""Reads robot models from MJCF, URDF, xacro and robot YAML files, and writes them as MJCF, through MuJoCo."""
 
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
-from urllib.parse import unquote
 from xml.etree import ElementTree
 
-from perception.console import say
 from perception.errors import UserError, require
-from perception.formats.files import one_line, require_file, write_bytes
+from perception.formats.files import one_line, require_file, sha256, write_bytes
+from perception.formats.link_meshes import convert_mesh, embed_surfaces
+from perception.formats.robot_assemblies import ASSEMBLY_SUFFIXES, Argument, Assembly, attach_gripper, read_assembly
+from perception.formats.ros_packages import expand_xacro
+from perception.formats.urdf import urdf_spec
 
 if TYPE_CHECKING:
     from mujoco import MjModel, MjSpec
-
-_READABLE_MESH_SUFFIXES = (".obj", ".stl")
-_COLLISION_GROUP = 3  # The geom group in which MuJoCo models usually keep the shapes that are not drawn.
-_URDF_COMPILER_SETTINGS = {
-    "discardvisual": "false",
-    "strippath": "false",
-    "balanceinertia": "true",  # Exported URDFs often have links with no mass, or with an impossible inertia.
-    "boundmass": "1e-6",
-    "boundinertia": "1e-12",
-}
 
 
 class RobotFile(NamedTuple):
@@ -31,22 +26,33 @@ class RobotFile(NamedTuple):
 
 
 def read_robot(path: Path, whole: bool = False) -> RobotFile:
-    """Reads an MJCF or URDF file.
+    """Reads an MJCF, URDF or xacro file, or a robot YAML file that names them.
 
     By default a URDF is read only for rendering. With `whole`, it also keeps what simulation needs: its collision
     shapes, its fixed links and its mimic joints.
     """
-    import mujoco
-
-    require_file(path)
-    require(path.suffix.lower() != ".xacro", f"{path} is a template. Expand it first: xacro {path} > robot.urdf")
-    try:
-        root = ElementTree.parse(path).getroot()
-        is_urdf = root.tag == "robot"
-        spec = _urdf_spec(root, path, whole) if is_urdf else mujoco.MjSpec.from_file(str(path))
+    assembly = _as_assembly(path)
+    if assembly.gripper is None:
+        spec = _read_spec(assembly.arm, assembly.arguments, assembly.packages, whole)
+    else:
+        # The flange is a fixed link.
+        spec = _read_spec(assembly.arm, assembly.arguments, assembly.packages, whole=True)
+        gripper = _read_spec(assembly.gripper, assembly.gripper_arguments, assembly.packages, whole=True)
+        _make_asset_paths_absolute(spec, assembly.arm)
+        _make_asset_paths_absolute(gripper, assembly.gripper)
+        with _reporting_errors(path):
+            attach_gripper(spec, gripper, assembly)
+    with _reporting_errors(path):
         return RobotFile(spec, spec.compile())
-    except (ElementTree.ParseError, LookupError, ValueError) as error:
-        raise UserError(f"{path} is not a valid MJCF or URDF file: {one_line(error)}") from error
+
+
+def robot_checksum(path: Path) -> str:
+    """The SHA-256 of a robot's file. That of a robot YAML file also covers the files that it names."""
+    assembly = _as_assembly(path)
+    if assembly.arm == path:
+        return sha256(path)
+    checksums = [sha256(file) for file in (path, assembly.arm, assembly.gripper) if file]
+    return hashlib.sha256("".join(checksums).encode()).hexdigest()
 
 
 def write_robot(path: Path, spec: "MjSpec", source: Path | None = None) -> None:
@@ -54,101 +60,77 @@ def write_robot(path: Path, spec: "MjSpec", source: Path | None = None) -> None:
     spec.compile()
     root = ElementTree.fromstring(spec.to_xml())
     if source is not None:
+        folder = _as_assembly(source).arm.parent
         compiler = root.find("compiler")
         if compiler is None:
             compiler = ElementTree.SubElement(root, "compiler")
-        compiler.set("meshdir", str((source.parent / spec.meshdir).resolve()))
-        compiler.set("texturedir", str((source.parent / spec.texturedir).resolve()))
+        compiler.set("meshdir", str((folder / spec.meshdir).resolve()))
+        compiler.set("texturedir", str((folder / spec.texturedir).resolve()))
     write_bytes(path, ElementTree.tostring(root) + b"\n")
 
 
-def _urdf_spec(root: ElementTree.Element, path: Path, whole: bool) -> "MjSpec":
+def _as_assembly(path: Path) -> Assembly:
+    require_file(path)
+    return read_assembly(path) if path.suffix.lower() in ASSEMBLY_SUFFIXES else Assembly(path)
+
+
+@contextmanager
+def _reporting_errors(path: Path) -> Iterator[None]:
+    """MuJoCo's errors name the cause and the element."""
+    try:
+        yield
+    except (LookupError, ValueError) as error:
+        cause = one_line(error).removeprefix("XML ").removeprefix("Error: ").rstrip(".")
+        raise UserError(f"MuJoCo cannot load {path}: {cause}. Correct that in the file.") from error
+
+
+def _read_spec(path: Path, arguments: Mapping[str, Argument], packages: Sequence[Path], whole: bool) -> "MjSpec":
     import mujoco
 
-    _prepare_links(root, path, keep_collisions=whole)
-    _replace_compiler_settings(root, fuse_fixed_links=not whole)
-    spec = mujoco.MjSpec.from_string(ElementTree.tostring(root, encoding="unicode"))
-    _hide_collision_geoms(spec)
-    if whole:
-        _couple_mimic_joints(spec, root)
-    return spec
+    root = _parse(path)
+    is_xacro = path.suffix.lower() == ".xacro" or any("xacro}" in element.tag for element in root.iter())
+    if is_xacro:
+        texts = {name: _as_xacro_text(value) for name, value in arguments.items()}
+        root = expand_xacro(root, path, texts, packages)
+    require(is_xacro or not arguments, f"{path} is not a xacro file, so it takes no arguments. Leave them out.")
+
+    with _reporting_errors(path):
+        if root.tag == "robot":
+            return urdf_spec(root, path, whole, packages)
+        require(
+            root.tag == "mujoco",
+            f"{path} starts with <{root.tag}>, where URDF has <robot> and MJCF has <mujoco>. Give one of those.",
+        )
+        require(not is_xacro, f"{path} is a template of MJCF. Expand it first: xacro {path} > robot.xml")
+        spec = mujoco.MjSpec.from_file(str(path))
+        _convert_meshes(spec, path)
+        return spec
 
 
-def _prepare_links(root: ElementTree.Element, path: Path, keep_collisions: bool) -> None:
-    """Leaves each link its visual shapes, or else its collision shapes, and makes their meshes' paths absolute."""
-    fallback_count = 0
-    for link in root.findall("link"):
-        visuals = link.findall("visual")
-        collisions = link.findall("collision")
-        if visuals and all(_is_readable(shape) for shape in visuals):
-            unwanted = [shape for shape in collisions if not (keep_collisions and _is_readable(shape))]
-        else:
-            unwanted = visuals
-            if visuals:
-                require(
-                    collisions,
-                    f"{path}: {link.get('name')} has no STL or OBJ mesh. Convert its meshes to one of those.",
-                )
-                fallback_count += 1
-        for shape in unwanted:
-            link.remove(shape)
-        for mesh in link.iter("mesh"):
-            mesh.set("filename", str(_find_mesh(mesh.get("filename", ""), path)))
-    if fallback_count:
-        say(f"{fallback_count} link(s) of {path} are drawn in their collision shapes, for lack of STL or OBJ meshes.")
+def _parse(path: Path) -> ElementTree.Element:
+    require_file(path)
+    try:
+        return ElementTree.parse(path).getroot()
+    except (ElementTree.ParseError, LookupError, ValueError) as error:
+        raise UserError(f"{path} is not well-formed XML: {error}. Fix that, or give an MJCF or URDF file.") from error
 
 
-def _is_readable(shape: ElementTree.Element) -> bool:
-    """Whether MuJoCo can load a visual or collision element."""
-    return all(mesh.get("filename", "").lower().endswith(_READABLE_MESH_SUFFIXES) for mesh in shape.iter("mesh"))
+def _as_xacro_text(value: Argument) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _find_mesh(name: str, urdf: Path) -> Path:
-    """A `package://` name is searched for in each folder above the URDF, with and without the package's own name."""
-    scheme, _, relative_path = unquote(name).rpartition("://")
-    urdf_folder = urdf.absolute().parent
-    if scheme == "package":
-        _, _, path_in_package = relative_path.partition("/")
-        candidates = []
-        for folder in (urdf_folder, *urdf_folder.parents):
-            candidates += [folder / relative_path, folder / path_in_package]
-    else:
-        candidates = [urdf_folder / relative_path]
-    for path in candidates:
-        if path.is_file():
-            return path
-    raise UserError(f"{urdf} refers to {name}, which is not there. Keep the file in its package, with its meshes.")
+def _convert_meshes(spec: "MjSpec", mjcf: Path) -> None:
+    """Embeds those of an MJCF's meshes that MuJoCo cannot read. It reports the missing ones itself."""
+    for mesh in spec.meshes:
+        path = mjcf.parent / spec.meshdir / mesh.file
+        surfaces = convert_mesh(path) if path.is_file() else None
+        if surfaces:
+            embed_surfaces(mesh, surfaces)
 
 
-def _replace_compiler_settings(root: ElementTree.Element, fuse_fixed_links: bool) -> None:
-    for extension in root.findall("mujoco"):
-        root.remove(extension)
-    settings = _URDF_COMPILER_SETTINGS | {"fusestatic": "true" if fuse_fixed_links else "false"}
-    extension = ElementTree.SubElement(root, "mujoco")
-    ElementTree.SubElement(extension, "compiler", settings)
-
-
-def _hide_collision_geoms(spec: "MjSpec") -> None:
-    """Only in bodies that have visual geoms, which are those that collide with nothing."""
-    for body in spec.bodies:
-        collision_geoms = [geom for geom in body.geoms if geom.contype]
-        has_visual_geoms = len(collision_geoms) < len(body.geoms)
-        if has_visual_geoms:
-            for geom in collision_geoms:
-                geom.group = _COLLISION_GROUP
-
-
-def _couple_mimic_joints(spec: "MjSpec", root: ElementTree.Element) -> None:
-    """Adds an equality constraint for each of the URDF's mimic joints that has none."""
-    import mujoco
-
-    already_coupled = {equality.name1 for equality in spec.equalities}
-    for joint in root.findall("joint"):
-        name = joint.get("name")
-        mimic = joint.find("mimic")
-        if mimic is None or joint.get("type") == "fixed" or name in already_coupled:
-            continue
-        equality = spec.add_equality(type=mujoco.mjtEq.mjEQ_JOINT, name1=name, name2=mimic.attrib["joint"])
-        offset = float(mimic.get("offset", 0))
-        multiplier = float(mimic.get("multiplier", 1))
-        equality.data[:5] = (offset, multiplier, 0, 0, 0)  # The coefficients of a quartic in the other joint.
+def _make_asset_paths_absolute(spec: "MjSpec", path: Path) -> None:
+    """So that two files' assets can be in one model, and in the MJCF that is written of it."""
+    for assets, folder in ((spec.meshes, spec.meshdir), (spec.textures, spec.texturedir)):
+        for asset in assets:
+            if asset.file:
+                asset.file = str((path.parent / folder / asset.file).resolve())

@@ -31,6 +31,19 @@ def rotation_from_vector(vector: np.ndarray) -> np.ndarray:
     return rotation
 
 
+def quaternion_xyzw(rotation: np.ndarray) -> np.ndarray:
+    """Converts a rotation (3, 3) to a unit quaternion (4,) in ROS's order: x, y, z, w. Its w is not negative."""
+    # Bar-Itzhack's method: the quaternion is this matrix's dominant eigenvector, with no special case at half a turn.
+    trace = np.trace(rotation)
+    skew = rotation - rotation.T
+    matrix = np.empty((4, 4))
+    matrix[:3, :3] = rotation + rotation.T - trace * np.eye(3)
+    matrix[:3, 3] = matrix[3, :3] = (skew[2, 1], skew[0, 2], skew[1, 0])
+    matrix[3, 3] = trace
+    quaternion = np.linalg.eigh(matrix)[1][:, -1]
+    return -quaternion if quaternion[3] < 0 else quaternion
+
+
 def rotation_about_z(angle: float) -> np.ndarray:
     return rotation_from_vector(np.array([0, 0, angle]))
 

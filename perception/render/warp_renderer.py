@@ -4,11 +4,9 @@ One MuJoCo model has a geom for everything that a scene may hold. Each scene of 
 "worlds", and is drawn by writing its poses, materials, camera and lights into that world's arrays.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import cv2
 import mujoco
@@ -17,6 +15,7 @@ import numpy as np
 import warp
 from scipy.spatial.transform import Rotation
 
+from perception.console import silenced_native_output
 from perception.formats.bop import Frame, Instance, in_view
 from perception.geometry.camera import Camera
 from perception.geometry.poses import invert, rigid
@@ -52,7 +51,6 @@ _UNUSED_GEOM_SIZE = 1e-3  # Metres.
 _FLIP_Y_AND_Z = (1, -1, -1)  # Between OpenCV's camera axes and MuJoCo's, which look down -z with y up.
 _RGB_TEXTURE_ROLE = int(mujoco.mjtTextureRole.mjTEXROLE_RGB)
 _NO_TEXTURE = -1
-_STDERR = 2
 
 _WorldArrays = dict[str, np.ndarray]
 """By MuJoCo's field name, writable views of the values of one world."""
@@ -62,14 +60,8 @@ _WorldArrays = dict[str, np.ndarray]
 def cuda_devices() -> int:
     """The number of CUDA devices that Warp can use."""
     # Without a driver, Warp's native code prints a warning as it starts, which reads as a fault.
-    saved_stderr = os.dup(_STDERR)
-    try:
-        with Path(os.devnull).open("wb") as devnull:
-            os.dup2(devnull.fileno(), _STDERR)
-            return warp.get_cuda_device_count()
-    finally:
-        os.dup2(saved_stderr, _STDERR)
-        os.close(saved_stderr)
+    with silenced_native_output():
+        return warp.get_cuda_device_count()
 
 
 class WarpRenderer:

@@ -9,10 +9,10 @@
 from perception.formats.cameras import read_camera
 from perception.geometry.camera import Camera
 from perception.runtime.control.controller import Controller
+from perception.runtime.control.limits import Limits, SafetyStop
 from perception.runtime.control.pixel_controller import PixelController
 from perception.runtime.control.pixel_runner import PixelPolicyRunner
 from perception.runtime.control.policy_runner import PolicyRunner
-from perception.runtime.control.safety import Limits, SafetyStop
 from perception.runtime.drivers.base import Driver, JointState
 from perception.runtime.frames import CameraFrame
 from perception.runtime.pose.estimate import Estimate

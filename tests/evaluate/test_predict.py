@@ -2,6 +2,8 @@ import csv
 
 import cv2
 import numpy as np
+import pytest
+from scipy.spatial.transform import Rotation
 
 from perception.formats.bop import read_targets
 from perception.formats.images import read_image, write_image
@@ -60,6 +62,32 @@ def test_it_takes_folders_images_and_videos(run, sim2real, tmp_path):
         assert [int(result["im_id"]) for result in results] == image_ids
         translations_mm.append(translation_mm(results[0]))
     assert np.ptp(translations_mm, axis=0).max() < 10
+
+
+def test_the_table_has_the_same_poses_in_metres_and_quaternions_with_their_times(run, sim2real, mistake, tmp_path):
+    photo = read_image(run / SCENE / "rgb/000000.jpg")
+    for name in ("1305031102.175304.png", "1403636579763555584.png", "left, near.png"):
+        write_image(tmp_path / "photos" / name, photo)
+    write_still_video(tmp_path / "video.avi", photo, 3)
+    results_file = tmp_path / "results.csv"
+    table = tmp_path / "poses.csv"
+    options = ["--camera", run / CAMERA, "--csv", results_file, "--min-confidence", 0, "--poses"]
+    times_by_source = {
+        "video.avi": ["0.000000000", "0.200000000", "0.400000000"],
+        "photos": ["1305031102.175304000", "1403636579.763555584", ""],
+    }
+
+    for source, times in times_by_source.items():
+        sim2real("predict", run / "encoder.onnx", tmp_path / source, *options, table)
+        rows = read_results(table)
+        assert [row["time"] for row in rows] == times
+        for row, result in zip(rows, read_results(results_file), strict=True):
+            rotation = Rotation.from_quat([float(row[key]) for key in ("qx", "qy", "qz", "qw")])
+            assert rotation.as_matrix().ravel() == pytest.approx(np.array(result["R"].split(), float), abs=1e-6)
+            assert [float(row[axis]) for axis in "xyz"] == pytest.approx(translation_mm(result) / 1000, abs=1e-6)
+            assert (row["object_id"], row["confidence"]) == (result["obj_id"], result["score"])
+    assert rows[-1]["file"] == "left, near.png"
+    assert "Give two files" in mistake("predict", run / "encoder.onnx", tmp_path / "photos", *options, results_file)
 
 
 def test_an_uncertain_plane_moves_the_pose_less_than_an_exact_one(run, sim2real, mistake, tmp_path):

@@ -18,7 +18,7 @@ from perception.data.photos import find_camera, load_photos
 from perception.errors import UserError
 from perception.formats.cameras import read_camera, write_camera
 from perception.formats.images import list_images, read_image, read_images, write_image
-from perception.formats.recordings import read_video, write_video
+from perception.formats.recordings import read_timed_video, read_video, write_video
 from perception.geometry.camera import Camera
 
 WIDTH = 64
@@ -287,10 +287,10 @@ def write_ros1_bag(folder, images):
     return path
 
 
-def write_ros2_bag(folder, images, storage=rosbag2.StoragePlugin.SQLITE3):
+def write_ros2_bag(folder, images, storage=rosbag2.StoragePlugin.SQLITE3, stamp=(0, 0)):
     path = folder / "recording"
     typestore = get_typestore(Stores.ROS2_HUMBLE)
-    stamp = typestore.types["builtin_interfaces/msg/Time"](0, 0)
+    stamp = typestore.types["builtin_interfaces/msg/Time"](*stamp)
     header = typestore.types["std_msgs/msg/Header"](stamp=stamp, frame_id="")
     with rosbag2.Writer(path, version=9, storage_plugin=storage) as writer:
         write_messages(writer, typestore, typestore.serialize_cdr, header, images)
@@ -325,6 +325,15 @@ def test_a_bag_gives_its_colour_images_and_its_camera(write_bag, tmp_path):
     for photo in photos:
         assert np.array_equal(photo.rgb, RGB)
         assert photo.camera == CAMERA
+
+
+@pytest.mark.parametrize(
+    ("stamp", "expected"),
+    [((1_700_000_000, 1), [1_700_000_000_000_000_001] * 3), ((0, 0), [10**8, 2 * 10**8, 3 * 10**8])],
+)
+def test_a_frames_time_is_its_stamp_or_else_when_it_was_recorded(stamp, expected, tmp_path):
+    bag = write_ros2_bag(tmp_path, {"/camera/image_raw": ("rgb8", RGB)}, stamp=stamp)
+    assert [image.time_ns for image in read_timed_video(bag)] == expected
 
 
 def bayer_rggb_mosaic():

@@ -2,10 +2,19 @@
 
 import numpy as np
 import pytest
+from scipy.spatial.transform import Rotation
 
 from perception.geometry.camera import Camera
 from perception.geometry.pnp import solve_pose
-from perception.geometry.poses import invert, orbit, random_rotation, rigid, rotation_between, transform
+from perception.geometry.poses import (
+    invert,
+    orbit,
+    quaternion_xyzw,
+    random_rotation,
+    rigid,
+    rotation_between,
+    transform,
+)
 
 CAMERA = Camera(640, 480, 500.0, 510.0, 330.0, 230.0)
 
@@ -18,6 +27,15 @@ def test_rotation_between_holds_for_random_equal_and_opposite_directions(rng):
     for start in rng.normal(size=(20, 3)):
         for end in (rng.normal(size=3), start, -start):
             assert rotation_between(start, end) @ normalized(start) == pytest.approx(normalized(end))
+
+
+def test_a_quaternion_gives_its_rotation_back_even_at_half_a_turn(rng):
+    half_turns = [Rotation.from_rotvec(np.pi * normalized(axis)).as_matrix() for axis in (*np.eye(3), np.ones(3))]
+    for rotation in (np.eye(3), *half_turns, *(random_rotation(rng) for _ in range(20))):
+        quaternion = quaternion_xyzw(rotation)
+        assert np.linalg.norm(quaternion) == pytest.approx(1)
+        assert quaternion[3] >= 0
+        assert Rotation.from_quat(quaternion).as_matrix() == pytest.approx(rotation, abs=1e-12)
 
 
 def test_an_orbiting_camera_faces_its_target_with_up_at_the_top():

@@ -63,7 +63,7 @@ def test_holding_neither_follows_a_sinking_arm_nor_opens_the_gripper(desired, sa
         (JointState(AT_REST, temperatures={"jaw": 70}), 0, 0.1, 0, "jaw is at 70 C"),
         (JointState(AT_REST, loads={"lift": -0.95}), 0, 1.1, 0, "lift is over 90% of its torque"),
         (JointState(AT_REST | {"lift": 45}), 0, 0.1, 0, "lift reads 45.00, outside its range"),
-        (JointState(AT_REST | {"lift": 0.8}), 0, 0.1, 0.8, "lift moved at 8.0 rad/s"),
+        (JointState(AT_REST | {"lift": 0.8}), 0, 0.1, 0, "lift moved at 8.0 rad/s"),
         (JointState(AT_REST | {"lift": np.nan}), 0, 1.1, 0, "reading is not a number"),
         (JointState(AT_REST), np.nan, 1.1, 0, "targets are not numbers"),
     ],

@@ -11,7 +11,7 @@ from perception.robot.model.servo_file import ServoSettings
 from perception.robot.model.workcell import Workcell
 from perception.robot.sim import servos
 from perception.robot.sim.dynamics import NOMINAL, SERVO_MULTIPLIERS, Dynamics, as_bounds, sample_dynamics
-from perception.robot.sim.physics import Backend, make_physics
+from perception.robot.sim.physics import Backend, PhysicsFactory, make_physics
 from perception.robot.sim.world import World, random_directions
 from perception.robot.tasks import Task, hooks
 
@@ -36,7 +36,7 @@ class Environment:
         task: Task,
         num_envs: int,
         rng: np.random.Generator,
-        backend: Backend = "batch",
+        backend: Backend | PhysicsFactory = "batch",
         gpu: int = 0,
     ) -> None:
         self.workcell = workcell

@@ -1,6 +1,6 @@
 """Many simulations of one model behind one interface: `mujoco.batch` on a CPU, and MuJoCo Warp on CUDA."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
 
 import mujoco
@@ -32,6 +32,10 @@ class Physics(Protocol):
         """Advances all environments by `num_steps` of the model's timestep."""
 
 
+PhysicsFactory = Callable[[mujoco.MjModel, int, Sequence[str]], Physics]
+"""Another simulator, such as `BulletPhysics`. It takes the arguments of `BatchPhysics`."""
+
+
 class BatchPhysics:
     """`Physics` on the CPU. Each environment gets its own copy of the `model_fields`."""
 
@@ -50,9 +54,15 @@ class BatchPhysics:
 
 
 def make_physics(
-    model: mujoco.MjModel, num_envs: int, model_fields: Sequence[str], backend: Backend = "batch", gpu: int = 0
+    model: mujoco.MjModel,
+    num_envs: int,
+    model_fields: Sequence[str],
+    backend: Backend | PhysicsFactory = "batch",
+    gpu: int = 0,
 ) -> Physics:
     """`auto` chooses Warp where there is a CUDA device. Without one, `warp` runs on Warp's CPU device."""
+    if callable(backend):
+        return backend(model, num_envs, model_fields)
     if backend == "batch":
         return BatchPhysics(model, num_envs, model_fields)
 

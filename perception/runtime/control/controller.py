@@ -13,8 +13,8 @@ from perception.geometry.camera import Camera
 from perception.geometry.chain import SLIDE_UNIT, Chain
 from perception.geometry.support import unit_plane
 from perception.runtime.control.held_pose import HeldPose
-from perception.runtime.control.onnx_policy import OpenPolicy, open_policy
-from perception.runtime.control.safety import Joints
+from perception.runtime.control.limits import Joints
+from perception.runtime.control.onnx_policy import OpenPolicy, open_policy, store_last_targets
 from perception.runtime.frames import CameraFrame
 from perception.runtime.pose.estimate import Estimate
 from perception.runtime.pose.estimator import PoseEstimator
@@ -168,6 +168,11 @@ class Controller:
         """Lets a control period pass without acting. The held pose ages, and the policy's memory is cleared."""
         self._held_pose.wait(1 / self.control_hz)
         self._reset_policy_state()
+
+    def set_last_targets(self, targets: np.ndarray) -> None:
+        """Gives a policy that integrates its actions the targets (J,) that the arm really got, in place of its own."""
+        if self._policy_state is not None:
+            store_last_targets(self.metadata, self._policy_state, targets)
 
     def _reset_policy_state(self) -> None:
         if "state" in self._input_widths:

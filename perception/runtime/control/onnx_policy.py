@@ -112,6 +112,14 @@ class OpenPolicy:
         return PolicyStep(*self.session.run(["joint_targets", "next_state"], inputs))
 
 
+def store_last_targets(metadata: PolicyMetadata, state: np.ndarray, targets: np.ndarray) -> None:
+    """Writes targets (J,) into the `state` (1, S) of a policy that integrates its actions. Others keep none."""
+    start = metadata.get("last_targets_column")
+    if start is not None:
+        has_last_step = 1
+        state[0, start : start + len(targets) + 1] = [*targets, has_last_step]
+
+
 def open_policy(policy: str | Path | OpenPolicy) -> OpenPolicy:
     """Opens a policy's ONNX file. A policy that is open already is returned as it is."""
     if isinstance(policy, OpenPolicy):

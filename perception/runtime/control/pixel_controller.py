@@ -9,7 +9,7 @@ import numpy as np
 from perception.errors import require
 from perception.formats.workcell_labels import StoredWorkcellCamera, WorkcellCamera
 from perception.runtime.control.controller import imu_batch, joint_batch, policy_joints
-from perception.runtime.control.onnx_policy import OpenPolicy, open_policy
+from perception.runtime.control.onnx_policy import OpenPolicy, open_policy, store_last_targets
 
 
 class PixelController:
@@ -52,6 +52,10 @@ class PixelController:
 
     def pause(self) -> None:
         """Lets a control period pass without acting. The memory is kept: it may be all that knows where the part is."""
+
+    def set_last_targets(self, targets: np.ndarray) -> None:
+        """As `Controller.set_last_targets`."""
+        store_last_targets(self.policy.metadata, self._state, targets)
 
     def see(self, rgb: np.ndarray, camera_index: int = 0, depth: np.ndarray | None = None) -> None:
         """Keeps a camera's whole image (H, W, 3) uint8 RGB, and its `depth` (H, W) in metres."""

@@ -15,6 +15,7 @@ from perception.runtime.control.camera_match import (
     camera_displacement,
     match_intrinsics,
 )
+from perception.runtime.control.limits import Limits
 from perception.runtime.control.onnx_policy import OpenPolicy
 from perception.runtime.control.pixel_controller import PixelController
 from perception.runtime.control.safe_runner import (
@@ -25,7 +26,6 @@ from perception.runtime.control.safe_runner import (
     require_camera_frame,
     require_matching_calibration,
 )
-from perception.runtime.control.safety import Limits
 from perception.runtime.frames import CameraFrame
 
 
@@ -48,7 +48,8 @@ class PixelPolicyRunner(SafeRunner):
         limits: The safety limits, if not the defaults.
         log: A CSV file in which to log the joints' commands and positions.
         more_calibrations: One for each of the policy's other cameras, in order.
-        dry_run: Whether the targets will not be sent to an arm. No camera is then refused for where it is.
+        dry_run: Whether the targets will not be sent to an arm, which then need not follow them. No camera is then
+            refused for where it is.
     """
 
     def __init__(
@@ -79,7 +80,7 @@ class PixelPolicyRunner(SafeRunner):
                 )
                 warnings.append(displacement.description)
                 logging.getLogger(__name__).warning("Warning: %s", displacement.description)
-        super().__init__(controller, calibrations, limits, log)
+        super().__init__(controller, calibrations, limits, log, dry_run)
         self.controller = controller
         self.warnings = warnings
         self.reset()

@@ -8,6 +8,7 @@ import numpy as np
 
 from perception.formats.calibrations import Calibration
 from perception.runtime.control.controller import Controller, PoseObservation, level_table, make_observation
+from perception.runtime.control.limits import Limits
 from perception.runtime.control.onnx_policy import OpenPolicy, open_policy
 from perception.runtime.control.safe_runner import (
     LOST,
@@ -17,8 +18,8 @@ from perception.runtime.control.safe_runner import (
     require_camera_frame,
     require_matching_calibration,
 )
-from perception.runtime.control.safety import Limits
 from perception.runtime.frames import CameraFrame
+from perception.runtime.pose.estimator import MIN_CONFIDENCE
 from perception.runtime.pose.tracker import Track, Tracker
 
 _JOINT_HISTORY_LENGTH = 200  # Control steps.
@@ -45,6 +46,8 @@ class PolicyRunner(SafeRunner):
         calibration: The result of `sim2real rig handeye`, or its file.
         limits: The safety limits, if not the defaults.
         log: A CSV file in which to log the joints' commands and positions.
+        dry_run: Whether the targets will not be sent to an arm, which then need not follow them.
+        min_confidence: The least confidence at which the tracker takes a pose.
     """
 
     def __init__(
@@ -54,19 +57,21 @@ class PolicyRunner(SafeRunner):
         calibration: str | Path | Calibration,
         limits: Limits | None = None,
         log: str | Path | None = None,
+        dry_run: bool = False,
+        min_confidence: float = MIN_CONFIDENCE,
     ) -> None:
         calibration = as_calibration(calibration)
         policy = open_policy(policy)
         controller = Controller(encoder, policy, calibration.camera, calibration.mount_from_camera)
         require_matching_calibration(calibration, controller.camera_link, controller.joint_names, policy.path)
-        super().__init__(controller, [calibration], limits, log)
+        super().__init__(controller, [calibration], limits, log, dry_run)
         self.controller = controller
 
         # Only a policy that was trained with a known table gets one. The measured table is then the better one.
         self._table = level_table(controller.table_height)
         if self._table is not None and calibration.table is not None:
             self._table = calibration.table
-        self._tracker = Tracker(controller.estimator, calibration.camera)
+        self._tracker = Tracker(controller.estimator, calibration.camera, min_confidence)
         self._joint_history: deque[_TimedPositions] = deque(maxlen=_JOINT_HISTORY_LENGTH)
         self.reset()
 

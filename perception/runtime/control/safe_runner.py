@@ -1,5 +1,6 @@
 """The control step that the runners of pose policies and of pixel policies share."""
 
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,8 @@ import numpy as np
 
 from perception.errors import require
 from perception.formats.calibrations import Calibration, read_calibration
-from perception.runtime.control.safety import Joints, Limits, SafetyFilter
+from perception.runtime.control.limits import Joints, Limits
+from perception.runtime.control.safety import SafetyFilter
 from perception.runtime.drivers.base import JointState
 from perception.runtime.frames import CameraFrame
 
@@ -18,6 +20,7 @@ from perception.runtime.frames import CameraFrame
 STALE = "no fresh frame"
 LOST = "the part is not in sight"
 NOT_A_NUMBER = "a value is not a number"
+UNTRUSTED = "a joint reads far from its target"
 
 _MAX_CLOCK_SKEW = 1  # Seconds by which a frame's timestamp may be ahead of the time that `act` is given.
 
@@ -33,6 +36,8 @@ class UncheckedController(Protocol):
 
     def pause(self) -> None: ...
 
+    def set_last_targets(self, targets: np.ndarray) -> None: ...
+
 
 class SafeRunner(ABC):
     """Puts a controller behind the safety filter, and holds the arm still whenever the policy cannot act."""
@@ -43,6 +48,7 @@ class SafeRunner(ABC):
         calibrations: Sequence[Calibration],
         limits: Limits | None,
         log: str | Path | None,
+        dry_run: bool,
     ) -> None:
         self._controller = controller
         self.calibrations = list(calibrations)
@@ -52,7 +58,9 @@ class SafeRunner(ABC):
         """What is wrong with the calibrations, but does not stop the policy from running."""
         self.joint_names = controller.joint_names
         self.control_hz = controller.control_hz
-        self.safety_filter = SafetyFilter(controller.joints, self.calibration.joint_offsets, limits or Limits())
+        self.safety_filter = SafetyFilter(
+            controller.joints, self.calibration.joint_offsets, limits or Limits(), dry_run
+        )
         self.safety_filter.log_to(Path(log) if log else None)
         self.holding: str | None = STALE
         """Why the last `act` held the arm still, or None if the policy acted."""
@@ -67,21 +75,22 @@ class SafeRunner(ABC):
     def act(self, readings: JointState, now: float | None = None) -> dict[str, float]:
         """Returns joint targets for the driver. Call it at `control_hz`, with `now` on the frames' clock.
 
-        If it raises a SafetyStop, send `hold()` to the arm and end the run.
+        The targets are empty while it is unknown where the arm is. If it raises, send `hold()` and end the run.
         """
         if now is None:
             now = time.monotonic()
         self.latency = None
         positions = self.safety_filter.check_state(readings, now)
         self.holding = self._take_observations(positions, now)
-        imu_is_invalid = readings.imu is not None and not np.isfinite(readings.imu).all()
-        if positions is None or imu_is_invalid:
-            self.holding = NOT_A_NUMBER
+        if positions is None:
+            self.holding = UNTRUSTED if self.safety_filter.readings_are_numbers else NOT_A_NUMBER
 
         desired = None
         if self.holding or positions is None:
             self._controller.pause()
         else:
+            if self.safety_filter.targets is not None:
+                self._controller.set_last_targets(self.safety_filter.targets)
             joints = dict(zip(self.joint_names, positions.tolist(), strict=True))
             targets = self._controller.act(joints, readings.imu)
             desired = np.array(list(targets.values()))
@@ -93,14 +102,17 @@ class SafeRunner(ABC):
         return self.safety_filter.limit_targets(desired, 1 / self.control_hz)
 
     def hold(self) -> dict[str, float]:
-        """Returns targets that stop the arm where it is, and keep its grip."""
+        """Returns targets that stop the arm where it is, and keep its grip.
+
+        They keep to the speed limit, so call it at `control_hz` until they no longer change.
+        """
         return self.safety_filter.hold()
 
     @abstractmethod
     def _take_observations(self, positions: np.ndarray | None, now: float) -> str | None:
         """Gives the controller what `see` has left. Returns why that is not enough to act on, or None if it is.
 
-        `positions` (J,) are the joints' at `now`, or None if one of them is not a number.
+        `positions` (J,) are the joints' at `now`, or None if they are not trusted.
         """
 
     def _reason_to_discard_targets(self, now: float) -> str | None:
@@ -121,7 +133,14 @@ def require_camera_frame(frame: object) -> None:
 
 def as_calibration(calibration: str | Path | Calibration) -> Calibration:
     """Reads a calibration's file. One that has been read already is returned as it is."""
-    return calibration if isinstance(calibration, Calibration) else read_calibration(Path(calibration))
+    if isinstance(calibration, Calibration):
+        return calibration
+    result = read_calibration(Path(calibration))
+    if result.is_simulated:
+        logging.getLogger(__name__).warning(
+            "Warning: %s is of the simulated arm. On a real one, run `sim2real rig handeye` first.", calibration
+        )
+    return result
 
 
 def require_matching_calibration(

@@ -1,73 +1,39 @@
-"""The safety filter, which every command passes on its way to the arm."""
+"""The safety filter, which every command passes on its way to the arm.
+
+`SafetyFilter._command` makes every target, in a stop or a hold as well. It keeps each within `speed` of the last one,
+and within `step` of the last trusted position. A reading that would leave no such target is not trusted.
+"""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from perception.errors import UserError, require
 from perception.formats.joint_logs import JointLogWriter
-from perception.runtime.control.held_pose import MAX_AGE
+from perception.runtime.control.limits import Joints, Limits
+from perception.runtime.control.monitor import Monitor
 from perception.runtime.drivers.base import JointState
 
-# A joint stops the run at this multiple of the speed limit. Delayed commands arrive in bursts, so a healthy joint can
-# exceed the limit itself.
-_RUNAWAY_FACTOR = 2.0
-_SPEED_WINDOW = 0.08  # Seconds over which speed is measured. Over less, one late reading would pass for speed.
+MAX_SAG = 0.15
+"""Radians by which a servo may settle short of its target under the arm's weight. A joint that is further is stuck."""
+
+_SERVO_LAG = 0.25  # Seconds in which a joint catches up with a command. Real SO-101 arms take 0.12 to 0.2.
+_MIN_PAUSE = 0.25  # Seconds without a command, after which another program may have moved the arm.
+_MIN_DISPLACEMENT = 0.05  # Radians by which a joint must then have left its target, to count as moved.
+_CONFIRMATION_TIME = 0.1  # Seconds for which the readings must agree on where it now is.
+_MOVES_BY_ITSELF = "The arm keeps moving with no command. Check its cables, and that no other program drives it."
 
 
-class SafetyStop(UserError):
-    """The arm must stop where it is, and stay stopped."""
+class _PastCommand(NamedTuple):
+    targets: np.ndarray
+    period: float
 
 
-@dataclass(frozen=True)
-class Limits:
-    """The safety limits. Angles are in radians, and for a sliding joint 5 cm count as one radian."""
+class _Displacement(NamedTuple):
+    """The first of the readings which say that the arm was moved during a pause."""
 
-    speed: float = 3.0
-    """How fast the targets may move, in rad/s. A joint that is measured at twice this speed stops the run."""
-    step: float = 0.3
-    """How far a target may be from its joint's measured position."""
-    margin: float = 0.03
-    """How far targets stay inside the joints' ranges. No calibration is exact, and a range ends at a hard stop."""
-    overrun: float = 0.25
-    """How far a reading may be outside its joint's range."""
-    load: float = 0.9
-    """The fraction of its maximum torque that a motor may sustain. A gripper is exempt, since it holds by stalling."""
-    temperature: float = 65.0
-    """The highest temperature of a motor, in degrees Celsius."""
-    patience: float = 1.0
-    """Seconds for which a load may be too high, or a reading or a target may be not a number."""
-    frame_age: float = 0.5
-    """Seconds after which a frame is stale."""
-    unseen: float = MAX_AGE
-    """Seconds after which an occluded part is lost. It cannot be longer than in training, which is the default."""
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            message = f"The limit {name} is {value!r}. Give a number above 0."
-            require(isinstance(value, int | float) and 0 <= value < np.inf, message)
-            require(value > 0 or name == "margin", message)
-        require(self.unseen <= MAX_AGE, f"The limit unseen is {self.unseen:g}. Give at most {MAX_AGE:g} seconds.")
-
-
-@dataclass(frozen=True, eq=False)
-class Joints:
-    """What the safety filter needs to know of the arm's J joints."""
-
-    names: Sequence[str]
-    ranges: np.ndarray
-    """(J, 2) the lowest and highest positions."""
-    units: np.ndarray
-    """(J,) the travel that `Limits` counts as one radian: 1 for a hinge, and `SLIDE_UNIT` metres for a slide."""
-    is_gripper: np.ndarray
-    """(J,) whether each joint is a gripper."""
-
-
-class _PastReading(NamedTuple):
     time: float
     positions: np.ndarray
 
@@ -79,21 +45,32 @@ class SafetyFilter:
     `offsets`. Those in dictionaries are the driver's.
     """
 
-    def __init__(self, joints: Joints, offsets: Mapping[str, float], limits: Limits) -> None:
+    def __init__(self, joints: Joints, offsets: Mapping[str, float], limits: Limits, dry_run: bool = False) -> None:
         self.joints = joints
         self.limits = limits
+        self.dry_run = dry_run
+        """Whether the targets are not sent to the arm. Each step then starts from wherever the arm is."""
         self.positions: np.ndarray | None = None
-        """(J,) the last valid positions."""
+        """(J,) the last trusted positions."""
         self.targets: np.ndarray | None = None
         """(J,) the last targets that were allowed."""
+        self.limited_by: set[str] = set()
+        """Which of margin, speed and step changed the targets that `limit_targets` was last asked for."""
+        self.readings_are_numbers = True
+        """False if that is why the last readings were not trusted."""
         self._offsets = np.array([offsets.get(name, 0.0) for name in joints.names])
-        self._now = 0.0
-        self._is_holding = False
-        self._reading_is_invalid = False
-        self._recent_readings: deque[_PastReading] = deque()
-        self._fault_start_times: dict[str, float] = {}
-        """Since when each ongoing fault has lasted, by its message."""
-        self._stop: SafetyStop | None = None
+        self._monitor = Monitor(joints, self._offsets, limits)
+        self._reading_is_trusted = False
+        self._command_time = -np.inf
+        self._period = 0.0
+        """That of the last command, in seconds."""
+        self._recent_commands: deque[_PastCommand] = deque()
+        self._held_targets: np.ndarray | None = None
+        self._is_released = np.zeros(len(joints.names), bool)
+        """(J,) the strained motors that this hold has let go to their positions. It does so only once."""
+        self._displacement: _Displacement | None = None
+        self._targets_at_last_motion = np.full(len(joints.names), np.nan)
+        """(J,) each joint's target when its reading last changed."""
         self._log: JointLogWriter | None = None
 
     def log_to(self, path: Path | None) -> None:
@@ -103,44 +80,53 @@ class SafetyFilter:
         self._log = JointLogWriter(path, self.joints.names) if path else None
 
     def check_state(self, readings: JointState, now: float) -> np.ndarray | None:
-        """Checks the readings, and returns the positions (J,), or None if one of them is not a number.
+        """Checks the readings, and returns the positions (J,), or None if they are not to be trusted.
 
         Raises a SafetyStop if a limit is broken, and at every call after that.
         """
-        if self._stop:
-            raise self._stop
-        self._now = now
-        positions = self._model_positions(readings)
-        self._reading_is_invalid = not np.isfinite(positions).all()
-        self._check_temperatures(readings.temperatures)
-        self._check_loads(readings.loads)
-        self._stop_if_persistent(
-            self._reading_is_invalid, "A joint's reading is not a number. Check the arm's cables and its driver."
-        )
-        if self._reading_is_invalid:
+        self._reading_is_trusted = False
+        positions = self._monitor.check(readings, now)
+        self.readings_are_numbers = positions is not None
+        if positions is None:
             return None
-        self._check_range(positions)
-        self._check_speed(positions)
+        if self.dry_run:
+            self._forget_targets()
+        elif not self._agrees_with_targets(positions):
+            return None
+        self._check_for_stuck_joints(positions)
         self.positions = positions
-        return positions
+        self._reading_is_trusted = True
+        return positions.copy()
 
     def limit_targets(self, desired: np.ndarray | None, period: float) -> dict[str, float]:
         """Returns the driver's targets for the next `period` seconds, as near to `desired` (J,) as is safe.
 
-        The arm holds still if `desired` is None or not finite, or if the last reading was not.
+        The arm holds still if `desired` is None or not finite, or if the last reading was not trusted. The result is
+        empty while it is unknown where the arm is. After a SafetyStop, this raises it again.
         """
+        self._monitor.require_running()
         desired_is_invalid = desired is not None and not np.isfinite(desired).all()
-        self._stop_if_persistent(
+        self._monitor.stop_if_persistent(
             desired_is_invalid, "The targets are not numbers. Export the policy again, and check the calibration."
         )
-        if self.positions is None or self._reading_is_invalid or desired is None or desired_is_invalid:
-            driver_targets = self.hold()
-        else:
-            self.targets = self._limited(desired, self.positions, period)
-            self._is_holding = False
-            driver_targets = self._driver_targets()
+        # A caller that is early gets less travel, and one that is late gets no more.
+        seconds = min(self._monitor.now - self._command_time, max(period, self._period))
+        if self.targets is None:
+            seconds = period
+        driver_targets = self._command(None if desired_is_invalid else desired, seconds, period)
         self._write_log()
         return driver_targets
+
+    def hold(self) -> dict[str, float]:
+        """Returns the driver's targets that keep the arm where it was when it began to hold, and keep its grip.
+
+        They too keep to the speed limit, so those of a fast arm take a few calls, a control period apart, to settle.
+        """
+        return self._command(None, self._period, self._period)
+
+    def stop(self, reason: str) -> NoReturn:
+        """Raises a SafetyStop, which stays in force."""
+        self._monitor.stop(reason)
 
     def within_range(self, positions: np.ndarray) -> np.ndarray:
         """Clips positions (..., J) to the joints' ranges, less the margin."""
@@ -148,105 +134,129 @@ class SafetyFilter:
         margins = np.minimum(self.limits.margin * self.joints.units, (high - low) / 2)
         return positions.clip(low + margins, high - margins)
 
-    def hold(self) -> dict[str, float]:
-        """Returns the driver's targets that keep the arm where it was when it began to hold, and keep its grip.
-
-        They do not follow the readings, or the arm would sink under its own weight.
-        """
-        if not self._is_holding and self.positions is not None:
-            last_targets = self.positions if self.targets is None else self.targets
-            self.targets = np.where(self.joints.is_gripper, last_targets, self.positions)
-            self._is_holding = True
-        return self._driver_targets()
-
-    def _limited(self, desired: np.ndarray, positions: np.ndarray, period: float) -> np.ndarray:
-        """Clips targets (J,) to the ranges, then to the speed limit, and last to the step limit."""
-        targets = self.within_range(desired)
-
-        last_targets = positions if self.targets is None else self.targets
-        max_travel = self.limits.speed * period * self.joints.units
-        lowest = np.minimum(positions, last_targets) - max_travel
-        highest = np.maximum(positions, last_targets) + max_travel
-        targets = targets.clip(lowest, highest)
-
-        max_step = self.limits.step * self.joints.units
-        return targets.clip(positions - max_step, positions + max_step)
-
-    def _model_positions(self, readings: JointState) -> np.ndarray:
-        names = self.joints.names
-        require(isinstance(readings, JointState), "Give the joints as JointState(positions), with positions by name.")
-        missing = [name for name in names if name not in readings.positions]
-        require(not missing, f"There is no reading for {', '.join(missing)}. Give all of {', '.join(names)}.")
-        return np.array([readings.positions[name] for name in names], float) + self._offsets
-
-    def _driver_targets(self) -> dict[str, float]:
-        if self.targets is None:
+    def _command(self, desired: np.ndarray | None, seconds: float, period: float) -> dict[str, float]:
+        """Moves the targets towards `desired` (J,), or those of a hold, by at most `seconds` at the speed limit."""
+        self.limited_by = set()
+        positions = self.positions
+        if positions is None or self._displacement:
             return {}
+        if self.targets is None:
+            self.targets = positions
+            self._recent_commands.append(_PastCommand(positions, period))
+        last_targets = self.targets
+
+        if desired is None or not self._reading_is_trusted:
+            desired = self._targets_to_hold(positions, last_targets)
+            in_range = desired
+        else:
+            self._held_targets = None
+            # A target that is outside the range already is not jerked in, but it may go no further out.
+            low, high = self.within_range(self.joints.ranges.T)
+            in_range = desired.clip(np.minimum(low, last_targets), np.maximum(high, last_targets))
+        max_travel = self.limits.speed * seconds * self.joints.units
+        in_speed = in_range.clip(last_targets - max_travel, last_targets + max_travel)
+        max_step = self.limits.step * self.joints.units
+        self.targets = in_speed.clip(positions - max_step, positions + max_step)
+
+        if self._held_targets is None:
+            stages = {"margin": (desired, in_range), "speed": (in_range, in_speed), "step": (in_speed, self.targets)}
+            self.limited_by = {name for name, (before, after) in stages.items() if not np.allclose(before, after)}
+        self._remember(_PastCommand(self.targets, period))
         return dict(zip(self.joints.names, (self.targets - self._offsets).tolist(), strict=True))
+
+    def _targets_to_hold(self, positions: np.ndarray, last_targets: np.ndarray) -> np.ndarray:
+        """The targets (J,) of a hold. They do not follow later readings, or the arm would sink under its own weight.
+
+        Nor are they simply the positions, which would give up the lead with which a soft servo bears that weight.
+        Each is the nearest to its joint of the targets that the joint has had time to catch up with.
+        """
+        if self._held_targets is None:
+            recent_targets = [command.targets for command in self._recent_commands]
+            nearest = positions.clip(np.min(recent_targets, axis=0), np.max(recent_targets, axis=0))
+            is_stuck = self.joints.distances(nearest, positions) > MAX_SAG
+            self._held_targets = np.where(self.joints.is_gripper, last_targets, np.where(is_stuck, positions, nearest))
+            self._is_released[:] = False
+        # A motor that is too hot or overloaded stops pushing, and such a gripper stops squeezing.
+        to_release = self._monitor.is_strained & ~self._is_released
+        self._held_targets[to_release] = positions[to_release]
+        self._is_released |= to_release
+        return self._held_targets
+
+    def _remember(self, command: _PastCommand) -> None:
+        self._command_time = self._monitor.now
+        self._period = command.period
+        recent = self._recent_commands
+        recent.append(command)
+        while sum(past.period for past in recent) - recent[0].period > _SERVO_LAG:
+            recent.popleft()
+
+    def _forget_targets(self) -> None:
+        self.targets = None
+        self._held_targets = None
+        self._recent_commands.clear()
+
+    def _agrees_with_targets(self, positions: np.ndarray) -> bool:
+        """Whether the joints can be at `positions` (J,), given what they were told."""
+        if self.positions is None:
+            return True
+        targets = self.positions if self.targets is None else self.targets
+        leads = self.joints.distances(targets, positions)
+        elapsed = self._monitor.now - self._command_time
+
+        is_displaced = leads > self.joints.distances(targets, self.positions) + _MIN_DISPLACEMENT
+        is_after_pause = self.targets is not None and elapsed > _MIN_PAUSE + self._period
+        if is_after_pause and is_displaced.any():
+            return self._confirm_displacement(positions, targets, is_displaced)
+        self._displacement = None
+        self._monitor.stop_if_persistent(False, _MOVES_BY_ITSELF)
+
+        is_too_far = leads > self.limits.step + self.limits.speed * min(elapsed, self._period)
+        for name, joint_is_too_far in zip(self.joints.names, is_too_far, strict=True):
+            self._monitor.stop_if_persistent(
+                joint_is_too_far,
+                f"{name} reads over {self.limits.step:g} rad from its target. Check its cable, that nothing pushes it, "
+                "and that its motor has power.",
+            )
+        return not is_too_far.any()
+
+    def _confirm_displacement(self, positions: np.ndarray, targets: np.ndarray, is_displaced: np.ndarray) -> bool:
+        """Takes up an arm that was moved during a pause, such as back to its home, once the readings agree on that.
+
+        Until then no targets are given, since the old ones would pull it back.
+        """
+        now = self._monitor.now
+        first = self._displacement
+        if first is None or self.joints.distances(first.positions, positions).max() > _MIN_DISPLACEMENT:
+            first = _Displacement(now, positions)
+            self._displacement = first
+        is_in_reach = self.joints.distances(targets, positions).max() <= self.limits.speed * (now - self._command_time)
+        is_confirmed = now - first.time >= _CONFIRMATION_TIME
+        self._monitor.stop_if_persistent(is_in_reach and not is_confirmed, _MOVES_BY_ITSELF)
+        if not (is_confirmed and is_in_reach):
+            return False
+        self._displacement = None
+        self._forget_targets()
+        max_step = self.limits.step * self.joints.units
+        self.targets = np.where(is_displaced, positions, targets).clip(positions - max_step, positions + max_step)
+        self._recent_commands.append(_PastCommand(self.targets, self._period))
+        return True
+
+    def _check_for_stuck_joints(self, positions: np.ndarray) -> None:
+        """Stops if a reading stays exactly the same while its target moves on. A gripper may stall."""
+        if self.targets is None or self.positions is None:
+            self._targets_at_last_motion = positions
+            return
+        self._targets_at_last_motion = np.where(positions != self.positions, self.targets, self._targets_at_last_motion)
+        is_stuck = self.joints.distances(self.targets, self._targets_at_last_motion) > MAX_SAG
+        for name, joint_is_stuck in zip(self.joints.names, is_stuck & ~self.joints.is_gripper, strict=True):
+            self._monitor.stop_if_persistent(
+                joint_is_stuck,
+                f"{name} does not follow its target. Check that nothing blocks it, that its motor has power, and that "
+                "the driver's readings are fresh.",
+            )
 
     def _write_log(self) -> None:
         if not self._log or self.targets is None or self.positions is None:
             return
-        positions = np.full_like(self.positions, np.nan) if self._reading_is_invalid else self.positions
-        self._log.add(self._now, self.targets, positions)
-
-    def _is_gripper(self, name: str) -> bool:
-        names = list(self.joints.names)
-        return name in names and bool(self.joints.is_gripper[names.index(name)])
-
-    def _check_temperatures(self, temperatures: Mapping[str, float]) -> None:
-        limit = self.limits.temperature
-        for name, degrees in temperatures.items():
-            if degrees > limit:
-                if self._is_gripper(name):  # Squeezing is what heats it, so `hold` must not keep its last target.
-                    self.targets = None
-                    self._is_holding = False
-                self._raise_stop(f"{name} is at {degrees:.0f} C, over the limit of {limit:g}. Let it cool.")
-
-    def _check_loads(self, loads: Mapping[str, float]) -> None:
-        limit = self.limits.load
-        for name, is_gripper in zip(self.joints.names, self.joints.is_gripper, strict=True):
-            overloaded = not is_gripper and abs(loads.get(name, 0)) > limit
-            self._stop_if_persistent(
-                overloaded, f"{name} is over {limit:.0%} of its torque. Check what it is pushing on."
-            )
-
-    def _check_range(self, positions: np.ndarray) -> None:
-        low, high = self.joints.ranges.T
-        overruns = np.abs(positions - positions.clip(low, high)) / self.joints.units
-        if overruns.max() > self.limits.overrun:
-            worst = int(overruns.argmax())
-            self._raise_stop(
-                f"{self.joints.names[worst]} reads {positions[worst]:.2f}, outside its range of {low[worst]:.2f} to "
-                f"{high[worst]:.2f}. Check that the driver gives radians, and the arm's own calibration."
-            )
-
-    def _check_speed(self, positions: np.ndarray) -> None:
-        """Measures the speed since the newest reading that is at least `_SPEED_WINDOW` old."""
-        recent = self._recent_readings
-        while len(recent) > 1 and self._now - recent[1].time >= _SPEED_WINDOW:
-            recent.popleft()
-        if recent and self._now - recent[0].time >= _SPEED_WINDOW:
-            elapsed = self._now - recent[0].time
-            speeds = np.abs(positions - recent[0].positions) / self.joints.units / elapsed
-            if speeds.max() > _RUNAWAY_FACTOR * self.limits.speed:
-                self.positions = positions  # Holding at the previous positions would fling the arm back.
-                fastest = self.joints.names[int(speeds.argmax())]
-                self._raise_stop(
-                    f"{fastest} moved at {speeds.max():.1f} rad/s, over twice the limit of {self.limits.speed:g}. "
-                    "Check that nothing hit the arm, and that its motor has power."
-                )
-        recent.append(_PastReading(self._now, positions))
-
-    def _stop_if_persistent(self, fault_is_present: bool, message: str) -> None:
-        """Stops the arm once a fault has lasted for `patience` without a break."""
-        if not fault_is_present:
-            self._fault_start_times.pop(message, None)
-            return
-        start_time = self._fault_start_times.setdefault(message, self._now)
-        if self._now - start_time >= self.limits.patience:
-            self._raise_stop(message)
-
-    def _raise_stop(self, reason: str) -> NoReturn:
-        self._stop = SafetyStop(f"Safety stop: {reason}")
-        raise self._stop
+        positions = self.positions if self._reading_is_trusted else np.full_like(self.positions, np.nan)
+        self._log.add(self._monitor.now, self.targets, positions)

@@ -130,6 +130,20 @@ class PoseEstimator:
                         estimates.append(estimator.rest_on_plane(estimate, table))
         return suppress_duplicates(estimates)
 
+    def estimate_reported(
+        self,
+        frame: np.ndarray,
+        camera: Camera,
+        min_confidence: float,
+        plane: Sequence[float] | None,
+        depth: np.ndarray | None,
+    ) -> list[Estimate]:
+        """The poses that the commands report: every instance if `reports_all`, and otherwise one at most."""
+        if self.reports_all:
+            return self.estimate_poses(frame, camera, min_confidence, plane, depth)
+        estimate = self.estimate_pose(frame, camera, min_confidence, plane, depth)
+        return [] if estimate is None else [estimate]
+
     # Aliases: the names of the first release.
     locate = estimate_pose
     locate_all = estimate_poses

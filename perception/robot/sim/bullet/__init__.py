@@ -1,0 +1,1 @@
+"""PyBullet behind the `Physics` interface, as a second opinion on a policy that was trained in MuJoCo."""
