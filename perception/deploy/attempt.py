@@ -14,6 +14,7 @@ from perception.formats.outcomes import AttemptRecord, VerdictRecord
 
 _MAX_HOLD_SECONDS = 6.0  # Of holding still without a break, after which an attempt is given up.
 _LATE_STEP_PERIODS = 1.5  # A step is late if it begins more than this many control periods after the last.
+_OPEN_JAW_TOLERANCE = 0.05  # Radians.
 _PATH_DECIMALS = 5
 
 
@@ -45,7 +46,7 @@ class Attempt:
         with self._feeder:
             self._control_loop(round(seconds / self._period))
             self._session.read_positions()  # The arm is then held where it is, and not where it was a step ago.
-            self._session.send(runner.hold())
+            self._session.hold()
         runner.safety_filter.log_to(None)
         self._write_overlays()
 
@@ -55,7 +56,7 @@ class Attempt:
         steps_held_in_a_row = 0
         while remaining_steps > 0 and not self._reason_for_giving_up:
             self._feeder.update()
-            joint_state = session.driver.read()
+            joint_state = session.read()
             now = session.driver.now()
             targets = runner.act(joint_state, now)
             session.send(targets)
@@ -114,7 +115,7 @@ class Attempt:
 
     def judge(self) -> None:
         """Asks the simulation or the operator whether it worked. The robot's own pose estimate is no evidence."""
-        verdict = self._session.driver.verdict()
+        verdict = self._session.verdict()
         if verdict:
             self._verdict = {**verdict, "judged_by": "simulation"}
             return
@@ -126,12 +127,18 @@ class Attempt:
         """Moves to `home` (J,). A part in the jaws is first lowered to where it was grasped, so that it cannot drop."""
         session = self._session
         is_gripper = self._runner.safety_filter.joints.is_gripper
-        if is_gripper.any() and session.tool is not None and self._joint_path:
+        if session.tool is not None and self._joint_path and self._may_hold_part(home):
             tool_heights = session.tool.pose(np.array(self._joint_path))[:, 2, 3]
             lowest = self._joint_path[int(tool_heights.argmin())]
-            session.move_to(lowest, keep_grip=True)
-            session.move_to(np.where(is_gripper, home, lowest))  # Opens the jaws.
+            session.move_to(lowest, keep_grip=True, returning=True)
+            session.move_to(np.where(is_gripper, home, lowest), returning=True)  # Opens the jaws.
         session.move_to(home)
+
+    def _may_hold_part(self, home: np.ndarray) -> bool:
+        """Whether there are jaws that are not open as they are at `home` (J,)."""
+        joints = self._runner.safety_filter.joints
+        distances = joints.distances(self._session.read_positions(), home)
+        return bool((distances[joints.is_gripper] > _OPEN_JAW_TOLERANCE).any())
 
     def record(self) -> AttemptRecord:
         """Returns this attempt's entry in outcomes.json. It may be called after `run` has failed."""

@@ -4,6 +4,7 @@ import cv2
 import numpy as np
 
 from perception.deploy.session import CONTROL_PERIOD, Session
+from perception.deploy.table_guard import straight_path
 from perception.errors import require
 
 _SWAY_AMPLITUDE = 0.2  # Radians.
@@ -18,9 +19,12 @@ _MAX_RESIDUAL_RATIO = 0.6  # Of the best delay's residual to the worst's. Above 
 
 def measure_camera_delay(session: Session, centre: np.ndarray) -> float:
     """Sways the first joint about the positions `centre` (J,), and returns the camera's delay in seconds."""
-    session.move_to(centre)
     amplitudes = np.zeros(len(centre))
     amplitudes[0] = _SWAY_AMPLITUDE * session.safety.joints.units[0]
+    if session.table:
+        sway = straight_path(centre - amplitudes, centre + amplitudes)
+        session.table.require_above(sway, "The sway", "Run `sim2real rig handeye` again, which chooses its pose.")
+    session.move_to(centre)
     times = []
     angles = []
     thumbnails_by_time: dict[float, np.ndarray] = {}

@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from perception.deploy.guard import reporting_driver_errors
 from perception.errors import UserError, require
 from perception.runtime.control.limits import Limits
 from perception.runtime.drivers.base import Driver
@@ -17,6 +18,7 @@ SIMULATED_DRIVER = "sim"
 _BUILT_IN_DRIVERS = {
     SIMULATED_DRIVER: "perception.deploy.simulated:SimulatedDriver",
     "lerobot": "perception.runtime.drivers.lerobot:LeRobotDriver",
+    "ros2": "perception.runtime.ros.driver:Ros2Driver",
 }
 
 
@@ -57,7 +59,8 @@ class Connection:
             known = ", ".join(name for name in signature.parameters if name != "policy") or "none"
             message = f"The driver {self.driver}: {error}. Its options, each as --option KEY=VALUE: {known}."
             raise UserError(message) from error
-        return driver_class(**arguments)
+        with reporting_driver_errors("connecting"):
+            return driver_class(**arguments)
 
 
 def _parse_assignments(texts: Sequence[str], flag: str) -> dict[str, Any]:
@@ -81,10 +84,12 @@ def _load_driver_class(name: str) -> type[Driver]:
     )
     if name not in _BUILT_IN_DRIVERS and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
-    try:
-        driver_class = getattr(importlib.import_module(module_name), class_name, None)
-    except ImportError as error:
-        raise UserError(f"The driver {name} cannot be loaded ({error}). Check its name and what it needs.") from error
+    with reporting_driver_errors("being imported"):
+        try:
+            driver_class = getattr(importlib.import_module(module_name), class_name, None)
+        except ImportError as error:
+            message = f"The driver {name} cannot be loaded ({error}). Check its name and what it needs."
+            raise UserError(message) from error
 
     if not (isinstance(driver_class, type) and issubclass(driver_class, Driver)):
         raise UserError(

@@ -26,17 +26,22 @@ def read_signals(source: Path, joint_names: Sequence[str]) -> list[JointLog]:
     return signals
 
 
+def signal_commands(signal: JointLog, joint_names: Sequence[str], home: np.ndarray) -> np.ndarray:
+    """The signal's targets (T, J). The joints that it does not name stay at `home` (J,)."""
+    commands = np.tile(home, (len(signal.time), 1))
+    for joint, name in enumerate(joint_names):
+        if name in signal.joints:
+            commands[:, joint] = signal.command[:, signal.joints.index(name)]
+    return commands
+
+
 def play_signals(session: Session, signals: Sequence[JointLog], home: np.ndarray, log_folder: Path) -> None:
-    """Plays each signal, while the joints that it does not name stay at `home` (J,).
+    """Plays each signal, and returns to `home` (J,) after it.
 
     The logs hold the commands that the safety limits let through, so they stay true when a signal is cut down.
     """
     for signal in track(signals, "Playing the signals", len(signals)):
-        commands = np.tile(home, (len(signal.time), 1))
-        for joint, name in enumerate(session.safety.joints.names):
-            if name in signal.joints:
-                commands[:, joint] = signal.command[:, signal.joints.index(name)]
-
+        commands = signal_commands(signal, session.safety.joints.names, home)
         session.move_to(commands[0])
         session.safety.log_to(log_folder / f"{signal.name}.csv")
         for command, period in zip(commands[:-1], np.diff(signal.time), strict=True):

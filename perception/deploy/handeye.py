@@ -7,13 +7,14 @@ from typing import NotRequired, TypedDict
 
 import numpy as np
 
-from perception.deploy.drivers import Connection
+from perception.deploy.drivers import SIMULATED_DRIVER, Connection
 from perception.deploy.job import policy_file
 from perception.deploy.session import Session
+from perception.deploy.table_guard import TableGuard
 from perception.deploy.view_collector import MAX_CAMERA_DELAY, ViewCollector
-from perception.errors import require
+from perception.errors import UserError, require
 from perception.evaluate.stored_policy import StoredPolicy
-from perception.formats.calibrations import Calibration, write_calibration
+from perception.formats.calibrations import Calibration, read_calibration, write_calibration
 from perception.formats.files import set_aside, write_bytes
 from perception.geometry.camera import Camera
 from perception.rig.board import Board, Boards
@@ -29,9 +30,8 @@ from perception.runtime.control.controller import policy_joints
 from perception.runtime.control.safety import SafetyFilter
 
 _MAX_BOARD_THICKNESS = 0.05  # Metres.
-_MIN_JOINT_MARGIN = (
-    0.15  # Radians. The offsets are not known yet, so a hard stop may be this much nearer than it seems.
-)
+# Radians. The offsets are not known yet, so a hard stop may be this much nearer than it seems.
+_MIN_JOINT_MARGIN = 0.15
 _TOOL_HEIGHT = 0.8  # Above the table in the first pose, in widths of the hand board.
 _MAX_REACH_ERROR = 0.02  # Metres.
 # A joint stays at home in the first pose if that changes the tool's axis and its position by less than these.
@@ -98,7 +98,9 @@ def calibrate_hand_eye(
     setup = _hand_eye_setup(arm, config, boards)
 
     folder = rig.hand_eye_views_folder
+    earlier = _earlier_calibration(rig)
     if policy is not None and connection is not None:
+        _keep_simulation_apart(rig, earlier, connection, keep_views)
         with _open_session(policy, connection) as session:
             rest_pose = session.read_positions()
             session.open_camera(connection.source, camera)
@@ -108,13 +110,37 @@ def calibrate_hand_eye(
                 set_aside(folder)
             _take_views(session, policy.workcell, setup, camera, boards.table, folder, num_views, keep_views)
             if session.moves:
-                session.move_to(rest_pose)
+                session.move_to(rest_pose, returning=True)
 
     require(folder.is_dir(), f"{folder} does not exist. Put views of the board there, or take them with --driver.")
     calibration = calibrate_from_folder(folder, camera, setup, config.mount.link, arm.chain, boards.table, thickness)
+    if earlier and earlier.is_simulated == calibration.is_simulated:
+        calibration = replace(calibration, camera_delay=earlier.camera_delay)
     set_aside(rig.calibration_file)
     write_calibration(rig.calibration_file, calibration)
     return calibration
+
+
+def _earlier_calibration(rig: Rig) -> Calibration | None:
+    """None if the rig has none that can be read. A damaged one is set aside like any other."""
+    try:
+        return read_calibration(rig.calibration_file)
+    except UserError:
+        return None
+
+
+def _keep_simulation_apart(rig: Rig, earlier: Calibration | None, connection: Connection, keep_views: bool) -> None:
+    """Refuses to put the simulated arm's calibration in a real one's place, or to mix their views."""
+    folder = rig.hand_eye_views_folder
+    has_simulated_views = (folder / SIMULATED_MARKER).exists()
+    if connection.driver == SIMULATED_DRIVER:
+        has_real_views = any(folder.glob("*")) and not has_simulated_views
+        require(
+            not has_real_views and (earlier is None or earlier.is_simulated),
+            f"{rig.folder} is of a real arm. Give the simulated one a folder of its own, such as --rig rig_sim.",
+        )
+    else:
+        require(not (keep_views and has_simulated_views), f"{folder} has the simulated arm's views. Leave --more out.")
 
 
 def workcell_values(calibration: Calibration) -> WorkcellValues:
@@ -154,8 +180,14 @@ def _open_session(policy: StoredPolicy, connection: Connection) -> Session:
     limits = connection.parse_limits()
     limits = replace(limits, margin=max(limits.margin, _MIN_JOINT_MARGIN))
     safety = SafetyFilter(policy_joints(policy.metadata), {}, limits)
+    workcell = policy.workcell
+    table = TableGuard(workcell.arm.link_hulls, workcell.table_height)
+    if connection.moves:
+        table.require_above(
+            workcell.home[None], f"The home pose of {policy.path}", "Set workcell.home, and train again."
+        )
     driver = connection.open_driver(policy.path)
-    return Session(driver, safety, connection.moves, policy.workcell.arm.chain, policy.workcell.table_height)
+    return Session(driver, safety, connection.moves, table)
 
 
 def _take_views(
@@ -219,7 +251,7 @@ def _first_pose(workcell: Workcell, board: Board) -> np.ndarray:
         return workcell.home
     arm = workcell.arm
     above_region = np.append(workcell.region.mean(axis=0), workcell.table_height + _TOOL_HEIGHT * board.size[0])
-    joints, reach_error, _ = arm.solve(above_region, downwards=True)
+    joints, reach_error, _ = arm.solve_from(workcell.home, above_region, downwards=True)
     if reach_error >= _MAX_REACH_ERROR:
         return workcell.home
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -10,15 +11,17 @@ from perception.console import say
 from perception.deploy.attempt import Attempt
 from perception.deploy.camera_delay import measure_camera_delay
 from perception.deploy.drivers import SIMULATED_DRIVER, Connection
-from perception.deploy.excitation import play_signals, read_signals
+from perception.deploy.excitation import play_signals, read_signals, signal_commands
 from perception.deploy.runners import Runner, make_runner, show_frame
 from perception.deploy.session import Session
+from perception.deploy.table_guard import TableGuard
 from perception.errors import UserError, require
 from perception.formats.calibrations import Calibration, read_calibration, write_calibration
 from perception.formats.cameras import camera_from_values, read_camera
 from perception.formats.files import sha256, visible_entries, write_json
 from perception.formats.model_metadata import PolicyMetadata
 from perception.formats.outcomes import FORMAT_VERSION, OUTCOMES, DeploymentRecord
+from perception.geometry.link_hulls import LinkHulls
 from perception.rig.folder import Rig
 from perception.runtime.control.onnx_policy import OpenPolicy, open_policy
 
@@ -84,7 +87,12 @@ def deploy(
     )
     signal_logs = read_signals(signals, runner.joint_names) if signals else []
     home = np.array(metadata["home"])
-    table_height = _table_height(calibration, metadata)
+    table = _table_guard(calibration, metadata, path)
+    if table and moves:
+        table.require_above(home[None], f"The home pose of {path}", "Train again, with another workcell.home.")
+        for signal in signal_logs:
+            commands = runner.safety_filter.within_range(signal_commands(signal, runner.joint_names, home))
+            table.require_above(commands, f"The signal {signal.name}", "Write the signals again, for this workcell.")
     if seconds is None:
         seconds = metadata["task_config"]["seconds"] if moves else _DRY_RUN_SECONDS
 
@@ -104,7 +112,7 @@ def deploy(
         "trained_latency_s": _longest_trained_delay(metadata),
         "warnings": runner.warnings,
     }
-    with Session(driver, runner.safety_filter, moves, calibration.tool, table_height) as session:
+    with Session(driver, runner.safety_filter, moves, table) as session:
         rest_pose = session.read_positions()
         if runs_policy or measure_delay:
             _open_cameras(session, runner, connection)
@@ -116,13 +124,17 @@ def deploy(
                 delay = measure_camera_delay(session, _pose_in_view(calibration, home))
                 session.move_to(home)
                 record["camera_delay_s"] = delay
-                write_calibration(rig.calibration_file, replace(calibration, camera_delay=delay))
+                if connection.driver == SIMULATED_DRIVER and not calibration.is_simulated:
+                    record["warnings"].append(f"{rig.calibration_file} is of a real arm, and is left as it was.")
+                else:
+                    write_calibration(rig.calibration_file, replace(calibration, camera_delay=delay))
+                    say(f"Wrote the delay to {rig.calibration_file}.")
             if signal_logs:
                 play_signals(session, signal_logs, home, out / "logs")
             if runs_policy:
                 _run_attempts(session, runner, home, attempts if moves else 1, seconds, out, record)
             if moves:
-                session.move_to(rest_pose)
+                session.move_to(rest_pose, returning=True)
         except BaseException as error:
             session.stop()
             record["stopped"] = str(error) if isinstance(error, UserError) else type(error).__name__
@@ -181,11 +193,10 @@ def _load_calibration(rig: Rig, connection: Connection, metadata: PolicyMetadata
 
 def _read_rig(rig: Rig, connection: Connection) -> Calibration:
     calibration = read_calibration(rig.calibration_file)
-    moves_real_arm = connection.moves and connection.driver != SIMULATED_DRIVER
-    require(
-        not (moves_real_arm and calibration.quality.get("simulated")),
-        f"{rig.calibration_file} is of the simulated arm. Run `sim2real rig handeye` on this one.",
-    )
+    if calibration.is_simulated and connection.driver != SIMULATED_DRIVER:
+        message = f"{rig.calibration_file} is of the simulated arm. Run `sim2real rig handeye` on this one."
+        require(not connection.moves, message)
+        say(f"Warning: {message}")
     return calibration
 
 
@@ -218,13 +229,31 @@ def _open_cameras(session: Session, runner: Runner, connection: Connection) -> N
         show_frame(runner, session.wait_for_frame(index=index), index)
 
 
-def _table_height(calibration: Calibration, metadata: PolicyMetadata) -> float:
+def _table_guard(calibration: Calibration, metadata: PolicyMetadata, policy: Path) -> TableGuard | None:
+    """A file without the links' shapes still has its workcell, but it takes MuJoCo to read that."""
+    if "link_hulls" in metadata:
+        links = LinkHulls.from_stored(metadata["link_hulls"])
+    elif find_spec("mujoco"):
+        from perception.robot.model.arm import Arm
+
+        assert metadata["cell"]
+        links = Arm.from_stored(metadata["cell"]["arm"]).link_hulls
+    else:
+        checked = "only the joints are" if calibration.tool else "nothing is"
+        say(f"{policy} lacks the links' shapes, so {checked} checked against the table. Export it again.")
+        if calibration.tool is None:
+            return None
+        links = LinkHulls.from_chain(calibration.tool)
+    return TableGuard(links, _table_height(calibration, metadata, links))
+
+
+def _table_height(calibration: Calibration, metadata: PolicyMetadata, links: LinkHulls) -> float:
     """Returns the table's height below the tool's home, in metres, and warns if training's differed."""
     assert metadata["cell"]
     trained_height = metadata["cell"]["config"]["table_height"]
-    if calibration.table is None or calibration.tool is None:
+    if calibration.table is None:
         return trained_height
-    x, y = calibration.tool.pose(np.array([metadata["home"]]))[0, :2, 3]
+    x, y = links.chain.pose(np.array([metadata["home"]]))[0, :2, 3]
     height = float(-(calibration.table @ (x, y, 0, 1)) / calibration.table[2])
     if abs(height - trained_height) > _TABLE_HEIGHT_TOLERANCE:
         say(f"The table is at {height:.3f} m, and training's was at {trained_height:.3f}. Set workcell.table_height.")

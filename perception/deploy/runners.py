@@ -36,9 +36,8 @@ def make_runner(
     `dry_run` says that the policy's targets will not be sent to the arm.
     """
     if not policy.reads_pixels:
-        return PolicyRunner(
-            encoder or find_policy_encoder(policy.path, policy.metadata), policy, calibrations[0], limits
-        )
+        encoder = encoder or find_policy_encoder(policy.path, policy.metadata)
+        return PolicyRunner(encoder, policy, calibrations[0], limits, dry_run=dry_run)
     require(encoder is None, f"{policy.path} has its encoder inside. Leave --encoder out.")
     return PixelPolicyRunner(policy, calibrations[0], limits, more_calibrations=calibrations[1:], dry_run=dry_run)
 

@@ -1,7 +1,6 @@
 """A connected arm. Whatever error or signal ends the session, the arm is told to stop where it is."""
 
 import select
-import signal
 import sys
 import threading
 from collections.abc import Mapping
@@ -11,13 +10,15 @@ from typing import Self
 import numpy as np
 
 from perception.console import say
+from perception.deploy.guard import Watchdog, reporting_driver_errors
+from perception.deploy.table_guard import TableGuard, straight_path
 from perception.errors import UserError, require
+from perception.formats.outcomes import VerdictRecord
 from perception.geometry.camera import Camera
-from perception.geometry.chain import Chain
 from perception.rig.board import Board
 from perception.runtime.control.limits import SafetyStop
-from perception.runtime.control.safety import SafetyFilter
-from perception.runtime.drivers.base import Driver, Setting
+from perception.runtime.control.safety import MAX_SAG, SafetyFilter
+from perception.runtime.drivers.base import Driver, JointState, Setting
 from perception.runtime.drivers.webcam import Webcam
 from perception.runtime.frames import CameraFrame
 
@@ -25,12 +26,7 @@ CONTROL_PERIOD = 0.02
 """Seconds between commands, in every motion but a policy's and an excitation signal's."""
 _MOVE_SPEED = 0.8  # Radians a second, on average, of the joint that has farthest to go.
 _SETTLING_TIME = 0.4  # Seconds.
-_ARRIVAL_TOLERANCE = 0.15  # Radians.
-_TABLE_CLEARANCE = 0.02  # Metres.
-_CLEARANCE_TOLERANCE = 0.01  # Metres.
-_PATH_SAMPLES = 25
 _FRAME_TIMEOUT = 5.0  # Seconds.
-_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _INSTRUCTIONS = {
     "part": "Put the part on the table, in the policy's region, and stand clear.",
     "board in hand": "Fix the hand board to the arm's last link, facing the camera. It must not slip. Stand clear.",
@@ -47,30 +43,28 @@ class Session:
         driver: The connected arm. The session closes it.
         safety: The filter through which every command passes.
         moves: Whether commands are sent at all.
-        tool: The kinematic chain to the tool, if it is known. With it, `move_to` keeps the tool above the table.
-        table_height: Metres along the base's z axis.
+        table: Keeps the links above the table in `move_to`.
     """
 
-    def __init__(
-        self, driver: Driver, safety: SafetyFilter, moves: bool, tool: Chain | None, table_height: float
-    ) -> None:
+    def __init__(self, driver: Driver, safety: SafetyFilter, moves: bool, table: TableGuard | None) -> None:
         self.driver = driver
         self.safety = safety
         self.safety.dry_run = not moves
         self.moves = moves
-        self.tool = tool
+        self.table = table
+        self.tool = table.links.chain if table else None
+        """The kinematic chain to the tool."""
         self._webcams: dict[int, Webcam] = {}
-        self._table_height = table_height
         self._next_step_time = driver.now()
+        self._last_command_time = -np.inf
         self._needs_stopping = False
+        self._watchdog = Watchdog()
+        self._thread = threading.current_thread()
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            for number in _STOP_SIGNALS:
-                previous_handler = signal.signal(number, self._interrupt)
-                self._cleanup.callback(signal.signal, number, previous_handler)
-        self._cleanup.callback(self.driver.close)
+        self._cleanup.enter_context(self._watchdog)
+        self._cleanup.callback(self._close_driver)
         self._cleanup.callback(self.safety.log_to, None)
         return self
 
@@ -79,28 +73,40 @@ class Session:
             if error_type is not None:
                 self.stop()
 
-    def _interrupt(self, *_: object) -> None:
-        for number in _STOP_SIGNALS:  # A second Ctrl-C must not cut the stop short.
-            signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt
+    def _close_driver(self) -> None:
+        try:
+            with self._watchdog.timing("close()", self.safety.limits.timeout):
+                self.driver.close()
+        except UserError as error:  # It must not hide the run's result, or the fault that ended it.
+            say(str(error))
 
     def stop(self) -> None:
         """Tells the arm to hold its position, unless it has had no command since the last stop."""
         if not self._needs_stopping:
             return
-        self._needs_stopping = False
         try:
-            self.driver.write(self.safety.hold())
-        except Exception as error:  # Whatever it is, the fault that led here matters more.
-            say(f"The arm could not be told to stop ({error}). Cut its power.")
+            self.hold()
+        except (UserError, KeyboardInterrupt):  # The fault that led here matters more.
+            say("The arm could not be told to stop. Cut the power.")
         else:
             say("The arm is holding where it is. Support it before you cut its power.")
+        finally:
+            self._needs_stopping = False
+
+    def hold(self) -> None:
+        """Brings the targets to rest where the arm is. Like any others, they keep to the speed limit on the way."""
+        sent = None
+        while (targets := self.safety.hold()) != sent:
+            self._wait(self._last_command_time + self.safety.period)
+            self.send(targets)
+            sent = targets
 
     def open_camera(self, source: str | None, camera: Camera, index: int = 0) -> None:
         """Opens a webcam at the `camera`'s size, if `source` names one or the driver has no such camera of its own."""
         driver_has_camera = type(self.driver).frame is not Driver.frame
         if index > 0:
-            driver_has_camera = len(self.driver.more_frames()) >= index
+            with reporting_driver_errors("more_frames()"):
+                driver_has_camera = len(self.driver.more_frames()) >= index
             require(
                 source or driver_has_camera,
                 f"The policy reads camera {index}, which the driver lacks. Give its webcam with --more-sources.",
@@ -115,22 +121,38 @@ class Session:
         """Returns the newest frame of a camera, or None if it has given none yet."""
         if index in self._webcams:
             return self._webcams[index].frame()
-        return self.driver.more_frames()[index - 1] if index > 0 else self.driver.frame()
+        # A camera that hangs in a thread of its own only makes the frames stale, and a simulated one may be slow.
+        blocks_the_arm = threading.current_thread() is self._thread and not self.driver.simulated
+        timeout = max(_FRAME_TIMEOUT, self.safety.limits.timeout)
+        with self._watchdog.timing("frame()", timeout) if blocks_the_arm else reporting_driver_errors("frame()"):
+            return self.driver.more_frames()[index - 1] if index > 0 else self.driver.frame()
+
+    def read(self) -> JointState:
+        """The driver's readings, which the safety filter has yet to check."""
+        with self._watchdog.timing("read()", self.safety.limits.timeout):
+            return self.driver.read()
 
     def send(self, targets: Mapping[str, float]) -> None:
         """Writes targets that the safety filter has allowed. In a dry run, it does nothing."""
         if self.moves and targets:
             self._needs_stopping = True
-            self.driver.write(targets)
+            self._last_command_time = self.driver.now()
+            with self._watchdog.timing("write()", self.safety.limits.timeout):
+                self.driver.write(targets)
 
     def wait_for_next_step(self, period: float) -> None:
         """Waits until `period` seconds after the last step. Steps that were missed are not made up for."""
         self._next_step_time = max(self._next_step_time + period, self.driver.now())
-        self.driver.wait(self._next_step_time)
+        self._wait(self._next_step_time)
+
+    def _wait(self, until: float) -> None:
+        if until > self.driver.now():
+            with reporting_driver_errors("wait()"):
+                self.driver.wait(until)
 
     def step(self, targets: np.ndarray | None = None, period: float = CONTROL_PERIOD) -> None:
         """Reads the arm, commands it towards `targets` (J,) or by default the last ones, and waits out the period."""
-        self.safety.check_state(self.driver.read(), self.driver.now())
+        self.safety.check_state(self.read(), self.driver.now())
         self.command(self.safety.targets if targets is None else targets, period)
 
     def command(self, targets: np.ndarray | None, period: float = CONTROL_PERIOD) -> None:
@@ -139,40 +161,33 @@ class Session:
         self.wait_for_next_step(period)
 
     def read_positions(self) -> np.ndarray:
-        """Reads the joint positions (J,), and tries again at each step while one of them is not a number."""
+        """Reads the joint positions (J,), and tries again at each step while they are not to be trusted."""
         while True:
-            positions = self.safety.check_state(self.driver.read(), self.driver.now())
+            positions = self.safety.check_state(self.read(), self.driver.now())
             if positions is not None:
                 return positions
             self.wait_for_next_step(CONTROL_PERIOD)
 
     def path_is_clear(self, start: np.ndarray, goal: np.ndarray) -> bool:
-        """Whether the tool stays above the table on the straight line in joint space from `start` to `goal` (J,).
+        """Whether all links stay above the table on the straight line in joint space from `start` to `goal` (J,)."""
+        return self.table is None or self.table.lowest_link(straight_path(start, goal)) is None
 
-        Where an end of the path is itself low, the rest of the path may be as low.
-        """
-        if self.tool is None:
-            return True
-        heights = self.tool.pose(np.linspace(start, goal, _PATH_SAMPLES))[:, 2, 3]
-        lowest_allowed = min(heights[0], heights[-1], self._table_height + _TABLE_CLEARANCE) - _CLEARANCE_TOLERANCE
-        return bool(heights.min() > lowest_allowed)
-
-    def move_to(self, goal: np.ndarray, keep_grip: bool = False) -> None:
+    def move_to(self, goal: np.ndarray, keep_grip: bool = False, returning: bool = False) -> None:
         """Moves slowly along a straight line in joint space to `goal` (J,), and comes to rest there.
 
-        With `keep_grip`, the gripper keeps its last target. Raises SafetyStop if a joint does not arrive.
+        With `keep_grip`, the gripper keeps its last target. `returning` says that the arm has been at `goal`, which
+        may then touch the table. Raises SafetyStop if a joint does not arrive.
         """
         joints = self.safety.joints
-        start = self.read_positions().copy()
+        positions = self.read_positions()
+        # A servo bears the arm's weight by its target's lead, which starting from the positions would give up.
+        start = positions if self.safety.targets is None else self.safety.targets
         goal = self.safety.within_range(goal)
-        if keep_grip and self.safety.targets is not None:
-            grip = self.safety.targets[joints.is_gripper]
-            start[joints.is_gripper] = grip
-            goal[joints.is_gripper] = grip
-        require(
-            self.path_is_clear(start, goal),
-            "The tool would pass through the table. Lift the arm clear, with its power off, and start again.",
-        )
+        if keep_grip:
+            goal = np.where(joints.is_gripper, start, goal)
+        if self.table:
+            fix = "Move the arm clear, with its power off, and start again."
+            self.table.require_clear(straight_path(positions, goal), "On the way to its next pose", fix, returning)
 
         speed = min(_MOVE_SPEED, self.safety.limits.speed / 2)
         seconds = np.abs((goal - start) / joints.units).max() / speed
@@ -183,7 +198,7 @@ class Session:
 
         errors = np.abs(self.read_positions() - goal) / joints.units
         errors[joints.is_gripper] = 0  # A gripper stops short when it holds something.
-        if errors.max() > _ARRIVAL_TOLERANCE:
+        if errors.max() > MAX_SAG:
             raise SafetyStop(
                 f"Safety stop: {joints.names[int(errors.argmax())]} ended {errors.max():.2f} rad from its target. "
                 "Check that nothing blocks it, and that its motor has power."
@@ -215,8 +230,15 @@ class Session:
 
     def arrange(self, setting: Setting, board: Board | None = None) -> None:
         """Has the part or a board put in place: by the driver if it can, and otherwise by the operator."""
-        if not self.driver.arrange(setting, board):
+        with reporting_driver_errors("arrange()"):
+            is_arranged = self.driver.arrange(setting, board)
+        if not is_arranged:
             self.ask(f"{_INSTRUCTIONS[setting]} Then press Enter.")
+
+    def verdict(self) -> VerdictRecord | None:
+        """Whether the attempt succeeded, if the driver knows."""
+        with reporting_driver_errors("verdict()"):
+            return self.driver.verdict()
 
 
 def _has_typed_line() -> bool:

@@ -25,7 +25,7 @@ def describe_deployment(record: DeploymentRecord) -> list[str]:
         lines.append(f"The photos, joint logs and outcomes are in {folder}.")
     else:
         if record["camera_delay_s"] is not None:
-            lines.append(f"The camera's delay is {record['camera_delay_s'] * 1000:.0f} ms, and is in the calibration.")
+            lines.append(f"The camera's delay is {record['camera_delay_s'] * 1000:.0f} ms.")
         if record["signals"]:
             lines.append(f"Next: sim2real identify {folder}/logs --robot FILE")
     return lines

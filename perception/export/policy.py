@@ -104,6 +104,7 @@ def policy_metadata(checkpoint: PolicyCheckpoint, config: PolicyConfig, workcell
         "usual_features": [],
         "camera": checkpoint["camera"],
         "mesh": checkpoint["mesh"],
+        "link_hulls": arm.link_hulls.to_stored(),
     }
 
 

@@ -146,6 +146,8 @@ class PolicyMetadata(TypedDict):
     """The encoder's mean feature vector, for a policy that reads features."""
     camera: StoredConfig
     mesh: str
+    link_hulls: NotRequired[dict[str, Any]]
+    """The links' shapes, as `LinkHulls.to_stored` writes them, with which `deploy` keeps them above the table."""
     last_targets_column: NotRequired[int]
     """With integrated actions: the column of `state` from which it holds the last targets (J), and then a 1."""
 

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from unittest.mock import patch
 from xml.etree import ElementTree
 
 from perception.errors import UserError
@@ -55,12 +55,24 @@ def missing_package(text: str) -> str | None:
     return match[1] if match else None
 
 
+@contextmanager
+def _finding_packages(find: Callable[[str], str]) -> Iterator[None]:
+    """Has xacro's `$(find NAME)` call `find`. It has no hook for that, and would ask ROS."""
+    from xacro import substitution_args
+
+    original = substitution_args._eval_find
+    try:
+        substitution_args._eval_find = substitution_args._eval_dict["find"] = find
+        yield
+    finally:
+        substitution_args._eval_find = substitution_args._eval_dict["find"] = original
+
+
 def expand_xacro(
     root: ElementTree.Element, path: Path, arguments: Mapping[str, str], folders: Sequence[Path]
 ) -> ElementTree.Element:
     """Expands the xacro file at `path`, which `root` was parsed from. `folders` are as for `find_package`."""
     import xacro
-    from xacro import substitution_args
 
     def find(name: str) -> str:
         # Descriptions also name their controllers' packages, which do not matter until a file in one is opened.
@@ -72,11 +84,7 @@ def expand_xacro(
         if declared and name not in declared:
             raise UserError(f"{path} has no argument {name}.{hint}")
 
-    # xacro has no hook for this, and would ask ROS.
-    with (
-        patch.object(substitution_args, "_eval_find", find),
-        patch.dict(substitution_args._eval_dict, find=find),
-    ):
+    with _finding_packages(find):
         try:
             document = xacro.process_file(str(path.absolute()), mappings=dict(arguments))
         except Exception as error:  # The file's own Python expressions can raise anything.

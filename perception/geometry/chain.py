@@ -50,7 +50,7 @@ class Chain:
         twists[:, :3, 3] = np.where(self.slides[:, None], self.axes, np.cross(self.anchors, self.axes))
         return twists
 
-    def _cumulative_motions(self, joints: np.ndarray) -> list[np.ndarray]:
+    def cumulative_motions(self, joints: np.ndarray) -> list[np.ndarray]:
         """Returns J + 1 transforms (N, 4, 4): the motion due to no joint, the first, the first two, and so on."""
         positions = joints.T[: len(self.axes), :, None, None]
         first_order = np.where(self.slides[:, None, None, None], positions, np.sin(positions))
@@ -63,11 +63,11 @@ class Chain:
 
     def pose(self, joints: np.ndarray) -> np.ndarray:
         """Returns `base_from_end` (N, 4, 4) for joint positions (N, J or more), in radians or metres."""
-        return self._cumulative_motions(joints)[-1] @ self.base_from_end
+        return self.cumulative_motions(joints)[-1] @ self.base_from_end
 
     def jacobian(self, joints: np.ndarray) -> np.ndarray:
         """Returns the geometric Jacobian (N, 6, J) in the base frame: the end's linear, then its angular velocity."""
-        motions = self._cumulative_motions(joints)
+        motions = self.cumulative_motions(joints)
         before_joint = np.stack(motions[:-1], axis=1)
         end_position = (motions[-1] @ self.base_from_end)[:, None, :3, 3]
         rotations = before_joint[..., :3, :3]

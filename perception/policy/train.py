@@ -21,6 +21,7 @@ from perception.formats.configs import build, to_stored, write_yaml
 from perception.formats.dataset import Dataset
 from perception.formats.files import locked, require_file, sha256
 from perception.formats.models import encode_mesh
+from perception.formats.robots import robot_checksum
 from perception.geometry.camera import Camera
 from perception.geometry.part import Mesh
 from perception.policy.checkpoint import (
@@ -233,7 +234,7 @@ def _identify_inputs(config: PolicyConfig, encoder: Path, camera: Camera) -> Tra
     robot_sha256 = None
     if config.workcell.robot:
         require_file(config.workcell.robot)
-        robot_sha256 = sha256(config.workcell.robot)
+        robot_sha256 = robot_checksum(config.workcell.robot)
     return {
         "encoder_sha256": sha256(encoder),
         "robot_sha256": robot_sha256,

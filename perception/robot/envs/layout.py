@@ -18,12 +18,14 @@ from perception.geometry.camera import Camera
 from perception.geometry.part import Mesh, Part
 from perception.geometry.poses import orbit
 from perception.robot.config import WorkcellConfig
-from perception.robot.envs.layout_checks import check_camera_view, find_unreachable_point
+from perception.robot.envs.home import choose_home
+from perception.robot.envs.layout_checks import check_camera_view, find_unreachable_point, needed_points
 from perception.robot.envs.task_scene import with_task_scene
 from perception.robot.model.arm import Arm
 from perception.robot.model.convex import convex_pieces
-from perception.robot.model.loading import load_arm, open_gap_for, require_known, robot_path
+from perception.robot.model.loading import load_arm, open_gap_for, robot_path
 from perception.robot.model.mounts import default_target, mount_pose
+from perception.robot.model.roles import require_known
 from perception.robot.model.skeleton import joints_to
 from perception.robot.model.workcell import DEFAULT_CAMERA, Workcell, fits_between, narrowest_widths
 from perception.robot.tasks import Task
@@ -42,10 +44,6 @@ _PART_FRACTION_OF_IMAGE = 0.16  # The part's diameter, as a fraction of the imag
 _CAMERA_AZIMUTH = np.radians(15)  # Around the region's middle, from directly opposite the base.
 _CAMERA_ELEVATION = np.radians(48)
 
-# The tool's position in the default home pose.
-_HOME_DISTANCE = 0.75  # As a fraction of the way from the base to the region's middle.
-_HOME_HEIGHT = 0.3  # Above the table, as a fraction of the arm's reach.
-
 _MAX_IMAGE_SIDE = 640  # Pixels.
 
 
@@ -53,10 +51,8 @@ class _TaskArm(NamedTuple):
     """An arm that was loaded for a task and a part."""
 
     arm: Arm
-    home_keyframe: dict[str, float]
-    """The joint positions of the file's keyframe `home` by name, if it has one."""
-    part_width: float
-    """The width in metres for which the jaws open, or 0 if the task does not grasp."""
+    default_home: dict[str, float]
+    """By joint name: the file's keyframe `home` if it has one, with the jaws open for the part."""
 
 
 def lay_out_workcell(
@@ -78,6 +74,7 @@ def lay_out_workcell(
     else:
         region = next(_candidate_regions(config, arm, part, camera))
     region_middle = region.mean(axis=0)
+    points = needed_points(task, part, region, config.table_height)
 
     workcell = Workcell(
         config=config,
@@ -86,7 +83,7 @@ def lay_out_workcell(
         camera=camera,
         mount_from_camera=_camera_pose(config, part, camera, region_middle),
         region=region,
-        home=_home_pose(config, task_arm, region_middle),
+        home=choose_home(config, arm, task_arm.default_home, region, points),
         pieces=convex_pieces(part) if task.touches_part else [],
     )
     if checks:
@@ -135,7 +132,7 @@ def _load_arm_for_task(config: WorkcellConfig, task: Task, mesh: Mesh) -> _TaskA
     """If the task grasps, the jaws are set to open for the widest of the part's resting poses that they can take."""
     if not task.grasps:
         arm, home_keyframe = load_arm(config)
-        return _TaskArm(arm, home_keyframe, part_width=0.0)
+        return _TaskArm(arm, home_keyframe)
 
     widths = narrowest_widths(make_body(mesh))
     arm, home_keyframe = load_arm(config, widths.max())
@@ -151,7 +148,8 @@ def _load_arm_for_task(config: WorkcellConfig, task: Task, mesh: Mesh) -> _TaskA
         say(f"The part is too wide to grasp in {np.sum(~fits)} of its {len(fits)} resting poses. Those are left out.")
         # The tool's position depends on how far the jaws open.
         arm, home_keyframe = load_arm(config, part_width)
-    return _TaskArm(arm, home_keyframe, part_width)
+    assert arm.jaws is not None
+    return _TaskArm(arm, home_keyframe | {arm.joint_names[-1]: arm.jaws.position_at(open_gap_for(part_width))})
 
 
 def _viewing_distance(part: Part, camera: Camera) -> float:
@@ -201,30 +199,3 @@ def _camera_pose(config: WorkcellConfig, part: Part, camera: Camera, region_midd
         azimuth = np.arctan2(region_middle[1], region_middle[0]) + _CAMERA_AZIMUTH
         return orbit(target, _viewing_distance(part, camera), azimuth, _CAMERA_ELEVATION)
     return mount_pose(mount, target, "mount")
-
-
-def _home_pose(config: WorkcellConfig, task_arm: _TaskArm, region_middle: np.ndarray) -> np.ndarray:
-    """The home position (J,) of each joint: from the config, or else the keyframe, or else a pose above the region.
-
-    The gripper ignores the keyframe, and by default is open for the part.
-    """
-    arm = task_arm.arm
-    positions = dict(task_arm.home_keyframe)
-    if arm.jaws is not None:
-        positions[arm.joint_names[-1]] = arm.jaws.position_at(open_gap_for(task_arm.part_width))
-    positions |= config.home
-
-    if any(name not in positions for name in arm.joint_names):
-        tool_position = np.append(_HOME_DISTANCE * region_middle, config.table_height + _HOME_HEIGHT * arm.reach)
-        solution = arm.solve(tool_position, downwards=True)
-        for name, position in zip(arm.joint_names, solution.joints, strict=True):
-            positions.setdefault(name, position)
-
-    for name, (low, high) in zip(arm.joint_names, arm.limits, strict=True):
-        if name in config.home:
-            require(
-                low <= config.home[name] <= high,
-                f"workcell.home.{name} is {config.home[name]:g}. "
-                f"It must be between {low:.3g} and {high:.3g}, in radians or metres.",
-            )
-    return arm.clip_to_limits(np.array([positions[name] for name in arm.joint_names]))

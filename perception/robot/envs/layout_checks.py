@@ -13,9 +13,6 @@ from perception.robot.model.arm import Arm
 from perception.robot.model.workcell import Workcell
 from perception.robot.tasks import Task
 
-_MAX_POSITION_ERROR = 0.005  # Metres from a point, at which the tool still counts as reaching it.
-_MAX_TILT = np.radians(25)  # From straight down, at which the tool still counts as pointing down.
-
 _GRID_SIZE = 4  # Points along each side of the region at which the view is checked.
 _MIN_PART_PIXELS = 16  # Across the part's diameter.
 _MAX_OCCLUDED_FRACTION = 0.25  # Of those points.
@@ -29,14 +26,19 @@ def find_unreachable_point(
     arm: Arm, task: Task, part: Part, region: np.ndarray, table_height: float
 ) -> np.ndarray | None:
     """A point (3,) above a corner of the `region` (2, 2) that the task needs and the tool cannot reach, or None."""
-    x_limits, y_limits = region.T
-    for x, y, tool_height in itertools.product(x_limits, y_limits, task.tool_heights(part)):
-        point = np.array([x, y, table_height + tool_height.height])
-        solution = arm.solve(point, downwards=tool_height.pointing_down)
-        is_too_tilted = tool_height.pointing_down and solution.tilt > _MAX_TILT
-        if solution.position_error > _MAX_POSITION_ERROR or is_too_tilted:
+    for point, downwards in needed_points(task, part, region, table_height):
+        if not arm.solve(point, downwards).reaches(downwards):
             return point
     return None
+
+
+def needed_points(task: Task, part: Part, region: np.ndarray, table_height: float) -> list[tuple[np.ndarray, bool]]:
+    """The points (3,) above the `region`'s corners that the tool must reach, and whether it must point down there."""
+    x_limits, y_limits = region.T
+    return [
+        (np.array([x, y, table_height + tool_height.height]), tool_height.pointing_down)
+        for x, y, tool_height in itertools.product(x_limits, y_limits, task.tool_heights(part))
+    ]
 
 
 def check_camera_view(workcell: Workcell) -> None:

@@ -3,9 +3,10 @@
 In array shapes, J is the number of driven joints. They are ordered from the base outwards, with the gripper's last.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import mujoco
 import numpy as np
@@ -13,18 +14,27 @@ import numpy as np
 from perception.formats.model_metadata import StoredArm
 from perception.formats.models import decode_mesh, encode_mesh
 from perception.geometry.chain import Chain
+from perception.geometry.link_hulls import LinkHulls
 from perception.geometry.part import Mesh
+from perception.geometry.poses import transform
+from perception.robot.model.convex import outermost
 from perception.robot.model.gripper import Jaws
 from perception.robot.model.servo_file import ServoSettings, joint_units, read_servos
-from perception.robot.model.skeleton import body_poses, chain_to, pose_from_quaternion
+from perception.robot.model.skeleton import body_poses, chain_to, joints_to, pose_from_quaternion
+
+if TYPE_CHECKING:
+    from scipy.optimize import OptimizeResult
 
 _REACH_SAMPLES = 4000  # Random poses from which the arm's reach is estimated.
 
-_IK_STARTS = 4  # Random starting poses of the inverse kinematics.
+_IK_ROUNDS = 8
+_IK_STARTS = 4  # Random starting poses of the inverse kinematics, in each round.
 _IK_START_SPREAD = 0.6  # As a fraction of the way from the middle of a joint's range to its limits.
 _IK_MAX_EVALUATIONS = 40  # For each start.
 _IK_TILT_WEIGHT = 0.03  # Metres of position error that count as much as one radian of tilt.
 _IK_CENTRING_WEIGHT = 1e-3  # Metres of position error that count as much as a joint at its limit.
+_MAX_POSITION_ERROR = 0.005  # Metres from a point, at which the tool still counts as reaching it.
+_MAX_TILT = np.radians(25)  # From straight down, at which the tool still counts as pointing down.
 
 
 class IKSolution(NamedTuple):
@@ -34,6 +44,10 @@ class IKSolution(NamedTuple):
     """Metres between the tool and the requested point."""
     tilt: float
     """Radians between the tool's z axis and straight down."""
+
+    def reaches(self, downwards: bool) -> bool:
+        """Whether the tool is near enough to the point, and if `downwards` also points down nearly enough."""
+        return self.position_error <= _MAX_POSITION_ERROR and not (downwards and self.tilt > _MAX_TILT)
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,8 +144,47 @@ class Arm:
         """`base_from_link` (L, 4, 4) for each of `links`, at the model's `qpos` (nq,)."""
         return body_poses(self.model, qpos)[list(self.links)]
 
+    @cached_property
+    def link_hulls(self) -> LinkHulls:
+        """The last link's hull holds the fingers both closed and wide open."""
+        chain_joints = set(self.joint_ids[: self.num_arm_joints].tolist())
+        bare = LinkHulls.from_chain(self.chain)
+        points = [[end] for end in bare.points]
+        zero_poses = np.zeros((2, len(self.joint_ids)))
+        if self.jaws is not None:
+            zero_poses[:, -1] = self.jaws.positions[[0, -1]]
+        for qpos in self.qpos(zero_poses):
+            for (body, mesh), base_from_link in zip(self.links.items(), self.link_poses(qpos), strict=True):
+                num_joints = len(chain_joints.intersection(joints_to(self.model, body)))
+                if num_joints:
+                    points[num_joints - 1].append(transform(base_from_link, mesh.part.vertices))
+        names = [f"the link after {name}" for name in self.joint_names[: self.num_arm_joints]]
+        return LinkHulls(self.chain, names, [outermost(np.vstack(link_points)) for link_points in points])
+
     def solve(self, point: np.ndarray, downwards: bool) -> IKSolution:
         """Inverse kinematics: brings the tool as near as it can to `point` (3,), pointing down if `downwards`."""
+        return next(self.solutions(point, downwards))
+
+    def solutions(self, point: np.ndarray, downwards: bool) -> Iterator[IKSolution]:
+        """Yields the results of several rounds of random starts, such as elbow up and elbow down. The best are first.
+
+        The first round has joints anywhere in their ranges. Later ones stay within half a turn of the middle.
+        """
+        middle = self.limits.mean(axis=1)
+        spread = _IK_START_SPREAD * np.ptp(self.limits, axis=1) / 2
+        rng = np.random.default_rng(0)
+        for _ in range(_IK_ROUNDS):
+            starts = middle + spread * rng.uniform(-1, 1, (_IK_STARTS, len(middle)))
+            results = [self._minimize_error(start, point, downwards) for start in starts]
+            for result in sorted(results, key=lambda result: result.cost):
+                yield self._as_solution(result.x, point)
+            spread = np.minimum(spread, np.pi)
+
+    def solve_from(self, start: np.ndarray, point: np.ndarray, downwards: bool) -> IKSolution:
+        """As `solve`, for the solution that the arm comes to from the joint positions `start` (J,)."""
+        return self._as_solution(self._minimize_error(self.clip_to_limits(start), point, downwards).x, point)
+
+    def _minimize_error(self, start: np.ndarray, point: np.ndarray, downwards: bool) -> "OptimizeResult":
         from scipy.optimize import least_squares
 
         middle = self.limits.mean(axis=1)
@@ -145,14 +198,10 @@ class Arm:
             centring = _IK_CENTRING_WEIGHT * (joints - middle) / half_range
             return np.concatenate([position, tilt, centring])
 
-        offsets = np.random.default_rng(0).uniform(-_IK_START_SPREAD, _IK_START_SPREAD, (_IK_STARTS, len(middle)))
-        starts = middle + half_range * offsets
-        results = [
-            least_squares(residuals, start, bounds=self.limits.T, max_nfev=_IK_MAX_EVALUATIONS) for start in starts
-        ]
-        best = min(results, key=lambda result: result.cost)
+        return least_squares(residuals, start, bounds=self.limits.T, max_nfev=_IK_MAX_EVALUATIONS)
 
-        base_from_tool = self.chain.pose(best.x[None])[0]
+    def _as_solution(self, joints: np.ndarray, point: np.ndarray) -> IKSolution:
+        base_from_tool = self.chain.pose(joints[None])[0]
         position_error = np.linalg.norm(base_from_tool[:3, 3] - point)
         tilt = np.arccos(np.clip(-base_from_tool[2, 2], -1, 1))
-        return IKSolution(best.x, float(position_error), float(tilt))
+        return IKSolution(joints, float(position_error), float(tilt))

@@ -23,13 +23,14 @@ def _support_directions() -> np.ndarray:
     return trimesh.creation.icosphere(1).vertices @ rotation
 
 
-def corners(points: np.ndarray) -> np.ndarray:
-    """A few dozen of the outermost `points` (N, 3), whose convex hull approximates that of them all.
+def outermost(points: np.ndarray) -> np.ndarray:
+    """A few dozen (C, 3) of `points` (N, 3), whose convex hull approximates that of them all."""
+    return np.unique(points[(points @ _support_directions().T).argmax(axis=0)], axis=0)
 
-    Returns (C, 3), in metres. Points that lie in a plane or on a line are given some thickness.
-    """
-    outermost = (points @ _support_directions().T).argmax(axis=0)
-    vertices = np.unique(points[outermost], axis=0)
+
+def corners(points: np.ndarray) -> np.ndarray:
+    """The `outermost` points (C, 3), in metres. Those that lie in a plane or on a line are given some thickness."""
+    vertices = outermost(points)
     principal_axes = np.linalg.svd(vertices - vertices.mean(axis=0)).Vh
     for axis in principal_axes:
         if np.ptp(vertices @ axis) < _MIN_THICKNESS:

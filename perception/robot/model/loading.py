@@ -3,10 +3,7 @@
 Joints and bodies are given by their ids in the file's model. The hand is the body of the last arm joint.
 """
 
-import re
-from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 import mujoco
 import numpy as np
@@ -20,18 +17,22 @@ from perception.robot.config import WorkcellConfig
 from perception.robot.model.arm import Arm
 from perception.robot.model.convex import corners
 from perception.robot.model.gripper import Fingers, axes_along, fit_fingers, snap_to_axis
-from perception.robot.model.servo_file import is_actuated, read_residuals, write_servos
+from perception.robot.model.roles import (
+    BodyPoint,
+    find_arm_joints,
+    find_gripper_joint,
+    find_tool_point,
+    joints_in_subtree,
+    require_known,
+)
+from perception.robot.model.servo_file import read_residuals, write_servos
 from perception.robot.model.servo_presets import choose_servos
 from perception.robot.model.skeleton import (
     add_hull,
     bodies_to,
     body_poses,
-    follower_joints,
     home_qpos,
-    joint_name,
-    joints_to,
     placement,
-    simple_joints,
     skeleton,
 )
 from perception.scene.robot import link_meshes
@@ -39,18 +40,8 @@ from perception.scene.robot import link_meshes
 _OPEN_JAW_CLEARANCE = 0.01  # Metres between the part and each open jaw.
 _MIN_TOOL_OFFSET = 0.01  # Metres from the last joint, within which a tool point says nothing of the tool's direction.
 
-_FINGER_JOINT_NAME = re.compile("grip|finger|jaw|claw|knuckle|driver", re.IGNORECASE)
-_TOOL_SITE_NAME = re.compile(r"tool|tcp|pinch|grip|grasp|attach|end_?eff|(^|_)eef?(_|$)", re.IGNORECASE)
-_TOOL_LINK_NAME = re.compile(r"tool|tcp|grip.*frame|end_?eff|(^|_)eef?(_|$)", re.IGNORECASE)
-
 # Links collide with the table and the part, and not with each other.
 _LINK_COLLISION_FILTER = {"contype": 1, "conaffinity": 0}
-
-
-class _BodyPoint(NamedTuple):
-    body: int
-    position: np.ndarray
-    """(3,) in the body's frame."""
 
 
 def robot_path(config: WorkcellConfig, grasps: bool) -> Path:
@@ -60,16 +51,17 @@ def robot_path(config: WorkcellConfig, grasps: bool) -> Path:
     return Path(__file__).with_name("gripper_arm.xml" if grasps else "arm.xml")
 
 
-def require_known(names: Iterable[str], known: Iterable[str], key: str, path: Path) -> None:
-    """Refuses any of `names`, given under the config's `key`, that is not among those `known` in the file `path`."""
-    choices = [name for name in known if name]
-    for name in names:
-        require(name in choices, f"{key} names {name}, which {path} lacks. Choose among {', '.join(choices)}.")
-
-
 def open_gap_for(part_width: float) -> float:
     """The metres between the fingertips when the jaws are open for a part of this width."""
     return part_width + 2 * _OPEN_JAW_CLEARANCE
+
+
+def load_arm_with_any_gripper(config: WorkcellConfig) -> Arm:
+    """The arm, which drives its gripper if its file has one. This is for moving it without a task."""
+    path = robot_path(config, grasps=False)
+    has_gripper = find_gripper_joint(read_robot(path, whole=True).model, config, path) is not None
+    arm, _ = load_arm(config, part_width=0.0 if has_gripper else None)
+    return arm
 
 
 def load_arm(config: WorkcellConfig, part_width: float | None = None) -> tuple[Arm, dict[str, float]]:
@@ -81,9 +73,9 @@ def load_arm(config: WorkcellConfig, part_width: float | None = None) -> tuple[A
     path = robot_path(config, grasps=part_width is not None)
     _, source = read_robot(path, whole=True)
     links = link_meshes(source)
-    gripper = _find_gripper_joint(source, config, path)
-    tool_point = _find_tool_point(source, config, path)
-    arm_joints = _find_arm_joints(source, tool_point, gripper, path)
+    gripper = find_gripper_joint(source, config, path)
+    tool_point = find_tool_point(source, config, path)
+    arm_joints = find_arm_joints(source, tool_point, gripper, path)
     hand = source.jnt_bodyid[arm_joints[-1]]
     hand_from_tool = _tool_pose(source, links, arm_joints[-1], tool_point)
     if tool_point is None:
@@ -93,9 +85,12 @@ def load_arm(config: WorkcellConfig, part_width: float | None = None) -> tuple[A
     moving_joints = set(arm_joints)
     if part_width is not None:
         if gripper is None:
-            raise UserError(f"No joint of {path} is named like a gripper's. Set workcell.gripper to it.")
+            raise UserError(
+                f"{path} has no joint that looks like a gripper's. Set workcell.gripper to it, or attach a gripper in "
+                "a robot YAML file (docs/guides/arms.md), or use --task reach."
+            )
         driven_joints.append(gripper)
-        moving_joints |= _joints_in_subtree(source, hand)
+        moving_joints |= joints_in_subtree(source, hand)
         require(
             gripper in moving_joints,
             f"workcell.gripper is not beyond the tool's link in {path}. Check it and workcell.tool.",
@@ -126,60 +121,8 @@ def load_arm(config: WorkcellConfig, part_width: float | None = None) -> tuple[A
     return Arm(spec.to_xml(), visual_meshes, jaws), _home_keyframe(source, driven_names)
 
 
-def _find_gripper_joint(model: mujoco.MjModel, config: WorkcellConfig, path: Path) -> int | None:
-    """The configured joint, or else one named like a finger's: best if it is actuated, and next if it follows none."""
-    joints_by_name = {joint_name(model, joint): joint for joint in simple_joints(model)}
-    if config.gripper:
-        require_known([config.gripper], joints_by_name, "workcell.gripper", path)
-        return joints_by_name[config.gripper]
-    followers = follower_joints(model)
-    candidates = [joint for name, joint in joints_by_name.items() if _FINGER_JOINT_NAME.search(name)]
-    return min(candidates, key=lambda joint: (not is_actuated(model, joint), joint in followers), default=None)
-
-
-def _find_tool_point(model: mujoco.MjModel, config: WorkcellConfig, path: Path) -> _BodyPoint | None:
-    """The configured site or link, or else the one furthest along the arm of those that are named like a tool."""
-    sites = {
-        model.site(site).name: _BodyPoint(model.site_bodyid[site], model.site_pos[site]) for site in range(model.nsite)
-    }
-    links = {model.body(body).name: _BodyPoint(body, np.zeros(3)) for body in range(1, model.nbody)}
-    if config.tool:
-        points = links | sites
-        require_known([config.tool], points, "workcell.tool", path)
-        return points[config.tool]
-    candidates = [point for name, point in sites.items() if _TOOL_SITE_NAME.search(name)]
-    if not candidates:
-        candidates = [point for name, point in links.items() if _TOOL_LINK_NAME.search(name)]
-    return max(candidates, key=lambda point: len(bodies_to(model, point.body)), default=None)
-
-
-def _find_arm_joints(
-    model: mujoco.MjModel, tool_point: _BodyPoint | None, gripper: int | None, path: Path
-) -> list[int]:
-    """The joints that lead to the tool, or else to the gripper, or else along the longest branch of the model."""
-    if tool_point is not None:
-        end_bodies = [tool_point.body]
-    elif gripper is not None:
-        end_bodies = [model.jnt_bodyid[gripper]]
-    else:
-        end_bodies = list(range(model.nbody))
-
-    branches = [joints_to(model, body) for body in end_bodies]
-    joints = max(branches, key=len)
-    if gripper is not None:
-        # The gripper's joint, and those after it, move fingers.
-        joints = [joint for joint in joints if joint < gripper]
-    require(joints, f"No joint of {path} moves its tool. Set workcell.tool to the site or link at the arm's end.")
-    return joints
-
-
-def _joints_in_subtree(model: mujoco.MjModel, root: int) -> set[int]:
-    """The hinges and slides of the body `root` and of all the bodies that it carries."""
-    return {joint for joint in simple_joints(model) if root in bodies_to(model, model.jnt_bodyid[joint])}
-
-
 def _tool_pose(
-    model: mujoco.MjModel, links: dict[int, Mesh], last_joint: int, tool_point: _BodyPoint | None
+    model: mujoco.MjModel, links: dict[int, Mesh], last_joint: int, tool_point: BodyPoint | None
 ) -> np.ndarray:
     """`hand_from_tool` (4, 4), with z pointing away from the last joint. Without a point, it is at the hand's tip."""
     hand = model.jnt_bodyid[last_joint]

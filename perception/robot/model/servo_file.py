@@ -30,10 +30,6 @@ def joint_units(model: mujoco.MjModel, joints: Sequence[str]) -> np.ndarray:
     return np.where(is_slide, SLIDE_UNIT, 1.0)
 
 
-def is_actuated(model: mujoco.MjModel, joint: int) -> bool:
-    return len(_actuators_of(model, joint)) > 0
-
-
 def read_servos(
     model: mujoco.MjModel, joints: Sequence[str], overrides: dict[str, dict[str, float]] | None = None
 ) -> tuple[ServoSettings, list[str]]:

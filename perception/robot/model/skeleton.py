@@ -30,10 +30,10 @@ def simple_joints(model: mujoco.MjModel) -> list[int]:
     return [joint for joint in range(model.njnt) if model.jnt_type[joint] in (_HINGE, _SLIDE)]
 
 
-def follower_joints(model: mujoco.MjModel) -> set[int]:
-    """The ids of the joints that an equality constraint ties to another joint, such as a gripper's second finger."""
-    is_joint_coupling = model.eq_type == mujoco.mjtEq.mjEQ_JOINT
-    return set(model.eq_obj1id[is_joint_coupling].tolist())
+def leader_joints(model: mujoco.MjModel) -> dict[int, int]:
+    """For each joint that an equality constraint ties to another, such as a gripper's second finger, that other."""
+    is_coupling = (model.eq_type == mujoco.mjtEq.mjEQ_JOINT) & (model.eq_obj2id >= 0)
+    return dict(zip(model.eq_obj1id[is_coupling].tolist(), model.eq_obj2id[is_coupling].tolist(), strict=True))
 
 
 def home_qpos(model: mujoco.MjModel) -> np.ndarray | None:

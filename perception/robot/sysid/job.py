@@ -15,7 +15,7 @@ from perception.formats.joint_logs import UNNAMED, JointLog, read_joint_logs
 from perception.formats.migrations import stored_key, stored_keys
 from perception.formats.robots import read_robot, write_robot
 from perception.robot.config import SERVO_KEYS
-from perception.robot.model.loading import require_known
+from perception.robot.model.roles import require_known
 from perception.robot.model.servo_file import write_servos
 from perception.robot.model.servo_presets import preset_overrides
 from perception.robot.sim.dynamics import SERVO_MULTIPLIERS

@@ -11,7 +11,7 @@ from perception.formats.joint_logs import UNNAMED, write_joint_log
 from perception.formats.robots import read_robot
 from perception.geometry.poses import transform
 from perception.robot.model.convex import corners
-from perception.robot.model.skeleton import body_poses, follower_joints, home_qpos, simple_joints
+from perception.robot.model.skeleton import body_poses, home_qpos, leader_joints, simple_joints
 from perception.scene.robot import link_meshes
 
 _DURATION = 8.0  # Seconds.
@@ -89,7 +89,7 @@ def unit_signals(num_joints: int, rng: np.random.Generator) -> Signals:
 def _arm_commands(robot: Path, rng: np.random.Generator) -> tuple[list[str], Signals]:
     """Returns the names of the robot's driven joints, and the widest signals for them that clear the table."""
     _, model = read_robot(robot, whole=True)
-    followers = follower_joints(model)
+    followers = leader_joints(model)
     joints = [joint for joint in simple_joints(model) if joint not in followers]
     require(joints, f"{robot} has no hinge or slide. Give the robot's MJCF or URDF file.")
     limits = np.where(model.jnt_limited[joints, None], model.jnt_range[joints], (-np.pi, np.pi))

@@ -16,9 +16,6 @@ from perception.errors import require
 if TYPE_CHECKING:
     from perception.robot.model.workcell import Workcell
 
-_MAX_POSITION_ERROR = 0.005  # From a point, at which the tool still counts as reaching it.
-_MAX_TILT = np.radians(25)  # From straight down, at which the tool still counts as pointing down.
-
 
 class ToolHeight(NamedTuple):
     """A height that the tool must be able to reach everywhere in the region."""
@@ -49,8 +46,7 @@ class TaskLayout:
 
     def can_reach(self, point: ArrayLike, pointing_down: bool = True) -> bool:
         """Whether the arm can bring its tool to a point (3,)."""
-        solution = self._workcell.arm.solve(np.asarray(point, float), downwards=pointing_down)
-        return solution.position_error <= _MAX_POSITION_ERROR and not (pointing_down and solution.tilt > _MAX_TILT)
+        return self._workcell.arm.solve(np.asarray(point, float), pointing_down).reaches(pointing_down)
 
     def is_in_view(self, point: ArrayLike) -> bool:
         """Whether a point (3,) is in the first camera's image, with the arm at its home pose."""

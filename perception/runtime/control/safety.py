@@ -54,16 +54,16 @@ class SafetyFilter:
         """(J,) the last trusted positions."""
         self.targets: np.ndarray | None = None
         """(J,) the last targets that were allowed."""
-        self.limited_by: set[str] = set()
-        """Which of margin, speed and step changed the targets that `limit_targets` was last asked for."""
+        self.was_limited = False
+        """Whether `margin`, `speed` or `step` changed the targets that `limit_targets` was last asked for."""
         self.readings_are_numbers = True
         """False if that is why the last readings were not trusted."""
+        self.period = 0.0
+        """That of the last command, in seconds."""
         self._offsets = np.array([offsets.get(name, 0.0) for name in joints.names])
         self._monitor = Monitor(joints, self._offsets, limits)
         self._reading_is_trusted = False
         self._command_time = -np.inf
-        self._period = 0.0
-        """That of the last command, in seconds."""
         self._recent_commands: deque[_PastCommand] = deque()
         self._held_targets: np.ndarray | None = None
         self._is_released = np.zeros(len(joints.names), bool)
@@ -110,7 +110,7 @@ class SafetyFilter:
             desired_is_invalid, "The targets are not numbers. Export the policy again, and check the calibration."
         )
         # A caller that is early gets less travel, and one that is late gets no more.
-        seconds = min(self._monitor.now - self._command_time, max(period, self._period))
+        seconds = min(self._monitor.now - self._command_time, max(period, self.period))
         if self.targets is None:
             seconds = period
         driver_targets = self._command(None if desired_is_invalid else desired, seconds, period)
@@ -122,7 +122,7 @@ class SafetyFilter:
 
         They too keep to the speed limit, so those of a fast arm take a few calls, a control period apart, to settle.
         """
-        return self._command(None, self._period, self._period)
+        return self._command(None, self.period, self.period)
 
     def stop(self, reason: str) -> NoReturn:
         """Raises a SafetyStop, which stays in force."""
@@ -136,11 +136,13 @@ class SafetyFilter:
 
     def _command(self, desired: np.ndarray | None, seconds: float, period: float) -> dict[str, float]:
         """Moves the targets towards `desired` (J,), or those of a hold, by at most `seconds` at the speed limit."""
-        self.limited_by = set()
+        self.was_limited = False
         positions = self.positions
         if positions is None or self._displacement:
             return {}
         if self.targets is None:
+            if not self._reading_is_trusted:  # Of two readings that disagree, either may be the wrong one.
+                return {}
             self.targets = positions
             self._recent_commands.append(_PastCommand(positions, period))
         last_targets = self.targets
@@ -158,9 +160,7 @@ class SafetyFilter:
         max_step = self.limits.step * self.joints.units
         self.targets = in_speed.clip(positions - max_step, positions + max_step)
 
-        if self._held_targets is None:
-            stages = {"margin": (desired, in_range), "speed": (in_range, in_speed), "step": (in_speed, self.targets)}
-            self.limited_by = {name for name, (before, after) in stages.items() if not np.allclose(before, after)}
+        self.was_limited = self._held_targets is None and not np.allclose(desired, self.targets)
         self._remember(_PastCommand(self.targets, period))
         return dict(zip(self.joints.names, (self.targets - self._offsets).tolist(), strict=True))
 
@@ -184,7 +184,7 @@ class SafetyFilter:
 
     def _remember(self, command: _PastCommand) -> None:
         self._command_time = self._monitor.now
-        self._period = command.period
+        self.period = command.period
         recent = self._recent_commands
         recent.append(command)
         while sum(past.period for past in recent) - recent[0].period > _SERVO_LAG:
@@ -204,13 +204,13 @@ class SafetyFilter:
         elapsed = self._monitor.now - self._command_time
 
         is_displaced = leads > self.joints.distances(targets, self.positions) + _MIN_DISPLACEMENT
-        is_after_pause = self.targets is not None and elapsed > _MIN_PAUSE + self._period
+        is_after_pause = self.targets is not None and elapsed > _MIN_PAUSE + self.period
         if is_after_pause and is_displaced.any():
             return self._confirm_displacement(positions, targets, is_displaced)
         self._displacement = None
         self._monitor.stop_if_persistent(False, _MOVES_BY_ITSELF)
 
-        is_too_far = leads > self.limits.step + self.limits.speed * min(elapsed, self._period)
+        is_too_far = leads > self.limits.step + self.limits.speed * min(elapsed, self.period)
         for name, joint_is_too_far in zip(self.joints.names, is_too_far, strict=True):
             self._monitor.stop_if_persistent(
                 joint_is_too_far,
@@ -238,7 +238,7 @@ class SafetyFilter:
         self._forget_targets()
         max_step = self.limits.step * self.joints.units
         self.targets = np.where(is_displaced, positions, targets).clip(positions - max_step, positions + max_step)
-        self._recent_commands.append(_PastCommand(self.targets, self._period))
+        self._recent_commands.append(_PastCommand(self.targets, self.period))
         return True
 
     def _check_for_stuck_joints(self, positions: np.ndarray) -> None:
