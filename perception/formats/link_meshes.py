@@ -76,10 +76,11 @@ def _read_collada(path: Path) -> list[Surface]:
     Its `up_axis` is ignored, as RViz, MoveIt and Gazebo ignore it: a link's mesh is drawn in the link's own axes.
     """
     import collada
+    from collada.common import DaeBrokenRefError, DaeUnsupportedError
 
     triangles_by_colour = defaultdict(list)
     try:
-        document = collada.Collada(str(path), ignore=[collada.DaeUnsupportedError, collada.DaeBrokenRefError])
+        document = collada.Collada(str(path), ignore=[DaeUnsupportedError, DaeBrokenRefError])
         metres_per_unit = document.assetInfo.unitmeter or 1.0
         for geometry in document.scene.objects("geometry") if document.scene else ():
             is_mirrored = np.linalg.det(geometry.matrix[:3, :3]) < 0

@@ -42,7 +42,10 @@ def main() -> None:
     options = parser.parse_args()
     mesh = read_mesh(options.mesh) if options.mesh else cube()
     for robot in options.robots or [None]:
-        results = [describe_trial(robot, get_task_class(name)(), mesh, options.tries) for name in options.tasks]
+        results = [
+            describe_trial(robot, get_task_class(name)(actions="integrated"), mesh, options.tries)
+            for name in options.tasks
+        ]
         print(f"| {robot or 'built-in'} | {' | '.join(results)} |", flush=True)
 
 

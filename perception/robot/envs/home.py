@@ -12,6 +12,7 @@ from perception.robot.model.arm import Arm
 # The tool's position in the default pose.
 _HOME_DISTANCE = 0.75  # As a fraction of the way from the base to the region's middle.
 _HOME_HEIGHT = 0.3  # Above the table, as a fraction of the arm's reach.
+_HOME_CENTRING = 0.01  # Metres by which it may be off, to keep a joint from starting at its limit.
 
 _MAX_PENETRATION = 0.002  # Metres by which a link's hull may be in the table, and still count as clear.
 
@@ -74,7 +75,7 @@ def _pose_above_region(
     """The first solution (J,) from which the arm can do its task, such as one with the elbow up and not down."""
     tool_position = np.append(_HOME_DISTANCE * region.mean(axis=0), config.table_height + _HOME_HEIGHT * arm.reach)
     candidates = []
-    for solution in arm.solutions(tool_position, downwards=True):
+    for solution in arm.solutions(tool_position, downwards=True, centring=_HOME_CENTRING):
         home = _completed(positions, arm, solution.joints)
         if not _lowest_link(arm, home, config.table_height) and _can_work_from(arm, home, points, config.table_height):
             return home

@@ -13,13 +13,14 @@ from perception.robot.envs.environment import Environment
 from perception.robot.envs.perception_noise import PerceptionNoiseModel, Situation, current_situations
 from perception.robot.envs.workcell_renderer import WorkcellRenderer
 from perception.robot.envs.workcell_state import poses_of
-from perception.robot.model.workcell import Workcell
+from perception.robot.model.workcell import Workcell, narrowest_widths
 from perception.robot.tasks import Task
 from perception.runtime.control.controller import observe_pose
 from perception.runtime.pose.estimator import PoseEstimator
 
 _EXPERT_EPISODES = 48
 _MIN_EXPERT_SUCCESS = 0.6
+_SMALL_PART = 0.015  # Metres across.
 _METHOD_CHECK_ENVS = 5  # Unlike the other lengths of a state's arrays, so that a wrong axis shows.
 _MIN_DETECTION_RATE = 0.5  # With the hand far from the part. Below it, the user is warned.
 
@@ -68,10 +69,29 @@ def check_expert(workcell: Workcell, task: Task) -> float:
     require(
         success_rate >= _MIN_EXPERT_SUCCESS,
         f"A scripted {task.name} works in only {success_rate:.0%} of {_EXPERT_EPISODES} tries, so training would be "
-        "wasted. Check workcell.gripper, workcell.part_mass, workcell.friction and workcell.actuators and the "
-        "task's own keys, or give task.seconds more time.",
+        f"wasted. {_likely_cause(workcell)}",
     )
     return success_rate
+
+
+def _likely_cause(workcell: Workcell) -> str:
+    jaws = workcell.arm.jaws
+    if jaws is not None:
+        width = narrowest_widths(workcell.body).min()
+        if width < jaws.gaps[0]:
+            return (
+                f"The jaws close only to {jaws.gaps[0] * 1000:.0f} mm, and the part is {width * 1000:.0f} mm wide. "
+                "Check --units, or use other fingers."
+            )
+        if workcell.part.diameter < _SMALL_PART:
+            return (
+                f"The part is only {workcell.part.diameter * 1000:.0f} mm across, and slips from these fingertips. "
+                "Check --units, or use finer fingers."
+            )
+    return (
+        "Check workcell.gripper, workcell.part_mass, workcell.friction, workcell.actuators and the task's own keys, "
+        "or give task.seconds more time."
+    )
 
 
 def measure_perception_noise(

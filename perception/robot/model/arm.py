@@ -165,26 +165,32 @@ class Arm:
         """Inverse kinematics: brings the tool as near as it can to `point` (3,), pointing down if `downwards`."""
         return next(self.solutions(point, downwards))
 
-    def solutions(self, point: np.ndarray, downwards: bool) -> Iterator[IKSolution]:
+    def solutions(
+        self, point: np.ndarray, downwards: bool, centring: float = _IK_CENTRING_WEIGHT
+    ) -> Iterator[IKSolution]:
         """Yields the results of several rounds of random starts, such as elbow up and elbow down. The best are first.
 
         The first round has joints anywhere in their ranges. Later ones stay within half a turn of the middle.
+        `centring` is the position error, in metres, that counts as much as a joint at its limit.
         """
         middle = self.limits.mean(axis=1)
         spread = _IK_START_SPREAD * np.ptp(self.limits, axis=1) / 2
         rng = np.random.default_rng(0)
         for _ in range(_IK_ROUNDS):
             starts = middle + spread * rng.uniform(-1, 1, (_IK_STARTS, len(middle)))
-            results = [self._minimize_error(start, point, downwards) for start in starts]
+            results = [self._minimize_error(start, point, downwards, centring) for start in starts]
             for result in sorted(results, key=lambda result: result.cost):
                 yield self._as_solution(result.x, point)
             spread = np.minimum(spread, np.pi)
 
     def solve_from(self, start: np.ndarray, point: np.ndarray, downwards: bool) -> IKSolution:
         """As `solve`, for the solution that the arm comes to from the joint positions `start` (J,)."""
-        return self._as_solution(self._minimize_error(self.clip_to_limits(start), point, downwards).x, point)
+        result = self._minimize_error(self.clip_to_limits(start), point, downwards, _IK_CENTRING_WEIGHT)
+        return self._as_solution(result.x, point)
 
-    def _minimize_error(self, start: np.ndarray, point: np.ndarray, downwards: bool) -> "OptimizeResult":
+    def _minimize_error(
+        self, start: np.ndarray, point: np.ndarray, downwards: bool, centring: float
+    ) -> "OptimizeResult":
         from scipy.optimize import least_squares
 
         middle = self.limits.mean(axis=1)
@@ -195,12 +201,14 @@ class Arm:
             base_from_tool = self.chain.pose(joints[None])[0]
             position = base_from_tool[:3, 3] - point
             tilt = (base_from_tool[:3, 2] - (0, 0, -1)) * tilt_weight
-            centring = _IK_CENTRING_WEIGHT * (joints - middle) / half_range
-            return np.concatenate([position, tilt, centring])
+            return np.concatenate([position, tilt, centring * (joints - middle) / half_range])
 
         return least_squares(residuals, start, bounds=self.limits.T, max_nfev=_IK_MAX_EVALUATIONS)
 
     def _as_solution(self, joints: np.ndarray, point: np.ndarray) -> IKSolution:
+        # A hinge with a range of several turns takes the turn nearest to its middle.
+        turns = np.round((joints - self.limits.mean(axis=1)) / (2 * np.pi)) * (self.units == 1)
+        joints = joints - 2 * np.pi * turns
         base_from_tool = self.chain.pose(joints[None])[0]
         position_error = np.linalg.norm(base_from_tool[:3, 3] - point)
         tilt = np.arccos(np.clip(-base_from_tool[2, 2], -1, 1))

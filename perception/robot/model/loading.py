@@ -39,6 +39,7 @@ from perception.scene.robot import link_meshes
 
 _OPEN_JAW_CLEARANCE = 0.01  # Metres between the part and each open jaw.
 _MIN_TOOL_OFFSET = 0.01  # Metres from the last joint, within which a tool point says nothing of the tool's direction.
+_MAX_FINGER_OVERHANG = 0.04  # Metres by which fingers may reach beyond a point that is taken for the tool.
 
 # Links collide with the table and the part, and not with each other.
 _LINK_COLLISION_FILTER = {"contype": 1, "conaffinity": 0}
@@ -78,6 +79,11 @@ def load_arm(config: WorkcellConfig, part_width: float | None = None) -> tuple[A
     arm_joints = find_arm_joints(source, tool_point, gripper, path)
     hand = source.jnt_bodyid[arm_joints[-1]]
     hand_from_tool = _tool_pose(source, links, arm_joints[-1], tool_point)
+    is_guessed_point = tool_point is not None and not config.tool
+    if is_guessed_point and gripper is not None:
+        hand_from_tip = _tool_pose(source, links, arm_joints[-1], None)
+        if (invert(hand_from_tool) @ hand_from_tip)[2, 3] > _MAX_FINGER_OVERHANG:  # The point is only the flange.
+            hand_from_tool = hand_from_tip
     if tool_point is None:
         say(f"{path} names no tool, so it is the tip of {source.body(hand).name}. Set workcell.tool for another.")
 
@@ -100,6 +106,10 @@ def load_arm(config: WorkcellConfig, part_width: float | None = None) -> tuple[A
     _check_joint_names(source, config, path)
 
     spec = skeleton(source, moving_joints)
+    for joint in spec.joints:
+        # A linkage's friction is its servo's. Files often let its passive joints inherit that of the arm's.
+        if joint.name not in driven_names:
+            joint.frictionloss = 0
     _add_servos(spec, source, driven_names, config, path)
 
     # The file may hold other objects as well. Only the robot's own tree and the world's shapes are kept.
@@ -149,6 +159,11 @@ def _tool_pose(
     else:
         hand_middle = (hand_points.min(axis=0) + hand_points.max(axis=0)) / 2
         direction = hand_middle - anchor
+        # A bare flange's shape lies behind its joint, towards the link before it.
+        from_parent = anchor - hand_from_body[model.body_parentid[hand], :3, 3]
+        outwards = joint_axis * (from_parent @ joint_axis)
+        if np.linalg.norm(outwards) > _MIN_TOOL_OFFSET and direction @ outwards < 0:
+            direction = outwards
     forward = snap_to_axis(direction if direction.any() else joint_axis)
 
     if tool_point is None:

@@ -142,7 +142,7 @@ def _fill_missing_settings(servo: dict[str, float], unit: float, gravity_torque:
     """Completes `servo` in place with plausible values. A damping or an armature of 0 is taken to be unknown."""
     if "torque_limit" not in servo:
         min_torque = _GUESSED_MIN_FORCE * SLIDE_UNIT / unit
-        servo["torque_limit"] = max(_GUESSED_TORQUE_MARGIN * gravity_torque, min_torque)
+        servo["torque_limit"] = max(_GUESSED_TORQUE_MARGIN * gravity_torque, min_torque) + servo["friction"]
 
     kp_is_guessed = "kp" not in servo
     if kp_is_guessed:

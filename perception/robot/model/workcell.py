@@ -28,6 +28,8 @@ DEFAULT_CAMERA = Camera(width=480, height=360, fx=452.0, fy=451.0, cx=243.5, cy=
 
 _MIN_JAW_CLEARANCE = 0.006  # Metres by which the jaws must be able to open wider than the part.
 _DEFAULT_DENSITY = 400.0  # In kg/m^3, that of a light 3D print.
+# Kilograms. MuJoCo's contacts are the softer the lighter a body is, so jaws would sink into less and shoot it out.
+_MIN_SIMULATED_MASS = 0.01
 _OFF_IMAGE_POINT = (1e3, 0, 1)  # In the camera's frame. It replaces points behind the camera, which do not project.
 _POSITION_TRIES = 100
 _ROOM_FOR_TOOL = 0.02  # Metres between the part and an object, at the start of an episode.
@@ -127,10 +129,9 @@ class Workcell:
 
     @cached_property
     def part_mass(self) -> float:
-        """In kilograms."""
-        if self.config.part_mass is not None:
-            return self.config.part_mass
-        return _DEFAULT_DENSITY * sum(hull_volume(piece) for piece in self.pieces)
+        """In kilograms, as it is simulated."""
+        mass = self.config.part_mass or _DEFAULT_DENSITY * sum(hull_volume(piece) for piece in self.pieces)
+        return max(mass, _MIN_SIMULATED_MASS)
 
     @property
     def base_from_objects(self) -> np.ndarray:

@@ -30,13 +30,16 @@ _MIN_GAP = 0.001  # Metres by which they must be short of fully closed.
 # The scripted expert.
 _CANDIDATE_YAWS = np.radians(np.arange(-87, 90, 3))  # About the vertical, from the tool's present yaw.
 _YAW_COST = 0.15  # A radian of rotation is worth this fraction of the part's narrowest width.
-_MIN_TIP_HEIGHT = 0.006  # Metres between the fingertips and the table.
+_TIP_HEIGHT_FRACTION = 0.2  # Of the part's height, at which the fingertips grasp it.
+_MIN_TIP_HEIGHT = 0.0015  # Metres between the fingertips and the table.
+_CHECKED_TIP_HEIGHT = 0.006  # Metres. The layout's check of the arm's reach has a tolerance of about this.
 _HOVER_HEIGHT = 0.012  # Metres above the part's top at which the tool is aligned with it.
 _YAW_MISALIGNMENT = 0.02  # Metres of misalignment that a radian of yaw counts as.
 _ALIGNED = 0.006  # Metres of misalignment below which the tool descends all the way.
 _DESCENT_BAND = 0.012  # Metres of further misalignment over which it rises to the hover height.
 _MISALIGNED = 0.018  # Metres, the sum of those two. Beyond it the tool stays higher still.
 _CLOSING_MARGIN = 0.008  # Metres. The jaws close this near the grasp height, and go on once they have closed this far.
+_CLOSING_MARGIN_FRACTION = 0.3  # Of a low part's height, within which they close, so as not to pass over it.
 _AIRBORNE_HEIGHT = 0.004  # Metres above the table at which a part between the jaws counts as held.
 
 
@@ -69,7 +72,7 @@ class PickUp(NamedTuple):
 def pick_up_heights(part: Part) -> list[ToolHeight]:
     """The lowest and the highest that the tool points down at during a pick-up."""
     return [
-        ToolHeight(_MIN_TIP_HEIGHT, pointing_down=True),
+        ToolHeight(_CHECKED_TIP_HEIGHT, pointing_down=True),
         ToolHeight(part.diameter + _HOVER_HEIGHT, pointing_down=True),
     ]
 
@@ -161,7 +164,8 @@ def plan_pick_up(environment: "Environment") -> PickUp:
     grasp_height, approach_height = _grasp_and_approach_heights(environment, hull_points, misalignment)
 
     held = grasp.held | (grasp.between_jaws & (clearance > _AIRBORNE_HEIGHT))
-    has_descended = tool_height < grasp_height + _CLOSING_MARGIN
+    closing_margin = np.minimum(_CLOSING_MARGIN, _CLOSING_MARGIN_FRACTION * np.ptp(hull_points[..., 2], axis=1))
+    has_descended = tool_height < grasp_height + closing_margin
     has_begun_closing = grasp.gap < grasp.open_gap - _CLOSING_MARGIN
     closing = held | (grasp.between_jaws & (has_descended | has_begun_closing))
 
@@ -195,7 +199,7 @@ def _grasp_and_approach_heights(
     top = centre_height + hull_points[..., 2].max(axis=1)
 
     # Grasp low on the part, but keep the fingertips off the table and the palm off the part.
-    lowest_for_fingertips = bottom + np.maximum(_MIN_TIP_HEIGHT, 0.2 * (top - bottom))
+    lowest_for_fingertips = bottom + np.maximum(_MIN_TIP_HEIGHT, _TIP_HEIGHT_FRACTION * (top - bottom))
     lowest_for_palm = top - 0.7 * jaws.length
     grasp_height = np.maximum(lowest_for_fingertips, lowest_for_palm)
 

@@ -11,7 +11,7 @@ from perception.errors import require
 from perception.robot.tasks.base import Task
 from perception.robot.tasks.rewards import default_weights
 from perception.robot.tasks.state import TaskState, ToolCommand
-from perception.robot.tasks.steering import steer_gripper, steer_tool
+from perception.robot.tasks.steering import servo_slowness, steer_gripper, steer_tool
 
 if TYPE_CHECKING:
     from perception.robot.envs.environment import Environment
@@ -51,7 +51,8 @@ def expert_actions(environment: "Environment", compensate_delay: bool) -> np.nda
 
     translation = checked(command.translation, (num_envs, 3), task, "the expert's translation")
     if task.touches_part:
-        excess = np.linalg.norm(translation, axis=1, keepdims=True) / _MAX_TRANSLATION
+        max_translation = _MAX_TRANSLATION * servo_slowness(environment)
+        excess = np.linalg.norm(translation, axis=1, keepdims=True) / max_translation
         translation = translation / excess.clip(min=1)
     rotation = command.rotation
     if rotation is not None:

@@ -11,6 +11,14 @@ _STEP_FRACTION = 0.45  # Of the remaining error, corrected in each step. More wo
 _DAMPING = 0.02  # Metres.
 _ROTATION_WEIGHT = 0.05  # Metres of position error that count as much as one radian of rotation error.
 _OPENING_FRACTION = 0.6  # Of the gripper's distance from its open position, corrected in each step.
+_USUAL_LAG = 0.07  # Seconds: the time constant of the servos that these numbers suit.
+
+
+def servo_slowness(environment: "Environment") -> float:
+    """The factor, at least 1, by which the arm's servos need their targets further ahead to move as fast as usual."""
+    arm = environment.workcell.arm
+    lags = (arm.servos["kd"] + arm.servos["damping"]) / arm.servos["kp"]
+    return max(1.0, float(np.median(lags[: arm.num_arm_joints])) / _USUAL_LAG)
 
 
 def steer_tool(
@@ -40,9 +48,10 @@ def steer_tool(
     if compensate_delay:
         tracking_error = environment.last_targets - environment.joints - servos.backlash_offset
         pending_motion = tracking_error[:, :num_joints] - sag
+        steps = _joint_steps(environment, translation, rotation, pending_motion) + pending_motion
     else:
-        pending_motion = np.zeros_like(sag)
-    steps = _joint_steps(environment, translation, rotation, pending_motion) + pending_motion
+        gain = min(servo_slowness(environment), 1 / _STEP_FRACTION)
+        steps = gain * _joint_steps(environment, translation, rotation, np.zeros_like(sag))
     return (_within_one(steps / action_scale) + sag / action_scale).clip(-1, 1)
 
 
