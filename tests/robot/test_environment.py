@@ -244,12 +244,12 @@ def test_adaptive_bounds_converge_to_where_success_ends(rng):
     randomizer = Randomizer(RandomizationConfig("adaptive"), active_parameters(grasps=False, imu=False))
     for _ in range(150):
         dynamics, bound_ids = randomizer.draw(500, 1, rng)
-        succeeded = (dynamics["action_delay"][:, 0] < 0.03) & (dynamics["strength"][:, 0] > 0.45)
+        succeeded = (dynamics["action_delay"][:, 0] < 0.11) & (dynamics["strength"][:, 0] > 0.45)
         randomizer.record(bound_ids, succeeded)
         randomizer.adapt()
 
     # A bound steps back and forth across the true limit, so each tolerance is about one of its steps.
     bounds = dict(zip(PARAMETERS, randomizer.bounds.tolist(), strict=True))
-    assert bounds["action_delay"] == pytest.approx([0, 0.03], abs=0.018)
+    assert bounds["action_delay"] == pytest.approx([0, 0.11], abs=0.018)
     assert bounds["strength"] == pytest.approx([0.45, 1.5], abs=0.14)
     assert bounds["part_mass"] == list(Ranges().part_mass)

@@ -190,7 +190,7 @@ def test_a_preview_marks_the_keypoints(sim2real, tmp_path):
     ("arguments", "cell", "message"),
     [
         (["--task=lift"], "", "Add --observation pixels"),
-        ([*TINY, "--task=stack"], "", "task.name is 'stack'"),
+        ([*TINY, "--task=stack"], "", "The task is 'stack'"),
         ([*TINY, "--backend=replicator"], "", "only by the built-in rasterizer"),
         ([*TINY, "--set=scene.pixels.width=100"], "", "scene.pixels.width is 100"),
         (TINY, "more_mounts: [{positon: [1, 0, 1]}]", "Did you mean more_mounts.0.position?"),

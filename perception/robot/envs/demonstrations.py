@@ -1,5 +1,7 @@
 """The poses that a workcell dataset shows: moments from episodes of a noisy scripted expert, or random ones."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from perception.robot.envs.environment import Environment
@@ -9,6 +11,8 @@ from perception.robot.sim.dynamics import Ranges, as_bounds, sample_dynamics
 from perception.robot.tasks import Task
 from perception.scene.config import PixelRanges
 
+# With late commands, a noisy expert would seldom get far enough to show the end of its task.
+_DYNAMICS = Ranges(action_delay=(0.0, 0.02))
 _NOISE_SECONDS = 0.25  # The time over which the noise on the actions stays correlated.
 _MIN_GOAL_ERROR = 0.1  # Diameters. The most is the region's diagonal.
 _MISTAKE_DURATION = (0.25, 1.1)  # Fractions of the episode.
@@ -27,8 +31,8 @@ def demonstration_poses(
     gives near misses, failed grasps and recoveries, and keeps the arm's pose from giving away the part's.
     """
     env_ids = np.arange(episodes)
-    environment = Environment(workcell, task, episodes, rng)
-    dynamics = sample_dynamics(np.tile(as_bounds(Ranges()), (episodes, 1, 1)), len(workcell.home), rng)
+    environment = Environment(workcell, replace(task, actions="integrated"), episodes, rng)
+    dynamics = sample_dynamics(np.tile(as_bounds(_DYNAMICS), (episodes, 1, 1)), len(workcell.home), rng)
     environment.reset(env_ids, np.array([workcell.place_part(rng) for _ in env_ids]), dynamics)
 
     noise_levels = rng.uniform(*ranges.action_noise, (episodes, 1))

@@ -22,6 +22,7 @@ _GUESSED_SATURATION_ERROR = 0.1  # Radians of position error at which it reaches
 _GUESSED_NO_LOAD_SPEED = 6.0  # In rad/s.
 _GUESSED_TIME_CONSTANT = 0.01  # Seconds per radian of its fastest oscillation, so that physics steps of 5 ms suit it.
 _GUESSED_DAMPING_RATIO = 0.7
+_USUAL_TIMESTEP = 0.005  # Seconds.
 
 
 def joint_units(model: mujoco.MjModel, joints: Sequence[str]) -> np.ndarray:
@@ -150,9 +151,12 @@ def _fill_missing_settings(servo: dict[str, float], unit: float, gravity_torque:
         if servo["damping"] == 0:
             servo["damping"] = servo["torque_limit"] / (_GUESSED_NO_LOAD_SPEED * unit)
 
+    # With no rotor, a strong kd would throw a light link from one torque limit to the other at every physics step.
+    would_chatter = servo.get("kd", 0) * _USUAL_TIMESTEP > 2 * inertia
+    if servo["armature"] == 0 and ("kd" not in servo or would_chatter):
+        servo["armature"] = servo["kp"] * _GUESSED_TIME_CONSTANT**2
+
     if "kd" not in servo:
-        if servo["armature"] == 0:
-            servo["armature"] = servo["kp"] * _GUESSED_TIME_CONSTANT**2
         servo["kd"] = 0.0
         if kp_is_guessed:
             critical_damping = 2 * np.sqrt(servo["kp"] * (inertia + servo["armature"]))
