@@ -136,7 +136,7 @@ def _run_label(options: Namespace) -> None:
 
 def _add_deploy_command(commands: _SubParsersAction) -> None:
     parser = shared.add_command(commands, "deploy", "Run the policy on an arm; a dry run without --move", _run_deploy)
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or a policy.onnx")
+    parser.add_argument("run", type=Path, nargs="?", metavar="RUN", help="a run's folder, or a policy.onnx")
     _add_connection(parser, required=True)
     parser.add_argument("--encoder", type=Path, help="such as an 8-bit one (default: the policy's own)")
     more_cameras = parser.add_argument_group("a pixel policy's cameras after the first")
@@ -145,6 +145,7 @@ def _add_deploy_command(commands: _SubParsersAction) -> None:
     parser.add_argument("--attempts", type=shared.at_least(1), default=1, help="(default: %(default)s)")
     parser.add_argument("--seconds", type=float, help="of each attempt (default: the task's, or 10 in a dry run)")
     parser.add_argument("--signals", type=Path, metavar="DIR", help="play and log `identify`'s signals instead")
+    shared.add_workcell(parser)
     parser.add_argument("--camera-delay", action="store_true", help="sway the arm to measure it instead")
     parser.add_argument("--out", type=Path, help="for the recordings (default: RUN/deploy/NNN)")
     _add_rig_and_json(parser)
@@ -156,8 +157,16 @@ def _run_deploy(options: Namespace) -> None:
     from perception.rig.folder import Rig
 
     connection = _connection(options)
-    require(connection, "--driver is empty. Give sim, lerobot, or your own as module:Class.")
+    require(connection, "--driver is empty. Give sim, lerobot, ros2, or your own as module:Class.")
     assert connection
+    config = _workcell_config(options)
+    require(
+        (options.run is None) == (config is not None) and (options.run or options.signals),
+        "Give RUN. Only --signals can do without it, and then needs --robot or --workcell in its place.",
+    )
+    if config is not None:
+        _play_signals_without_run(options, config, connection)
+        return
     record = deploy(
         options.run,
         replace(connection, more_sources=options.more_sources),
@@ -173,8 +182,18 @@ def _run_deploy(options: Namespace) -> None:
     shared.report(options, describe_deployment(record), record)
 
 
+def _play_signals_without_run(options: Namespace, config: "WorkcellConfig", connection: "Connection") -> None:
+    from perception.deploy.excitation import record_signals
+    from perception.deploy.job import new_folder
+
+    require(not options.camera_delay, "--camera-delay needs RUN. Give it, or leave that out.")
+    logs = new_folder(options.out, Path("runs")) / "logs"
+    record_signals(config, connection, options.signals, logs)
+    shared.report(options, [f"Next: sim2real identify {logs} --robot {config.robot or 'FILE'}"], {"logs": str(logs)})
+
+
 def _add_connection(parser: ArgumentParser, required: bool) -> None:
-    parser.add_argument("--driver", required=required, help="sim, lerobot, or your own as module:Class")
+    parser.add_argument("--driver", required=required, help="sim, lerobot, ros2, or your own as module:Class")
     parser.add_argument(
         "--option",
         action="append",

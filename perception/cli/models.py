@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from perception.cli import options as shared
 from perception.cli import visuomotor
-from perception.cli.policy_evaluation import add_policy_options, evaluate_policy
+from perception.cli.policy_evaluation import add_policy_options, evaluate_policy, require_no_simulation_options
 from perception.errors import require
 
 if TYPE_CHECKING:
@@ -71,14 +71,6 @@ def _export_int8(options: Namespace) -> None:
     shared.report(options, lines, figures)
 
 
-def _min_confidence(options: Namespace) -> float:
-    from perception.runtime.pose.estimator import MIN_CONFIDENCE
-
-    value = MIN_CONFIDENCE if options.min_confidence is None else options.min_confidence
-    require(0 <= value <= 1, f"--min-confidence is {value}. It must be between 0 and 1.")
-    return value
-
-
 def _load_estimator(options: Namespace) -> "PoseEstimator":
     from perception.runtime import load_pose_estimator
 
@@ -109,7 +101,7 @@ def _predict_poses(options: Namespace) -> None:
         options.camera,
         options.csv,
         options.overlay,
-        _min_confidence(options),
+        shared.min_confidence(options),
         options.plane,
         options.masks,
         options.poses,
@@ -130,7 +122,9 @@ def _evaluate_encoder(options: Namespace) -> None:
 
     estimator = _load_estimator(options)
     scene = Path(options.target)
-    scores = score_scene(estimator, scene, options.overlay, _min_confidence(options), options.object_id, options.plane)
+    scores = score_scene(
+        estimator, scene, options.overlay, shared.min_confidence(options), options.object_id, options.plane
+    )
     shared.report(options, describe_scene(scores), scores)
 
 
@@ -140,7 +134,9 @@ def _evaluate(options: Namespace) -> None:
     kind = model_kind(options.model)
     if kind == "policy":
         evaluate_policy(options)
-    elif kind == "visuomotor_encoder":
+        return
+    require_no_simulation_options(options)
+    if kind == "visuomotor_encoder":
         visuomotor.evaluate(options)
     else:
         _evaluate_encoder(options)

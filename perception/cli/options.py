@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from perception.errors import require
+
 Subcommands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 _JSON_FORMAT_VERSION = 1
 
@@ -66,7 +68,9 @@ def part_flags(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def add_workcell(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--robot", type=Path, metavar="FILE", help="the arm's MJCF or URDF (default: a built-in arm)")
+    parser.add_argument(
+        "--robot", type=Path, metavar="FILE", help="MJCF, URDF, xacro or YAML (default: a built-in arm)"
+    )
     parser.add_argument(
         "--workcell", "--cell", type=Path, metavar="FILE", help="a YAML file of the arm, camera mount, table and region"
     )
@@ -82,6 +86,15 @@ def workcell_values(options: argparse.Namespace) -> dict[str, Any]:
     values = read_yaml(options.workcell)
     build(WorkcellConfig, values, str(options.workcell))  # Checked here, so that a message names this file.
     return {"workcell": values}
+
+
+def min_confidence(options: argparse.Namespace) -> float:
+    """The value of --min-confidence, or its default."""
+    from perception.runtime.pose.estimator import MIN_CONFIDENCE
+
+    value = MIN_CONFIDENCE if options.min_confidence is None else options.min_confidence
+    require(0 <= value <= 1, f"--min-confidence is {value}. It must be between 0 and 1.")
+    return value
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

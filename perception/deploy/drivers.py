@@ -5,7 +5,7 @@ import inspect
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from perception.runtime.control.limits import Limits
 from perception.runtime.drivers.base import Driver
 
 SIMULATED_DRIVER = "sim"
+_UNCALIBRATED_MARGIN = 0.15  # Radians.
 _BUILT_IN_DRIVERS = {
     SIMULATED_DRIVER: "perception.deploy.simulated:SimulatedDriver",
     "lerobot": "perception.runtime.drivers.lerobot:LeRobotDriver",
@@ -46,7 +47,12 @@ class Connection:
             require(name in known, f"--limit {name} is unknown. Choose among {', '.join(known)}.")
         return Limits(**values)
 
-    def open_driver(self, policy: Path) -> Driver:
+    def uncalibrated_limits(self) -> Limits:
+        """While the joints' offsets are unknown, a hard stop may be nearer than it seems, so the margin is wider."""
+        limits = self.parse_limits()
+        return replace(limits, margin=max(limits.margin, _UNCALIBRATED_MARGIN))
+
+    def open_driver(self, policy: Path | None = None) -> Driver:
         """Connects to the arm. The simulated driver builds its workcell from the `policy` file."""
         driver_class = _load_driver_class(self.driver)
         arguments = _parse_assignments(self.options, "--option")

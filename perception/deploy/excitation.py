@@ -2,13 +2,21 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from perception.console import say, track
+from perception.deploy.drivers import SIMULATED_DRIVER, Connection
 from perception.deploy.session import Session
+from perception.deploy.table_guard import TableGuard
 from perception.errors import require
 from perception.formats.joint_logs import JointLog, read_joint_logs
+from perception.runtime.control.limits import Joints
+from perception.runtime.control.safety import SafetyFilter
+
+if TYPE_CHECKING:
+    from perception.robot.config import WorkcellConfig
 
 
 def read_signals(source: Path, joint_names: Sequence[str]) -> list[JointLog]:
@@ -35,6 +43,13 @@ def signal_commands(signal: JointLog, joint_names: Sequence[str], home: np.ndarr
     return commands
 
 
+def check_signals(signals: Sequence[JointLog], safety: SafetyFilter, table: TableGuard, home: np.ndarray) -> None:
+    """Refuses a signal that would take a link into the table."""
+    for signal in signals:
+        commands = safety.within_range(signal_commands(signal, safety.joints.names, home))
+        table.require_above(commands, f"The signal {signal.name}", "Write the signals again, for this workcell.")
+
+
 def play_signals(session: Session, signals: Sequence[JointLog], home: np.ndarray, log_folder: Path) -> None:
     """Plays each signal, and returns to `home` (J,) after it.
 
@@ -48,3 +63,27 @@ def play_signals(session: Session, signals: Sequence[JointLog], home: np.ndarray
             session.step(command, period)
         session.safety.log_to(None)
         session.move_to(home)
+
+
+def record_signals(config: "WorkcellConfig", connection: Connection, source: Path, out: Path) -> None:
+    """Plays the signals on an arm that has no policy and no calibration yet, and logs them in `out`.
+
+    The arm ends where it began.
+    """
+    from perception.robot.model.loading import load_arm_with_any_gripper
+
+    require(connection.moves, "--signals moves the arm. Add --move.")
+    require(connection.driver != SIMULATED_DRIVER, "The simulated arm is made from a policy. Give RUN.")
+    arm = load_arm_with_any_gripper(config)
+    is_gripper = np.arange(len(arm.joint_names)) >= arm.num_arm_joints
+    joints = Joints(arm.joint_names, arm.limits, arm.units, is_gripper)
+    safety = SafetyFilter(joints, {}, connection.uncalibrated_limits())
+    table = TableGuard(arm.link_hulls, config.table_height)
+    signals = read_signals(source, arm.joint_names)
+
+    with Session(connection.open_driver(), safety, moves=True, table=table) as session:
+        rest_pose = session.read_positions()
+        check_signals(signals, safety, table, rest_pose)
+        centre = signal_commands(signals[0], arm.joint_names, rest_pose)[0]
+        play_signals(session, signals, centre, out)
+        session.move_to(rest_pose, returning=True)

@@ -30,8 +30,6 @@ from perception.runtime.control.controller import policy_joints
 from perception.runtime.control.safety import SafetyFilter
 
 _MAX_BOARD_THICKNESS = 0.05  # Metres.
-# Radians. The offsets are not known yet, so a hard stop may be this much nearer than it seems.
-_MIN_JOINT_MARGIN = 0.15
 _TOOL_HEIGHT = 0.8  # Above the table in the first pose, in widths of the hand board.
 _MAX_REACH_ERROR = 0.02  # Metres.
 # A joint stays at home in the first pose if that changes the tool's axis and its position by less than these.
@@ -177,9 +175,7 @@ def _hand_eye_setup(arm: Arm, config: WorkcellConfig, boards: Boards) -> HandEye
 
 def _open_session(policy: StoredPolicy, connection: Connection) -> Session:
     """Connects to the arm, with no joint offsets and a wide margin to the ends of the joints' ranges."""
-    limits = connection.parse_limits()
-    limits = replace(limits, margin=max(limits.margin, _MIN_JOINT_MARGIN))
-    safety = SafetyFilter(policy_joints(policy.metadata), {}, limits)
+    safety = SafetyFilter(policy_joints(policy.metadata), {}, connection.uncalibrated_limits())
     workcell = policy.workcell
     table = TableGuard(workcell.arm.link_hulls, workcell.table_height)
     if connection.moves:

@@ -11,7 +11,7 @@ from perception.console import say
 from perception.deploy.attempt import Attempt
 from perception.deploy.camera_delay import measure_camera_delay
 from perception.deploy.drivers import SIMULATED_DRIVER, Connection
-from perception.deploy.excitation import play_signals, read_signals, signal_commands
+from perception.deploy.excitation import check_signals, play_signals, read_signals
 from perception.deploy.runners import Runner, make_runner, show_frame
 from perception.deploy.session import Session
 from perception.deploy.table_guard import TableGuard
@@ -67,7 +67,7 @@ def deploy(
     limits = connection.parse_limits()
     policy = open_policy(path)
     metadata = _complete_metadata(policy)
-    out = _new_folder(out, path.parent)
+    out = new_folder(out, path.parent)
     moves = connection.moves
     runs_policy = not (signals or measure_delay)
     require(
@@ -90,9 +90,7 @@ def deploy(
     table = _table_guard(calibration, metadata, path)
     if table and moves:
         table.require_above(home[None], f"The home pose of {path}", "Train again, with another workcell.home.")
-        for signal in signal_logs:
-            commands = runner.safety_filter.within_range(signal_commands(signal, runner.joint_names, home))
-            table.require_above(commands, f"The signal {signal.name}", "Write the signals again, for this workcell.")
+        check_signals(signal_logs, runner.safety_filter, table, home)
     if seconds is None:
         seconds = metadata["task_config"]["seconds"] if moves else _DRY_RUN_SECONDS
 
@@ -159,7 +157,7 @@ def _complete_metadata(policy: OpenPolicy) -> PolicyMetadata:
     return metadata
 
 
-def _new_folder(out: Path | None, parent: Path) -> Path:
+def new_folder(out: Path | None, parent: Path) -> Path:
     """Returns `out` if it is given, which must hold nothing, and otherwise the first free deploy/NNN in `parent`."""
     if out:
         require(not out.is_file(), f"{out} is a file. Give a folder with --out.")

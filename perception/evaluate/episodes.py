@@ -14,6 +14,7 @@ from perception.evaluate.success import policy_scores
 from perception.formats.images import write_image
 from perception.formats.recordings import write_video
 from perception.robot.envs.workcell_renderer import WorkcellRenderer
+from perception.robot.sim.physics import Backend, PhysicsFactory
 
 _SIMULATION_STREAM = 4
 _CAMERA_STREAM = 5
@@ -28,6 +29,7 @@ def score_policy(
     overlays: Path | None = None,
     pictures: int = 20,
     video: Path | None = None,
+    physics: Backend | PhysicsFactory = "batch",
 ) -> PolicyScores:
     """Runs each episode twice: on its own frames, and as a control on the frames of another episode.
 
@@ -39,9 +41,10 @@ def score_policy(
         overlays: A folder for a summary picture of each of the first episodes.
         pictures: How many episodes get such a picture.
         video: An MP4 file for the first few episodes.
+        physics: The simulator.
     """
     require(episodes >= 2, f"--episodes is {episodes}. The control needs at least 2.")
-    policy = StoredPolicy(path)
+    policy = StoredPolicy(path, physics)
     task = policy.task
     controller = policy.controller(encoder)
     rng = np.random.default_rng([seed, _SIMULATION_STREAM])

@@ -13,10 +13,10 @@ from perception.evaluate.results import EpisodeScores, PolicyScores
 from perception.evaluate.stored_policy import StoredPolicy
 from perception.evaluate.success import policy_scores, score_outcomes
 from perception.robot.envs.batch_renderer import BatchRenderer
-from perception.robot.envs.environment import Environment
 from perception.robot.envs.episodes import Outcome
 from perception.robot.envs.pixel_episodes import PixelEpisodes
 from perception.robot.sim.dynamics import Ranges
+from perception.robot.sim.physics import Backend, PhysicsFactory
 from perception.runtime.control.onnx_policy import OpenPolicy, PolicyStep
 
 OnStep = Callable[[PixelEpisodes, PolicyStep], None]
@@ -69,7 +69,7 @@ class PixelTrials:
         self._batches = math.ceil(count / _MAX_ENVS)
         num_envs = math.ceil(count / self._batches)
         self.episodes = PixelEpisodes(
-            Environment(policy.workcell, policy.task, num_envs, rng),
+            policy.environment(num_envs, rng),
             BatchRenderer(policy.workcell, None, num_envs, rng, size=image_size(policy.opened)),
             policy.randomizer(),
             rng,
@@ -102,6 +102,7 @@ def score_pixel_policy(
     overlays: Path | None = None,
     pictures: int = 20,
     video: Path | None = None,
+    physics: Backend | PhysicsFactory = "batch",
 ) -> PolicyScores:
     """Runs episodes with the dynamics randomization of training. As a control, it runs them on each other's frames.
 
@@ -112,9 +113,10 @@ def score_pixel_policy(
         overlays: A folder for a summary picture of each of the first episodes.
         pictures: How many episodes get such a picture. They are all of the first batch.
         video: An MP4 file of the first few episodes, as the policy saw them.
+        physics: The simulator.
     """
     require(episodes >= 2, f"--episodes is {episodes}. The control needs at least 2.")
-    policy = StoredPolicy(path)
+    policy = StoredPolicy(path, physics)
     require(policy.opened.reads_pixels, f"{path} reads poses. Give a policy trained with --observation pixels.")
     part_rng, *trial_rngs = np.random.default_rng([seed, _SIMULATION_STREAM]).spawn(3)
     part_poses = [policy.workcell.place_part(part_rng) for _ in range(episodes)]

@@ -85,6 +85,17 @@ class Sweep(TypedDict):
     """By the parameter's stored name: `kp` is stored as `gain`."""
 
 
+class RuntimeScores(EpisodeScores):
+    """A policy's success through the tracker and the safety filter."""
+
+    held_percent: float
+    """Of the control steps, those in which the arm was held still."""
+    limited_percent: float
+    """Likewise, those in which a limit changed the policy's targets."""
+    safety_stops: dict[str, int]
+    """The number of episodes that each message ended."""
+
+
 class PolicyScores(EpisodeScores):
     """A policy's success in simulation, with rendered frames and the encoder in the loop."""
 
@@ -102,6 +113,11 @@ class PolicyScores(EpisodeScores):
     """A control, in which the policy is shown another episode's frames. A policy that uses its camera fails it."""
     sweep: NotRequired[Sweep]
     """Added by the `evaluate` command. A run stores its sweep beside these scores."""
+    simulator: NotRequired[str]
+    """Its name, if it is not MuJoCo."""
+    in_mujoco: NotRequired[EpisodeScores]
+    """With another simulator: the same episodes in MuJoCo."""
+    runtime: NotRequired[RuntimeScores]
 
 
 class ReplayScores(EpisodeScores):

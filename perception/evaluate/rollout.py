@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 
 from perception.evaluate.stored_policy import StoredPolicy
-from perception.robot.envs.environment import Environment
 from perception.robot.envs.episodes import Outcome
 from perception.robot.envs.sensors import Sensors
 from perception.robot.sim.delay import DelayLine
@@ -21,7 +20,7 @@ class RolloutRunner:
     """One simulated robot, whose dynamics and sensors are randomized as they were in the policy's training."""
 
     def __init__(self, policy: StoredPolicy, controller: Controller, rng: np.random.Generator) -> None:
-        self.environment = Environment(policy.workcell, policy.task, 1, rng)
+        self.environment = policy.environment(1, rng)
         self.controller = controller
         self._sensors = Sensors(self.environment, rng)
         self._randomizer = policy.randomizer()

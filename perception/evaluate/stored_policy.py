@@ -3,10 +3,14 @@
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from perception.formats.configs import build
 from perception.formats.models import find_policy_encoder
+from perception.robot.envs.environment import Environment
 from perception.robot.envs.layout import stored_workcell
 from perception.robot.sim.dynamics import NOMINAL, RandomizationConfig, Ranges
+from perception.robot.sim.physics import Backend, PhysicsFactory
 from perception.robot.sim.randomizer import Randomizer
 from perception.robot.tasks import Task
 from perception.runtime.control.controller import Controller
@@ -16,8 +20,9 @@ from perception.runtime.control.onnx_policy import open_policy
 class StoredPolicy:
     """Opens policy.onnx, and rebuilds the simulation that the policy was trained in."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, physics: Backend | PhysicsFactory = "batch") -> None:
         self.path = path
+        self._physics = physics
         self.opened = open_policy(path)
         self.session = self.opened.session
         self.metadata = self.opened.metadata
@@ -29,6 +34,9 @@ class StoredPolicy:
     def task(self) -> Task:
         """This imports a user's own task, which the robot's computer need not have."""
         return build(Task, self.metadata["task_config"], str(self.path))
+
+    def environment(self, num_envs: int, rng: np.random.Generator) -> Environment:
+        return Environment(self.workcell, self.task, num_envs, rng, self._physics)
 
     def randomizer(self, ranges: Ranges | None = None) -> Randomizer:
         """Samples dynamics from fixed `ranges`, by default those that the policy was trained with."""

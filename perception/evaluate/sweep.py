@@ -19,7 +19,6 @@ from perception.evaluate.success import score_outcomes
 from perception.formats.images import write_figure
 from perception.formats.migrations import current_key_path, stored_key
 from perception.policy.plots import make_panel_grid
-from perception.robot.envs.environment import Environment
 from perception.robot.envs.episodes import Episodes
 from perception.robot.envs.perception_noise import PerceptionNoiseModel
 from perception.robot.sim.dynamics import PARAMETERS, Ranges, active_parameters
@@ -39,7 +38,7 @@ class Trials:
         self._policy = policy
         self._count = count
         noise_model = PerceptionNoiseModel.from_stored(policy.metadata["sight"])
-        environment = Environment(policy.workcell, policy.task, count, rng)
+        environment = policy.environment(count, rng)
         self._episodes = Episodes(environment, noise_model, policy.randomizer(), rng)
 
     def score(self, ranges: Ranges) -> EpisodeScores:

@@ -33,7 +33,7 @@ def config_to_resume_with(
 ) -> PolicyConfig:
     """Returns the config with which `checkpoint`, read from `path`, goes on. Raises if a setting has changed."""
     stored_config = build(PolicyConfig, checkpoint["config"], str(path))
-    workcell = stored_workcell(checkpoint, stored_config.task, str(path))
+    workcell = stored_workcell(checkpoint, str(path))
     config = _keep_earlier_defaults(config, stored_config).for_workcell(workcell)
     require_same_settings(
         _fixed_settings(stored_config, checkpoint),

@@ -15,6 +15,7 @@ from perception.evaluate.results import (
     PixelReplayScores,
     PolicyScores,
     ReplayScores,
+    RuntimeScores,
     SceneScores,
     Sweep,
 )
@@ -152,12 +153,33 @@ def describe_policy(scores: PolicyScores) -> list[str]:
     success = _success_phrase(scores, scores["episodes"], "episodes")
     control_success = scores["with_other_episodes_frames"]["success_percent"]
     lines = [
-        f"In simulation, {conditions}, {scores['task']} {scores['aim']} in {success}.",
+        f"In {scores.get('simulator', 'simulation')}, {conditions}, {scores['task']} {scores['aim']} in {success}.",
         f"As a control, with frames from other episodes: {control_success:.0f}%.",
     ]
+    if "in_mujoco" in scores:
+        lines.append(_compare_simulators(scores))
+    if "runtime" in scores:
+        lines += _describe_runtime(scores["runtime"], scores["episodes"])
     if "sweep" in scores:
         lines += describe_sweep(scores["sweep"])
     return lines
+
+
+def _compare_simulators(scores: PolicyScores) -> str:
+    in_mujoco = scores["in_mujoco"]
+    text = f"In MuJoCo, where it was trained: {_success_phrase(in_mujoco, scores['episodes'], 'episodes')}."
+    if scores["interval_95"][1] < in_mujoco["interval_95"][0]:
+        text += " The drop is more than chance, so the policy may rely on how MuJoCo models contacts or joints."
+    return text
+
+
+def _describe_runtime(scores: RuntimeScores, episodes: int) -> list[str]:
+    return [
+        f"Through the robot's runtime and safety filter: {_success_phrase(scores, episodes, 'episodes')}.",
+        f"The arm was held still in {scores['held_percent']:.0f}% of the steps, and a limit changed the targets in "
+        f"{scores['limited_percent']:.0f}%.",
+        *(f"  In {count} episode(s): {message}" for message, count in scores["safety_stops"].items()),
+    ]
 
 
 def describe_sweep(sweep: Sweep) -> list[str]:

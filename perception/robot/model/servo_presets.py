@@ -65,7 +65,7 @@ def _implausible_gains(model: mujoco.MjModel, joints: Sequence[str], settings: S
     saturation_errors = settings["torque_limit"] / settings["kp"]
     is_implausible = (saturation_errors < _MIN_SATURATION_ERROR) | (saturation_errors > _MAX_SATURATION_ERROR)
     is_hinge = joint_units(model, joints) == 1
-    return {joints[index]: float(settings["kp"][index]) for index in np.flatnonzero(is_implausible & is_hinge)}
+    return {joints[index]: float(settings["kp"][index]) for index in np.flatnonzero(is_implausible & is_hinge).tolist()}
 
 
 def _describe_gains(gains: dict[str, float]) -> str:

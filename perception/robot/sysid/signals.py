@@ -10,8 +10,10 @@ from perception.errors import UserError, require
 from perception.formats.joint_logs import UNNAMED, write_joint_log
 from perception.formats.robots import read_robot
 from perception.geometry.poses import transform
+from perception.robot.config import WorkcellConfig
 from perception.robot.model.convex import corners
-from perception.robot.model.skeleton import body_poses, home_qpos, leader_joints, simple_joints
+from perception.robot.model.roles import find_gripper_joint, joints_in_subtree
+from perception.robot.model.skeleton import body_poses, home_qpos, joints_to, leader_joints, simple_joints
 from perception.scene.robot import link_meshes
 
 _DURATION = 8.0  # Seconds.
@@ -25,6 +27,7 @@ _MAX_AMPLITUDE = 0.8  # Radians.
 _MAX_RANGE_FRACTION = 0.2  # The amplitude is also at most this fraction of a joint's range.
 _AMPLITUDE_SCALES = 0.8 ** np.arange(12)  # Tried in turn, until the arm clears the table.
 _TABLE_CLEARANCE = 0.02  # Metres.
+_POSE_TRIES = 100
 _CHECK_STRIDE = 4  # Every so many commands are checked against the table.
 
 Signals = dict[str, np.ndarray]
@@ -89,16 +92,17 @@ def unit_signals(num_joints: int, rng: np.random.Generator) -> Signals:
 def _arm_commands(robot: Path, rng: np.random.Generator) -> tuple[list[str], Signals]:
     """Returns the names of the robot's driven joints, and the widest signals for them that clear the table."""
     _, model = read_robot(robot, whole=True)
-    followers = leader_joints(model)
-    joints = [joint for joint in simple_joints(model) if joint not in followers]
+    joints = _driven_joints(model, robot)
     require(joints, f"{robot} has no hinge or slide. Give the robot's MJCF or URDF file.")
     limits = np.where(model.jnt_limited[joints, None], model.jnt_range[joints], (-np.pi, np.pi))
     low, high = limits.T
     home = home_qpos(model)
     centre = limits.mean(axis=1) if home is None else home[model.jnt_qposadr[joints]]
+    hulls = _moving_hulls(model, first_joint=joints[0])
+    if not _clears_table(model, joints, hulls, centre[None]):
+        centre = _highest_pose(model, joints, hulls, limits, rng)
     amplitudes = np.minimum(_MAX_AMPLITUDE, _MAX_RANGE_FRACTION * np.ptp(limits, axis=1))
 
-    hulls = _moving_hulls(model, first_joint=joints[0])
     signals = unit_signals(len(joints), rng)
     for scale in _AMPLITUDE_SCALES:
         commands = {name: (centre + signal * amplitudes * scale).clip(low, high) for name, signal in signals.items()}
@@ -106,6 +110,30 @@ def _arm_commands(robot: Path, rng: np.random.Generator) -> tuple[list[str], Sig
         if _clears_table(model, joints, hulls, checked_commands):
             return [model.joint(joint).name for joint in joints], commands
     raise UserError(f"{robot} touches the table around its middle pose. Give it a keyframe `home` that is clear.")
+
+
+def _driven_joints(model: mujoco.MjModel, robot: Path) -> list[int]:
+    """All hinges and slides but those that follow another, and a gripper's passive ones."""
+    joints = [joint for joint in simple_joints(model) if joint not in leader_joints(model)]
+    gripper = find_gripper_joint(model, WorkcellConfig(), robot)
+    if gripper not in joints[1:]:
+        return joints
+    palm = model.body_parentid[model.jnt_bodyid[gripper]]
+    on_palm = joints_in_subtree(model, palm) - set(joints_to(model, palm))
+    return [joint for joint in joints if joint == gripper or joint not in on_palm]
+
+
+def _highest_pose(
+    model: mujoco.MjModel,
+    joints: Sequence[int],
+    hulls: dict[int, np.ndarray],
+    limits: np.ndarray,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """A pose (J,) within a quarter turn of the middle of the `limits` (J, 2), in which the links are high."""
+    spread = np.minimum(np.ptp(limits, axis=1) / 4, np.pi / 2)
+    poses = limits.mean(axis=1) + spread * rng.uniform(-1, 1, (_POSE_TRIES, len(joints)))
+    return max(poses, key=lambda pose: np.sum(_link_heights(model, joints, hulls, pose)))
 
 
 def _moving_hulls(model: mujoco.MjModel, first_joint: int) -> dict[int, np.ndarray]:
@@ -121,11 +149,16 @@ def _moving_hulls(model: mujoco.MjModel, first_joint: int) -> dict[int, np.ndarr
 def _clears_table(
     model: mujoco.MjModel, joints: Sequence[int], hulls: dict[int, np.ndarray], commands: np.ndarray
 ) -> bool:
+    return all(
+        min(_link_heights(model, joints, hulls, command), default=np.inf) >= _TABLE_CLEARANCE for command in commands
+    )
+
+
+def _link_heights(
+    model: mujoco.MjModel, joints: Sequence[int], hulls: dict[int, np.ndarray], positions: np.ndarray
+) -> list[float]:
+    """The height of each hull's lowest point, with the joints at `positions` (J,)."""
     qpos = model.qpos0.copy()
-    for command in commands:
-        qpos[model.jnt_qposadr[joints]] = command
-        base_from_body = body_poses(model, qpos)
-        for body, vertices in hulls.items():
-            if transform(base_from_body[body], vertices)[:, 2].min() < _TABLE_CLEARANCE:
-                return False
-    return True
+    qpos[model.jnt_qposadr[joints]] = positions
+    base_from_body = body_poses(model, qpos)
+    return [transform(base_from_body[body], vertices)[:, 2].min() for body, vertices in hulls.items()]

@@ -65,9 +65,11 @@ class Box:
     def __post_init__(self) -> None:
         require(
             _is_vector(self.size, 3) and np.min(np.array(self.size)) > 0,
-            f"A Box's size is {self.size}. Give three lengths above 0.",
+            f"A Box's size is {self.size!r}. Give three lengths above 0.",
         )
-        require(self.centre is None or _is_vector(self.centre, 3), f"A Box's centre is {self.centre}. Give x, y and z.")
+        require(
+            self.centre is None or _is_vector(self.centre, 3), f"A Box's centre is {self.centre!r}. Give x, y and z."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +102,7 @@ class SceneObject:
             isinstance(self.boxes, Sequence) and all(isinstance(box, Box) for box in self.boxes),
             f"{subject} has boxes that are not a list of Box. Give one.",
         )
-        require(_is_vector(self.position, 2), f"{subject} has the position {self.position}. Give x and y.")
+        require(_is_vector(self.position, 2), f"{subject} has the position {self.position!r}. Give x and y.")
         require(self.mass is None or self.mass > 0, f"{subject} has a mass of {self.mass}. Give kilograms above 0.")
         require(self.mass is None or self.collides, f"{subject} would fall through the table. Remove its mass.")
         require(self.position_error >= 0, f"{subject} has a position_error below 0. Give metres.")

@@ -129,6 +129,8 @@ class Place(Task):
     def expert(self, state: TaskState) -> ToolCommand:
         """Picks the part up, carries it over the wall, lowers it, opens the jaws and rises."""
         pick_up, is_carried = state.pick_up()
+        assert pick_up.rotation is not None
+        assert pick_up.closing is not None
         release_clearance = _TRAY_THICKNESS + self.release_height
         is_released = self._is_over_tray(state) & (state.part_clearance < release_clearance + _RELEASE_MARGIN)
 

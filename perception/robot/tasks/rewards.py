@@ -1,7 +1,6 @@
 """Reward terms: the methods of a task that `reward` marks, and their weights."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
 from typing import TypeVar
 
 import numpy as np
@@ -28,7 +27,6 @@ def reward(weight: float) -> Callable[[Term], Term]:
     return mark
 
 
-@cache
 def default_weights(task_class: type) -> dict[str, float]:
     """By the name of each term, with those of base classes first."""
     return {

@@ -15,11 +15,13 @@ def colliding_geoms(model: mujoco.MjModel, bodies: list[int] | np.ndarray) -> li
     return np.flatnonzero(collides & np.isin(model.geom_bodyid, bodies)).tolist()
 
 
-def add_fixtures(client: Client, model: mujoco.MjModel) -> int:
+def add_fixtures(client: Client, model: mujoco.MjModel, data: mujoco.MjData) -> int:
     """Adds the shapes that cannot move, such as the table, as one body. Returns its id."""
     base_from_body = body_poses(model)
+    is_mocap = model.body_mocapid >= 0  # A task's fixed objects, which each episode has in a place of its own.
+    base_from_body[is_mocap, :3, 3] = data.mocap_pos[model.body_mocapid[is_mocap]]
     urdf = write.new_urdf()
-    for geom in colliding_geoms(model, np.flatnonzero(model.body_weldid == 0)):
+    for geom in colliding_geoms(model, np.flatnonzero(is_mocap | (model.body_weldid == 0))):
         write.attach_geom(urdf, model, geom, write.ROOT_LINK, base_from_body[model.geom_bodyid[geom]], client.folder)
     return client.load(urdf, is_fixed=True)
 
@@ -58,7 +60,7 @@ class FreeBody:
         base_from_body = body_poses(model)
         root_from_body = invert(base_from_body[self.body] @ self._body_from_inertial) @ base_from_body
         urdf = write.new_urdf()
-        welded_bodies = np.flatnonzero(model.body_weldid == self.body)
+        welded_bodies = np.flatnonzero(model.body_weldid == self.body).tolist()
         for body in welded_bodies:
             link = urdf[0] if body == self.body else write.attach_link(urdf, f"body {body}", write.ROOT_LINK, np.eye(4))
             write.copy_inertial(link, model, body, root_from_body[body])

@@ -40,9 +40,9 @@ class Simulation:
         client.setPhysicsEngineParameter(fixedTimeStep=self._timestep, deterministicOverlappingPairs=True)
         arm_geoms = colliding_geoms(model, list(description.links))
         self._arm = BulletArm(client, description, model, arm_geoms, self._rotor_inertias())
-        free_joints = np.flatnonzero(model.jnt_type == mujoco.mjtJoint.mjJNT_FREE)
+        free_joints = np.flatnonzero(model.jnt_type == mujoco.mjtJoint.mjJNT_FREE).tolist()
         self._free_bodies = [FreeBody(client, model, joint) for joint in free_joints]
-        fixtures = add_fixtures(client, model)
+        fixtures = add_fixtures(client, model, data)
         set_contact_friction(client, model, [self._arm.id, fixtures, *(body.id for body in self._free_bodies)])
 
     def place(self) -> None:
