@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from perception.console import say, track
+from perception.console import say
 from perception.deploy.drivers import SIMULATED_DRIVER, Connection
 from perception.deploy.session import Session
 from perception.deploy.table_guard import TableGuard
@@ -55,7 +55,8 @@ def play_signals(session: Session, signals: Sequence[JointLog], home: np.ndarray
 
     The logs hold the commands that the safety limits let through, so they stay true when a signal is cut down.
     """
-    for signal in track(signals, "Playing the signals", len(signals)):
+    for number, signal in enumerate(signals, 1):
+        say(f"Playing {signal.name}, signal {number} of {len(signals)}.")
         commands = signal_commands(signal, session.safety.joints.names, home)
         session.move_to(commands[0])
         session.safety.log_to(log_folder / f"{signal.name}.csv")

@@ -1,20 +1,29 @@
 """What `deploy` sends to an arm, and above all what it sends when things go wrong."""
 
+import itertools
 import json
 import os
+import shutil
 import signal
 import sys
 import types
+from dataclasses import replace
+from time import sleep
 
 import numpy as np
 import pytest
 
 from perception.deploy.camera_delay import estimate_delay
 from perception.deploy.session import Session
+from perception.deploy.table_guard import TableGuard
 from perception.errors import UserError
+from perception.formats.calibrations import read_calibration, write_calibration
 from perception.formats.images import list_images
-from perception.formats.joint_logs import read_joint_log, write_joint_log
+from perception.formats.joint_logs import read_joint_log, read_joint_logs, write_joint_log
 from perception.formats.recordings import write_video
+from perception.geometry.poses import rigid
+from perception.robot.config import WorkcellConfig
+from perception.robot.model.loading import robot_path
 from perception.runtime import CameraFrame, Driver, JointState, Limits
 from perception.runtime.control.safety import Joints, SafetyFilter
 
@@ -163,7 +172,7 @@ def overheat(arm):
     [
         (press_ctrl_c, SystemExit, "KeyboardInterrupt"),
         (terminate, SystemExit, "KeyboardInterrupt"),
-        (pull_the_cable, RuntimeError, "RuntimeError"),
+        (pull_the_cable, SystemExit, "failed in read(), with RuntimeError: the cable is out"),
         (overheat, SystemExit, "pan is at 80 C"),
     ],
     ids=["ctrl-c", "kill", "error", "heat"],
@@ -182,6 +191,38 @@ def test_whatever_ends_a_run_the_last_command_is_to_hold_still(
     assert arm.closed
     assert signal.getsignal(signal.SIGINT) == handler_before
     assert reason in read_record(out)["stopped"]
+
+
+@pytest.mark.parametrize("bad_read", [1, 2, 10, 60])
+def test_one_bad_reading_never_becomes_a_target(bad_read, arm, command, mistake):
+    reads = itertools.count(1)
+    arm.before_read = lambda self: JointState(self.positions | {"pan": -1.5}) if next(reads) == bad_read else None
+    assert "Safety stop: pan" in mistake(*command, "--move")
+    assert all(sent.targets["pan"] == pytest.approx(sent.positions["pan"], abs=0.3) for sent in arm.commands)
+
+
+@pytest.mark.parametrize("field", ["loads", "temperatures"])
+def test_a_load_or_a_temperature_that_is_not_a_number_stops_the_run(field, arm, command, mistake):
+    arm.before_read = lambda self: JointState(self.positions, **{field: {"pan": np.nan}})
+    assert "is not a number" in mistake(*command, "--move")
+    assert not arm.commands
+
+
+@pytest.mark.parametrize("method", ["__init__", "write", "frame", "wait", "arrange", "verdict"])
+def test_an_error_in_any_of_the_drivers_methods_is_one_message(method, arm, command, mistake):
+    def fail(self):
+        raise ConnectionError("bus timed out")
+
+    setattr(arm, method, lambda self, *_: fail(self))
+    message = mistake(*command, "--move", "--seconds", 0.1)
+    assert message.count("ConnectionError: bus timed out (test_deploy.py") == 1
+
+
+def test_a_call_that_comes_back_late_stops_the_run(arm, command, mistake):
+    arm.before_read = lambda self: sleep(0.5) if self.clock > 0.1 else None
+    message = mistake(*command, "--move", "--limit", "timeout=0.2")
+    assert "Cut the power" in message
+    assert "Safety stop: the driver's read() took" in message
 
 
 def test_a_blocked_joint_stops_the_homing(arm, command, workcell, mistake):
@@ -211,17 +252,76 @@ def test_a_driver_without_a_camera_takes_frames_from_the_source(arm, command, ou
     assert attempt["tracked_frames"] > 0
 
 
-def test_a_move_through_the_table_is_refused(arm, workcell):
-    model = workcell.arm
-    start = np.array([0, 1.2, 0, 0])
-    goal = np.array([0, 1.2, 2.4, 1.5])
-    table_height = model.chain.pose(np.array([start, goal]))[:, 2, 3].min()  # The path between them dips lower.
+def open_session(arm, model, start, table_height):
     arm.positions = dict(zip(model.joint_names, start, strict=True))
     safety = SafetyFilter(Joints(model.joint_names, model.limits, model.units, np.zeros(4, bool)), {}, Limits())
-    session = Session(arm(), safety, moves=True, tool=model.chain, table_height=table_height)
-    with session, pytest.raises(UserError, match="through the table"):
-        session.move_to(goal)
+    return Session(arm(), safety, moves=True, table=TableGuard(model.link_hulls, table_height))
+
+
+def test_a_move_through_the_table_is_refused(arm, workcell):
+    start = np.array([0, 1.2, 0, 0])
+    goal = np.array([0, 1.2, 2.4, 1.5])
+    table_height = workcell.arm.link_hulls.heights(np.array([start, goal]))[:, -1].min()  # The path dips lower.
+    with open_session(arm, workcell.arm, start, table_height) as session:
+        with pytest.raises(UserError, match="through the table"):
+            session.move_to(goal)
+        assert not arm.commands
+
+
+def test_a_move_is_refused_for_a_link_under_the_table_while_the_tool_is_above_it(arm, workcell):
+    model = workcell.arm
+    goal = np.array([0, 1.45, 1.0, -0.45])
+    path = np.linspace(workcell.home, goal)
+    raised_tip = replace(
+        model.chain, base_from_end=model.chain.base_from_end @ rigid(translation=np.array([-0.4, 0, 0]))
+    )
+    assert raised_tip.pose(path)[:, 2, 3].min() > 0.1
+    with open_session(arm, model, workcell.home, table_height=0.06) as session:
+        session.table = replace(session.table, links=replace(model.link_hulls, chain=raised_tip))
+        with pytest.raises(UserError, match=r"the link after \w+ would pass through the table"):
+            session.move_to(goal)
+        assert not arm.commands
+
+
+def test_a_home_under_the_measured_table_is_refused_before_connecting(arm, command, true_rig, mistake, tmp_path):
+    calibration = read_calibration(true_rig / "calibration.json")
+    write_calibration(tmp_path / "calibration.json", replace(calibration, table=np.array([0, 0, 1, -0.6])))
+    assert "cm under the table" in mistake(*command, "--move", "--rig", tmp_path)
+    assert not arm.closed
+
+
+def test_a_signal_into_the_table_is_refused(arm, command, mistake, tmp_path):
+    time = np.arange(100) / 100
+    write_joint_log(tmp_path / "signals/dive.csv", ["shoulder"], time, command=1.5 * time[:, None])
+    assert "The signal dive has the link after wrist" in mistake(*command, "--move", "--signals", tmp_path / "signals")
     assert not arm.commands
+
+
+def test_signals_are_played_before_there_is_any_run(arm, out, sim2real, mistake, tmp_path):
+    start = arm.positions
+    robot = robot_path(WorkcellConfig(), grasps=False)
+    sim2real("identify", "--signals", tmp_path / "signals", "--robot", robot)
+    command = ["deploy", "--driver", "bench:Arm", "--signals", tmp_path / "signals", "--out", out]
+    assert "Give RUN" in mistake(*command, "--move")
+    assert "Add --move" in mistake(*command, "--robot", robot)
+
+    assert "Next: sim2real identify" in sim2real(*command, "--robot", robot, "--move")
+
+    logs = read_joint_logs(out / "logs")
+    assert [log.name for log in logs] == ["chirp", "ramps", "steps"]
+    assert min(np.ptp(log.position, axis=0).min() for log in logs) > 0.05
+    assert arm.positions == pytest.approx(start, abs=1e-3)
+
+
+def test_the_simulated_arm_leaves_a_real_calibration_alone(run, true_rig, sim2real, mistake, monkeypatch, tmp_path):
+    rig = shutil.copytree(true_rig, tmp_path / "rig")
+    before = (rig / "calibration.json").read_bytes()
+    monkeypatch.setattr("perception.deploy.job.measure_camera_delay", lambda *_: 0.08)
+    simulated_arm = [run, "--driver", "sim", "--move", "--rig", rig]
+
+    assert "left as it was" in sim2real("deploy", *simulated_arm, "--camera-delay", "--out", tmp_path / "out")
+    assert "is of a real arm" in mistake("rig", "handeye", *simulated_arm, "--camera", run / "stand_in/camera.json")
+    assert [path.read_bytes() for path in rig.iterdir()] == [before]
 
 
 def test_signals_are_logged_as_the_limits_let_them_through(arm, command, out, workcell, sim2real, tmp_path):

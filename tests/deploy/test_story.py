@@ -1,4 +1,4 @@
-"""From an uncalibrated simulated arm to a successful reach, through the commands alone."""
+"""From an uncalibrated simulated arm to a successful reach, and a lift, through the commands alone."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ import pytest
 
 from perception.deploy.simulated import SimulatedDriver
 from perception.evaluate.stored_policy import StoredPolicy
-from perception.formats.calibrations import read_calibration, write_calibration
+from perception.formats.calibrations import Calibration, read_calibration, write_calibration
 from perception.formats.joint_logs import read_joint_logs
 from perception.geometry.poses import invert, transform
 
@@ -112,3 +112,30 @@ def test_the_so101_reaches_once_it_is_calibrated(shared, train_policy, sim2real,
     quick = ["iterations=1", "perception_noise_frames=6", "distil={teacher: script, iterations: 60}", "ppo.num_envs=64"]
     train_policy(["--robot", shared / "robots/so101/so101_new_calib.xml"], quick)
     check_that_calibration_makes_the_reach_succeed(sim2real, mistake)
+
+
+def test_a_lift_is_exported_evaluated_and_deployed_and_the_part_is_set_down(train_policy, sim2real, monkeypatch):
+    quick = ["iterations=1", "perception_noise_frames=12", "distil.iterations=70", "ppo.num_envs=96", "videos=0"]
+    train_policy(["--task", "lift"], [*quick, "randomization.mode=fixed", "task.seconds=5"])
+    sim2real("evaluate", POLICY, "lift", "--episodes", 4, "--no-sweep", "--json", "scores.json")
+    assert json.loads(Path("scores.json").read_text())["success_percent"] >= 50
+
+    part_heights = []
+    wait = SimulatedDriver.wait
+
+    def wait_and_record(driver, until):
+        wait(driver, until)
+        part_heights.append((driver.now(), driver._env.part_clearance[0]))
+
+    monkeypatch.setattr(SimulatedDriver, "wait", wait_and_record)
+    workcell = StoredPolicy(POLICY).workcell
+    write_calibration(CALIBRATION, Calibration(workcell.camera, workcell.mount_from_camera))
+    sim2real("deploy", *MOVING_ARM, "--option", "error=0", "--json", "outcomes.json")
+
+    (attempt,) = read_attempts("outcomes.json")
+    assert attempt["succeeded"]
+    times, heights = np.transpose(part_heights)
+    assert heights.max() > 0.05
+    assert heights[-1] == pytest.approx(0, abs=1e-3)
+    descent = slice(np.flatnonzero(heights > 0.05)[-1], None)
+    assert np.gradient(heights, times)[descent].min() > -0.4  # In m/s. Falling from that height, it would reach 1.

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from perception.evaluate.rollout import RolloutRunner
+from perception.evaluate.runtime_episodes import score_through_runtime
 from perception.evaluate.stored_policy import StoredPolicy
 from perception.evaluate.sweep import plot_sweep, sweep_policy
 from perception.formats.files import read_json
@@ -67,3 +68,34 @@ def test_the_sweep_stores_the_released_parameter_names_and_plots_the_current_one
     titles = [axes.get_title() for axes in plot_sweep(sweep).axes]
     assert "kp" in titles
     assert "gain" not in titles
+
+
+@pytest.mark.e2e
+def test_a_policy_is_scored_in_pybullet_and_through_the_runtime(run, sim2real, tmp_path):
+    options = ["--episodes", 2, "--simulator", "pybullet", "--runtime", "--json", tmp_path / "scores.json"]
+    assert "In PyBullet" in sim2real("evaluate", run / "policy.onnx", "reach", *options)
+
+    scores = read_json(tmp_path / "scores.json")
+    distances = [part["median_distance_m"] for part in (scores, scores["in_mujoco"], scores["runtime"])]
+    assert max(distances) < 0.03
+    assert len(set(distances)) == 3
+
+
+def test_a_safety_stop_is_counted_with_its_message(scripted_pixel_policy, workcell):
+    policy = StoredPolicy(scripted_pixel_policy(workcell, [np.full(4, np.nan)], seconds=1.5))
+    scores = score_through_runtime(policy, None, episodes=2, seed=0)
+    ((message, count),) = scores["safety_stops"].items()
+    assert "targets are not numbers" in message
+    assert count == 2
+    assert scores["held_percent"] == 100
+
+
+@pytest.mark.parametrize(
+    ("model", "target", "option", "message"),
+    [
+        ("policy.onnx", "reach", "--robot=arm.urdf", "Add --simulator pybullet"),
+        ("encoder.onnx", "scene", "--runtime", "are for a policy"),
+    ],
+)
+def test_an_option_that_would_be_ignored_is_refused(model, target, option, message, run, mistake):
+    assert message in mistake("evaluate", run / model, target, option)

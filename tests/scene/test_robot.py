@@ -68,8 +68,8 @@ def test_the_robot_stands_on_the_ground_with_its_hand_over_the_part(urdf, rng):
     ("old", "new", "message"),
     [
         ("boom.stl", "lost.stl", "lost.stl, which is not there"),
-        ("</robot>", "", "not a valid"),
-        ("revolute", "x", "not a valid"),
+        ("</robot>", "", "not well-formed XML"),
+        ("revolute", "x", "invalid joint type"),
     ],
 )
 def test_a_broken_urdf_is_refused_with_the_cause(old, new, message, urdf):

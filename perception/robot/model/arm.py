@@ -148,8 +148,7 @@ class Arm:
     def link_hulls(self) -> LinkHulls:
         """The last link's hull holds the fingers both closed and wide open."""
         chain_joints = set(self.joint_ids[: self.num_arm_joints].tolist())
-        bare = LinkHulls.from_chain(self.chain)
-        points = [[end] for end in bare.points]
+        points: list[list[np.ndarray]] = [[] for _ in chain_joints]
         zero_poses = np.zeros((2, len(self.joint_ids)))
         if self.jaws is not None:
             zero_poses[:, -1] = self.jaws.positions[[0, -1]]
@@ -159,7 +158,9 @@ class Arm:
                 if num_joints:
                     points[num_joints - 1].append(transform(base_from_link, mesh.part.vertices))
         names = [f"the link after {name}" for name in self.joint_names[: self.num_arm_joints]]
-        return LinkHulls(self.chain, names, [outermost(np.vstack(link_points)) for link_points in points])
+        ends = LinkHulls.from_chain(self.chain).points
+        hulls = [outermost(np.vstack(shapes)) if shapes else end for shapes, end in zip(points, ends, strict=True)]
+        return LinkHulls(self.chain, names, hulls)
 
     def solve(self, point: np.ndarray, downwards: bool) -> IKSolution:
         """Inverse kinematics: brings the tool as near as it can to `point` (3,), pointing down if `downwards`."""

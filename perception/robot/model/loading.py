@@ -39,6 +39,7 @@ from perception.scene.robot import link_meshes
 
 _OPEN_JAW_CLEARANCE = 0.01  # Metres between the part and each open jaw.
 _MIN_TOOL_OFFSET = 0.01  # Metres from the last joint, within which a tool point says nothing of the tool's direction.
+_MIN_PASSIVE_ARMATURE = 0.001  # In kg m^2.
 _MAX_FINGER_OVERHANG = 0.04  # Metres by which fingers may reach beyond a point that is taken for the tool.
 
 # Links collide with the table and the part, and not with each other.
@@ -106,10 +107,7 @@ def load_arm(config: WorkcellConfig, part_width: float | None = None) -> tuple[A
     _check_joint_names(source, config, path)
 
     spec = skeleton(source, moving_joints)
-    for joint in spec.joints:
-        # A linkage's friction is its servo's. Files often let its passive joints inherit that of the arm's.
-        if joint.name not in driven_names:
-            joint.frictionloss = 0
+    _prepare_passive_joints(spec, driven_names)
     _add_servos(spec, source, driven_names, config, path)
 
     # The file may hold other objects as well. Only the robot's own tree and the world's shapes are kept.
@@ -183,6 +181,16 @@ def _check_joint_names(model: mujoco.MjModel, config: WorkcellConfig, path: Path
     names = [model.joint(joint).name for joint in range(model.njnt)]
     require_known(config.actuators, [*names, "all"], "workcell.actuators", path)
     require_known(config.home, names, "workcell.home", path)
+
+
+def _prepare_passive_joints(spec: mujoco.MjSpec, driven_names: list[str]) -> None:
+    for joint in spec.joints:
+        if joint.name in driven_names:
+            continue
+        # A linkage's friction is its servo's. Files often let its passive joints inherit that of the arm's.
+        joint.frictionloss = 0
+        # MuJoCo's constraints are as soft as their bodies are light, so fingers of a few grams would splay.
+        joint.armature = max(joint.armature, _MIN_PASSIVE_ARMATURE)
 
 
 def _add_servos(

@@ -1,5 +1,6 @@
 """Excitation signals: commands to play on the robot and log, which between them reveal each of a servo's settings."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -97,14 +98,13 @@ def _arm_commands(robot: Path, rng: np.random.Generator) -> tuple[list[str], Sig
     limits = np.where(model.jnt_limited[joints, None], model.jnt_range[joints], (-np.pi, np.pi))
     low, high = limits.T
     home = home_qpos(model)
-    centre = limits.mean(axis=1) if home is None else home[model.jnt_qposadr[joints]]
-    hulls = _moving_hulls(model, first_joint=joints[0])
-    if not _clears_table(model, joints, hulls, centre[None]):
-        centre = _highest_pose(model, joints, hulls, limits, rng)
+    usual_centre = limits.mean(axis=1) if home is None else home[model.jnt_qposadr[joints]]
     amplitudes = np.minimum(_MAX_AMPLITUDE, _MAX_RANGE_FRACTION * np.ptp(limits, axis=1))
 
+    hulls = _moving_hulls(model, first_joint=joints[0])
     signals = unit_signals(len(joints), rng)
-    for scale in _AMPLITUDE_SCALES:
+    centres = [usual_centre, _highest_pose(model, joints, hulls, limits, rng)]
+    for centre, scale in itertools.product(centres, _AMPLITUDE_SCALES):
         commands = {name: (centre + signal * amplitudes * scale).clip(low, high) for name, signal in signals.items()}
         checked_commands = np.vstack(list(commands.values()))[::_CHECK_STRIDE]
         if _clears_table(model, joints, hulls, checked_commands):
