@@ -124,7 +124,7 @@ def place_workcell(cube):
 @pytest.mark.parametrize(("offset", "succeeds"), [(0.0, True), (0.03, True), (0.09, False)])
 def test_place_succeeds_only_with_the_part_at_rest_in_the_tray(offset, succeeds, place_workcell, rng):
     environment = Environment(place_workcell, Place(), 1, rng)
-    base_from_part = place_workcell.place_part(rng, place_workcell.goal[:2] + (offset, 0))
+    base_from_part = place_workcell.place_part(rng, place_workcell.goal[:2] + np.array([offset, 0]))
     base_from_part[2, 3] += 0.05
     environment.reset(np.array([0]), base_from_part[None])
     assert not environment.succeeded()[0]

@@ -1,5 +1,6 @@
 """A connection to PyBullet, without the lines that its native code prints."""
 
+import itertools
 import weakref
 from functools import partial
 from pathlib import Path
@@ -38,6 +39,7 @@ class Client:
         self._temporary = TemporaryDirectory(prefix="sim2real-pybullet-")
         self.folder = Path(self._temporary.name)
         """For URDFs and their meshes, which PyBullet reads only from files."""
+        self._file_numbers = itertools.count()
         weakref.finalize(self, _close, self._id, self._temporary)
 
     def __getattr__(self, name: str) -> Any:
@@ -45,11 +47,12 @@ class Client:
 
     def load(self, urdf: ElementTree.Element, is_fixed: bool) -> int:
         """Adds a body with the inertias that `urdf` states, and none of PyBullet's air drag. Returns its id."""
-        path = self.folder / "body.urdf"
+        path = self.folder / f"body{next(self._file_numbers)}.urdf"  # PyBullet remembers a file by its name.
         ElementTree.indent(urdf)  # PyBullet breaks long lines as it reads them.
         ElementTree.ElementTree(urdf).write(path)
         with silenced_native_output():
             body = self.loadURDF(str(path), useFixedBase=is_fixed, flags=pybullet.URDF_USE_INERTIA_FROM_FILE)
+        path.unlink()
         self.changeDynamics(body, -1, linearDamping=0, angularDamping=0)
         return body
 

@@ -44,7 +44,8 @@ def set_contact_friction(client: Client, model: mujoco.MjModel, bodies: list[int
     for body in bodies:
         for name, link in client.joint_indices(body).items():
             if name in factors_by_link:
-                client.changeDynamics(body, link, lateralFriction=factors_by_link[name])
+                # Without anchors, a held part creeps out of the jaws.
+                client.changeDynamics(body, link, lateralFriction=factors_by_link[name], frictionAnchor=1)
 
 
 class FreeBody:
