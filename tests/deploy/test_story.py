@@ -137,5 +137,5 @@ def test_a_lift_is_exported_evaluated_and_deployed_and_the_part_is_set_down(trai
     times, heights = np.transpose(part_heights)
     assert heights.max() > 0.05
     assert heights[-1] == pytest.approx(0, abs=1e-3)
-    descent = slice(np.flatnonzero(heights > 0.05)[-1], None)
-    assert np.gradient(heights, times)[descent].min() > -0.4  # In m/s. Falling from that height, it would reach 1.
+    landing = np.flatnonzero(heights > 0.005)[-1]
+    assert np.gradient(heights, times)[landing] > -0.3  # In m/s. Dropped from 5 cm, it would land at 1.

@@ -21,7 +21,8 @@ def run_with_ros(tmp_path):
         pytest.skip("this user may not make a network namespace")
     environment = {
         "PATH": os.environ["PATH"],
-        "HOME": str(tmp_path),
+        "HOME": str(Path.home()),  # For the renderer's compiled kernels.
+        "ROS_HOME": str(tmp_path),
         "PYTHONPATH": str(REPOSITORY),
         "OMP_NUM_THREADS": "1",
         "FASTDDS_BUILTIN_TRANSPORTS": "UDPv4",  # Shared memory would reach beyond the namespace.

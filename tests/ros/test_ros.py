@@ -36,7 +36,7 @@ def publish_photos(run, run_with_ros, tmp_path):
 
 @pytest.fixture
 def rendered_photos(run):
-    return list_images(run / "stand_in/test/000001/rgb")[:2], run / "stand_in/camera.json"
+    return list_images(run / "stand_in/test/000000/rgb")[:2], run / "stand_in/camera.json"
 
 
 @pytest.fixture

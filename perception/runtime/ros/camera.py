@@ -39,9 +39,10 @@ class RosCamera:
         self._depths: deque[Any] = deque(maxlen=_KEPT_MESSAGES)
         self._newest: StampedFrame | None = None
         self._has_warned = False
+        # rclpy inspects a callback's signature, which a built-in method lacks.
         node.subscribe(image_topic, _IMAGE_TYPES, lambda image: self._images.append(_Arrival(time.monotonic(), image)))
         if depth_topic:
-            node.subscribe(depth_topic, _IMAGE_TYPES, self._depths.append)
+            node.subscribe(depth_topic, _IMAGE_TYPES, lambda depth: self._depths.append(depth))
 
     def newest(self) -> StampedFrame | None:
         """It is the same object until another frame is complete."""
