@@ -17,7 +17,7 @@ HOVER = 0.02  # Above the part's top, while the tool goes round to its back.
 
 @dataclass(frozen=True)
 class Push(Task):
-    """Each field is a config key, as in `--set task.tolerance=0.01`."""
+    """Each field is a config key, as in `--set task.tolerance=0.3`."""
 
     seconds: float = 6.0
     camera_hz: float = 5.0
@@ -25,8 +25,8 @@ class Push(Task):
     start_spread: float = 0.15
     mark_position: tuple[float, float] | None = None
     """Metres in the base frame. The default is the middle of the region's right edge."""
-    tolerance: float = 0.025
-    """Metres from the mark, within which the part's centre must end."""
+    tolerance: float = 0.5
+    """How near the mark the part's centre must end, in diameters of the part."""
 
     touches_part = True
 
@@ -36,18 +36,19 @@ class Push(Task):
 
     def objects(self, layout: TaskLayout, goal: np.ndarray | None) -> list[SceneObject]:
         assert goal is not None
-        tape = Box(size=(2 * self.tolerance, 2 * self.tolerance, 0.0005))
+        side = 2 * self.tolerance * layout.part_diameter
+        tape = Box(size=(side, side, 0.0005))
         return [SceneObject(name="mark", position=goal[:2], boxes=[tape], colour=(40, 160, 60), collides=False)]
 
     def distance(self, state: TaskState) -> np.ndarray:
         return np.linalg.norm(state.goal[:2] - state.part_position[:, :2], axis=1)
 
     def success(self, state: TaskState) -> np.ndarray:
-        return self.distance(state) < self.tolerance
+        return self.distance(state) < self.tolerance * state.part_diameter
 
     @property
     def success_criterion(self) -> str:
-        return f"leaves the part within {self.tolerance * 100:g} cm of the mark"
+        return f"leaves the part within {self.tolerance:g} diameters of the mark"
 
     @reward(weight=0.05)
     def near(self, state: TaskState) -> np.ndarray:
@@ -56,7 +57,7 @@ class Push(Task):
 
     @reward(weight=0.2)
     def progress(self, state: TaskState) -> np.ndarray:
-        return 1 - np.tanh(self.distance(state) / 0.05)
+        return 1 - np.tanh(self.distance(state) / state.part_diameter)
 
     @reward(weight=-0.001)
     def calm(self, state: TaskState) -> np.ndarray:
@@ -71,18 +72,22 @@ class Push(Task):
         to_line = to_part - behind[:, None] * forwards
         back = -(state.part_points @ forwards[:, :, None]).min(axis=(1, 2))
         top = state.part_position[:, 2] + state.part_points[..., 2].max(axis=1)
-        push_height = state.table_height + 0.35 * (top - state.table_height)
+        push_height = state.table_height + 0.15 * (top - state.table_height)
 
         # The tool is the lower the nearer it is to the line behind the part, and pushes once it is low.
-        gap = behind - back - STAND_OFF
-        misalignment = np.linalg.norm(to_line, axis=1) + gap.clip(min=0) + (0.7 * back - behind).clip(min=0)
-        hovering = ((misalignment - 0.5 * back) / back).clip(0, 1)
-        hovering[distance < self.tolerance / 2] = 1
         lowness = ((top - state.tool_position[:, 2]) / (0.7 * (top - push_height))).clip(0, 1)
+        gap = behind - back - STAND_OFF
+        min_behind = back * (1 - lowness)  # Once it is low, it may push in a hollow of the part.
+        misalignment = np.linalg.norm(to_line, axis=1) + gap.clip(min=0) + 2 * (min_behind - behind).clip(min=0)
+        hovering = ((misalignment - 0.5 * back) / back).clip(0, 1)
+        has_arrived = distance < 0.8 * self.tolerance * state.part_diameter
+        hovering[has_arrived] = 1
         pushing = lowness * (1 - hovering)
         step = pushing * np.minimum(distance, PUSH_STEP) + (1 - pushing) * gap
 
         translation = to_line + step[:, None] * forwards
+        translation *= (1 - hovering * lowness)[:, None]  # It rises clear of the part before it goes round.
+        translation[has_arrived] = 0
         translation[:, 2] = push_height + hovering * (top + HOVER - push_height) - state.tool_position[:, 2]
         pointing_down = np.cross(state.tool_rotation[:, :, 2], (0, 0, -1))
         return ToolCommand(translation, pointing_down)

@@ -193,7 +193,7 @@ def _add_scene_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--task", help="with pixels, what the arm does: reach (default), lift, place, module:Class or none"
     )
-    parser.add_argument("--robot", type=Path, metavar="FILE", help="MJCF or URDF, drawn near the part in random poses")
+    parser.add_argument("--robot", type=Path, metavar="FILE", help="an arm, drawn near the part in random poses")
     parser.add_argument(
         "--camera", type=Path, dest="frame_camera", metavar="FILE", help="draw full frames, as this camera takes them"
     )

@@ -78,7 +78,7 @@ def _add_identify(commands: shared.Subcommands) -> None:
     identify.add_argument("--holdout", metavar="NAME", help="the log that only scores the fit (default: the last)")
     identify.add_argument("--load-kg", type=float, metavar="M", help="on a test bench: a mass that hangs down at zero")
     identify.add_argument("--load-m", type=float, metavar="L", help="its distance from the axis")
-    identify.add_argument("--robot", type=Path, metavar="FILE", help="the arm's MJCF or URDF, to fit and to update")
+    identify.add_argument("--robot", type=Path, metavar="FILE", help="the arm's file, to fit and to update")
     identify.add_argument(
         "--signals", type=Path, metavar="DIR", help="write steps, a chirp and ramps to record, and stop"
     )

@@ -46,7 +46,7 @@ def home(workcell):
     return dict(zip(workcell.arm.joint_names, workcell.home.tolist(), strict=True))
 
 
-@pytest.mark.parametrize("package", ["perception.runtime", "perception.adapt"])
+@pytest.mark.parametrize("package", ["perception.runtime", "perception.adapt", "perception.tasks"])
 def test_the_api_page_lists_exactly_the_public_names(package):
     listed = set(re.findall(rf"^\| `{package}\.(\w+)", API_PAGE.read_text(), flags=re.MULTILINE))
     assert listed == set(import_module(package).__all__)

@@ -7,7 +7,7 @@ import trimesh
 
 from perception.errors import UserError
 from perception.formats.meshes import diameter_of
-from perception.formats.robots import read_robot, robot_checksum
+from perception.formats.robots import read_robot, robot_checksum, write_robot
 from perception.geometry.part import Mesh, Part
 from perception.robot.config import WorkcellConfig
 from perception.robot.envs.layout import lay_out_workcell
@@ -193,6 +193,14 @@ def test_signals_leave_out_passive_joints_and_find_room_above_the_table(arm_with
     first, *_ = write_signals(tmp_path / "signals", arm_with_gripper, rng)
     header = first.read_text().splitlines()[0]
     assert header.replace(".command", "") == "time,a1,a2,a3,a4,a5,a6,a_driver"
+
+
+def test_an_assembled_robot_is_written_as_one_mjcf_file(arm_with_gripper, tmp_path):
+    write_robot(tmp_path / "fitted/robot.xml", read_robot(arm_with_gripper, whole=True).spec, arm_with_gripper)
+    paths = (arm_with_gripper, tmp_path / "fitted/robot.xml")
+    original, written = (load_arm(WorkcellConfig(robot=path), part_width=0.03)[0] for path in paths)
+    assert written.joint_names == original.joint_names
+    assert written.jaws.gaps == pytest.approx(original.jaws.gaps, abs=1e-4)
 
 
 def test_a_stiff_servo_with_no_rotor_gets_one(tmp_path):

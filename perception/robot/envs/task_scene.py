@@ -7,6 +7,7 @@ from pathlib import Path
 import mujoco
 import numpy as np
 
+from perception.console import say
 from perception.errors import require
 from perception.formats.meshes import diameter_of, read_mesh
 from perception.geometry.part import Mesh, Part
@@ -45,6 +46,9 @@ def with_task_scene(workcell: Workcell, task: Task, checks: bool = True) -> Work
     if checks and objects:
         _check_room_for_part(workcell, task)
         _check_overlaps(workcell, task)
+        for added in objects:
+            x, y = added.base_from_object[:2, 3]
+            say(f"The {added.name} is at x = {x:.3f} m and y = {y:.3f} m. On a real table, put it there.")
     return workcell
 
 

@@ -19,7 +19,6 @@ from perception.runtime.control.safe_runner import (
     require_matching_calibration,
 )
 from perception.runtime.frames import CameraFrame
-from perception.runtime.pose.estimator import MIN_CONFIDENCE
 from perception.runtime.pose.tracker import Track, Tracker
 
 _JOINT_HISTORY_LENGTH = 200  # Control steps.
@@ -47,7 +46,6 @@ class PolicyRunner(SafeRunner):
         limits: The safety limits, if not the defaults.
         log: A CSV file in which to log the joints' commands and positions.
         dry_run: Whether the targets will not be sent to an arm, which then need not follow them.
-        min_confidence: The least confidence at which the tracker takes a pose.
     """
 
     def __init__(
@@ -58,7 +56,6 @@ class PolicyRunner(SafeRunner):
         limits: Limits | None = None,
         log: str | Path | None = None,
         dry_run: bool = False,
-        min_confidence: float = MIN_CONFIDENCE,
     ) -> None:
         calibration = as_calibration(calibration)
         policy = open_policy(policy)
@@ -71,7 +68,7 @@ class PolicyRunner(SafeRunner):
         self._table = level_table(controller.table_height)
         if self._table is not None and calibration.table is not None:
             self._table = calibration.table
-        self._tracker = Tracker(controller.estimator, calibration.camera, min_confidence)
+        self._tracker = Tracker(controller.estimator, calibration.camera)
         self._joint_history: deque[_TimedPositions] = deque(maxlen=_JOINT_HISTORY_LENGTH)
         self.reset()
 
