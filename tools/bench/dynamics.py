@@ -10,6 +10,8 @@ import numpy as np
 from perception.evaluate.stored_policy import StoredPolicy
 from perception.evaluate.sweep import Trials
 from perception.export.checkpoint import export_checkpoint
+from perception.formats.configs import merged
+from perception.formats.migrations import EARLIER_ACTION_DELAYS, EARLIER_SIMULATION
 from perception.policy.config import make_policy_config
 from perception.policy.train import train_policy
 from perception.robot.sim.dynamics import NOMINAL, Ranges
@@ -21,9 +23,10 @@ _VARIANTS = {  # The randomization's mode, and the actor's memory.
     "Adaptive, with history": ("adaptive", "history"),
 }
 _HELD_OUT: dict[str, Any] = {"action_delay": (0.08, 0.16), "strength": (0.45, 0.7), "joint_friction": (2.5, 4.0)}
-_TESTS = {"Nominal": NOMINAL, "Usual ranges": Ranges()}
-_TESTS |= {name: replace(Ranges(), **{name: bounds}) for name, bounds in _HELD_OUT.items()}
-_TESTS["All three"] = replace(Ranges(), **_HELD_OUT)
+_USUAL = Ranges(action_delay=EARLIER_ACTION_DELAYS[-1])  # The default range would overlap the held-out one.
+_TESTS = {"Nominal": NOMINAL, "Usual ranges": _USUAL}
+_TESTS |= {name: replace(_USUAL, **{name: bounds}) for name, bounds in _HELD_OUT.items()}
+_TESTS["All three"] = replace(_USUAL, **_HELD_OUT)
 
 
 def main() -> None:
@@ -48,7 +51,7 @@ def main() -> None:
     for title, (mode, memory) in _VARIANTS.items():
         out = options.out / f"{mode}_{memory}"
         values = common | {"out": out, "randomization": {"mode": mode}, "memory": memory}
-        result = train_policy(make_policy_config(values, title))
+        result = train_policy(make_policy_config(merged(EARLIER_SIMULATION, values), title))
         export_checkpoint(result.checkpoint, out / "policy.onnx")
         trials = Trials(StoredPolicy(out / "policy.onnx"), options.episodes, np.random.default_rng(0))
         scores = [f"{trials.score(ranges)['success_percent']:.0f}" for ranges in _TESTS.values()]

@@ -20,7 +20,11 @@ from perception.policy.config import PolicyConfig
 from perception.training.cli import run_command as lightning
 
 STAGES = ("render", "fit", "policy", "export", "score")
-_DEFAULT_COUNTS = {"reach": {"frames": 4000, "steps": 800}, "lift": {"frames": 6000, "steps": 1200}}
+_DEFAULT_COUNTS = {
+    "reach": {"frames": 4000, "steps": 800},
+    "lift": {"frames": 6000, "steps": 1200},
+    "place": {"frames": 6000, "steps": 1200},
+}
 
 
 def cpu_seconds() -> float:
@@ -61,7 +65,7 @@ class Benchmark:
         flags = [f"--task={options.task}", f"--n={options.frames}", f"--out={self._dataset}", "--workers=1"]
         if options.robot:
             flags.append(f"--robot={options.robot}")
-        if options.task == "lift":
+        if options.task != "reach":
             flags.append(f"--mesh={write_models(self._out / 'cube', cube())}")
         sim2real(["render", "--observation=pixels", *flags])
 
@@ -111,7 +115,7 @@ class Benchmark:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=["reach", "lift"])
+    parser.add_argument("task", choices=_DEFAULT_COUNTS)
     parser.add_argument("--robot", type=Path, help="its MJCF or URDF file (default: the built-in arm)")
     parser.add_argument("--out", type=Path, help="(default: runs/bench_pixel_TASK)")
     parser.add_argument("--name", default="policy", help="the policy's folder in --out, to compare several")
