@@ -37,7 +37,7 @@ def make_runner(
     """
     if not policy.reads_pixels:
         encoder = encoder or find_policy_encoder(policy.path, policy.metadata)
-        return PolicyRunner(encoder, policy, calibrations[0], limits, dry_run=dry_run)
+        return PolicyRunner(encoder, policy, calibrations[0], limits)
     require(encoder is None, f"{policy.path} has its encoder inside. Leave --encoder out.")
     return PixelPolicyRunner(policy, calibrations[0], limits, more_calibrations=calibrations[1:], dry_run=dry_run)
 

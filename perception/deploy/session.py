@@ -49,7 +49,7 @@ class Session:
     def __init__(self, driver: Driver, safety: SafetyFilter, moves: bool, table: TableGuard | None) -> None:
         self.driver = driver
         self.safety = safety
-        self.safety.dry_run = not moves
+        self.safety.targets_are_sent = moves
         self.moves = moves
         self.table = table
         self.tool = table.links.chain if table else None

@@ -38,6 +38,7 @@ class _Tally:
 
     def step(self, runner: SafeRunner, joints: np.ndarray, imu: np.ndarray | None, now: float) -> np.ndarray:
         """The targets (J,) for the readings `joints` (J,) and `imu` (6,)."""
+        runner.safety_filter.targets_are_sent = True
         positions = dict(zip(runner.joint_names, joints.tolist(), strict=True))
         try:
             targets = runner.act(JointState(positions, imu=None if imu is None else imu.tolist()), now)

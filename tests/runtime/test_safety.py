@@ -101,3 +101,33 @@ def test_a_stalled_gripper_and_brief_overloads_stop_nothing(safety):
 def test_an_unusable_limit_is_refused(name, value):
     with pytest.raises(UserError, match=f"limit {name}"):
         Limits(**{name: value})
+
+
+def test_a_joint_that_does_not_follow_stops_the_run_only_if_its_targets_are_known_to_be_sent(safety):
+    for step in range(60):
+        control_step(safety, step * PERIOD, [1, 0.5])
+
+    driven = SafetyFilter(JOINTS, {}, Limits())
+    driven.targets_are_sent = True
+    with pytest.raises(SafetyStop, match="lift does not follow its target"):
+        for step in range(60):
+            control_step(driven, step * PERIOD, [1, 0.5])
+
+
+def test_a_reversal_keeps_to_the_speed_limit(safety):
+    for step in range(3):
+        assert control_step(safety, step * PERIOD, [1, 0.5])["lift"] == pytest.approx([0.15, 0.3, 0.3][step])
+    assert control_step(safety, 3 * PERIOD, [-1, 0.5])["lift"] == pytest.approx(0.15)
+
+
+def test_a_hold_keeps_the_lead_that_bears_a_soft_servos_load(safety):
+    for step in range(20):
+        control_step(safety, step * PERIOD, [0.05, 0.5])
+    assert safety.hold()["lift"] == pytest.approx(0.05)
+
+
+def test_an_arm_that_was_moved_in_a_pause_is_not_pulled_back(safety):
+    control_step(safety, 0, [0, 0.5])
+    commands = [control_step(safety, 5 + step * PERIOD, None, lift=0.8) for step in range(5)]
+    assert commands[0] == {}
+    assert commands[-1]["lift"] == pytest.approx(0.8)

@@ -48,8 +48,7 @@ class PixelPolicyRunner(SafeRunner):
         limits: The safety limits, if not the defaults.
         log: A CSV file in which to log the joints' commands and positions.
         more_calibrations: One for each of the policy's other cameras, in order.
-        dry_run: Whether the targets will not be sent to an arm, which then need not follow them. No camera is then
-            refused for where it is.
+        dry_run: Whether the targets will not be sent to an arm. No camera is then refused for where it is.
     """
 
     def __init__(
@@ -80,7 +79,7 @@ class PixelPolicyRunner(SafeRunner):
                 )
                 warnings.append(displacement.description)
                 logging.getLogger(__name__).warning("Warning: %s", displacement.description)
-        super().__init__(controller, calibrations, limits, log, dry_run)
+        super().__init__(controller, calibrations, limits, log)
         self.controller = controller
         self.warnings = warnings
         self.reset()

@@ -45,7 +45,6 @@ class PolicyRunner(SafeRunner):
         calibration: The result of `sim2real rig handeye`, or its file.
         limits: The safety limits, if not the defaults.
         log: A CSV file in which to log the joints' commands and positions.
-        dry_run: Whether the targets will not be sent to an arm, which then need not follow them.
     """
 
     def __init__(
@@ -55,13 +54,12 @@ class PolicyRunner(SafeRunner):
         calibration: str | Path | Calibration,
         limits: Limits | None = None,
         log: str | Path | None = None,
-        dry_run: bool = False,
     ) -> None:
         calibration = as_calibration(calibration)
         policy = open_policy(policy)
         controller = Controller(encoder, policy, calibration.camera, calibration.mount_from_camera)
         require_matching_calibration(calibration, controller.camera_link, controller.joint_names, policy.path)
-        super().__init__(controller, [calibration], limits, log, dry_run)
+        super().__init__(controller, [calibration], limits, log)
         self.controller = controller
 
         # Only a policy that was trained with a known table gets one. The measured table is then the better one.

@@ -48,7 +48,6 @@ class SafeRunner(ABC):
         calibrations: Sequence[Calibration],
         limits: Limits | None,
         log: str | Path | None,
-        dry_run: bool,
     ) -> None:
         self._controller = controller
         self.calibrations = list(calibrations)
@@ -58,9 +57,7 @@ class SafeRunner(ABC):
         """What is wrong with the calibrations, but does not stop the policy from running."""
         self.joint_names = controller.joint_names
         self.control_hz = controller.control_hz
-        self.safety_filter = SafetyFilter(
-            controller.joints, self.calibration.joint_offsets, limits or Limits(), dry_run
-        )
+        self.safety_filter = SafetyFilter(controller.joints, self.calibration.joint_offsets, limits or Limits())
         self.safety_filter.log_to(Path(log) if log else None)
         self.holding: str | None = STALE
         """Why the last `act` held the arm still, or None if the policy acted."""

@@ -45,11 +45,14 @@ class SafetyFilter:
     `offsets`. Those in dictionaries are the driver's.
     """
 
-    def __init__(self, joints: Joints, offsets: Mapping[str, float], limits: Limits, dry_run: bool = False) -> None:
+    def __init__(self, joints: Joints, offsets: Mapping[str, float], limits: Limits) -> None:
         self.joints = joints
         self.limits = limits
-        self.dry_run = dry_run
-        """Whether the targets are not sent to the arm. Each step then starts from wherever the arm is."""
+        self.targets_are_sent: bool | None = None
+        """If True, a joint must follow its targets. If False, each step starts from wherever the arm is.
+
+        In a user's own loop it is unknown.
+        """
         self.positions: np.ndarray | None = None
         """(J,) the last trusted positions."""
         self.targets: np.ndarray | None = None
@@ -89,11 +92,12 @@ class SafetyFilter:
         self.readings_are_numbers = positions is not None
         if positions is None:
             return None
-        if self.dry_run:
+        if self.targets_are_sent is False:
             self._forget_targets()
         elif not self._agrees_with_targets(positions):
             return None
-        self._check_for_stuck_joints(positions)
+        if self.targets_are_sent:
+            self._check_for_stuck_joints(positions)
         self.positions = positions
         self._reading_is_trusted = True
         return positions.copy()
