@@ -33,6 +33,7 @@ ADDED_KEYS = (
     "videos",
     "actions",
     "servo",
+    "link_hulls",
     "warnings",
     "first_part_centre",
 )

@@ -9,6 +9,7 @@ from perception.policy.config import make_policy_config
 from perception.robot.config import WorkcellConfig
 from perception.robot.envs.environment import Environment
 from perception.robot.envs.layout import lay_out_workcell
+from perception.robot.model.loading import robot_path
 from perception.robot.tasks.actions import MAX_LEAD
 from perception.robot.tasks.lift import Lift
 from perception.robot.tasks.reach import Reach
@@ -45,9 +46,11 @@ def test_a_blocked_joints_target_stops_at_the_lead_and_the_grippers_at_one_step(
 
 
 @pytest.mark.parametrize("confidence", [1.0, 0.0])
-def test_a_soft_arm_sinks_under_relative_actions_and_not_under_integrated_ones(confidence, cube, rng):
+def test_a_soft_arm_sinks_under_relative_actions_and_not_under_integrated_ones(confidence, cube, rng, tmp_path):
     """With a confidence of 0 the part is unseen, and the arm must hold still whatever the action."""
-    config = WorkcellConfig(actuators={"all": {"kp": 9, "kd": 0, "damping": 0.6, "friction": 0.02}})
+    robot = tmp_path / "arm.xml"
+    robot.write_text(robot_path(WorkcellConfig(), grasps=True).read_text().replace(' gravcomp="1"', ""))
+    config = WorkcellConfig(robot=robot, actuators={"all": {"kp": 40, "kd": 3}})
     workcell = lay_out_workcell(config, Lift(), cube, checks=False)
     drops = {}
     for actions in ("relative", "integrated"):

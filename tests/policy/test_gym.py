@@ -75,8 +75,9 @@ def test_feature_observations_are_the_encoders_features_of_the_frames(released):
     observations, _ = env.reset(seed=0)
     features = perception.load_encoder(checkpoint)(np.array(env.render())).numpy()
     num_joints = env.single_action_space.shape[0]
-    assert observations.shape == (3, features.shape[1] + num_joints)
-    assert np.allclose(observations[:, :-num_joints], features, atol=1e-5)
+    num_proprioceptive = num_joints + num_joints + 3  # The readings, their targets' leads, and the tool's.
+    assert observations.shape == (3, features.shape[1] + num_proprioceptive)
+    assert np.allclose(observations[:, :-num_proprioceptive], features, atol=1e-5)
     assert env.step(env.action_space.sample())[0] in env.observation_space
 
 

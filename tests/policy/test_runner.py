@@ -107,7 +107,7 @@ def test_a_training_from_an_earlier_release_keeps_its_frozen_period(lift_workcel
     state = first.state()
     del state["critic_warm_up"]
     resumed, _ = make_runner(SHORT_LIFT | {"iterations": 4}, lift_workcell)
-    resumed.resume(upgrade_checkpoint(state | {"kind": "policy"}))
+    resumed.resume(upgrade_checkpoint(state | {"kind": "policy", "config": {}}))
     assert actor_changes(resumed) == [False] * 4
 
 

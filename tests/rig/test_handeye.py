@@ -195,7 +195,7 @@ def test_an_arm_that_is_moved_by_hand_gives_one_view_of_each_pose_that_it_rests_
     photos = [photograph_board(BOARDS.hand, board_pose) for board_pose in truth.camera_from_board(poses)]
     wide_ranges = arm.limits + np.array([-1, 1])
     safety = SafetyFilter(Joints(arm.joint_names, wide_ranges, arm.units, np.zeros(4, bool)), {}, Limits())
-    session = Session(HandGuidedArm(arm.joint_names, poses, photos), safety, moves=False, tool=None, table_height=0)
+    session = Session(HandGuidedArm(arm.joint_names, poses, photos), safety, moves=False, table=None)
 
     ViewCollector(session, truth.setup, webcam, tmp_path).collect_by_hand(9)
 
