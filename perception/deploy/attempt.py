@@ -15,6 +15,7 @@ from perception.formats.outcomes import AttemptRecord, VerdictRecord
 _MAX_HOLD_SECONDS = 6.0  # Of holding still without a break, after which an attempt is given up.
 _LATE_STEP_PERIODS = 1.5  # A step is late if it begins more than this many control periods after the last.
 _OPEN_JAW_TOLERANCE = 0.05  # Radians.
+_SETTING_DOWN_SPEED = 0.15  # In rad/s.
 _PATH_DECIMALS = 5
 
 
@@ -130,7 +131,7 @@ class Attempt:
         if session.tool is not None and self._joint_path and self._may_hold_part(home):
             tool_heights = session.tool.pose(np.array(self._joint_path))[:, 2, 3]
             lowest = self._joint_path[int(tool_heights.argmin())]
-            session.move_to(lowest, keep_grip=True, returning=True)
+            session.move_to(lowest, keep_grip=True, returning=True, speed=_SETTING_DOWN_SPEED)
             session.move_to(np.where(is_gripper, home, lowest), returning=True)  # Opens the jaws.
         session.move_to(home)
 

@@ -172,11 +172,14 @@ class Session:
         """Whether all links stay above the table on the straight line in joint space from `start` to `goal` (J,)."""
         return self.table is None or self.table.lowest_link(straight_path(start, goal)) is None
 
-    def move_to(self, goal: np.ndarray, keep_grip: bool = False, returning: bool = False) -> None:
+    def move_to(
+        self, goal: np.ndarray, keep_grip: bool = False, returning: bool = False, speed: float = _MOVE_SPEED
+    ) -> None:
         """Moves slowly along a straight line in joint space to `goal` (J,), and comes to rest there.
 
         With `keep_grip`, the gripper keeps its last target. `returning` says that the arm has been at `goal`, which
-        may then touch the table. Raises SafetyStop if a joint does not arrive.
+        may then touch the table. `speed` is the mean of the fastest joint, in rad/s. Raises SafetyStop if a joint does
+        not arrive.
         """
         joints = self.safety.joints
         positions = self.read_positions()
@@ -189,7 +192,7 @@ class Session:
             fix = "Move the arm clear, with its power off, and start again."
             self.table.require_clear(straight_path(positions, goal), "On the way to its next pose", fix, returning)
 
-        speed = min(_MOVE_SPEED, self.safety.limits.speed / 2)
+        speed = min(speed, self.safety.limits.speed / 2)
         seconds = np.abs((goal - start) / joints.units).max() / speed
         for progress in np.linspace(0, 1, int(seconds / CONTROL_PERIOD) + 2):
             self.step(start + (goal - start) * progress**2 * (3 - 2 * progress))  # Smoothstep.
