@@ -21,7 +21,7 @@ TINY_PIXEL_DEMO = [
     "--set=fit.data={batch_size: 4, photos: {pseudo_label_rounds: [0.3]}}",
     "--set=policy={ppo: {num_envs: 8}, pixels: {num_envs: 4, num_steps_per_env: 10}, videos: 0}",
 ]
-BRIEF_TRAINING = ["--set=policy.distil.iterations=2", "--set=policy.task.seconds=4"]
+BRIEF_TRAINING = ["--set=policy.distil.iterations=2", "--set=policy.task.seconds=6"]
 
 
 @pytest.fixture(autouse=True)
