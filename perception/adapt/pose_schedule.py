@@ -45,6 +45,8 @@ class PoseSchedule(AdaptationSchedule):
         labels = label_photos(torch_pose_estimator(self._teacher), photos, self.pseudo_labels, rng)
         trusted = sum(label.confidence >= self._photo_config.trusted_confidence for label in labels)
         say(f"Step {step}: part detected in {len(labels)} of {len(photos)} photos, {trusted} trusted.")
+        if not trusted and self.is_last_round(step):
+            say(_no_pseudo_labels_warning(labels, self._photo_config.trusted_confidence))
         return labels
 
     def _label_from_stored(self, fields: tuple[Any, ...]) -> PseudoLabel:
@@ -53,3 +55,15 @@ class PoseSchedule(AdaptationSchedule):
     def _hooks(self, methods: Sequence[Method], photos: Sequence[Photo]) -> list[BatchHook | None]:
         context = PhaseContext(photos, self.pseudo_labels, self._data.dataset.mesh, self._data.input_spec)
         return [method.batch_hook(context) for method in methods]
+
+
+def _no_pseudo_labels_warning(labels: Sequence[PseudoLabel], trusted_confidence: float) -> str:
+    if labels:
+        best = max(label.confidence for label in labels)
+        cause = f"the best confidence is {best:.2f}, and data.photos.trusted_confidence is {trusted_confidence:g}"
+    else:
+        cause = "the part was detected in no photo"
+    return (
+        f"Warning: training ends without pseudo-labels, since {cause}. "
+        "Compare `sim2real preview` with the photos, check the camera file, or train for longer."
+    )

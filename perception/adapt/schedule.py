@@ -58,14 +58,21 @@ class AdaptationSchedule(ABC):
         """Whether the latest pseudo-labelling round was at that step."""
         return self._last_round_step == step
 
+    def is_last_round(self, step: int) -> bool:
+        """Whether no pseudo-labelling round follows that step."""
+        return all(round_step <= step for round_step in self._round_steps())
+
+    def _round_steps(self) -> list[int]:
+        rounds = self._photo_config.pseudo_label_rounds if self._data.config.real else []
+        return [round(fraction * self._max_steps) for fraction in rounds]
+
     def is_source_only_at(self, step: int) -> bool:
         """Whether the weights at the start of that step have been trained on renders alone."""
         return self._first_real_step is None or step <= self._first_real_step
 
     def start_phase(self, step: int) -> Phase[Any, Any]:
         """Runs a pseudo-labelling round if one is due, and returns the phase that lasts until the next."""
-        rounds = self._photo_config.pseudo_label_rounds if self._data.config.real else []
-        round_steps = [round(fraction * self._max_steps) for fraction in rounds]
+        round_steps = self._round_steps()
         if is_round_due(step, round_steps, self._last_round_step):
             self.pseudo_labels = self._label_photos(step)
             self._last_round_step = step

@@ -201,7 +201,9 @@ def _add_connection(parser: ArgumentParser, required: bool) -> None:
         metavar="KEY=VALUE",
         help="for the driver, such as port=/dev/ttyACM0; may repeat",
     )
-    parser.add_argument("--source", help="a webcam's number or device (default: the driver's camera, or 0)")
+    parser.add_argument(
+        "--source", help="a webcam's number or device, or realsense (default: the driver's camera, or 0)"
+    )
     parser.add_argument(
         "--limit", action="append", default=[], metavar="KEY=VALUE", help="a safety limit, such as speed=1; may repeat"
     )

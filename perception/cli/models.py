@@ -79,6 +79,7 @@ def _load_estimator(options: Namespace) -> "PoseEstimator":
     require(options.plane is not None or not plane_error, "--plane-error needs --plane.")
     estimator = load_pose_estimator(options.model)
     estimator.plane_error = plane_error
+    estimator.corrects_scale = not options.no_scale_correction
     return estimator
 
 
@@ -92,28 +93,31 @@ def _predict(options: Namespace) -> None:
 
 
 def _predict_poses(options: Namespace) -> None:
-    from perception.evaluate.predict import predict
+    from perception.evaluate.more_views import ViewSource
+    from perception.evaluate.predict import Outputs, predict
 
     estimator = _load_estimator(options)
-    results = predict(
-        estimator,
-        options.source,
-        options.camera,
-        options.csv,
-        options.overlay,
-        shared.min_confidence(options),
-        options.plane,
-        options.masks,
-        options.poses,
+    min_confidence = shared.min_confidence(options)
+    outputs = Outputs(
+        csv=options.csv, poses=options.poses, coco=options.coco, overlays=options.overlay, masks=options.masks
     )
-    for image, estimates in results:
+    views = [ViewSource(source, calibration) for source, calibration in options.view or []]
+    results = predict(
+        estimator, options.source, options.camera, outputs, min_confidence, options.plane, options.no_depth, views
+    )
+    for image, (estimates, best_confidence) in results:
         if not estimates:
-            print(f"{image.name}: not found", flush=True)
+            shortfall = f"best confidence {best_confidence:.2f}, and --min-confidence is {min_confidence:g}"
+            print(f"{image.name}: not found ({shortfall})", flush=True)
         for estimate in estimates:
             x, y, z = estimate.camera_from_part[:3, 3]
             part = f"part {estimate.object_id}, " if estimator.reports_all else ""
-            origin = f"origin at {x:.3f} {y:.3f} {z:.3f} m"
-            print(f"{image.name}: {part}{origin}, confidence {estimate.confidence:.2f}", flush=True)
+            line = f"{image.name}: {part}origin at {x:.3f} {y:.3f} {z:.3f} m, confidence {estimate.confidence:.2f}"
+            if estimate.used_depth:
+                line += ", with depth"
+            elif estimate.depth_conflict:
+                line += ", without its depth, which disagrees"
+            print(line, flush=True)
 
 
 def _evaluate_encoder(options: Namespace) -> None:
@@ -123,7 +127,13 @@ def _evaluate_encoder(options: Namespace) -> None:
     estimator = _load_estimator(options)
     scene = Path(options.target)
     scores = score_scene(
-        estimator, scene, options.overlay, shared.min_confidence(options), options.object_id, options.plane
+        estimator,
+        scene,
+        options.overlay,
+        shared.min_confidence(options),
+        options.object_id,
+        options.plane,
+        options.no_depth,
     )
     shared.report(options, describe_scene(scores), scores)
 
@@ -172,13 +182,17 @@ def _add_estimator_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--plane-error", type=float, default=0.0, metavar="M", help="how far off its height may be (default: 0)"
     )
+    parser.add_argument("--no-depth", action="store_true", help="leave depth unused, with an encoder of colour")
+    parser.add_argument(
+        "--no-scale-correction", action="store_true", help="for renders: leave out the encoder's correction of distance"
+    )
 
 
 def _add_predict(commands: shared.Subcommands) -> None:
     predict = shared.add_command(commands, "predict", "Estimate poses, or the state, in images", _predict)
     predict.add_argument("model", type=Path, help="encoder.onnx")
     predict.add_argument(
-        "source", type=Path, help="an image, folder, BOP scene, video, ROS bag, or a live camera's number"
+        "source", type=Path, help="an image, folder, BOP scene, video, ROS bag, a live camera's number, or realsense"
     )
     predict.add_argument(
         "--camera", type=Path, help="intrinsics, which poses need (default: the scene's, or a camera.json nearby)"
@@ -190,6 +204,15 @@ def _add_predict(commands: shared.Subcommands) -> None:
         "--poses", type=Path, metavar="FILE", help="write poses as a CSV of metres, quaternions and timestamps"
     )
     predict.add_argument("--masks", type=Path, metavar="DIR", help="write PNGs that are N on a frame's Nth result")
+    predict.add_argument("--coco", type=Path, metavar="FILE", help="write boxes and masks in COCO's results format")
+    predict.add_argument(
+        "--view",
+        type=Path,
+        nargs=2,
+        action="append",
+        metavar=("SOURCE", "CALIBRATION"),
+        help="another fixed camera, for one joint pose; --camera is then the first one's calibration.json; may repeat",
+    )
     _add_estimator_options(predict)
 
 

@@ -7,8 +7,19 @@ from perception.cli import options as shared
 from perception.console import say
 from perception.errors import require
 
-_POSE_ONLY_OPTIONS = ("min_confidence", "plane", "plane_error", "masks", "poses", "object_id")
-_OPTION_DEFAULTS = {"plane_error": 0.0}
+_POSE_ONLY_OPTIONS = (
+    "min_confidence",
+    "plane",
+    "plane_error",
+    "masks",
+    "poses",
+    "object_id",
+    "coco",
+    "view",
+    "no_depth",
+    "no_scale_correction",
+)
+_OPTION_DEFAULTS = {"plane_error": 0.0, "no_depth": False, "no_scale_correction": False}
 
 
 def _refuse_pose_options(options: Namespace) -> None:

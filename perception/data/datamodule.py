@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from perception.console import say
 from perception.data.batches import VIEW_STREAM, Batches, training_view
 from perception.data.phased import PhasedData
-from perception.data.photos import Photo, PhotoSplit, find_camera, load_photos, split_photos
+from perception.data.photos import Photo, PhotoSplit, find_camera, load_photos, load_photos_with_depth, split_photos
 from perception.data.samples import Sample, depth_sample, plain_sample
 from perception.errors import UserError, require
 from perception.formats.bop import find_scene, read_scene_images, read_targets
@@ -21,6 +21,8 @@ from perception.formats.dataset import Dataset, is_dataset
 from perception.formats.depth import depth_files
 from perception.runtime.pose.maps import InputSpec
 from perception.scene.config import SceneConfig
+
+_MAX_PHOTOS_WITH_DEPTH = 24
 
 
 class EncoderData(PhasedData):
@@ -83,6 +85,14 @@ class EncoderData(PhasedData):
     @property
     def scoring_photos(self) -> list[Photo]:
         return self._photo_split.scoring
+
+    @cached_property
+    def photos_with_depth(self) -> list[Photo]:
+        """For an encoder of colour: some photos that have depth, on which the mesh's scale is checked."""
+        config = self.config
+        if config.real is None or config.inputs != "rgb":
+            return []
+        return load_photos_with_depth(config.real, config.camera or camera_among(config.real), _MAX_PHOTOS_WITH_DEPTH)
 
     def batches(self, num_labelled: int, num_unlabelled: int, num_pairs: int = 0) -> Batches:
         trainer = self._attached_trainer

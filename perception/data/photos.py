@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
@@ -11,7 +12,7 @@ import numpy as np
 from perception.console import say
 from perception.errors import require
 from perception.formats.cameras import camera_among, guess_camera
-from perception.formats.depth import DepthFiles
+from perception.formats.depth import DepthFiles, DepthReader, depth_scale, find_depth
 from perception.formats.image_folders import LABEL_FOLDERS
 from perception.formats.images import list_images, read_images
 from perception.formats.photo_cameras import PhotoCameras, photos_camera
@@ -69,11 +70,9 @@ def load_photos(folder: Path, camera: Camera | None, max_photos: int, depths: De
     """Reads up to `max_photos` photos, evenly spread through the folder. With no camera, each gets a guessed one."""
     folder = photo_folder(folder)
     paths = list_photos(folder)
-    count = min(max_photos, len(paths))
-    indices = np.unique(np.linspace(0, len(paths) - 1, count).round().astype(int))
     cameras = PhotoCameras(camera, paths) if camera else None
     photos = []
-    for path, rgb in read_images([paths[index] for index in indices]):
+    for path, rgb in read_images(_evenly_spread(paths, max_photos)):
         photo_camera = cameras.camera_for(rgb, path) if cameras else guess_camera(rgb)
         depth = None
         if depths:
@@ -81,6 +80,28 @@ def load_photos(folder: Path, camera: Camera | None, max_photos: int, depths: De
         photo = Photo(rgb, photo_camera, depth, path.relative_to(folder).as_posix())
         photos.append(_limit_size(photo))
     return photos
+
+
+def load_photos_with_depth(folder: Path, camera_file: Path | None, max_photos: int) -> list[Photo]:
+    """Reads up to `max_photos` of the photos that have a usable depth image. A guessed camera would be of no use."""
+    paths = list_photos(folder)
+    paths_with_depth = [path for path in paths if find_depth(path)]
+    if camera_file is None or not paths_with_depth:
+        return []
+    cameras = PhotoCameras(photos_camera(camera_file, paths), paths)
+    depths = DepthReader()
+    photos = []
+    for path, rgb in read_images(_evenly_spread(paths_with_depth, max_photos)):
+        _, depth = depths.read(path, rgb, partial(depth_scale, camera_file))
+        if depth is not None:
+            photos.append(_limit_size(Photo(rgb, cameras.camera_for(rgb, path), depth)))
+    return photos
+
+
+def _evenly_spread(paths: list[Path], max_count: int) -> list[Path]:
+    count = min(max_count, len(paths))
+    indices = np.unique(np.linspace(0, len(paths) - 1, count).round().astype(int))
+    return [paths[index] for index in indices]
 
 
 def _limit_size(photo: Photo) -> Photo:

@@ -8,7 +8,9 @@ from typing import Self
 
 from perception.deploy.runners import Runner, show_frame
 from perception.deploy.session import Session
+from perception.formats.bop import write_depth
 from perception.formats.cameras import write_camera
+from perception.formats.depth import valid_depth
 from perception.formats.images import write_image
 from perception.runtime.frames import CameraFrame
 from perception.runtime.pose.estimate import Estimate
@@ -92,7 +94,10 @@ class FrameFeeder:
         if feed.num_photos == 0:
             camera = frame.scaled_intrinsics(self._runner.calibrations[camera_index].camera)
             write_camera(feed.photo_folder / "camera.json", camera)
-        write_image(feed.photo_folder / f"{self._photo_prefix}_{feed.num_photos:05d}.jpg", frame.rgb)
+        name = f"{self._photo_prefix}_{feed.num_photos:05d}"
+        write_image(feed.photo_folder / f"{name}.jpg", frame.rgb)
+        if frame.depth is not None:
+            write_depth(feed.photo_folder / "depth" / f"{name}.png", valid_depth(frame.depth))
         feed.num_photos += 1
         feed.last_photo_time = frame.time
 

@@ -24,6 +24,7 @@ from perception.formats.outcomes import FORMAT_VERSION, OUTCOMES, DeploymentReco
 from perception.geometry.link_hulls import LinkHulls
 from perception.rig.folder import Rig
 from perception.runtime.control.onnx_policy import OpenPolicy, open_policy
+from perception.runtime.control.policy_runner import PolicyRunner
 
 _DRY_RUN_SECONDS = 10.0
 _MAX_SECONDS = 3000  # Of one attempt.
@@ -95,6 +96,8 @@ def deploy(
         seconds = metadata["task_config"]["seconds"] if moves else _DRY_RUN_SECONDS
 
     driver = connection.open_driver(path)
+    if isinstance(runner, PolicyRunner):
+        runner.controller.estimator.corrects_scale = not driver.simulated
     record: DeploymentRecord = {
         "format_version": FORMAT_VERSION,
         "folder": str(out),

@@ -19,6 +19,7 @@ from perception.rig.board import Board
 from perception.runtime.control.limits import SafetyStop
 from perception.runtime.control.safety import MAX_SAG, SafetyFilter
 from perception.runtime.drivers.base import Driver, JointState, Setting
+from perception.runtime.drivers.realsense import RealSenseCamera, is_realsense
 from perception.runtime.drivers.webcam import Webcam
 from perception.runtime.frames import CameraFrame
 
@@ -54,7 +55,7 @@ class Session:
         self.table = table
         self.tool = table.links.chain if table else None
         """The kinematic chain to the tool."""
-        self._webcams: dict[int, Webcam] = {}
+        self._webcams: dict[int, Webcam | RealSenseCamera] = {}
         self._next_step_time = driver.now()
         self._last_command_time = -np.inf
         self._needs_stopping = False
@@ -114,7 +115,8 @@ class Session:
         if source is None and driver_has_camera:
             return
         require(not self.driver.simulated, "A simulated arm has its own camera. Leave --source out.")
-        self._webcams[index] = Webcam(source or "0", (camera.width, camera.height))
+        camera_class = RealSenseCamera if source and is_realsense(source) else Webcam
+        self._webcams[index] = camera_class(source or "0", (camera.width, camera.height))
         self._cleanup.callback(self._webcams[index].close)
 
     def latest_frame(self, index: int = 0) -> CameraFrame | None:

@@ -1,13 +1,13 @@
 """How a checkpoint stores an encoder, in plain values and tensors."""
 
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from perception.formats.model_metadata import StoredConfig, StoredInputSpec
+from perception.formats.model_metadata import StoredConfig, StoredEstimatorSettings, StoredInputSpec
 from perception.formats.visuomotor_spec import StoredVisuomotorSpec
 from perception.geometry.part import Part
 
@@ -25,6 +25,8 @@ class EncoderBlueprint(TypedDict):
     optics: StoredInputSpec
     part: StoredPart
     more_parts: list[StoredPart]
+    estimator: NotRequired[StoredEstimatorSettings]
+    """Checkpoints of the first release lack it."""
 
 
 class VisuomotorBlueprint(TypedDict):

@@ -131,4 +131,4 @@ def torch_pose_estimator(encoder: PoseEncoder) -> PoseEstimator:
         id(part): part for part in encoder.parts
     }  # As deepcopy's memo, this keeps them from being copied.
     network = FrameEncoder(copy.deepcopy(encoder, parts_to_share)).eval()
-    return PoseEstimator(network.run, encoder.part, encoder.input_spec, encoder.parts)
+    return PoseEstimator(network.run, encoder.part, encoder.input_spec, encoder.parts, encoder.estimator_settings)

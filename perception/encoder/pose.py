@@ -22,6 +22,7 @@ from perception.formats.configs import check_bounds, to_stored
 from perception.formats.model_metadata import StoredInputSpec
 from perception.geometry.part import Part
 from perception.runtime.pose.maps import STRIDE, InputSpec, output_names
+from perception.runtime.pose.settings import CURRENT_VERSION, EstimatorSettings
 
 IMAGENET_MEAN = 0.449
 """ImageNet's mean, averaged over the channels."""
@@ -126,6 +127,7 @@ class PoseEncoder(nn.Module):
         self.config = config
         self.parts = list(parts)
         self.input_spec = input_spec
+        self.estimator_settings = EstimatorSettings(CURRENT_VERSION)
 
         in_channels = 6 if input_spec.inputs == "rgbd" else 3
         self.backbone, channels = _make_backbone(config, in_channels)
@@ -246,6 +248,7 @@ class PoseEncoder(nn.Module):
             "optics": cast(StoredInputSpec, to_stored(self.input_spec)),
             "part": part_to_stored(self.part),
             "more_parts": [part_to_stored(part) for part in self.parts[1:]],
+            "estimator": self.estimator_settings.to_stored(),
         }
 
     @classmethod
@@ -260,6 +263,7 @@ class PoseEncoder(nn.Module):
         parts = [part_from_stored(stored) for stored in (blueprint["part"], *blueprint["more_parts"])]
         # The seed is of no account, since the surface points are among the weights.
         encoder = cls(config, parts, InputSpec(**blueprint["optics"]), np.random.default_rng(0))
+        encoder.estimator_settings = EstimatorSettings.from_stored(blueprint.get("estimator"))
         encoder.load_state_dict(encoder_weights(checkpoint))
         return encoder.eval()
 

@@ -10,7 +10,9 @@ from perception.errors import require
 from perception.evaluate.masks import mask_score, read_mask
 from perception.evaluate.overlay import overlay_all
 from perception.evaluate.results import SceneScores
+from perception.evaluate.standard_scores import StandardScores
 from perception.formats.bop import Target, read_scene_images, read_targets
+from perception.formats.depth import DepthReader
 from perception.formats.images import write_image
 from perception.geometry.part import Part
 from perception.metrics.pose import PoseErrors, iou, match_instances, pose_errors, scored_targets, summarise
@@ -19,7 +21,12 @@ from perception.runtime.pose.estimator import PoseEstimator
 
 
 def score_instances(
-    estimator: PoseEstimator, scene: Path, overlays: Path | None, min_confidence: float, plane: Sequence[float] | None
+    estimator: PoseEstimator,
+    scene: Path,
+    overlays: Path | None,
+    min_confidence: float,
+    plane: Sequence[float] | None,
+    depths: DepthReader,
 ) -> SceneScores:
     """Pools the targets of all the encoder's parts. The arguments are those of `score_scene`."""
     labels_by_image = read_targets(scene)
@@ -32,12 +39,13 @@ def score_instances(
     )
 
     errors: list[PoseErrors | None] = []
+    standard_scores = StandardScores()
     mask_ious = []
     foreground_ious = []
     estimate_count = 0
     for image in track(images, "Scoring", len(images)):
         rgb, camera = image.read()
-        depth = image.read_depth(estimator.input_spec.inputs, rgb)
+        depth = image.read_depth(depths, rgb)
         estimates = estimator.estimate_poses(rgb, camera, min_confidence, plane, depth)
         foreground = estimator.segment(rgb, camera, depth)
         instances = instance_map(estimates, camera, foreground)
@@ -45,6 +53,8 @@ def score_instances(
         labels = [label for label in labels_by_image.get(image.image_id, []) if label.object_id in object_ids]
 
         for part in estimator.parts:
+            of_this_part = [estimate for estimate in estimates if estimate.object_id == part.object_id]
+            standard_scores.add(image.image_id, camera, part, of_this_part, labels)
             for target, index in _match(estimates, scored_targets(labels, part), part):
                 if index is None:
                     errors.append(None)
@@ -60,7 +70,7 @@ def score_instances(
             picture = overlay_all(rgb, camera, estimator.parts, estimates, instances)
             write_image(overlays / f"{image.image_id:06d}.jpg", picture)
 
-    pose_scores = summarise(errors)
+    pose_scores = summarise(errors, standard_scores.correct_counts)
     mask_iou, mask_kind = mask_score(mask_ious, pose_scores["silhouette_iou"])
     return {
         "object_id": object_ids[0],
@@ -69,12 +79,17 @@ def score_instances(
         "reported": estimate_count,
         "mask_iou": mask_iou,
         "mask_kind": mask_kind,
+        "detection": standard_scores.detection_scores(),
+        "fitted_to_depth": standard_scores.fitted_to_depth,
         "foreground_iou": float(np.mean(foreground_ious)) if foreground_ious else None,
     }
 
 
 def _match(estimates: Sequence[Estimate], targets: Sequence[Target], part: Part) -> list[tuple[Target, int | None]]:
-    """Pairs each of one part's targets with the index of its estimate, or with None if it was missed."""
+    """Pairs each of one part's targets with the index of the estimate that lies on it, or with None.
+
+    This gives the median errors and the masks' IoU. The recalls have their own matching.
+    """
     indices = [index for index, estimate in enumerate(estimates) if estimate.object_id == part.object_id]
     # As in BOP, only as many estimates count as there are targets.
     indices = indices[: len(targets)]

@@ -15,7 +15,7 @@ from perception.runtime.pose.estimate import UNCLAIMED, Estimate
 from perception.runtime.visuomotor import MIN_PRESENCE
 
 _HUE_STEP = 0.382  # The golden angle, in turns, which keeps any number of consecutive hues apart.
-_MASK_OPACITY = 0.4
+_MASK_OPACITY = 0.25
 _KEYPOINT_COLOURS: tuple[Colour, ...] = (GREEN, (70, 200, 255), (255, 200, 40), MAGENTA)
 _BLACK: Colour = (0, 0, 0)
 _MIN_KEYPOINT_PICTURE_WIDTH = 480  # Pixels. A smaller image is enlarged, so that the legend can be read.
@@ -55,20 +55,21 @@ def overlay(
 def overlay_all(
     rgb: np.ndarray, camera: Camera, parts: Sequence[Part], estimates: Sequence[Estimate], instances: np.ndarray
 ) -> np.ndarray:
-    """A copy of `rgb` with each estimate's mask in a colour of its own, and its axes.
+    """A copy of `rgb` with each estimate's mask and its pose's outline in a colour of its own, and its axes.
 
     `instances` (H, W) is the estimates' `instance_map`. Foreground that belongs to no estimate is outlined in white.
     """
     image = rgb.copy()
     draw_outline(image, instances == UNCLAIMED, WHITE)
-    for number in range(1, len(estimates) + 1):
+    parts_by_id = {part.object_id: part for part in parts}
+    for number, estimate in enumerate(estimates, 1):
         mask = instances == number
         hue = number * _HUE_STEP % 1
         colour = np.array(colorsys.hsv_to_rgb(hue, 0.9, 255))
         image[mask] = (1 - _MASK_OPACITY) * image[mask] + _MASK_OPACITY * colour
-        draw_outline(image, mask, tuple(colour.astype(int).tolist()))
+        part = parts_by_id[estimate.object_id]
+        draw_pose(image, part, estimate.camera_from_part, camera, tuple(colour.astype(int).tolist()))
 
-    parts_by_id = {part.object_id: part for part in parts}
     for estimate in estimates:
         draw_axes(image, parts_by_id[estimate.object_id], estimate.camera_from_part, camera)
     draw_caption(image, f"{len(estimates)} found")

@@ -57,7 +57,7 @@ def replay_policy(path: Path, encoder: Path | None, folder: Path, object_id: int
     policy = StoredPolicy(path)
     workcell = policy.workcell
     scene = find_scene(folder)
-    controller = policy.controller(encoder)
+    controller = policy.controller(encoder, sees_renders=False)
     models = _find_models_folder(scene)
     require(
         not policy.task.touches_part and workcell.camera_chain is None,

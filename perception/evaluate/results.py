@@ -12,6 +12,17 @@ RENDERED_FRAMES: Final = "rendered frames"
 """The value of `Sweep.sight` for a pixel policy."""
 
 
+class DetectionScores(TypedDict):
+    """In percent. Unlike the recalls, these fall with each wrong estimate."""
+
+    add_precision: float | None
+    """Of the estimates, those that are right by ADD(-S). None if there are no estimates."""
+    box_map: float
+    """COCO's mAP of amodal boxes."""
+    mask_map: float | None
+    """COCO's mAP of visible masks. None if the scene lacks some."""
+
+
 class SceneScores(TypedDict):
     """An encoder's accuracy on a labelled BOP scene. Recalls are in percent of all targets, found or not."""
 
@@ -35,6 +46,10 @@ class SceneScores(TypedDict):
     mask_iou: float
     mask_kind: Literal["visible", "silhouette"]
     """Whether `mask_iou` compares with the scene's visible masks, or repeats `silhouette_iou` for lack of them."""
+    detection: NotRequired[DetectionScores]
+    """Files of the first release lack this and the next."""
+    fitted_to_depth: NotRequired[int]
+    """The number of estimates that used the scene's depth images."""
 
     object_ids: NotRequired[list[int]]
     """This and the next two are only for an encoder that reports every instance."""

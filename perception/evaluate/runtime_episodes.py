@@ -91,6 +91,7 @@ def _run_pose_episode(
     scene = renderer.sample_scene(environment.base_from_part[0], rng)
     calibration = Calibration(workcell.camera, sensors.calibration[0], workcell.config.mount.link)
     runner = PolicyRunner(encoder, policy.opened, calibration)
+    runner.controller.estimator.corrects_scale = False
 
     steps_per_frame = min(task.steps_per_frame, max(1, math.floor(task.control_hz / _MIN_CAMERA_HZ)))
     camera_latency: DelayLine[np.ndarray] = DelayLine()

@@ -10,7 +10,9 @@ from perception.evaluate.masks import mask_score, read_mask
 from perception.evaluate.multi_instance import score_instances
 from perception.evaluate.overlay import check_overlay_folder, overlay
 from perception.evaluate.results import SceneScores
+from perception.evaluate.standard_scores import StandardScores
 from perception.formats.bop import find_scene, read_scene_images, read_targets
+from perception.formats.depth import DepthReader
 from perception.formats.images import write_image
 from perception.geometry.part import Part
 from perception.metrics.pose import PoseErrors, iou, match_targets, other_object, scored_targets, summarise
@@ -24,6 +26,7 @@ def score_scene(
     min_confidence: float = MIN_CONFIDENCE,
     object_id: int | None = None,
     plane: Sequence[float] | None = None,
+    ignores_depth: bool = False,
 ) -> SceneScores:
     """Estimates poses in every image of a scene, and computes BOP's recalls and the mask IoU.
 
@@ -34,16 +37,18 @@ def score_scene(
         min_confidence: Estimates below this are not reported.
         object_id: The part's id in the scene's labels, by default the encoder's.
         plane: The table (4,) in the camera frame, in metres. A pose near it is projected onto it.
+        ignores_depth: Whether an RGB encoder is scored without the scene's depth images.
     """
+    depths = DepthReader(estimator.input_spec.inputs, ignores_depth)
     scene = find_scene(folder)
     check_overlay_folder(overlays, scene / "rgb")
     if estimator.reports_all:
         require(
             object_id is None, "--object-id is for a model of one part. This one's ids are those it was rendered with."
         )
-        return score_instances(estimator, scene, overlays, min_confidence, plane)
+        return score_instances(estimator, scene, overlays, min_confidence, plane, depths)
     part = estimator.part if object_id is None else replace(estimator.part, object_id=object_id)
-    return _score_single_instance(estimator, part, scene, overlays, min_confidence, plane)
+    return _score_single_instance(estimator, part, scene, overlays, min_confidence, plane, depths)
 
 
 def _score_single_instance(
@@ -53,6 +58,7 @@ def _score_single_instance(
     overlays: Path | None,
     min_confidence: float,
     plane: Sequence[float] | None,
+    depths: DepthReader,
 ) -> SceneScores:
     """Scores an encoder that reports at most one pose in an image. Any further copies of the part are misses."""
     labels_by_image = read_targets(scene)
@@ -64,13 +70,15 @@ def _score_single_instance(
     )
 
     errors: list[PoseErrors | None] = []
+    standard_scores = StandardScores()
     mask_ious = []
     estimates_and_labels = []
     for image in track(images, "Scoring", len(images)):
         rgb, camera = image.read()
-        depth = image.read_depth(estimator.input_spec.inputs, rgb)
+        depth = image.read_depth(depths, rgb)
         estimate = estimator.estimate_pose(rgb, camera, min_confidence, plane, depth)
         labels = labels_by_image.get(image.image_id, [])
+        standard_scores.add(image.image_id, camera, part, [estimate] if estimate else [], labels)
         if estimate:
             estimates_and_labels.append((estimate.camera_from_part, labels))
 
@@ -89,7 +97,7 @@ def _score_single_instance(
         if overlays:
             write_image(overlays / f"{image.image_id:06d}.jpg", overlay(rgb, camera, part, estimate, true_poses))
 
-    pose_scores = summarise(errors)
+    pose_scores = summarise(errors, standard_scores.correct_counts)
     mask_iou, mask_kind = mask_score(mask_ious, pose_scores["silhouette_iou"])
     return {
         "object_id": part.object_id,
@@ -97,4 +105,6 @@ def _score_single_instance(
         **pose_scores,
         "mask_iou": mask_iou,
         "mask_kind": mask_kind,
+        "detection": standard_scores.detection_scores(),
+        "fitted_to_depth": standard_scores.fitted_to_depth,
     }

@@ -1,8 +1,12 @@
 """Reads the frames that `predict` works on, from an image, a folder, a BOP scene, a recording or a live camera."""
 
 import re
+import time
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
+from functools import cache, partial
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +14,13 @@ import numpy as np
 from perception.errors import require
 from perception.formats.bop import is_scene, read_scene_images, scene_id
 from perception.formats.cameras import CameraFile, camera_beside
-from perception.formats.depth import DepthFiles, depth_files
+from perception.formats.depth import DepthReader, depth_scale
 from perception.formats.image_folders import LABEL_FOLDERS
 from perception.formats.images import list_images, read_image, read_images
 from perception.formats.photo_cameras import PhotoCameras, photos_camera
 from perception.formats.recordings import is_live, is_recording, read_timed_video
 from perception.geometry.camera import Camera
+from perception.runtime.drivers.realsense import RealSenseStream, is_realsense
 
 _NO_SCENE = 0  # The scene id in BOP results, for a source that is not a BOP scene.
 _UNIX_TIME = re.compile(r"(\d{10})(?:\.(\d{1,9})|(\d{9}))")  # In seconds with decimals, or in nanoseconds.
@@ -33,7 +38,7 @@ class SourceFrame:
     """(H, W, 3) uint8."""
     camera: Camera
     depth: np.ndarray | None = None
-    """(H, W) metres, if the encoder needs it."""
+    """(H, W) metres."""
     time_ns: int | None = None
     """When it was taken, if the source says: since the start of a video, and otherwise usually since 1970."""
 
@@ -44,33 +49,50 @@ def list_folder_images(folder: Path) -> list[Path]:
     return [path for path in paths if LABEL_FOLDERS.isdisjoint(path.relative_to(folder).parts[:-1])] or paths
 
 
-def read_source(source: Path, camera_file: Path | None, inputs: str = "rgb") -> Iterator[SourceFrame]:
-    """Reads a source's frames lazily, with depth if the encoder's `inputs` need it.
+def read_source(source: Path, camera_file: Path | None, depths: DepthReader) -> Iterator[SourceFrame]:
+    """Reads a source's frames lazily.
 
-    Without `camera_file`, the intrinsics are the BOP scene's, or those of a camera file near the source.
+    Without `camera_file`, the intrinsics are the BOP scene's or the RealSense's, or those of a file near the source.
     """
+    if is_realsense(str(source)) and not source.exists():
+        return _read_realsense(str(source), camera_file, depths)
     live = is_live(source)
     if is_scene(source):
-        return _read_scene(source, camera_file, inputs)
+        return _read_scene(source, camera_file, depths)
 
     camera_file = camera_beside(source, camera_file)
-    depths = depth_files(inputs, camera_file)
     if live or is_recording(source):
-        require(not depths, f"{source} has no depth, and the encoder needs it. Give a folder, or use the Python API.")
+        require(
+            not depths.is_required,
+            f"{source} has no depth, and the encoder needs it. Give a folder or a RealSense, or use the Python API.",
+        )
         return _read_video(int(str(source)) if live else source, camera_file)
     if source.is_dir():
         return _read_folder(source, camera_file, depths)
     return _read_single_image(source, camera_file, depths)
 
 
-def _read_scene(scene: Path, camera_file: Path | None, inputs: str) -> Iterator[SourceFrame]:
+def _read_realsense(source: str, camera_file: Path | None, depths: DepthReader) -> Iterator[SourceFrame]:
+    given = CameraFile(camera_file) if camera_file else None
+    with closing(RealSenseStream(source, given.size if given else None)) as stream:
+        camera = None
+        for index in count():
+            frame = stream.read()
+            if camera is None:
+                height, width = frame.rgb.shape[:2]
+                camera = given.camera((width, height)) if given else stream.factory_camera()
+            depth = None if depths.ignores_depth else frame.depth
+            yield SourceFrame(f"{index:06d}", _NO_SCENE, index, frame.rgb, camera, depth, time.time_ns())
+
+
+def _read_scene(scene: Path, camera_file: Path | None, depths: DepthReader) -> Iterator[SourceFrame]:
     images = read_scene_images(scene)
     given_camera = None
     if camera_file:
         given_camera = photos_camera(camera_file, [image.path for image in images])
     for image in images:
         rgb, scene_camera = image.read()
-        depth = image.read_depth(inputs, rgb)
+        depth = image.read_depth(depths, rgb)
         yield SourceFrame(image.path.stem, scene_id(scene), image.image_id, rgb, given_camera or scene_camera, depth)
 
 
@@ -85,25 +107,24 @@ def _read_video(source: Path | int, camera_file: Path) -> Iterator[SourceFrame]:
         yield SourceFrame(f"{index:06d}", _NO_SCENE, index, rgb, camera, time_ns=time_ns)
 
 
-def _read_folder(folder: Path, camera_file: Path, depths: DepthFiles | None) -> Iterator[SourceFrame]:
+def _read_folder(folder: Path, camera_file: Path, depths: DepthReader) -> Iterator[SourceFrame]:
     paths = list_images(folder)
-    if depths:
-        # Images under depth/ belong to the others, unless there are no others.
-        outside_depth_folder = [path for path in paths if "depth" not in path.relative_to(folder).parts[:-1]]
-        paths = outside_depth_folder or paths
+    # Images under depth/ belong to the others, unless there are no others.
+    paths = [path for path in paths if "depth" not in path.relative_to(folder).parts[:-1]] or paths
+    scale = cache(partial(depth_scale, camera_file))
     image_ids = _image_ids(paths)
     cameras = PhotoCameras(photos_camera(camera_file, paths), paths)
     for path, rgb in read_images(paths):
         camera = cameras.camera_for(rgb, path)
-        rgb, depth = _with_depth(path, rgb, depths)
+        rgb, depth = depths.read(path, rgb, scale)
         name = path.relative_to(folder).as_posix()
         yield SourceFrame(name, _NO_SCENE, image_ids[path], rgb, camera, depth, _time_in_name(path))
 
 
-def _read_single_image(path: Path, camera_file: Path, depths: DepthFiles | None) -> Iterator[SourceFrame]:
+def _read_single_image(path: Path, camera_file: Path, depths: DepthReader) -> Iterator[SourceFrame]:
     rgb = read_image(path)
     camera = PhotoCameras(photos_camera(camera_file, [path]), [path]).camera_for(rgb, path)
-    rgb, depth = _with_depth(path, rgb, depths)
+    rgb, depth = depths.read(path, rgb, partial(depth_scale, camera_file))
     yield SourceFrame(path.name, _NO_SCENE, _image_ids([path])[path], rgb, camera, depth, _time_in_name(path))
 
 
@@ -116,15 +137,14 @@ def _time_in_name(path: Path) -> int | None:
     return int(seconds + (nanoseconds or decimals.ljust(9, "0")))
 
 
-def _with_depth(path: Path, rgb: np.ndarray, depths: DepthFiles | None) -> tuple[np.ndarray, np.ndarray | None]:
-    if depths is None:
-        return rgb, None
-    return depths.read(path, rgb)
-
-
 def _image_ids(paths: list[Path]) -> dict[Path, int]:
-    """A file whose name is a number gets that id. The others are numbered in order, after the highest such id."""
-    image_ids = {path: int(path.stem) for path in paths if path.stem.isdecimal()}
+    """A file whose name is a number gets that id. The others are numbered in order, after the highest such id.
+
+    Of files with the same number, as in left/1.png and right/1.png, only the first keeps it. BOP's tools would take
+    them for one image, and refuse its two times.
+    """
+    first_with_number = {int(path.stem): path for path in reversed(paths) if path.stem.isdecimal()}
+    image_ids = {path: number for number, path in first_with_number.items()}
     next_id = max(image_ids.values(), default=-1) + 1
     for path in paths:
         if path not in image_ids:

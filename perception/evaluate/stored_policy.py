@@ -42,7 +42,9 @@ class StoredPolicy:
         """Samples dynamics from fixed `ranges`, by default those that the policy was trained with."""
         return Randomizer(RandomizationConfig("fixed", ranges or self.ranges), [])
 
-    def controller(self, encoder: Path | None) -> Controller:
+    def controller(self, encoder: Path | None, sees_renders: bool = True) -> Controller:
         """The runtime's controller for the simulated camera. Without `encoder`, it uses the policy's own."""
         encoder = encoder or find_policy_encoder(self.path, self.metadata)
-        return Controller(encoder, self.opened, self.workcell.camera, self.workcell.mount_from_camera)
+        controller = Controller(encoder, self.opened, self.workcell.camera, self.workcell.mount_from_camera)
+        controller.estimator.corrects_scale = not sees_renders
+        return controller

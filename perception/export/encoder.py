@@ -68,6 +68,7 @@ def export_encoder(checkpoint: StoredEncoder, path: Path) -> float:
         "mesh": encode_mesh(Mesh(encoder.part)),
         "object_ids": [part.object_id for part in encoder.parts],
         "more_meshes": [encode_mesh(Mesh(part)) for part in encoder.parts[1:]],
+        "estimator": encoder.estimator_settings.to_stored(),
     }
     return write_graph(path, FrameEncoder(encoder), examples, _DYNAMIC_AXES, outputs, metadata, _measure_mismatch)
 

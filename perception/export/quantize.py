@@ -86,7 +86,11 @@ class _CalibrationReader(quantization.CalibrationDataReader):
         self._session, _ = open_model(source)
         self._output_names = output_names(len(float_estimator.parts))
         self._estimator = PoseEstimator(
-            self._run_and_record, float_estimator.part, float_estimator.input_spec, float_estimator.parts
+            self._run_and_record,
+            float_estimator.part,
+            float_estimator.input_spec,
+            float_estimator.parts,
+            float_estimator.settings,
         )
         self._recorded: list[Inputs] = []
         self._inputs = self._generate_inputs(photos)

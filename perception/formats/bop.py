@@ -5,19 +5,21 @@ The files hold millimetres. Everything that is returned or passed in is in metre
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, NotRequired, TextIO, TypedDict
 
 import numpy as np
 
 from perception.errors import require
-from perception.formats.depth import DepthFiles
+from perception.formats.depth import DepthReader
 from perception.formats.files import announce_replacing, expecting, numbers, read_json, write_json
 from perception.formats.images import list_images, read_image, write_image
 from perception.formats.workcell_labels import WorkcellLabels
 from perception.geometry.camera import NO_DISTORTION, Camera
+from perception.geometry.part import Part
 from perception.geometry.poses import nearest_rotation, rigid
+from perception.geometry.raster import draw_depth
 
 MIN_VISIBLE_FRACTION = 0.1
 """BOP does not score a part of which less than this is visible."""
@@ -53,10 +55,11 @@ class InfoRecord(TypedDict):
     """One instance's entry in scene_gt_info.json. A box is x, y, width and height in pixels, or four times -1."""
 
     bbox_obj: list[int]
+    """Of the full mask, which may reach beyond the image."""
     bbox_visib: list[int]
     px_count_all: int
     px_count_valid: int
-    """The pixels of the full mask that have a depth."""
+    """The pixels of the full mask that have a depth: those in the image."""
     px_count_visib: int
     visib_fract: float
 
@@ -118,13 +121,14 @@ class SceneImage:
         height, width = rgb.shape[:2]
         return rgb, Camera.from_matrix(self.matrix, width, height, self.distortion)
 
-    def read_depth(self, inputs: str, rgb: np.ndarray) -> np.ndarray | None:
-        """Returns the (H, W) depth in metres that goes with `rgb`, or None if the encoder's `inputs` are "rgb"."""
-        if inputs == "rgb":
-            return None
+    def read_depth(self, depths: DepthReader, rgb: np.ndarray) -> np.ndarray | None:
+        """Returns the (H, W) depth in metres that goes with `rgb`, if there is any."""
+        _, depth = depths.read(self.path, rgb, self._checked_depth_scale)
+        return depth
+
+    def _checked_depth_scale(self) -> float:
         with expecting(self.path.parents[1] / "scene_camera.json", "a depth_scale in millimetres"):
-            scale = float(numbers(self.depth_scale))
-        return DepthFiles(scale, alone=False).read(self.path, rgb).depth
+            return float(numbers(self.depth_scale))
 
 
 class _ImageCamera(NamedTuple):
@@ -164,20 +168,47 @@ def pose_from_record(record: PoseRecord) -> np.ndarray:
     return rigid(rotation, translation)
 
 
-def info_record(instance: Instance) -> InfoRecord:
-    full_pixels = int(instance.mask.sum())
+def info_records(frame: Frame, parts: Sequence[Part]) -> list[InfoRecord]:
+    """Returns a record for each of the frame's instances, which are of these parts."""
+    parts_by_id = {part.object_id: part for part in parts}
+    return [_info_record(instance, parts_by_id[instance.object_id], frame.camera) for instance in frame.instances]
+
+
+def _info_record(instance: Instance, part: Part, camera: Camera) -> InfoRecord:
+    full_mask = instance.mask
+    pixels_in_image = int(full_mask.sum())
+    full_box = bounding_box(full_mask)
+    if pixels_in_image > full_mask[1:-1, 1:-1].sum():  # It touches the image's border.
+        full_mask = _mask_beyond_image(instance, part, camera)
+        left, top, width, height = bounding_box(full_mask)
+        full_box = [left - camera.width, top - camera.height, width, height]
+    full_pixels = int(full_mask.sum())
     visible_pixels = int(instance.visible.sum())
     return {
-        "bbox_obj": _bounding_box(instance.mask),
-        "bbox_visib": _bounding_box(instance.visible),
+        "bbox_obj": full_box,
+        "bbox_visib": bounding_box(instance.visible),
         "px_count_all": full_pixels,
-        "px_count_valid": full_pixels,
+        "px_count_valid": pixels_in_image,
         "px_count_visib": visible_pixels,
         "visib_fract": visible_pixels / max(full_pixels, 1),
     }
 
 
-def _bounding_box(mask: np.ndarray) -> list[int]:
+def _mask_beyond_image(instance: Instance, part: Part, camera: Camera) -> np.ndarray:
+    """Returns the full mask (3H, 3W) on a canvas that has the image in its middle, as bop_toolkit draws it.
+
+    A lens model does not hold outside its image, so the margin is a pinhole's.
+    """
+    width = camera.width
+    height = camera.height
+    canvas = replace(camera, distortion=NO_DISTORTION).window(-width, -height, 3 * width, 3 * height)
+    mask = draw_depth(part.coarse, instance.camera_from_part, canvas) > 0
+    mask[height : 2 * height, width : 2 * width] = instance.mask
+    return mask
+
+
+def bounding_box(mask: np.ndarray) -> list[int]:
+    """Returns x, y, width and height of a mask (H, W) in pixels, or four times -1 if it is empty."""
     columns = np.flatnonzero(mask.any(axis=0)).tolist()
     rows = np.flatnonzero(mask.any(axis=1)).tolist()
     if not rows:
@@ -282,7 +313,7 @@ def write_depth(path: Path, depth: np.ndarray) -> None:
     write_image(path, np.rint(millimetres).astype(np.uint16))
 
 
-def write_scene(scene: Path, frames: Iterable[Frame], with_depth: bool = False) -> None:
+def write_scene(scene: Path, frames: Iterable[Frame], parts: Sequence[Part], with_depth: bool = False) -> None:
     """Writes frames and their labels as a scene folder, with image ids from 0."""
     cameras = {}
     poses = {}
@@ -295,7 +326,7 @@ def write_scene(scene: Path, frames: Iterable[Frame], with_depth: bool = False) 
             write_image(_visible_mask_path(scene, image_id, index), instance.visible * np.uint8(255))
         cameras[image_id] = camera_record(frame.camera)
         poses[image_id] = [pose_record(instance) for instance in frame.instances]
-        infos[image_id] = [info_record(instance) for instance in frame.instances]
+        infos[image_id] = info_records(frame, parts)
     write_json(scene / "scene_gt.json", poses)
     write_json(scene / "scene_gt_info.json", infos)
     write_json(scene / "scene_camera.json", cameras)

@@ -1,5 +1,6 @@
 """Depth images. Inside the package they are (H, W) float32 metres along z, and 0 where there is no reading."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from perception.console import say
 from perception.errors import UserError, require
 from perception.formats.camera_files import stored_camera
 from perception.formats.files import expecting, numbers
@@ -75,15 +77,58 @@ class DepthFiles:
         return RgbdImage(rgb, depth)
 
     def _find(self, photo: Path) -> Path:
-        """Searches a `depth` folder beside the photo, and then one beside the photo's folder."""
-        folders = [photo.parent / "depth", photo.absolute().parent.parent / "depth"]
-        candidates = [folder / f"{photo.stem}{suffix}" for folder in folders for suffix in _SUFFIXES]
-        if self.alone and photo.suffix.lower() in _SUFFIXES:
-            candidates.append(photo)
-        for path in candidates:
-            if path.is_file():
-                return path
-        raise UserError(f"{photo} has no depth image, and the encoder needs one. Put it at {candidates[0]}.")
+        path = find_depth(photo)
+        if path is not None:
+            return path
+        require(
+            self.alone and photo.suffix.lower() in _SUFFIXES,
+            f"{photo} has no depth image, and the encoder needs one. Put it at {_depth_candidates(photo)[0]}.",
+        )
+        return photo
+
+
+class DepthReader:
+    """Reads the depth that a pose encoder needs, or that can refine the poses of one that sees only colour.
+
+    Args:
+        inputs: The encoder's inputs: "rgb", "depth" or "rgbd".
+        ignores_depth: Whether to leave the depth images of an RGB encoder unread.
+    """
+
+    def __init__(self, inputs: str = "rgb", ignores_depth: bool = False) -> None:
+        self.is_required = inputs != "rgb"
+        require(not (self.is_required and ignores_depth), "The encoder needs depth. Leave out --no-depth.")
+        self.ignores_depth = ignores_depth
+        self._alone = inputs == "depth"
+        self._has_warned = False
+
+    def read(self, photo: Path, rgb: np.ndarray, scale: Callable[[], float]) -> tuple[np.ndarray, np.ndarray | None]:
+        """As `DepthFiles.read`, but a depth image that is not required may be missing or unusable.
+
+        `scale` gives the millimetres in one count. It is called only if there is a depth image.
+        """
+        if self.is_required:
+            return DepthFiles(scale(), self._alone).read(photo, rgb)
+        path = None if self.ignores_depth else find_depth(photo)
+        if path is None or path.samefile(photo):
+            return rgb, None
+        try:
+            return DepthFiles(scale(), alone=False).read(photo, rgb)
+        except UserError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                say(f"Warning: {error} Photos with such depth are used without it.")
+            return rgb, None
+
+
+def _depth_candidates(photo: Path) -> list[Path]:
+    folders = [photo.parent / "depth", photo.absolute().parent.parent / "depth"]
+    return [folder / f"{photo.stem}{suffix}" for folder in folders for suffix in _SUFFIXES]
+
+
+def find_depth(photo: Path) -> Path | None:
+    """Searches a `depth` folder beside the photo, and then one beside the photo's folder."""
+    return next((path for path in _depth_candidates(photo) if path.is_file()), None)
 
 
 def depth_files(inputs: str, camera: Path) -> DepthFiles | None:
@@ -95,10 +140,15 @@ def depth_files(inputs: str, camera: Path) -> DepthFiles | None:
     """
     if inputs == "rgb":
         return None
+    return DepthFiles(depth_scale(camera), alone=inputs == "depth")
+
+
+def depth_scale(camera: Path) -> float:
+    """The millimetres in one count of a depth image, by a camera file."""
     with expecting(camera, "a depth_scale, if any, in millimetres"):
         stored = stored_camera(camera)
         is_bare_matrix = isinstance(stored, list)
         values = {} if is_bare_matrix else {str(key).strip().lower(): value for key, value in stored.items()}
         scale = float(numbers(values.get("depth_scale", 1)))
     require(scale > 0, f"{camera}: depth_scale is {scale}. Give the millimetres in one count.")
-    return DepthFiles(scale, alone=inputs == "depth")
+    return scale

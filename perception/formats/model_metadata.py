@@ -18,6 +18,13 @@ class StoredInputSpec(TypedDict):
     crowded: NotRequired[bool]
 
 
+class StoredEstimatorSettings(TypedDict):
+    """The fields of `runtime.pose.settings.EstimatorSettings`."""
+
+    version: int
+    distance_scales: list[float]
+
+
 class StoredJaws(TypedDict):
     positions: list[float]
     gaps: list[float]
@@ -82,6 +89,8 @@ class EncoderMetadata(TypedDict):
     """The first part, as `models.encode_mesh` writes it."""
     object_ids: list[int]
     more_meshes: list[str]
+    estimator: NotRequired[StoredEstimatorSettings]
+    """Files of the first release lack it."""
     quantized_from_sha256: NotRequired[str]
     """In an 8-bit encoder: the checksum of the float one."""
 

@@ -8,7 +8,7 @@ import io
 import json
 import math
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypedDict
@@ -24,13 +24,14 @@ from perception.formats.bop import (
     PoseRecord,
     Target,
     camera_record,
-    info_record,
+    info_records,
     pose_from_record,
     pose_record,
 )
 from perception.formats.images import decode_image, encode_image
 from perception.formats.workcell_labels import WorkcellLabels
 from perception.geometry.camera import NO_DISTORTION, Camera
+from perception.geometry.part import Part
 
 FrameFiles = dict[str, bytes]
 """The content of one frame's members, by suffix, such as "rgb.jpg"."""
@@ -100,17 +101,18 @@ def decode_mask(runs: RunLengths) -> np.ndarray:
     return np.repeat(run_values, runs["counts"]).reshape(runs["size"], order="F")
 
 
-def encode_shard(number: int, frames: Iterable[Frame], depth_step: float) -> bytes:
+def encode_shard(number: int, frames: Iterable[Frame], parts: Sequence[Part], depth_step: float) -> bytes:
     """Packs frames into a tar file. Their keys are `SHARD_FRAME`, as BOP's are `SCENE_IMAGE`.
 
     Args:
         number: The shard's number in its dataset.
         frames: The shard's frames, in order.
+        parts: Those that the frames show.
         depth_step: The metres in one count of the 16-bit depth images.
     """
     shard = io.BytesIO()
     for index, frame in enumerate(frames):
-        for suffix, content in _encode_frame(frame, depth_step).items():
+        for suffix, content in _encode_frame(frame, parts, depth_step).items():
             shard.write(_tar_header(f"{number:06d}_{index:06d}.{suffix}", len(content)))
             shard.write(content)
             shard.write(bytes(_padding(len(content), tarfile.BLOCKSIZE)))
@@ -162,17 +164,21 @@ def read_frame(location: FrameLocation) -> Frame:
 
 
 def read_poses(location: FrameLocation) -> list[Target]:
-    """Reads a frame's poses and visible fractions, without the cost of decoding its images."""
+    """Reads a frame's poses, without the cost of decoding its images.
+
+    The visible fractions are of what lies within the image, so they measure occlusion alone.
+    """
     files = _read_frame_files(location)
     poses: list[PoseRecord] = json.loads(files["gt.json"])
     infos: list[InfoRecord] = json.loads(files["gt_info.json"])
-    return [
-        Target(pose["obj_id"], pose_from_record(pose), info["visib_fract"], visible_mask=None)
-        for pose, info in zip(poses, infos, strict=True)
-    ]
+    targets = []
+    for pose, info in zip(poses, infos, strict=True):
+        visible_fraction = info["px_count_visib"] / max(info["px_count_valid"], 1)
+        targets.append(Target(pose["obj_id"], pose_from_record(pose), visible_fraction, visible_mask=None))
+    return targets
 
 
-def _encode_frame(frame: Frame, depth_step: float) -> FrameFiles:
+def _encode_frame(frame: Frame, parts: Sequence[Part], depth_step: float) -> FrameFiles:
     depth_counts = np.rint(frame.depth / depth_step)
     depth_image = np.where(depth_counts <= _MAX_DEPTH_COUNT, depth_counts, 0).astype(np.uint16)
     intrinsics = camera_record(frame.camera)
@@ -183,7 +189,7 @@ def _encode_frame(frame: Frame, depth_step: float) -> FrameFiles:
         "depth.png": encode_image(depth_image, ".png"),
         "camera.json": _compact_json(intrinsics),
         "gt.json": _compact_json([pose_record(instance) for instance in instances]),
-        "gt_info.json": _compact_json([info_record(instance) for instance in instances]),
+        "gt_info.json": _compact_json(info_records(frame, parts)),
         "mask.json": _encode_masks([instance.mask for instance in instances]),
         "mask_visib.json": _encode_masks([instance.visible for instance in instances]),
     }

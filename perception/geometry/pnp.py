@@ -3,7 +3,7 @@
 RANSAC gives a first pose, which iteratively reweighted Gauss-Newton refines under a Cauchy loss.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
@@ -31,6 +31,23 @@ class Residuals:
     """(N,) signed pixels along the directions."""
     weights: np.ndarray
     """(N,) the weight of each squared residual."""
+
+
+@dataclass(frozen=True)
+class Linearized:
+    """`Residuals` with their gradients. They no longer refer to a camera, so those of several can be combined."""
+
+    points: np.ndarray
+    """(3, N) metres."""
+    gradients: np.ndarray
+    """(3, N) of each projection along its direction, with respect to the point, in pixels per metre."""
+    distances: np.ndarray
+    weights: np.ndarray
+
+    def transformed(self, new_from_old: np.ndarray) -> "Linearized":
+        """Returns the same residuals in another frame."""
+        rotation = new_from_old[:3, :3]
+        return replace(self, points=rotation @ self.points + new_from_old[:3, 3:], gradients=rotation @ self.gradients)
 
 
 def solve_pose(
@@ -85,7 +102,7 @@ def refine_pose(
         if camera_points[:, 2].min() <= 0:
             return None
         residuals = reprojection_residuals(camera_points, pixels, weights, camera, inlier_threshold)
-        update = gauss_newton_step(camera, residuals)
+        update = gauss_newton_step(linearize(camera, residuals))
         pose = update @ pose
         if np.abs(update - np.eye(4)).max() < _CONVERGED_STEP:
             break
@@ -108,26 +125,36 @@ def reprojection_residuals(
     )
 
 
-def gauss_newton_step(camera: Camera, *groups: Residuals) -> np.ndarray:
-    """Takes one Gauss-Newton step on all the residuals. Returns the update (4, 4), to be applied as `update @ pose`.
-
-    The six parameters are a rotation vector about the points' centroid and a translation, both in the camera frame.
-    """
+def linearize(camera: Camera, *groups: Residuals) -> Linearized:
+    """Turns residuals in a camera's image into residuals along directions in its frame."""
     points = np.concatenate([group.points for group in groups])
     directions = np.concatenate([group.directions for group in groups])
-    distances = np.concatenate([group.distances for group in groups])
-    weights = np.concatenate([group.weights for group in groups])
-
-    # The gradient of each projection along its direction, with respect to the point.
     coordinates = np.ascontiguousarray(points.T)
     x, y, z = coordinates
     grad_x = directions[:, 0] * camera.fx / z
     grad_y = directions[:, 1] * camera.fy / z
     grad_z = -(grad_x * x + grad_y * y) / z
+    return Linearized(
+        points=coordinates,
+        gradients=np.array([grad_x, grad_y, grad_z]),
+        distances=np.concatenate([group.distances for group in groups]),
+        weights=np.concatenate([group.weights for group in groups]),
+    )
 
-    # The Jacobian (6, N). Its rows for the rotation are the cross product of the lever arm and that gradient.
-    centroid = coordinates.mean(axis=1)
-    lever_x, lever_y, lever_z = coordinates - centroid[:, None]
+
+def gauss_newton_step(*groups: Linearized) -> np.ndarray:
+    """Takes one Gauss-Newton step on all the residuals. Returns the update (4, 4), to be applied as `update @ pose`.
+
+    The six parameters are a rotation vector about the points' centroid and a translation, both in the points' frame.
+    """
+    points = np.concatenate([group.points for group in groups], axis=1)
+    grad_x, grad_y, grad_z = np.concatenate([group.gradients for group in groups], axis=1)
+    distances = np.concatenate([group.distances for group in groups])
+    weights = np.concatenate([group.weights for group in groups])
+
+    # The Jacobian (6, N). Its rows for the rotation are the cross product of the lever arm and the gradient.
+    centroid = points.mean(axis=1)
+    lever_x, lever_y, lever_z = points - centroid[:, None]
     jacobian = np.array(
         [
             lever_y * grad_z - lever_z * grad_y,

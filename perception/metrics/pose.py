@@ -1,4 +1,4 @@
-"""Pose errors and recalls, as the BOP benchmark defines them. All poses are `camera_from_part` (4, 4)."""
+"""Pairs estimates with targets, and sums up their errors and recalls. All poses are `camera_from_part` (4, 4)."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,19 +6,16 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 import numpy as np
-from scipy.spatial import KDTree
 
 from perception.formats.bop import MIN_VISIBLE_FRACTION, Target
 from perception.geometry.camera import Camera
 from perception.geometry.part import Part
 from perception.geometry.poses import transform
 from perception.geometry.raster import draw_depth
+from perception.metrics.matching import CorrectCounts
+from perception.metrics.pose_errors import add_error, mspd_error, mssd_error
 
-_ADD_THRESHOLDS = np.array([0.1])  # Diameters.
-_MSSD_THRESHOLDS = np.linspace(0.05, 0.5, 10)  # Diameters.
-_MSPD_THRESHOLDS = np.linspace(5, 50, 10)  # Pixels.
-_MSPD_IMAGE_WIDTH = 640  # Pixels. MSPD is scaled to an image of this width.
-_MAX_PAIRING_DISTANCE = _MSSD_THRESHOLDS[-1]  # Diameters.
+_MAX_PAIRING_DISTANCE = 0.5  # Diameters.
 _PAIRING_AXIS_WEIGHTS = (1, 1, 0.3)  # Of x, y and z. A single camera measures depth worst.
 
 
@@ -27,12 +24,11 @@ class PoseErrors:
     """The errors of one estimated pose against the ground truth."""
 
     add: float
-    """ADD: the mean distance between corresponding vertices, in diameters. For a symmetric part it is ADD-S, which
-    takes the nearest vertex instead."""
+    """ADD(-S), in diameters. `pose_errors.py` defines this and the next two."""
     mssd: float
-    """Maximum symmetry-aware surface distance: the largest vertex distance under the best symmetry, in diameters."""
+    """Diameters."""
     mspd: float
-    """Maximum symmetry-aware projection distance: the same in the image, in pixels of an image that is 640 wide."""
+    """Pixels of an image that is 640 wide."""
     rotation: float
     """Radians, under the best symmetry."""
     translation: float
@@ -69,30 +65,14 @@ def _rotation_error(estimate: np.ndarray, truth: np.ndarray) -> float:
 
 def pose_errors(estimate: np.ndarray, truth: np.ndarray, part: Part, camera: Camera) -> PoseErrors:
     """Compares an estimated pose with the true one."""
-    estimated_points = transform(estimate, part.vertices)
-    estimated_pixels = camera.project(estimated_points)
-    true_points = transform(truth, part.vertices)
-    if len(part.symmetries) > 1:
-        vertex_distances, _ = KDTree(estimated_points).query(true_points)
-    else:
-        vertex_distances = np.linalg.norm(estimated_points - true_points, axis=1)
-
-    surface_distances = []
-    projection_distances = []
-    rotation_errors = []
-    for symmetric_truth in truth @ part.symmetries:
-        points = transform(symmetric_truth, part.vertices)
-        surface_distances.append(np.linalg.norm(estimated_points - points, axis=1).max())
-        projection_distances.append(np.linalg.norm(estimated_pixels - camera.project(points), axis=1).max())
-        rotation_errors.append(_rotation_error(estimate, symmetric_truth))
-
+    rotation_errors = [_rotation_error(estimate, symmetric_truth) for symmetric_truth in truth @ part.symmetries]
     centre_offset = transform(estimate, part.centre) - transform(truth, part.centre)
     estimated_silhouette = draw_depth(part, estimate, camera) > 0
     true_silhouette = draw_depth(part, truth, camera) > 0
     return PoseErrors(
-        add=float(vertex_distances.mean() / part.diameter),
-        mssd=float(min(surface_distances) / part.diameter),
-        mspd=float(min(projection_distances) * _MSPD_IMAGE_WIDTH / camera.width),
+        add=add_error(estimate, truth, part),
+        mssd=mssd_error(estimate, truth, part),
+        mspd=mspd_error(estimate, truth, part, camera),
         rotation=float(min(rotation_errors)),
         translation=float(np.linalg.norm(centre_offset)),
         silhouette_iou=iou(estimated_silhouette, true_silhouette),
@@ -159,14 +139,9 @@ def match_instances(estimates: Sequence[np.ndarray], truths: Sequence[np.ndarray
     return paired
 
 
-def _average_recall(errors: Sequence[float], thresholds: np.ndarray, target_count: int) -> float:
-    """The percentage of the targets whose error is below a threshold, averaged over the thresholds."""
-    correct = np.array(errors)[:, None] < thresholds
-    return float(100 * correct.sum() / (target_count * len(thresholds)))
-
-
-def summarise(errors: Sequence[PoseErrors | None]) -> PoseScores:
-    """Scores a set of targets, given each one's errors, or None for a miss."""
+def summarise(errors: Sequence[PoseErrors | None], correct_counts: Sequence[CorrectCounts]) -> PoseScores:
+    """Scores a set of targets, given each one's errors or None for a miss, and the counts of all their images."""
+    recalls = CorrectCounts(*(100 * np.sum(correct_counts, axis=0) / len(errors)).tolist())
     found = [error for error in errors if error is not None]
     rotations = np.array([error.rotation for error in found])
     translations = np.array([error.translation for error in found])
@@ -174,9 +149,9 @@ def summarise(errors: Sequence[PoseErrors | None]) -> PoseScores:
     return PoseScores(
         targets=len(errors),
         found=len(found),
-        add_recall=_average_recall([error.add for error in found], _ADD_THRESHOLDS, len(errors)),
-        mssd_recall=_average_recall([error.mssd for error in found], _MSSD_THRESHOLDS, len(errors)),
-        mspd_recall=_average_recall([error.mspd for error in found], _MSPD_THRESHOLDS, len(errors)),
+        add_recall=recalls.add,
+        mssd_recall=recalls.mssd,
+        mspd_recall=recalls.mspd,
         median_rotation_deg=float(np.degrees(np.median(rotations))) if found else None,
         mean_rotation_deg=float(np.degrees(rotations.mean())) if found else None,
         median_translation_m=float(np.median(translations)) if found else None,

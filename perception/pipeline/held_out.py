@@ -27,7 +27,7 @@ def photo_count(run: RunFolder) -> int:
 def _write_labelled_scene(run: RunFolder, renderer: WorkcellRenderer, rng: np.random.Generator) -> None:
     count = photo_count(run)
     frames = (renderer.snapshot(rng) for _ in track(range(count), "Rendering a labelled scene", count))
-    write_scene(run.held_out_scene, frames)
+    write_scene(run.held_out_scene, frames, [renderer.workcell.part])
 
 
 def render_held_out_photos(run: RunFolder, workcell: Workcell) -> None:

@@ -46,6 +46,8 @@ def evaluate_unlabelled(run: RunFolder, estimator: PoseEstimator, features: str 
         "poses": _draw_poses(run, estimator, photos, estimates),
         "gap": {},
     }
+    if estimator.distance_scale != 1:
+        evaluation["distance_scale"] = estimator.distance_scale
     has_enough_images = min(len(images.photos), len(images.renders)) >= MIN_IMAGES
     if has_enough_images and estimator.input_spec.inputs == "rgb":
         add_gaps(evaluation, run, images, features)

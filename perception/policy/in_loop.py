@@ -212,6 +212,7 @@ class InLoopTrainer:
         """Runs one episode of the corrected policy in each environment, and keeps a sample of every step."""
         if self._encoder is not None:
             self._pose_source.estimator = torch_pose_estimator(self._encoder.network)
+            self._pose_source.estimator.corrects_scale = False
         num_envs = self._config.in_loop.episodes
         num_steps = self._config.task.steps
         env = make_environment(self._config, self._workcell, self._pose_source, num_envs, rng)

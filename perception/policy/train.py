@@ -219,6 +219,7 @@ def _open_encoder_and_dataset(config: PolicyConfig) -> tuple[PoseEstimator, Data
         config.encoder.is_file(), f"{config.encoder} does not exist. Make it with `sim2real export`, or set encoder."
     )
     estimator = load_pose_estimator(config.encoder)
+    estimator.corrects_scale = False
     dataset = Dataset(config.dataset)
     dataset_part = dataset.mesh.part
     same_diameter = np.isclose(dataset_part.diameter, estimator.part.diameter, rtol=1e-4)

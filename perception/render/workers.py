@@ -60,7 +60,8 @@ class ShardRenderer:
     def __init__(self, job: RenderJob, worker_index: int) -> None:
         self._exit_stack = ExitStack()
         self._frame_source = self._exit_stack.enter_context(job.backend.open(job.config, job.assets, worker_index))
-        largest_diameter = max(mesh.part.diameter for mesh in job.assets.part_meshes)
+        self._parts = [mesh.part for mesh in job.assets.part_meshes]
+        largest_diameter = max(part.diameter for part in self._parts)
         self._depth_step = largest_diameter / _DEPTH_STEPS_PER_DIAMETER
         if "workcell" in job.backend.inputs:
             self._depth_step = max(self._depth_step, _MIN_WORKCELL_DEPTH_STEP)
@@ -77,7 +78,7 @@ class ShardRenderer:
 
     def render(self, task: ShardTask) -> Shard:
         frames = self._frame_source(task.frames)
-        return Shard(task, encode_shard(task.number, frames, self._depth_step))
+        return Shard(task, encode_shard(task.number, frames, self._parts, self._depth_step))
 
 
 def render_locally(job: RenderJob, tasks: Sequence[ShardTask], workers: int | None) -> ShardStream:

@@ -90,6 +90,8 @@ class UnlabelledEvaluation(TypedDict):
     """The number of photos in which the part was detected."""
     median_confidence: float
     """In a pixel run, confidence is the presence of the part's keypoint."""
+    distance_scale: NotRequired[float]
+    """The encoder's factor on distances from colour alone, if the photos' depth showed a scale error."""
     poses: NotRequired[list[PoseExample]]
     """The least confident first. Files of the first release lack it."""
     gap: dict[str, Gap]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from perception.evaluate.results import (
     RENDERED_FRAMES,
     DeploymentComparison,
+    DetectionScores,
     Distances,
     EpisodeScores,
     Gap,
@@ -46,6 +47,8 @@ def describe_run(metrics: RunMetrics) -> list[str]:
     if has_real_photos and not has_labelled_scores(metrics):
         detections += " That is not a measure of accuracy."
     lines.append(detections)
+    if "distance_scale" in photos:
+        lines.append(_describe_scale_error(photos["distance_scale"]))
 
     if "labelled_scene" in metrics:
         lines.append(_scene_paragraph("On the labelled scene", metrics["labelled_scene"]))
@@ -60,6 +63,13 @@ def describe_run(metrics: RunMetrics) -> list[str]:
     if "deployment" in metrics:
         lines += _describe_deployment(metrics["deployment"])
     return lines
+
+
+def _describe_scale_error(scale: float) -> str:
+    return (
+        f"By the photos' depth, the real part is {abs(scale - 1):.1%} {'larger' if scale > 1 else 'smaller'} than its "
+        "mesh, or the depth is that far off. Distances from colour alone are corrected to agree with the depth."
+    )
 
 
 def describe_training(training: TrainingSummary) -> list[str]:
@@ -79,8 +89,8 @@ def describe_training(training: TrainingSummary) -> list[str]:
         )
     elif first["source_only"] and not last["source_only"]:
         lines.append(
-            f"Label-free score: {last['score']:.2f}, against {first['score']:.2f} for the source-only control "
-            f"at step {first['step']:,}."
+            f"Label-free score: {last['score']:.2f}. It was {first['score']:.2f} at step {first['step']:,}, before "
+            "adaptation began. Longer training raises it too, so the difference is not adaptation's gain."
         )
     elif last["score"] is not None:
         lines.append(f"Label-free score: {last['score']:.2f}.")
@@ -94,6 +104,10 @@ def describe_scene(scores: SceneScores) -> list[str]:
         f"MSSD {scores['mssd_recall']:.1f}, MSPD {scores['mspd_recall']:.1f}. "
         f"Mask IoU ({scores['mask_kind']}) {scores['mask_iou']:.2f}.{_object_id_warning(scores.get('lies_on_object'))}"
     ]
+    if scores.get("fitted_to_depth"):
+        lines[0] += f" {scores['fitted_to_depth']} poses were fitted to depth."
+    if "detection" in scores:
+        lines.append(_describe_detection(scores["detection"]))
     if scores.get("foreground_iou") is not None:
         lines.append(f"It reported {scores['reported']} instances. Foreground IoU {scores['foreground_iou']:.2f}.")
     if scores["median_translation_m"] is not None:
@@ -102,6 +116,15 @@ def describe_scene(scores: SceneScores) -> list[str]:
             f"{scores['median_translation_m'] * 1000:.1f} mm."
         )
     return lines
+
+
+def _describe_detection(scores: DetectionScores) -> str:
+    text = f"COCO mAP: boxes {scores['box_map']:.1f}"
+    if scores["mask_map"] is not None:
+        text += f", masks {scores['mask_map']:.1f}"
+    if scores["add_precision"] is not None:
+        text += f". Of the reported poses, {scores['add_precision']:.0f}% are right by ADD(-S)"
+    return f"{text}."
 
 
 def _scene_paragraph(introduction: str, scores: SceneScores) -> str:

@@ -94,7 +94,7 @@ def label_photos(source: Path, out: Path, estimator: PoseEstimator, camera: Came
         labels += [_Label(photo, photo.camera_from_board @ board_from_part) for photo in photos]
         placements.append(placement)
 
-    write_scene(out / SCENE_FOLDER, _labelled_frames(labels, estimator.part, out / "overlays"))
+    write_scene(out / SCENE_FOLDER, _labelled_frames(labels, estimator.part, out / "overlays"), [estimator.part])
     write_models(out / "models", Mesh(estimator.part))
     return {"labelled": len(labels), "without_board": len(paths) - len(labels), "placements": placements}
 

@@ -17,6 +17,7 @@ from perception.runtime.drivers.base import Driver, JointState
 from perception.runtime.frames import CameraFrame
 from perception.runtime.pose.estimate import Estimate
 from perception.runtime.pose.estimator import PoseEstimator
+from perception.runtime.pose.multiview import CameraView, JointEstimate, estimate_joint_pose
 from perception.runtime.pose.onnx_encoder import load_pose_estimator
 from perception.runtime.pose.tracker import Track, Tracker
 from perception.runtime.visuomotor import OnnxVisuomotorEncoder
@@ -31,9 +32,11 @@ load_locator = load_pose_estimator
 __all__ = [
     "Camera",
     "CameraFrame",
+    "CameraView",
     "Controller",
     "Driver",
     "Estimate",
+    "JointEstimate",
     "JointState",
     "Limits",
     "Locator",
@@ -47,6 +50,7 @@ __all__ = [
     "SafetyStop",
     "Track",
     "Tracker",
+    "estimate_joint_pose",
     "load_locator",
     "load_pose_estimator",
     "read_camera",

@@ -25,10 +25,7 @@ class CameraFrame:
     stretched: bool = False
     """Whether it is the whole calibrated image resized to another aspect ratio, rather than a crop of it."""
     depth: np.ndarray | None = None
-    """(H, W) metres along z, registered to the pixels, and 0, inf or NaN where unknown.
-
-    Only a pixel policy reads it.
-    """
+    """(H, W) metres along z, registered to the pixels, and 0, inf or NaN where unknown."""
 
     def __post_init__(self) -> None:
         require(

@@ -19,6 +19,7 @@ from perception.adapt.schedule import AdaptationSchedule
 from perception.console import say
 from perception.data.augment import recolour, to_float
 from perception.data.phased import PhasedData
+from perception.encoder.checkpoint import EncoderBlueprint, VisuomotorBlueprint
 from perception.encoder.pose import Activations, PoseEncoder
 from perception.encoder.task_losses import task_losses
 from perception.encoder.visuomotor import VisuomotorEncoder
@@ -78,6 +79,10 @@ class EncoderModule(LightningModule, ABC, Generic[Encoder, Data]):
     @abstractmethod
     def label_free_scores(self, encoder: Encoder) -> list[float]:
         """Returns a score from 0 to 1 for each of the data's scoring photos, by which checkpoints are chosen."""
+
+    def candidate_blueprint(self, encoder: Encoder) -> EncoderBlueprint | VisuomotorBlueprint:
+        """Returns what a candidate for best.ckpt stores under "encoder"."""
+        return encoder.blueprint()
 
     def build_method(self, method: Method) -> None:
         """Lets a method make its layers."""

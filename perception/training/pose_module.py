@@ -1,6 +1,7 @@
 """The Lightning module of the pose encoder: its inputs, losses, validation and test."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,16 +14,21 @@ from perception.adapt.method import Method
 from perception.adapt.pose_schedule import PoseSchedule
 from perception.data.augment import to_float
 from perception.data.datamodule import EncoderData
+from perception.encoder.checkpoint import EncoderBlueprint
 from perception.encoder.depth import relief
 from perception.encoder.inference import torch_pose_estimator
 from perception.encoder.pose import PoseEncoder
 from perception.errors import require
 from perception.formats.bop import SceneImage, Target
 from perception.formats.checkpoints import read_checkpoint
+from perception.formats.depth import DepthReader
 from perception.formats.files import fingerprint
+from perception.metrics.matching import CorrectCounts, count_correct
 from perception.metrics.pose import PoseErrors, match_targets, scored_targets, summarise
+from perception.runtime.pose.settings import CURRENT_VERSION, EstimatorSettings
 from perception.training.label_free_score import photo_scores
 from perception.training.module import EncoderModule
+from perception.training.scale_error import measure_distance_scales
 
 _SURFACE_TOLERANCE = 0.05  # Diameters. The validation metric is named after it.
 _COLOUR_PER_DIAMETER = 1.3  # In the logged images of surface points.
@@ -53,6 +59,7 @@ class PoseModule(EncoderModule[PoseEncoder, EncoderData]):
             f"{path} is for another mesh, other inputs or other views than {self.data.config.synthetic}. "
             "Give model.start_from an encoder of the same part.",
         )
+        encoder.estimator_settings = EstimatorSettings(CURRENT_VERSION)
         return encoder
 
     def network_input(self, images: Tensor, batch: dict[str, Tensor]) -> Tensor:
@@ -68,6 +75,15 @@ class PoseModule(EncoderModule[PoseEncoder, EncoderData]):
 
     def label_free_scores(self, encoder: PoseEncoder) -> list[float]:
         return photo_scores(torch_pose_estimator(encoder), self.data.scoring_photos).tolist()
+
+    def candidate_blueprint(self, encoder: PoseEncoder) -> EncoderBlueprint:
+        """With the scale error that these weights measure. Training itself keeps poses that fit the images."""
+        blueprint = encoder.blueprint()
+        photos = self.data.photos_with_depth
+        if photos:
+            scales = measure_distance_scales(torch_pose_estimator(encoder), photos)
+            blueprint["estimator"] = replace(encoder.estimator_settings, distance_scales=scales).to_stored()
+        return blueprint
 
     @torch.no_grad()
     def log_predictions(self, inputs: Tensor, features: Tensor, step: Step) -> None:
@@ -105,24 +121,28 @@ class PoseModule(EncoderModule[PoseEncoder, EncoderData]):
         require(
             not self._estimator.reports_all, "`test` scores one part in a frame. Use `export`, and then `evaluate`."
         )
+        self._depths = DepthReader(self.data.config.inputs)
         self._pose_errors: list[PoseErrors | None] = []
+        self._correct_counts: list[CorrectCounts] = []
 
     def test_step(self, batch: tuple[SceneImage, list[Target]], _: int) -> None:
         image, targets = batch
         part = self.encoder.part
         true_poses = [target.camera_from_part for target in scored_targets(targets, part)]
         rgb, camera = image.read()
-        depth = image.read_depth(self.data.config.inputs, rgb)
+        depth = image.read_depth(self._depths, rgb)
         estimate = self._estimator.estimate_pose(rgb, camera, depth=depth)
         estimated_pose = None if estimate is None else estimate.camera_from_part
         self._pose_errors += match_targets(estimated_pose, true_poses, part, camera)
+        estimated_poses = [] if estimated_pose is None else [estimated_pose]
+        self._correct_counts.append(count_correct(estimated_poses, true_poses, part, camera))
 
     def on_test_epoch_end(self) -> None:
         require(
             self._pose_errors,
             f"{self.data.config.test} has no visible object {self.encoder.part.object_id}. Give its scene.",
         )
-        scores = summarise(self._pose_errors)
+        scores = summarise(self._pose_errors, self._correct_counts)
         self.log_dict(
             {f"test/{name}": float(value) for name, value in scores.items() if isinstance(value, int | float)}
         )

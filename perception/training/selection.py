@@ -140,7 +140,7 @@ def _add_candidate(trainer: Trainer, module: EncoderModule, encoder: Encoder) ->
     folder = Path(trainer.default_root_dir)
     step = trainer.global_step
     content = {
-        "encoder": encoder.blueprint(),
+        "encoder": module.candidate_blueprint(encoder),
         "state_dict": {f"encoder.{name}": value for name, value in encoder.state_dict().items()},
         "global_step": step,
         "source_only": module.schedule.is_source_only_at(step),

@@ -35,6 +35,7 @@ ADDED_KEYS = (
     "servo",
     "link_hulls",
     "warnings",
+    "estimator",
     "first_part_centre",
 )
 
@@ -90,7 +91,7 @@ def test_the_encoder_gives_the_scores_that_the_release_stored(released, sim2real
     stored = read_metrics(released / "run/metrics.json")["stand_in_scene"]
     sim2real("evaluate", released / "run/encoder.onnx", released / "run/stand_in/test", "--json", tmp_path / "j")
     scores = json.loads((tmp_path / "j").read_text())
-    assert scores.keys() == {"format_version", *stored}
+    assert scores.keys() == {"format_version", *stored, "detection", "fitted_to_depth"}
     assert scores["found"] == stored["found"] == 8
     assert scores["mask_iou"] == pytest.approx(stored["mask_iou"], abs=2e-3)
     assert scores["median_translation_m"] == pytest.approx(stored["median_translation_m"], abs=3e-4)

@@ -25,7 +25,7 @@ def test_the_scores_are_those_that_the_release_measured(run, evaluate):
 
     scores = evaluate(run / "stand_in/test")
 
-    assert list(scores) == ["format_version", *released_scores]
+    assert list(scores) == ["format_version", *released_scores, "detection", "fitted_to_depth"]
     assert scores["mask_kind"] == "visible"
     assert scores["mask_iou"] == pytest.approx(released_scores["mask_iou"], abs=0.02)
     assert scores["mspd_recall"] == pytest.approx(released_scores["mspd_recall"], abs=5)

@@ -50,7 +50,7 @@ def piles(mesh, tmp_path_factory):
     dataset = Dataset(folder / "data")
     rng = np.random.default_rng(0)
     frames = [replace(dataset[index], depth=stereo_depth(dataset[index], rng)) for index in range(3)]
-    write_scene(folder / "scene", frames, with_depth=True)
+    write_scene(folder / "scene", frames, dataset.parts, with_depth=True)
     for name in ("rgb", "depth"):
         shutil.copytree(folder / "scene" / name, folder / "real" / name)
     shutil.copy(folder / "camera.json", folder / "real")

@@ -59,6 +59,7 @@ def main() -> None:
     write_scene(
         out / "test/000000",
         stereo_frames(replace(frames, seed=3), options.piles, out / "test_clean"),
+        Dataset(out / "synthetic").parts,
         with_depth=True,
     )
     runs = {"DANN": ["-c", _CONFIGS / "bin_picking.yaml", "--data.real", out / "unlabelled", "--data.camera", camera]}

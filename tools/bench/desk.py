@@ -1,6 +1,6 @@
 """Runs the whole pipeline on objects of the LM-O desk scene, and scores each on the held-back photos.
 
-Nothing else should run on the machine meanwhile: the time decides how much is trained. It resumes when stopped.
+Without --steps the time decides how much is trained, so nothing else should run meanwhile. It resumes when stopped.
 """
 
 import argparse
@@ -60,6 +60,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with models/ and desk/, as docs/benchmarks.md describes")
     parser.add_argument("--objects", type=int, nargs="+", default=[8, 6, 1, 9, 10])
     parser.add_argument("--minutes", type=float, default=45)
+    parser.add_argument("--steps", type=int, help="a fixed count in place of the minutes, with five renders for each")
     parser.add_argument("--task", choices=["reach", "none"], default="none")
     parser.add_argument("--variant", choices=["default", "source_only", "colourless"], default="default")
     parser.add_argument("--replay", action="store_true", help="then train a reach policy, and test it on the photos")
@@ -76,6 +77,8 @@ def main() -> None:
         inputs = ["--mesh", mesh, "--real", desk / "unlabelled", "--camera", desk / "camera.json"]
         if options.variant == "source_only":
             inputs.append("--set=fit.data.real=null")
+        if options.steps:
+            inputs.append(f"--set=counts={{frames: {5 * options.steps}, steps: {options.steps}, photos: 60}}")
         sim2real("run", *inputs, "--minutes", options.minutes, "--task", options.task, "--out", run)
         sim2real("evaluate", run / "encoder.onnx", desk / "test", "--json", run / "test.json")
         if options.replay:

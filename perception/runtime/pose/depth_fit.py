@@ -10,14 +10,15 @@ from perception.runtime.pose.estimate import Correspondences
 
 _ROBUST_SCALE = 0.04  # Of the Geman-McClure loss, in diameters.
 _ITERATIONS = 10
-_MIN_DEPTH_READINGS = 2 * MIN_CORRESPONDENCES
+MIN_DEPTH_READINGS = 2 * MIN_CORRESPONDENCES
 
 
-def _depth_along(rays: np.ndarray, depth: np.ndarray, camera: Camera) -> np.ndarray:
-    """Reads the depth (N,) at the pixel nearest to each ray (N, 3). It is 0 outside the image."""
-    x, y = np.rint(camera.project(rays)).astype(int).T
-    inside = (x >= 0) & (x < camera.width) & (y >= 0) & (y < camera.height)
-    readings = np.zeros(len(rays), depth.dtype)
+def depth_at(pixels: np.ndarray, depth: np.ndarray) -> np.ndarray:
+    """Reads the depth (H, W) nearest to each of the pixels (..., 2). It is 0 outside the image."""
+    x, y = np.moveaxis(np.rint(pixels).astype(int), -1, 0)
+    height, width = depth.shape
+    inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
+    readings = np.zeros(x.shape, depth.dtype)
     readings[inside] = depth[y[inside], x[inside]]
     return readings
 
@@ -33,17 +34,17 @@ def _align_points(source: np.ndarray, target: np.ndarray, weights: np.ndarray) -
 
 def fit_depth(
     depth: np.ndarray, camera: Camera, part: Part, camera_from_part: np.ndarray, correspondences: Correspondences
-) -> np.ndarray:
+) -> np.ndarray | None:
     """Returns the pose (4, 4) that best aligns the correspondences' model points with the depth (H, W), in metres.
 
     The depth makes the correspondences 3D-3D, and these are aligned by iteratively reweighted least squares. With too
-    few readings, the pose is returned unchanged.
+    few readings, it returns None.
     """
     rays = correspondences.view.rays(correspondences.pixels)
-    readings = _depth_along(rays, depth, camera)
+    readings = depth_at(camera.project(rays), depth)
     has_depth = readings > 0
-    if has_depth.sum() < _MIN_DEPTH_READINGS:
-        return camera_from_part
+    if has_depth.sum() < MIN_DEPTH_READINGS:
+        return None
     measured_points = (rays / rays[:, 2:] * readings[:, None])[has_depth]
     model_points = correspondences.points[has_depth]
     weights = correspondences.weights[has_depth]
@@ -56,3 +57,16 @@ def fit_depth(
         robust_weights = weights / (1 + squared_errors / (_ROBUST_SCALE * part.diameter) ** 2) ** 2
         pose = _align_points(model_points, measured_points, robust_weights)
     return pose
+
+
+def combine_fits(part: Part, colour_fit: np.ndarray, depth_fit: np.ndarray) -> np.ndarray:
+    """Returns the pose (4, 4) with the colour fit's direction, the depth fit's distance, and their mean rotation.
+
+    A real depth image is registered to a few pixels at best, and its edges are ragged, so colour places the part better
+    across the line of sight.
+    """
+    colour_centre = transform(colour_fit, part.centre)
+    distance = np.linalg.norm(transform(depth_fit, part.centre))
+    centre = colour_centre * distance / np.linalg.norm(colour_centre)
+    rotation = nearest_rotation(colour_fit[:3, :3] + depth_fit[:3, :3])
+    return rigid(rotation, centre - rotation @ part.centre)

@@ -47,6 +47,10 @@ class Estimate:
     """What the pose was solved from."""
     camera: Camera
     """The frame's intrinsics."""
+    used_depth: bool = False
+    """Whether the pose was fitted to measured depth."""
+    depth_conflict: str | None = None
+    """If the frame's depth was left out because it disagrees with the image: how it does."""
 
     @property
     def view(self) -> View:

@@ -1,6 +1,7 @@
 """From a raw frame to a pose: detect, crop, solve PnP, refine. Training, scoring and the robot share this one chain."""
 
 import copy
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,17 +11,19 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from perception.console import say
 from perception.errors import require
 from perception.formats.cameras import check_frame_size
 from perception.formats.depth import valid_depth
 from perception.geometry.camera import Camera
 from perception.geometry.outline import ContourCache
 from perception.geometry.part import Part
-from perception.geometry.poses import transform
+from perception.geometry.poses import rigid, transform
 from perception.geometry.support import rest_on, unit_plane
 from perception.geometry.views import View, crop_view
-from perception.runtime.pose.contour import fit_contour
-from perception.runtime.pose.depth_fit import fit_depth
+from perception.runtime.pose.contour import ContourFit, fit_contours
+from perception.runtime.pose.depth_check import depth_conflict
+from perception.runtime.pose.depth_fit import combine_fits, fit_depth
 from perception.runtime.pose.detector import (
     best_pyramid_level,
     cluster_votes,
@@ -30,6 +33,7 @@ from perception.runtime.pose.detector import (
 )
 from perception.runtime.pose.estimate import Estimate, map_to_frame, most_confident_first, suppress_duplicates
 from perception.runtime.pose.maps import InputSpec, Maps, Network, network_inputs
+from perception.runtime.pose.settings import EstimatorSettings
 from perception.runtime.pose.solver import PoseSolver
 
 MIN_CONFIDENCE = 0.2
@@ -39,6 +43,7 @@ FINAL_CROPS = ((1.05, 0.0), (1.14, 0.17), (1.14, -0.17), (0.98, 0.08), (0.98, -0
 """The zoom, and the roll in radians, of each crop for the final pose. This is test-time augmentation: the crops'
 feature-map pixels fall on different points of the part, and their errors partly cancel."""
 
+_FINAL_CROP_COUNT = 3  # In version 2, for a single part. More add no accuracy, and fewer add false positives.
 _PROBE_COUNT = 256
 _MAX_DETECTIONS = 4
 _MAX_DETECTIONS_MULTI_INSTANCE = 64
@@ -51,6 +56,13 @@ class _CentredCrop(NamedTuple):
     """The mean of mask times certainty, in the crop that centred this one."""
 
 
+class SearchResult(NamedTuple):
+    estimates: list[Estimate]
+    """The most confident first."""
+    best_confidence: float
+    """Of any candidate, even one below the threshold. It is 0 if there was none."""
+
+
 class PoseEstimator:
     """Estimates 6D poses in single frames. Get one from `load_pose_estimator`.
 
@@ -59,12 +71,23 @@ class PoseEstimator:
         part: The part whose pose `estimate_pose` estimates.
         input_spec: The crops that the encoder was trained on.
         parts: All of the encoder's parts in its order, if it has several.
+        settings: What the encoder stores about the steps after its network. By default, the first release's.
     """
 
-    def __init__(self, network: Network, part: Part, input_spec: InputSpec, parts: Sequence[Part] = ()) -> None:
+    def __init__(
+        self,
+        network: Network,
+        part: Part,
+        input_spec: InputSpec,
+        parts: Sequence[Part] = (),
+        settings: EstimatorSettings | None = None,
+    ) -> None:
         self.part = part
         self.parts = list(parts) or [part]
         self.input_spec = input_spec
+        self.settings = settings or EstimatorSettings()
+        self.corrects_scale = True
+        """Whether the stored scale correction applies. Renders show the mesh itself, and need none."""
         self.surface_samples = part.surface_points(_PROBE_COUNT, np.random.default_rng(0))
         """(P, 3) points spread evenly over the part's surface. Their seed is fixed, so that results repeat."""
         self.plane_error = 0.0
@@ -72,7 +95,15 @@ class PoseEstimator:
         self._network = network
         self._solver = PoseSolver(part, self.surface_samples, input_spec)
         self._depth: np.ndarray | None = None
-        """One frame's depth, in the copies that `_with_depth` makes."""
+        """One frame's depth, in the copies that `with_depth` makes."""
+        self._has_warned = threading.Event()
+        """It is shared with those copies."""
+
+    @property
+    def distance_scale(self) -> float:
+        """The factor on the distance of a pose that comes from colour alone."""
+        scales = self.settings.distance_scales
+        return scales[self.parts.index(self.part)] if scales and self.corrects_scale else 1.0
 
     @property
     def reports_all(self) -> bool:
@@ -97,12 +128,8 @@ class PoseEstimator:
                 metres.
             depth: (H, W) float metres along z, aligned to the frame.
         """
-        table = None if plane is None else unit_plane(plane)
-        rgb = self._frame_or_blank(frame, camera)
-        estimator = self._with_depth(depth)
-        detections = estimator.detect(rgb, camera)
-        estimate = estimator.finalize(rgb, camera, detections, min_confidence)
-        return None if estimate is None else estimator.rest_on_plane(estimate, table)
+        estimates = self._search_one(frame, camera, min_confidence, plane, depth).estimates
+        return estimates[0] if estimates else None
 
     def estimate_poses(
         self,
@@ -116,19 +143,7 @@ class PoseEstimator:
 
         The arguments are those of `estimate_pose`.
         """
-        table = None if plane is None else unit_plane(plane)
-        rgb = self._frame_or_blank(frame, camera)
-        estimates = []
-        for part_estimator in self._part_estimators:
-            estimator = part_estimator._with_depth(depth)
-            estimator.plane_error = self.plane_error
-            detections = estimator.detect(rgb, camera, _MAX_DETECTIONS_MULTI_INSTANCE)
-            for detection in suppress_duplicates(detections):
-                if detection.confidence >= min_confidence / 3:  # The final crops may still raise it.
-                    estimate = estimator.finalize(rgb, camera, [detection], min_confidence)
-                    if estimate is not None:
-                        estimates.append(estimator.rest_on_plane(estimate, table))
-        return suppress_duplicates(estimates)
+        return self._search_all(frame, camera, min_confidence, plane, depth).estimates
 
     def estimate_reported(
         self,
@@ -137,12 +152,10 @@ class PoseEstimator:
         min_confidence: float,
         plane: Sequence[float] | None,
         depth: np.ndarray | None,
-    ) -> list[Estimate]:
+    ) -> SearchResult:
         """The poses that the commands report: every instance if `reports_all`, and otherwise one at most."""
-        if self.reports_all:
-            return self.estimate_poses(frame, camera, min_confidence, plane, depth)
-        estimate = self.estimate_pose(frame, camera, min_confidence, plane, depth)
-        return [] if estimate is None else [estimate]
+        search = self._search_all if self.reports_all else self._search_one
+        return search(frame, camera, min_confidence, plane, depth)
 
     # Aliases: the names of the first release.
     locate = estimate_pose
@@ -151,7 +164,7 @@ class PoseEstimator:
     def segment(self, frame: np.ndarray | None, camera: Camera, depth: np.ndarray | None = None) -> np.ndarray:
         """Returns the mask (H, W) bool of all the encoder's parts, even those too occluded to get a pose."""
         rgb = self._frame_or_blank(frame, camera)
-        estimator = self._with_depth(depth)
+        estimator = self.with_depth(depth)
         estimator._check_frame(rgb, camera)
         pyramid = search_views(camera, self.input_spec)
         maps = [estimator._run_for_all_parts(rgb, camera, [view])[0] for view in pyramid]
@@ -199,29 +212,42 @@ class PoseEstimator:
     def finalize(
         self, frame: np.ndarray, camera: Camera, detections: Sequence[Estimate], min_confidence: float = MIN_CONFIDENCE
     ) -> Estimate | None:
-        """Estimates the first detection's pose again from `FINAL_CROPS`, and refines it.
+        """Estimates the first detection's pose again from new crops, and refines it.
 
         Returns None if there is no detection, or if the confidence ends below `min_confidence`.
         """
         if not detections:
             return None
-        estimate = detections[0]
-        centre = transform(estimate.camera_from_part, self.part.centre)
-        multi_crop = self.estimate_from_crops(frame, camera, centre, FINAL_CROPS)
-        if multi_crop is not None and multi_crop.confidence > estimate.confidence / 2:
-            estimate = multi_crop
-        return self.refine(frame, camera, estimate) if estimate.confidence >= min_confidence else None
+        estimate = self._solve_again(frame, camera, detections[0])
+        return self.refine(frame, estimate) if estimate.confidence >= min_confidence else None
 
-    def refine(
-        self, frame: np.ndarray, camera: Camera, estimate: Estimate, contour_cache: ContourCache | None = None
-    ) -> Estimate:
-        """Fits the pose to the depth if there is any, and otherwise to the image's edges."""
+    def refine(self, frame: np.ndarray, estimate: Estimate, contour_cache: ContourCache | None = None) -> Estimate:
+        """Fits the pose to the image's edges, to the depth, or to both."""
         initial_pose = estimate.camera_from_part
-        if self._depth is None:
-            pose = fit_contour(frame, camera, self.part, initial_pose, estimate.correspondences, contour_cache)
-        else:
-            pose = fit_depth(self._depth, camera, self.part, initial_pose, estimate.correspondences)
-        return replace(estimate, camera_from_part=pose)
+        depth_fit = None
+        if self._depth is not None:
+            conflict = depth_conflict(self._depth, estimate, self.part, self.input_spec.inputs != "depth")
+            if conflict is None:
+                depth_fit = fit_depth(self._depth, estimate.camera, self.part, initial_pose, estimate.correspondences)
+            else:
+                self._warn_once(f"Warning: {conflict} Where they disagree, poses are not fitted to the depth.")
+            estimate = replace(estimate, used_depth=depth_fit is not None, depth_conflict=conflict)
+
+        is_colour_encoder = self.input_spec.inputs == "rgb"
+        if depth_fit is not None and (self.settings.version == 1 or not is_colour_encoder):
+            return replace(estimate, camera_from_part=depth_fit)
+        if self.input_spec.inputs == "depth":
+            return estimate
+        colour_fit = fit_contours([self.contour_fit(frame, estimate, contour_cache)], [np.eye(4)], initial_pose)
+        if depth_fit is not None:
+            return replace(estimate, camera_from_part=combine_fits(self.part, colour_fit, depth_fit))
+        centre = transform(colour_fit, self.part.centre)
+        return replace(estimate, camera_from_part=rigid(translation=(self.distance_scale - 1) * centre) @ colour_fit)
+
+    def contour_fit(
+        self, frame: np.ndarray, estimate: Estimate, contour_cache: ContourCache | None = None
+    ) -> ContourFit:
+        return ContourFit(frame, self.part, estimate, self.settings.colour_weight, contour_cache)
 
     def rest_on_plane(self, estimate: Estimate, table: np.ndarray | None) -> Estimate:
         """Moves the estimate on to the `table`, a unit plane (4,) in the camera's frame, if it is near it."""
@@ -252,6 +278,66 @@ class PoseEstimator:
                 maps = replace(maps, mask=maps.mask * (maps.part == part_index))
             outputs.append(maps)
         return outputs
+
+    def _search_one(
+        self,
+        frame: np.ndarray | None,
+        camera: Camera,
+        min_confidence: float,
+        plane: Sequence[float] | None,
+        depth: np.ndarray | None,
+    ) -> SearchResult:
+        table = None if plane is None else unit_plane(plane)
+        rgb = self._frame_or_blank(frame, camera)
+        estimator = self.with_depth(depth)
+        detections = estimator.detect(rgb, camera)
+        if not detections:
+            return SearchResult([], 0.0)
+        candidate = estimator._solve_again(rgb, camera, detections[0])
+        if candidate.confidence < min_confidence:
+            return SearchResult([], candidate.confidence)
+        estimate = estimator.rest_on_plane(estimator.refine(rgb, candidate), table)
+        return SearchResult([estimate], estimate.confidence)
+
+    def _search_all(
+        self,
+        frame: np.ndarray | None,
+        camera: Camera,
+        min_confidence: float,
+        plane: Sequence[float] | None,
+        depth: np.ndarray | None,
+    ) -> SearchResult:
+        table = None if plane is None else unit_plane(plane)
+        rgb = self._frame_or_blank(frame, camera)
+        estimates = []
+        best_confidence = 0.0
+        for part in self.parts:
+            estimator = self.for_part(part.object_id).with_depth(depth)
+            detections = estimator.detect(rgb, camera, _MAX_DETECTIONS_MULTI_INSTANCE)
+            for candidate in suppress_duplicates(detections):
+                if candidate.confidence >= min_confidence / 3:  # New crops may still raise it.
+                    candidate = estimator._solve_again(rgb, camera, candidate)
+                best_confidence = max(best_confidence, candidate.confidence)
+                if candidate.confidence >= min_confidence:
+                    estimates.append(estimator.rest_on_plane(estimator.refine(rgb, candidate), table))
+        return SearchResult(suppress_duplicates(estimates), best_confidence)
+
+    @property
+    def _final_crops(self) -> Sequence[tuple[float, float]]:
+        return FINAL_CROPS if self.settings.version == 1 or self.input_spec.crowded else FINAL_CROPS[:_FINAL_CROP_COUNT]
+
+    def _solve_again(self, frame: np.ndarray, camera: Camera, detection: Estimate) -> Estimate:
+        """Solves a detection's pose from crops that its rough pose centres. It keeps the rough one if they fail."""
+        centre = transform(detection.camera_from_part, self.part.centre)
+        estimate = self.estimate_from_crops(frame, camera, centre, self._final_crops)
+        if estimate is not None and estimate.confidence > detection.confidence / 2:
+            return estimate
+        return detection
+
+    def _warn_once(self, message: str) -> None:
+        if not self._has_warned.is_set():
+            self._has_warned.set()
+            say(message)
 
     def _run_for_all_parts(self, frame: np.ndarray, camera: Camera, views: Sequence[View]) -> list[Maps]:
         modality = self.input_spec.inputs
@@ -284,10 +370,21 @@ class PoseEstimator:
         return crops
 
     @cached_property
-    def _part_estimators(self) -> list["PoseEstimator"]:
-        return [PoseEstimator(self._network, part, self.input_spec, self.parts) for part in self.parts]
+    def _part_estimators(self) -> dict[int, "PoseEstimator"]:
+        return {
+            part.object_id: PoseEstimator(self._network, part, self.input_spec, self.parts, self.settings)
+            for part in self.parts
+        }
 
-    def _with_depth(self, depth: np.ndarray | None) -> "PoseEstimator":
+    def for_part(self, object_id: int) -> "PoseEstimator":
+        """Returns an estimator like this one, for any of the encoder's parts."""
+        estimator = self._part_estimators[object_id]
+        estimator.plane_error = self.plane_error
+        estimator.corrects_scale = self.corrects_scale
+        estimator._has_warned = self._has_warned
+        return estimator
+
+    def with_depth(self, depth: np.ndarray | None) -> "PoseEstimator":
         """Returns a shallow copy that holds one frame's depth, or this estimator if there is no depth."""
         if depth is None:
             return self

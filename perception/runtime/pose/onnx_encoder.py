@@ -8,6 +8,7 @@ from perception.formats.model_metadata import EncoderMetadata
 from perception.formats.models import decode_mesh, open_model
 from perception.runtime.pose.estimator import PoseEstimator
 from perception.runtime.pose.maps import InputSpec, output_names
+from perception.runtime.pose.settings import EstimatorSettings
 
 
 def load_pose_estimator(path: str | Path, object_id: int | None = None) -> PoseEstimator:
@@ -30,4 +31,5 @@ def open_encoder(path: Path, object_id: int | None = None) -> tuple[PoseEstimato
     require(object_id in object_ids, f"{path} has no object {object_id}. Choose among {object_ids}.")
     chosen_part = parts[object_ids.index(object_id)]
     network = partial(session.run, output_names(len(parts)))
-    return PoseEstimator(network, chosen_part, InputSpec(**metadata["optics"]), parts), metadata
+    settings = EstimatorSettings.from_stored(metadata.get("estimator"))
+    return PoseEstimator(network, chosen_part, InputSpec(**metadata["optics"]), parts, settings), metadata

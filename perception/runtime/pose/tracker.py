@@ -102,33 +102,36 @@ class Tracker:
     def _estimate_pose(self, frame: CameraFrame, camera_from_world: np.ndarray) -> Estimate | None:
         """Crops where the part is expected, falls back on the detector, and refines the better result."""
         camera = frame.scaled_intrinsics(self._camera)
+        estimator = self._estimator.with_depth(None if frame.depth is None else np.asarray(frame.depth))
         estimate = None
         expected_centre = self._expected_centre()
         if expected_centre is not None:
-            estimate = self._estimate_near(frame.rgb, camera, transform(camera_from_world, expected_centre))
+            estimate = self._estimate_near(estimator, frame.rgb, camera, transform(camera_from_world, expected_centre))
 
         confidence = 0.0 if estimate is None else estimate.confidence
         redetection_is_due = frame.time - self._last_detection_time > _REDETECTION_SECONDS
         if confidence < self._min_confidence or (confidence < _WEAK_CONFIDENCE and redetection_is_due):
             self._last_detection_time = frame.time
-            detection = self._estimator.detect_quickly(frame.rgb, camera, self._frame_index)
+            detection = estimator.detect_quickly(frame.rgb, camera, self._frame_index)
             if detection is not None and (estimate is None or detection.confidence > confidence):
                 estimate = detection
 
         if estimate is not None and estimate.confidence >= self._min_confidence:
-            return self._estimator.refine(frame.rgb, camera, estimate, self._contour_cache)
+            return estimator.refine(frame.rgb, estimate, self._contour_cache)
         return None
 
-    def _estimate_near(self, rgb: np.ndarray, camera: Camera, centre: np.ndarray) -> Estimate | None:
+    def _estimate_near(
+        self, estimator: PoseEstimator, rgb: np.ndarray, camera: Camera, centre: np.ndarray
+    ) -> Estimate | None:
         """Estimates the pose from a crop around `centre` (3,), and from a second one if the first was badly centred."""
-        part = self._estimator.part
+        part = estimator.part
         # Successive frames use different zooms and rolls, so that their errors cancel in the filter.
         zoom_and_roll = FINAL_CROPS[self._frame_index % len(FINAL_CROPS)]
         estimate = None
         for _ in range(_MAX_CROPS_PER_FRAME):
             if centre[2] <= 0:
                 break
-            estimate = self._estimator.estimate_from_crops(rgb, camera, centre, [zoom_and_roll])
+            estimate = estimator.estimate_from_crops(rgb, camera, centre, [zoom_and_roll])
             if estimate is None or estimate.confidence < self._min_confidence / 3:
                 break
             crop_axis = centre / np.linalg.norm(centre)

@@ -54,7 +54,6 @@ def run_pose_node(
     """
     needs_depth = estimator.input_spec.inputs != "rgb"
     require(topics.depth or not needs_depth, "The encoder reads depth. Give its topic with --depth.")
-    require(not (tracks and topics.depth), "The tracker does not use depth. Leave out --track or --depth.")
     with closing(RosNode("sim2real_pose")) as node:
         source = RosCamera(node, topics.image, topics.depth)
         intrinsics = _Intrinsics(node, topics, camera)
@@ -105,7 +104,9 @@ class _PoseFinder:
         """The poses in a frame, the most confident first."""
         if not self._tracks:
             camera = frame.scaled_intrinsics(camera)
-            return self._estimator.estimate_reported(frame.rgb, camera, self._min_confidence, None, frame.depth)
+            return self._estimator.estimate_reported(
+                frame.rgb, camera, self._min_confidence, None, frame.depth
+            ).estimates
         if camera not in self._trackers:
             self._trackers = {camera: Tracker(self._estimator, camera, self._min_confidence)}
         estimate = self._trackers[camera].update(frame).estimate

@@ -1,0 +1,37 @@
+"""What an encoder stores about the steps that follow its network."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from perception.errors import require
+from perception.formats.model_metadata import StoredEstimatorSettings
+
+CURRENT_VERSION = 2
+
+
+@dataclass(frozen=True)
+class EstimatorSettings:
+    version: int = 1
+    """Of those steps. An encoder keeps the version that it was trained with, since its policy reads the confidence.
+
+    Version 1 solves the final pose from five crops, and with depth fits it to the depth alone. Version 2 takes
+    three, relies less on colour histograms, and with depth fits the pose to both images.
+    """
+    distance_scales: tuple[float, ...] = ()
+    """For each part, the factor from the distance that colour gives to the one that depth measured. Or empty."""
+
+    @property
+    def colour_weight(self) -> float:
+        """Of the colour histograms in contour fitting. A high weight shrinks the outline."""
+        return 3.0 if self.version == 1 else 1.0
+
+    def to_stored(self) -> StoredEstimatorSettings:
+        return {"version": self.version, "distance_scales": list(self.distance_scales)}
+
+    @classmethod
+    def from_stored(cls, stored: StoredEstimatorSettings | None) -> Self:
+        """Encoders of the first release store nothing."""
+        if stored is None:
+            return cls()
+        require(stored["version"] <= CURRENT_VERSION, "The encoder is from a later release. Upgrade this package.")
+        return cls(stored["version"], tuple(stored["distance_scales"]))
