@@ -37,6 +37,8 @@ class CameraFile:
         self.path = path
         with expecting(path, CAMERA_FILE_CONTENT):
             self._stored = stored_camera(path)
+            if isinstance(self._stored, dict) and "mount_from_camera" in self._stored:  # A rig's calibration.json.
+                self._stored = self._stored["camera"]
             self.size = stated_size(camera_fields(self._stored, path), path)
 
     def camera(self, size: Size | None = None) -> Camera:

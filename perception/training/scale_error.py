@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from perception.console import say
+from perception.console import quiet, say
 from perception.data.photos import Photo
 from perception.geometry.part import Part
 from perception.geometry.poses import transform
@@ -23,14 +23,21 @@ _STANDARD_ERROR_PER_MAD = 1.86  # Of the median of one normally distributed samp
 def measure_distance_scales(estimator: PoseEstimator, photos: Sequence[Photo]) -> tuple[float, ...]:
     """Returns `EstimatorSettings.distance_scales`, for an estimator that has none yet. All the photos have depth."""
     ratios: dict[int, list[float]] = {part.object_id: [] for part in estimator.parts}
+    conflicts = []
     for photo in photos:
         for estimate in estimator.estimate_reported(photo.rgb, photo.camera, _MIN_CONFIDENCE, None, None).estimates:
             part_estimator = estimator.for_part(estimate.object_id)
-            with_depth = part_estimator.with_depth(photo.depth).refine(photo.rgb, estimate)
+            part = part_estimator.part
+            with quiet():  # Early in training, a few conflicts come from poor poses.
+                with_depth = part_estimator.with_depth(photo.depth).refine(photo.rgb, estimate)
             if with_depth.used_depth:
-                part = part_estimator.part
                 ratio = _distance(with_depth.camera_from_part, part) / _distance(estimate.camera_from_part, part)
                 ratios[part.object_id].append(ratio)
+            elif with_depth.depth_conflict:
+                conflicts.append(with_depth.depth_conflict)
+    if len(conflicts) > sum(map(len, ratios.values())):
+        say(f"Warning: the mesh's scale is not checked, as most depth disagrees with its photo. {conflicts[0]}")
+        return ()
 
     scales = []
     for object_id, part_ratios in ratios.items():

@@ -3,9 +3,11 @@ import csv
 import cv2
 import numpy as np
 import pytest
+from pycocotools import mask as coco_mask
 from scipy.spatial.transform import Rotation
 
 from perception.formats.bop import read_targets
+from perception.formats.files import read_json
 from perception.formats.images import read_image, write_image
 
 SCENE = "stand_in/test/000000"
@@ -123,3 +125,38 @@ def test_mistakes_are_refused_and_overwrite_nothing(run, mistake, tmp_path):
     assert results_file.read_text() == "earlier"
     assert "among the input images" in mistake("predict", encoder, photos, *camera, "--overlay", photos)
     assert "holds the policy" in mistake("predict", run / "policy.onnx", photos, *camera)
+
+
+def test_pycocotools_reads_the_coco_results_and_finds_them_on_the_labels(run, sim2real, tmp_path):
+    sim2real("predict", run / "encoder.onnx", run / SCENE, "--coco", tmp_path / "coco.json")
+
+    results = read_json(tmp_path / "coco.json")
+    labels = read_targets(run / SCENE)
+    infos = read_json(run / SCENE / "scene_gt_info.json")
+    assert len(results) == len(labels)
+    for result in results:
+        (label,) = labels[result["image_id"]]
+        (info,) = infos[str(result["image_id"])]
+        runs = coco_mask.frPyObjects(result["segmentation"], *result["segmentation"]["size"])
+        true_runs = coco_mask.encode(np.asfortranarray(read_image(label.visible_mask)[..., 0] > 0))
+        assert result["category_id"] == label.object_id
+        assert coco_mask.iou([runs], [true_runs], [0]) > 0.5
+        assert coco_mask.iou([result["bbox"]], [info["bbox_obj"]], [0]) > 0.7
+
+
+def test_files_with_one_number_in_two_folders_get_two_image_ids(run, sim2real, tmp_path):
+    rgb = read_image(run / SCENE / "rgb/000000.jpg")
+    for name in ("left/1.png", "right/1.png"):
+        write_image(tmp_path / "photos" / name, rgb)
+
+    sim2real(
+        "predict", run / "encoder.onnx", tmp_path / "photos", "--camera", run / CAMERA, "--csv", tmp_path / "a.csv"
+    )
+
+    assert [result["im_id"] for result in read_results(tmp_path / "a.csv")] == ["1", "2"]
+
+
+def test_not_found_names_the_best_confidence_and_the_threshold(run, sim2real):
+    command = ["predict", run / "encoder.onnx", run / SCENE / "rgb/000000.jpg", "--camera", run / CAMERA]
+    confidence = sim2real(*command).split()[-1]
+    assert f"best confidence {confidence}, and --min-confidence is 0.99" in sim2real(*command, "--min-confidence", 0.99)

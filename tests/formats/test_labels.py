@@ -4,10 +4,15 @@ import json
 
 import numpy as np
 import pytest
+import trimesh
 
 from perception.errors import UserError
-from perception.formats.bop import read_targets
-from perception.formats.shards import decode_mask, encode_mask
+from perception.formats.bop import Frame, Instance, info_records, read_targets
+from perception.formats.shards import FrameLocation, decode_mask, encode_mask, encode_shard, read_poses
+from perception.geometry.camera import Camera
+from perception.geometry.part import Part
+from perception.geometry.poses import rigid
+from perception.geometry.raster import draw_depth
 
 
 def test_a_mask_is_encoded_column_by_column_as_in_coco():
@@ -30,3 +35,27 @@ def test_a_pose_that_is_not_finite_is_refused(key, value, tmp_path):
 
     with pytest.raises(UserError, match=r"scene_gt\.json has a wrong value.*not finite"):
         read_targets(tmp_path)
+
+
+def test_what_the_image_cuts_off_counts_as_hidden_but_not_as_occluded(tmp_path):
+    box = trimesh.creation.box((0.2, 0.2, 0.001))
+    plate = Part(np.array(box.vertices), np.array(box.faces), diameter=0.283)
+    camera = Camera.centred(40, 40, 100.0)
+    pose = rigid(translation=np.array([-0.25, 0, 1.0]))  # Of its 20 x 20 pixels, five columns are in the image.
+    depth = draw_depth(plate, pose, camera)
+    frame = Frame(np.zeros((40, 40, 3), np.uint8), depth, camera, [Instance(1, pose, depth > 0, depth > 0)])
+
+    (info,) = info_records(frame, [plate])
+
+    assert info == {
+        "bbox_obj": [-15, 10, 20, 20],
+        "bbox_visib": [0, 10, 5, 20],
+        "px_count_all": 400,
+        "px_count_valid": 100,
+        "px_count_visib": 100,
+        "visib_fract": 0.25,
+    }
+    shard = tmp_path / "shard.tar"
+    shard.write_bytes(encode_shard(0, [frame], [plate], depth_step=0.001))
+    (target,) = read_poses(FrameLocation(shard, 0, shard.stat().st_size))
+    assert target.visible_fraction == 1

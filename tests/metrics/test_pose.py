@@ -10,6 +10,7 @@ from perception.formats.bop import Target
 from perception.geometry.camera import Camera
 from perception.geometry.part import Part
 from perception.geometry.poses import rigid, rotation_about_z
+from perception.metrics.matching import CorrectCounts
 from perception.metrics.pose import PoseErrors, match_targets, pose_errors, scored_targets, summarise
 
 BOX = trimesh.creation.box((0.2, 0.1, 0.2))
@@ -39,7 +40,7 @@ def test_only_declared_symmetries_cancel_an_error():
 
 def test_recalls_count_a_missing_estimate_as_a_miss_and_medians_leave_it_out():
     errors = PoseErrors(add=0.05, mssd=0.12, mspd=22, rotation=np.radians(6), translation=0.01, silhouette_iou=0.8)
-    assert summarise([errors, None]) == {
+    assert summarise([errors, None], [CorrectCounts(1, 0.8, 0.6), CorrectCounts(0, 0, 0)]) == {
         "targets": 2,
         "found": 1,
         "add_recall": 50,
@@ -50,7 +51,7 @@ def test_recalls_count_a_missing_estimate_as_a_miss_and_medians_leave_it_out():
         "median_translation_m": 0.01,
         "silhouette_iou": 0.4,
     }
-    only_misses = summarise([None])
+    only_misses = summarise([None], [CorrectCounts(0, 0, 0)])
     assert only_misses["mspd_recall"] == 0
     assert only_misses["median_rotation_deg"] is None
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from perception.errors import UserError
-from perception.evaluate.predict import predict
+from perception.evaluate.predict import Outputs, predict
 from perception.formats.bop import write_depth
 from perception.formats.cameras import write_camera
 from perception.geometry.camera import Camera
@@ -77,7 +77,7 @@ def test_a_single_estimate_is_of_the_chosen_part(estimator, depth):
 def test_predict_writes_a_row_and_a_mask_label_for_each_instance(estimator, depth, tmp_path):
     write_depth(tmp_path / "in/7.png", depth)
     write_camera(tmp_path / "in/camera.json", CAMERA)
-    list(predict(estimator, tmp_path / "in", None, tmp_path / "poses.csv", None, 0.2, masks=tmp_path / "masks"))
+    list(predict(estimator, tmp_path / "in", None, Outputs(csv=tmp_path / "poses.csv", masks=tmp_path / "masks"), 0.2))
 
     _header, *rows = csv.reader((tmp_path / "poses.csv").read_text().splitlines())
     image_and_object_ids = sorted(row[1:3] for row in rows)

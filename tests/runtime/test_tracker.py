@@ -137,13 +137,14 @@ def test_the_filter_averages_observations_of_a_resting_part_across_its_symmetric
 def test_the_real_encoder_tracks_again_within_three_frames_of_an_occlusion(run, workcell, clear_frames):
     with_part, without_part, base_from_part = clear_frames
     tracker = Tracker(load_pose_estimator(run / "encoder.onnx"), workcell.camera)
-    frames = [with_part] * 5 + [without_part] * 10 + [with_part] * 3
+    # The first pose can be centimetres off. Until the track has settled, the filter takes its correction for motion.
+    frames = [with_part] * 15 + [without_part] * 10 + [with_part] * 3
     tracks = [tracker.update(CameraFrame(rgb, "rgb", index / FRAME_RATE)) for index, rgb in enumerate(frames)]
-    assert tracks[4].state == "tracking"
-    assert tracks[14].state == "hidden"
-    assert tracks[17].state == "tracking"
+    assert tracks[14].state == "tracking"
+    assert tracks[24].state == "hidden"
+    assert tracks[27].state == "tracking"
 
     true_centre = transform(base_from_part, workcell.part.centre)
-    for track in (tracks[14], tracks[17]):
+    for track in (tracks[24], tracks[27]):
         centre = transform(workcell.mount_from_camera @ track.camera_from_part, workcell.part.centre)
         assert centre == pytest.approx(true_centre, abs=0.03)

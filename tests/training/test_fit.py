@@ -277,3 +277,10 @@ def test_lightning_fit_trains_in_two_processes_on_loopback_and_resumes_in_one(pr
     assert addresses == {"127.0.0.1"}
     assert step_of("runs/cyclegan/last.ckpt") == 6
     assert step_of(run_command([*arguments, "--trainer.max_steps=7"])) == 7
+
+
+@pytest.mark.parametrize(("trusted_confidence", "warns"), [(0.4, False), (1.0, True)])
+def test_it_warns_if_training_ends_without_pseudo_labels(trusted_confidence, warns, fine_tuning, capsys):
+    photos = {"pseudo_label_rounds": [0, 0.5], "trusted_confidence": trusted_confidence, "max_photos": 2}
+    fit(fine_tuning(trainer={"max_steps": 2}, data={"photos": photos}))
+    assert capsys.readouterr().err.count("ends without pseudo-labels") == warns

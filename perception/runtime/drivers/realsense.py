@@ -12,6 +12,7 @@ from perception.runtime.frames import CameraFrame
 
 _SOURCE_NAME = "realsense"
 _DEFAULT_SIZE = (640, 480)
+_ANY_FRAME_RATE = 0
 _TIMEOUT_MS = 5000
 
 
@@ -36,11 +37,11 @@ class RealSenseStream:
         _, _, serial = source.partition(":")
         if serial:
             config.enable_device(serial)
-        config.enable_stream(rs.stream.color, width, height, rs.format.rgb8)
-        config.enable_stream(rs.stream.depth, rs.format.z16)
+        config.enable_stream(rs.stream.color, width, height, rs.format.rgb8, _ANY_FRAME_RATE)
+        config.enable_stream(rs.stream.depth, rs.format.z16, _ANY_FRAME_RATE)
         self._source = source
         self._align = rs.align(rs.stream.color)
-        self._pipeline = rs.pipeline(rs.context())
+        self._pipeline = rs.pipeline()
         try:
             profile = self._pipeline.start(config)
         except RuntimeError as error:

@@ -14,6 +14,7 @@ _RELIEF_TOLERANCE = 0.05  # Diameters by which a reading may depart from the par
 _GOOD_AGREEMENT = 0.8  # The fraction of the readings within that tolerance.
 _CLEARLY_BETTER = 0.15  # A difference of two such fractions.
 _SHIFTS = np.linspace(-0.6, 0.6, 21)  # Apparent diameters, along x and along y.
+_MIN_SHIFT = 0.1  # Apparent diameters. An error in rotation can look like a smaller one.
 
 
 def depth_conflict(depth: np.ndarray, estimate: Estimate, part: Part, checks_alignment: bool) -> str | None:
@@ -83,4 +84,6 @@ def _better_shift(
     (flat,) = _agreement(plane[None], expected, tolerance)
 
     needed = max(_GOOD_AGREEMENT, unshifted + _CLEARLY_BETTER, flat + _CLEARLY_BETTER / 3)
-    return shifts[shifted.argmax()] if shifted.max() > needed else None
+    best = shifts[shifted.argmax()]
+    is_gross = np.linalg.norm(best / apparent_diameter) > _MIN_SHIFT
+    return best if is_gross and shifted.max() > needed else None

@@ -74,10 +74,9 @@ def estimate_joint_pose(
     if not observations:
         return None
 
-    groups = [[other for other in observations if _agree(seed, other, part)] for seed in observations]
+    groups = [_agreeing_with(seed, observations, part) for seed in observations]
     group = max(groups, key=lambda group: sum(member.estimate.confidence for member in group))
-    best = max(group, key=lambda member: member.estimate.confidence)
-    group = [_with_symmetry_of(best, member, part) for member in group]
+    confidence = max(member.estimate.confidence for member in group)
     camera_from_worlds = [invert(view.world_from_camera) for view in views]
 
     world_from_part = _fuse(group, part)
@@ -91,7 +90,7 @@ def estimate_joint_pose(
     for member in group:
         camera_from_part = camera_from_worlds[member.view_index] @ world_from_part
         estimates[member.view_index] = replace(member.estimate, camera_from_part=camera_from_part)
-    return JointEstimate(world_from_part, best.estimate.confidence, estimates)
+    return JointEstimate(world_from_part, confidence, estimates)
 
 
 def _check_pose(pose: np.ndarray, index: int) -> None:
@@ -110,12 +109,15 @@ def _observe(index: int, view: CameraView, estimate: Estimate, part: Part) -> _O
     return _Observation(index, estimate, world_from_part, centre, covariance)
 
 
-def _agree(first: _Observation, second: _Observation, part: Part) -> bool:
+def _agreeing_with(seed: _Observation, observations: Sequence[_Observation], part: Part) -> list[_Observation]:
+    aligned = [_with_symmetry_of(seed, observation, part) for observation in observations]
+    return [observation for observation in aligned if _agree(seed, observation)]
+
+
+def _agree(first: _Observation, second: _Observation) -> bool:
     offset = second.centre - first.centre
     squared_mahalanobis = offset @ np.linalg.solve(first.covariance + second.covariance, offset)
-    rotation = first.world_from_part[:3, :3]
-    other_rotation = nearest_symmetric_pose(part, second.world_from_part, rotation)[:3, :3]
-    cosine = (np.sum(rotation * other_rotation) - 1) / 2
+    cosine = (np.sum(first.world_from_part[:3, :3] * second.world_from_part[:3, :3]) - 1) / 2
     return bool(squared_mahalanobis < _MAX_SQUARED_MAHALANOBIS and cosine > np.cos(_MAX_ROTATION_DIFFERENCE))
 
 
@@ -126,7 +128,9 @@ def _with_symmetry_of(reference: _Observation, observation: _Observation, part: 
     correspondences = observation.estimate.correspondences
     moved = replace(correspondences, points=transform(new_from_old, correspondences.points))
     return observation._replace(
-        estimate=replace(observation.estimate, correspondences=moved), world_from_part=world_from_part
+        estimate=replace(observation.estimate, correspondences=moved),
+        world_from_part=world_from_part,
+        centre=transform(world_from_part, part.centre),
     )
 
 
