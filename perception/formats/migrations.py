@@ -94,6 +94,7 @@ _KEYS_ADDED_AFTER_CALIBRATE = (
     "scene.robot",
     "scene.part.instances",
     "scene.part.spacing",
+    "scene.part.metal_prob",
     "augment.vignetting",
 )
 

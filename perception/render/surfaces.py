@@ -10,10 +10,21 @@ def corner_normals(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
     """(F, 3, 3) unit normals, which are smooth over a scan's curves and flat up to the edges of CAD faces."""
     surface = trimesh.Trimesh(vertices, faces, process=False)
     surface.merge_vertices(digits_vertex=7)
-    smooth_normals = surface.vertex_normals[surface.faces]
-    flat_normals = surface.face_normals[:, None]
-    cosines = (smooth_normals * flat_normals).sum(axis=-1, keepdims=True)
-    normals = np.where(cosines > np.cos(_CREASE_ANGLE), smooth_normals, flat_normals)
+
+    # Corners at one vertex share a normal if their faces are joined by edges that are no creases.
+    is_smooth = surface.face_adjacency_angles < _CREASE_ANGLE
+    face_pairs = surface.face_adjacency[is_smooth]  # (E, 2)
+    edge_ends = surface.face_adjacency_edges[is_smooth]  # (E, 2)
+    is_corner = surface.faces[face_pairs][:, None] == edge_ends[:, :, None, None]  # (E, end, face, corner)
+    corner_pairs = (3 * face_pairs[:, None] + is_corner.argmax(axis=3)).reshape(-1, 2)
+    groups = trimesh.graph.connected_component_labels(corner_pairs, node_count=faces.size)
+
+    # Weighting by area keeps a large flat face flat beside a narrow fillet or chamfer.
+    weights = surface.face_angles * surface.area_faces[:, None]
+    weighted_normals = (weights[..., None] * surface.face_normals[:, None]).reshape(-1, 3)
+    sums = np.stack([np.bincount(groups, component) for component in weighted_normals.T], axis=1)
+    lengths = np.linalg.norm(sums, axis=1, keepdims=True)
+    normals = np.divide(sums, lengths, out=np.zeros_like(sums), where=lengths > 0)[groups].reshape(-1, 3, 3)
     has_normal = normals.any(axis=-1, keepdims=True)  # A face with no area has none.
     return np.where(has_normal, normals, (0.0, 0.0, 1.0))
 

@@ -72,7 +72,7 @@ class AmodalMaskRenderer:
             pixels = pinhole_camera.project(distorted_camera.rays(pixels))
         homogeneous_pixels = np.dstack([pixels, np.ones(shape)]).reshape(-1, 3)
         self._undistorted_pixels = warp.array(homogeneous_pixels, warp.vec3)
-        self._meshes = [_centred_mesh(body.mesh.part) for body in bodies]
+        self._meshes = [centred_mesh(body.mesh.part) for body in bodies]
 
     def render(self, segmentation: warp.array, instances: Sequence[PartInstance]) -> np.ndarray:
         """Returns the instances' masks as (N, H, W) bool. `segmentation` is the render context's `seg_data`."""
@@ -118,7 +118,7 @@ class AmodalMaskRenderer:
         return np.concatenate([pixels.min(axis=1) - margin_pixels, pixels.max(axis=1) + margin_pixels])
 
 
-def _centred_mesh(part: Part) -> warp.Mesh:
+def centred_mesh(part: Part) -> warp.Mesh:
     """Warp's points are float32, and a mesh's own origin can be far away."""
     points = warp.array(part.vertices - part.centre, warp.vec3)
     indices = warp.array(part.faces.ravel(), warp.int32)

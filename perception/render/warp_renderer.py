@@ -6,7 +6,7 @@ One MuJoCo model has a geom for everything that a scene may hold. Each scene of 
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 
 import cv2
 import mujoco
@@ -20,6 +20,7 @@ from perception.formats.bop import Frame, Instance, in_view
 from perception.geometry.camera import Camera
 from perception.geometry.poses import invert, rigid
 from perception.render.warp_masks import AmodalMaskRenderer, PartInstance
+from perception.render.warp_metal import MetalShader
 from perception.render.warp_model import build_model, mesh_name
 from perception.scene.assets import Assets
 from perception.scene.description import SOLIDS, Capacity, Material, Scene
@@ -78,6 +79,7 @@ class WarpRenderer:
 
     def __init__(self, assets: Assets, capacity: Capacity, gpu: int = 0, batch: int | None = None) -> None:
         self._parts = [mesh.part for mesh in assets.part_meshes]
+        self._assets = assets
         self._capacity = capacity
         self._device = warp.get_device(f"cuda:{gpu % cuda_devices()}" if cuda_devices() else "cpu")
         pixels_per_batch = _PIXELS_PER_CUDA_BATCH if self._device.is_cuda else _PIXELS_PER_CPU_BATCH
@@ -165,8 +167,21 @@ class WarpRenderer:
         frames = []
         for world, scene in enumerate(scenes):
             rgb = cv2.cvtColor(bgra[world], cv2.COLOR_BGRA2RGB)
+            self._shade_metal(rgb, geom_ids[world], world, scene)
             frames.append(Frame(rgb, depth[world].copy(), scene.camera, in_view(labels_by_world[world])))
         return frames
+
+    def _shade_metal(self, rgb: np.ndarray, geom_ids: np.ndarray, world: int, scene: Scene) -> None:
+        materials = [placed.material for placed in scene.placed if placed.mesh < len(self._parts)]
+        if any(material.is_metal for material in materials):
+            pairs = zip(self._part_instances(world, scene), materials, strict=True)
+            metals = [(instance, material) for instance, material in pairs if material.is_metal]
+            with warp.ScopedDevice(self._device):
+                self._metal_shader.shade(rgb, geom_ids, scene, metals)
+
+    @cached_property
+    def _metal_shader(self) -> MetalShader:
+        return MetalShader(self._assets)
 
     def _part_instances(self, world: int, scene: Scene) -> list[PartInstance]:
         """The scene's meshes that get labels, which leaves out the robot's links."""

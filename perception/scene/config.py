@@ -70,6 +70,8 @@ class PartRanges:
     """A factor on each channel of the mesh's colours."""
     repaint_prob: float = 0.0
     """The probability that the part gets a random colour or texture. A mesh with no colours always does."""
+    metal_prob: float = 0.0
+    """The probability that the part is drawn as bare metal, whatever its colours. `pixels` frames have no metal."""
     instances: tuple[int, int] = (1, 1)
     """The number of parts in a scene. Each one's mesh is chosen at random."""
     spacing: Range = (1.0, 2.0)
@@ -78,7 +80,7 @@ class PartRanges:
     def __post_init__(self) -> None:
         check_bounds(self, 1, 64, "instances", "spacing")
         check_bounds(self, 0, inf, "upright", "resting", "any", "tint")
-        check_bounds(self, 0, 1, "absent_prob", "repaint_prob")
+        check_bounds(self, 0, 1, "absent_prob", "repaint_prob", "metal_prob")
         check_bounds(self, 0, 180, "tilt_deg")
         require(self.upright + self.resting + self.any > 0, "upright, resting and any are all 0. Raise one.")
 

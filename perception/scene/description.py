@@ -32,6 +32,8 @@ class Material:
     """How many times the texture repeats across the shape."""
     specular: float = 0.0
     shininess: float = 0.5
+    is_metal: bool = False
+    """Whether it mirrors its surroundings, tinted by `colour`. Only parts can be metal."""
 
 
 @dataclass(frozen=True)

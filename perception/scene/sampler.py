@@ -27,6 +27,8 @@ _MAX_GROUND_SHIFT = 3  # Diameters by which the ground moves, so that its textur
 _BIN_WALLS = 4
 _TUMBLED_DISTRACTOR_PROB = 0.4  # The other distractors stand upright.
 _CLUTTER_TEXTURE_REPEAT = (0.2, 1.2)
+_METAL_REFLECTANCE = (0.3, 0.95)
+_BRASS_TINT = np.array([1.0, 0.75, 0.35])
 
 
 def _sample_radians(degrees: Range, rng: np.random.Generator) -> float:
@@ -47,6 +49,13 @@ def _sample_dome(rng: np.random.Generator) -> tuple[float, float]:
     choice = rng.random()
     rotation = rng.uniform(0, 2 * np.pi)
     return choice, rotation
+
+
+def _sample_metal(rng: np.random.Generator) -> Material:
+    """From dull to polished. Most are grey, as steel and aluminium are, and some lean towards brass."""
+    yellowness = rng.random() ** 6
+    colour = rng.uniform(*_METAL_REFLECTANCE) * (1 + yellowness * (_BRASS_TINT - 1))
+    return Material(colour, specular=1.0, shininess=rng.random(), is_metal=True)
 
 
 class Sampler:
@@ -191,6 +200,10 @@ class Sampler:
         # Mesh 0's material is sampled even when it is absent, which keeps the order of the draws.
         mesh_indices = sorted({0} | {mesh_index for mesh_index, _ in poses})
         appearances = {mesh_index: self.sample_mesh_appearance(mesh_index, rng) for mesh_index in mesh_indices}
+        metal_prob = self.config.part.metal_prob
+        for mesh_index in mesh_indices:
+            if metal_prob and mesh_index < len(self.assets.bodies) and rng.random() < metal_prob:
+                appearances[mesh_index] = (_sample_metal(rng), False)
         placed = []
         for mesh_index, world_from_mesh in poses:
             material, keeps_own_colours = appearances[mesh_index]

@@ -36,6 +36,7 @@ ADDED_KEYS = (
     "link_hulls",
     "warnings",
     "estimator",
+    "part.metal_prob",
     "first_part_centre",
 )
 

@@ -47,6 +47,7 @@ def _add_surface(stage: Usd.Stage, material: UsdShade.Material, colour: UsdShade
     surface = _add_shader(stage, f"{material.GetPath()}/Surface", "UsdPreviewSurface")
     surface.CreateInput("diffuseColor", _TYPES.Color3f).ConnectToSource(colour)
     surface.CreateInput("roughness", _TYPES.Float).Set(0.5)
+    surface.CreateInput("metallic", _TYPES.Float).Set(0.0)
     surface.CreateInput("ior", _TYPES.Float).Set(1.5)
     material.CreateSurfaceOutput().ConnectToSource(surface.CreateOutput("surface", _TYPES.Token))
 

@@ -187,6 +187,7 @@ def _gloss(mesh_path: str, material: Material) -> _Attributes:
     path = usd_base.material_path(mesh_path)
     return {
         f"{path}/Surface.inputs:roughness": 1 - material.shininess,
+        f"{path}/Surface.inputs:metallic": float(material.is_metal),
         # A specular of 0.5 is common plastic, whose index of refraction is 1.5.
         f"{path}/Surface.inputs:ior": 1 + material.specular,
     }
