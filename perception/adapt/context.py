@@ -18,7 +18,7 @@ from perception.data.frame_photos import FramePhoto
 from perception.data.photos import Photo
 from perception.encoder.loading import Encoder
 from perception.formats.visuomotor_spec import VisuomotorSpec
-from perception.geometry.part import Mesh
+from perception.geometry.part import Mesh, Part
 from perception.runtime.pose.maps import InputSpec
 
 _IMAGES_PER_ROW = 8
@@ -32,10 +32,34 @@ class PhaseContext:
     pseudo_labels: Sequence[PseudoLabel]
     """From the latest round, whatever their confidence."""
     mesh: Mesh
+    """The first part's."""
     input_spec: InputSpec
+    more_parts: Sequence[Part] = ()
+
+    @property
+    def parts(self) -> list[Part]:
+        return [self.mesh.part, *self.more_parts]
+
+    @property
+    def has_one_instance(self) -> bool:
+        """Whether a photo shows one part at most."""
+        return not self.more_parts and not self.input_spec.crowded
 
     def trusted_labels(self, min_confidence: float) -> list[PseudoLabel]:
         return [label for label in self.pseudo_labels if label.confidence >= min_confidence]
+
+    def labels_in(self, photo_index: int) -> list[PseudoLabel]:
+        return [label for label in self.pseudo_labels if label.photo_index == photo_index]
+
+    def is_fully_labelled(self, photo_index: int, min_confidence: float) -> bool:
+        """Whether every instance in a photo has a trusted label, so that the rest is background.
+
+        That is never known of a pile.
+        """
+        trusted_parts = {
+            label.part_index for label in self.labels_in(photo_index) if label.confidence >= min_confidence
+        }
+        return not self.input_spec.crowded and len(trusted_parts) == len(self.parts)
 
 
 @dataclass(frozen=True)

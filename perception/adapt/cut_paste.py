@@ -8,13 +8,12 @@ import numpy as np
 
 from perception.adapt.context import PhaseContext
 from perception.adapt.method import Method
-from perception.adapt.pseudo_labels import PseudoLabel
+from perception.adapt.pseudo_labels import PseudoLabel, silhouette_with_margin
 from perception.data.config import PhotoConfig
 from perception.data.hooks import Background, BatchHook, Occluder
 from perception.data.photos import ENOUGH_PHOTOS, Photo
 from perception.data.warps import Warper, random_patch, resize_patch
 from perception.geometry.part import Part
-from perception.geometry.raster import draw_depth
 
 _PHOTO_BACKGROUND_FACTOR = 0.5  # Scales `background_prob` for an image that already has a real background.
 _UNLABELLED_PATCH_WEIGHT = 0.3  # Of the label "background", on a patch that may show the part.
@@ -39,8 +38,7 @@ class CutPaste(Method):
     def batch_hook(self, phase: PhaseContext) -> BatchHook | None:
         if not phase.photos:
             return None
-        trusted = phase.trusted_labels(self._config.trusted_confidence)
-        patches = PatchSampler(phase.photos, trusted, phase.mesh.part)
+        patches = PatchSampler(phase, self._config.trusted_confidence)
         return _CutPasteHook(self._config, patches, phase.input_spec.span)
 
 
@@ -64,17 +62,23 @@ class _PatchSource(NamedTuple):
 class PatchSampler:
     """Draws background patches from the photos, and from those with the part erased if there are enough of them."""
 
-    def __init__(self, photos: Sequence[Photo], trusted: Sequence[PseudoLabel], part: Part) -> None:
+    def __init__(self, phase: PhaseContext, trusted_confidence: float) -> None:
         self._sources = []
         self._negatives = []
-        for label in trusted:
-            rgb = erase_part(photos[label.photo_index], label, part)
-            self._sources.append(_PatchSource(rgb, is_part_erased=True))
-            self._negatives += [HardNegative(rgb, row[:2], row[2], row[3]) for row in label.hard_negatives]
-        if len(trusted) < ENOUGH_PHOTOS:
-            labelled = {label.photo_index for label in trusted}
-            others = [photo for index, photo in enumerate(photos) if index not in labelled]
-            self._sources += [_PatchSource(photo.rgb, is_part_erased=False) for photo in others]
+        others = []
+        for index, photo in enumerate(phase.photos):
+            labels = phase.labels_in(index)
+            if phase.is_fully_labelled(index, trusted_confidence):
+                rgb = erase_parts(photo, labels, phase.parts)
+                self._sources.append(_PatchSource(rgb, is_part_erased=True))
+                for label in labels:
+                    self._negatives += [HardNegative(rgb, row[:2], row[2], row[3]) for row in label.hard_negatives]
+            else:
+                others.append((photo, labels))
+        if len(self._sources) < ENOUGH_PHOTOS:
+            for photo, labels in others:
+                rgb = photo.rgb if phase.has_one_instance else erase_parts(photo, labels, phase.parts)
+                self._sources.append(_PatchSource(rgb, is_part_erased=False))
 
         weights = np.array([negative.confidence + _MIN_NEGATIVE_WEIGHT for negative in self._negatives])
         self._negative_probs = weights / weights.sum()
@@ -135,11 +139,11 @@ class _CutPasteHook(BatchHook):
         return Occluder(self._patches.draw_patch(len(visible), rng).rgb, alpha)
 
 
-def erase_part(photo: Photo, label: PseudoLabel, part: Part) -> np.ndarray:
-    """Returns the photo (H, W, 3) with another piece of itself over the part, so that all of it is background."""
-    silhouette = draw_depth(part.coarse, label.camera_from_part, photo.camera) > 0
-    kernel_side = 3 + int(0.25 * np.sqrt(silhouette.sum()))  # A margin for the error of the pose.
-    erased = cv2.dilate(silhouette.astype(np.uint8), np.ones((kernel_side, kernel_side), np.uint8)) > 0
+def erase_parts(photo: Photo, labels: Sequence[PseudoLabel], parts: Sequence[Part]) -> np.ndarray:
+    """Returns the photo (H, W, 3) with another piece of itself over each labelled part."""
+    erased = np.zeros(photo.rgb.shape[:2], bool)
+    for label in labels:
+        erased |= silhouette_with_margin(photo, label, parts)
     half_size = (photo.camera.height // 2, photo.camera.width // 2)
     filler = np.roll(photo.rgb * ~erased[..., None], half_size, axis=(0, 1))
     return np.where(erased[..., None], filler, photo.rgb)

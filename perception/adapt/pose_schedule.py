@@ -9,8 +9,9 @@ import numpy as np
 from perception.adapt.context import PhaseContext
 from perception.adapt.cut_paste import CutPaste
 from perception.adapt.few_labels import FewLabels
+from perception.adapt.labelling_round import label_photos
 from perception.adapt.method import Method
-from perception.adapt.pseudo_labelling import PseudoLabelling, label_photos
+from perception.adapt.pseudo_labelling import PseudoLabelling
 from perception.adapt.pseudo_labels import PseudoLabel
 from perception.adapt.schedule import AdaptationSchedule
 from perception.console import say
@@ -42,9 +43,13 @@ class PoseSchedule(AdaptationSchedule):
     def _label_photos(self, step: int) -> list[PseudoLabel]:
         photos = self._data.photos
         rng = np.random.default_rng([self._data.config.seed, _LABELLING_STREAM, step])
-        labels = label_photos(torch_pose_estimator(self._teacher), photos, self.pseudo_labels, rng)
+        estimator = torch_pose_estimator(self._teacher)
+        labels = label_photos(estimator, photos, self.pseudo_labels, rng)
         trusted = sum(label.confidence >= self._photo_config.trusted_confidence for label in labels)
-        say(f"Step {step}: part detected in {len(labels)} of {len(photos)} photos, {trusted} trusted.")
+        if estimator.reports_all:
+            say(f"Step {step}: {len(labels)} instances detected in {len(photos)} photos, {trusted} trusted.")
+        else:
+            say(f"Step {step}: part detected in {len(labels)} of {len(photos)} photos, {trusted} trusted.")
         if not trusted and self.is_last_round(step):
             say(_no_pseudo_labels_warning(labels, self._photo_config.trusted_confidence))
         return labels
@@ -53,7 +58,8 @@ class PoseSchedule(AdaptationSchedule):
         return PseudoLabel.from_stored(*fields)
 
     def _hooks(self, methods: Sequence[Method], photos: Sequence[Photo]) -> list[BatchHook | None]:
-        context = PhaseContext(photos, self.pseudo_labels, self._data.dataset.mesh, self._data.input_spec)
+        dataset = self._data.dataset
+        context = PhaseContext(photos, self.pseudo_labels, dataset.mesh, self._data.input_spec, dataset.parts[1:])
         return [method.batch_hook(context) for method in methods]
 
 

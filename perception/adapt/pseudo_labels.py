@@ -1,5 +1,6 @@
 """A pose of the part in a photo, and the dense labels that follow from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -35,8 +36,10 @@ class PseudoLabel:
     """(h, w) the probability that the part is visible, in the crop around this pose."""
     hard_negatives: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))
     """(N, 4) false detections in the photo: x, y and apparent diameter, in pixels, and the confidence."""
+    part_index: int = 0
+    """Among the encoder's parts."""
 
-    def to_stored(self) -> tuple[int, Tensor, float, Tensor, Tensor]:
+    def to_stored(self) -> tuple[int, Tensor, float, Tensor, Tensor, int]:
         """Returns the fields as a checkpoint holds them."""
         return (
             self.photo_index,
@@ -44,17 +47,29 @@ class PseudoLabel:
             self.confidence,
             torch.tensor(self.mask),
             torch.tensor(self.hard_negatives),
+            self.part_index,
         )
 
     @classmethod
     def from_stored(
-        cls, photo_index: int, camera_from_part: Tensor, confidence: float, mask: Tensor, hard_negatives: Tensor
+        cls,
+        photo_index: int,
+        camera_from_part: Tensor,
+        confidence: float,
+        mask: Tensor,
+        hard_negatives: Tensor,
+        part_index: int = 0,
     ) -> Self:
-        return cls(photo_index, camera_from_part.numpy(), confidence, mask.numpy(), hard_negatives.numpy())
+        return cls(photo_index, camera_from_part.numpy(), confidence, mask.numpy(), hard_negatives.numpy(), part_index)
 
 
 def labelled_views(
-    photo: Photo, camera_from_part: np.ndarray, mask: np.ndarray, part: Part, input_spec: InputSpec
+    photo: Photo,
+    camera_from_part: np.ndarray,
+    mask: np.ndarray,
+    part: Part,
+    input_spec: InputSpec,
+    ignored: np.ndarray | None = None,
 ) -> PhotoViews:
     """Cuts a close and a wide view of the part from a photo, with depth and masks rendered from its pose.
 
@@ -62,6 +77,7 @@ def labelled_views(
 
     Args:
         mask: (h, w) the probability that the part is visible, in the crop around the pose.
+        ignored: (H, W) bool: where the photo may show other parts, which must not be taught as background.
     """
     centre = transform(camera_from_part, part.centre)
     crop = crop_view(centre, part.diameter, input_spec.size, input_spec.span)
@@ -74,7 +90,18 @@ def labelled_views(
         silhouette = depth > 0
         visible_prob = warp_map(mask, crop, view, cv2.BORDER_REPLICATE)
         visible = silhouette & (visible_prob > _VISIBLE_THRESHOLD)
-        instance = Instance(part.object_id, view_from_part, silhouette, visible)
+        unsure = silhouette
+        if ignored is not None:
+            unsure = silhouette | (cut_view(ignored.astype(np.uint8), photo.camera, view, supersampling=1) > 0)
+        # What is in an instance's mask and not visible gets no weight in the loss.
+        instance = Instance(part.object_id, view_from_part, unsure, visible)
         return Frame(cut_view(photo.rgb, photo.camera, view), depth, view.intrinsics, [instance])
 
     return PhotoViews(close=labelled_view(1.0), wide=labelled_view(_WIDE_VIEW_ZOOM))
+
+
+def silhouette_with_margin(photo: Photo, label: PseudoLabel, parts: Sequence[Part]) -> np.ndarray:
+    """Returns (H, W) bool: the pixels of the labelled part, with room for the error of its pose."""
+    silhouette = draw_depth(parts[label.part_index].coarse, label.camera_from_part, photo.camera) > 0
+    kernel_side = 3 + int(0.25 * np.sqrt(silhouette.sum()))
+    return cv2.dilate(silhouette.astype(np.uint8), np.ones((kernel_side, kernel_side), np.uint8)) > 0

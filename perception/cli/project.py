@@ -18,7 +18,10 @@ def _run_config(options: Namespace) -> "RunConfig":
     from perception.pipeline.config import RunConfig
 
     flags = {name: getattr(options, name, None) for name in ("real", "camera", "minutes", "task", "observation")}
-    flags["render"] = shared.part_flags(options)
+    render = shared.part_flags(options)
+    if getattr(options, "instances", None):
+        render["scene"] = {"part": {"instances": [1, options.instances]}}
+    flags["render"] = render
     if options.robot:
         flags["policy"] = {"workcell": {"robot": str(options.robot)}}
     defaults: dict[str, Any] = {}
@@ -109,6 +112,9 @@ def _add_demo(commands: shared.Subcommands) -> None:
 def _add_run(commands: shared.Subcommands) -> None:
     run = shared.add_command(commands, "run", "Run the whole pipeline on your part, or resume it", _run)
     shared.add_part(run, "required")
+    run.add_argument(
+        "--instances", type=shared.at_least(1), metavar="N", help="the most copies of a part in an image (default: 1)"
+    )
     run.add_argument("--real", type=Path, metavar="DIR", help="unlabelled photos from the robot's camera (required)")
     run.add_argument("--camera", type=Path, help="their intrinsics, as BOP's camera.json (required)")
     run.add_argument("--out", type=Path, metavar="RUN", help="the folder to write (required)")

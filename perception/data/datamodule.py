@@ -28,6 +28,9 @@ _MAX_PHOTOS_WITH_DEPTH = 24
 class EncoderData(PhasedData):
     """Checkpoints hold its state under the name of this class."""
 
+    resumes_first_release = False
+    """That release mixed no photos into a training of several instances, and such a training goes on as it began."""
+
     def check_inputs(self) -> None:
         config = self.config
         problems = []
@@ -39,11 +42,11 @@ class EncoderData(PhasedData):
         problems += self._photo_problems()
         require(not problems, "\n".join(problems))
         require(
-            self.can_mix_photos or not config.labelled,
+            (self.can_mix_photos and self._has_one_instance) or not config.labelled,
             "data.labelled needs an RGB encoder of one part. Set it to null.",
         )
         if config.real and not self.can_mix_photos:
-            say("With several parts or depth, photos reach training only through methods that align, such as DANN.")
+            say("With depth, photos reach training only through methods that align, such as DANN.")
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -75,8 +78,12 @@ class EncoderData(PhasedData):
 
     @property
     def can_mix_photos(self) -> bool:
-        """Whether photos can be labelled or pasted. Both take a photo to show one part at most, and ignore depth."""
-        return self.config.inputs == "rgb" and not self.input_spec.crowded and len(self.dataset.object_ids) == 1
+        """Whether photos can be labelled or pasted. Both would leave the depth image out of step with the colour."""
+        return self.config.inputs == "rgb" and (self._has_one_instance or not self.resumes_first_release)
+
+    @property
+    def _has_one_instance(self) -> bool:
+        return not self.input_spec.crowded and len(self.dataset.object_ids) == 1
 
     @property
     def photos(self) -> list[Photo]:

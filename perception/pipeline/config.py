@@ -67,6 +67,9 @@ class RunConfig:
                 f"fit.data.inputs is {self.inputs}, but a demo's photos have no depth. Give --real to `sim2real run`.",
             )
             require(not self.render.more_meshes, "--observation pixels draws one part. Give one --mesh.")
+            require(
+                self.render.scene.part.instances[1] == 1, "--observation pixels draws one copy. Leave out --instances."
+            )
             require(not self.render.robot, "render.robot is set, but pixels show the workcell's arm. Give --robot.")
         else:
             require(

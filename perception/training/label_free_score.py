@@ -26,7 +26,9 @@ def photo_score(estimator: PoseEstimator, photo: Photo) -> float:
 
 
 def photo_scores(estimator: PoseEstimator, photos: Sequence[Photo]) -> np.ndarray:
-    return np.array([photo_score(estimator, photo) for photo in photos])
+    """With several parts, a photo's score is their mean. Of several copies, the most confident is scored."""
+    by_part = [[photo_score(estimator.for_part(part.object_id), photo) for photo in photos] for part in estimator.parts]
+    return np.mean(by_part, axis=0)
 
 
 def _stability(estimator: PoseEstimator, photo: Photo, camera_from_part: np.ndarray) -> float:

@@ -40,6 +40,7 @@ class PoseModule(EncoderModule[PoseEncoder, EncoderData]):
     def build_encoder(self) -> PoseEncoder:
         if self.checkpoint is not None:
             encoder = PoseEncoder.rebuild(self.checkpoint)
+            self.data.resumes_first_release = encoder.estimator_settings.version == 1
             inputs = encoder.input_spec.inputs
             require(
                 inputs == self.data.config.inputs, f"The checkpoint was trained on {inputs}. Set data.inputs to that."

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from perception.adapt.context import PhaseContext
-from perception.adapt.cut_paste import CutPaste, PatchSampler, erase_part, occluder_mask
+from perception.adapt.cut_paste import CutPaste, PatchSampler, erase_parts, occluder_mask
 from perception.data.augment import AugmentConfig
 from perception.data.config import PhotoConfig
 from perception.data.warps import Warper
@@ -17,7 +17,7 @@ GREEN = (0, 255, 0)
 def test_backgrounds_have_the_part_erased(labelled_photo, mesh):
     photo, label = labelled_photo
     assert photo.rgb.any()
-    assert not erase_part(photo, label, mesh.part).any()
+    assert not erase_parts(photo, [label], [mesh.part]).any()
 
 
 def test_patches_show_hard_negatives_more_often_than_the_rest_of_a_photo(labelled_photo, mesh, rng):
@@ -25,7 +25,8 @@ def test_patches_show_hard_negatives_more_often_than_the_rest_of_a_photo(labelle
     photo.rgb[20:40, 20:40] = RED
 
     def fraction_with_red(hard_negatives):
-        patches = PatchSampler([photo], [replace(label, hard_negatives=hard_negatives)], mesh.part)
+        phase = PhaseContext([photo], [replace(label, hard_negatives=hard_negatives)], mesh, InputSpec(48, 0.5, 9))
+        patches = PatchSampler(phase, trusted_confidence=0.4)
         return np.mean([patches.draw_patch(48, rng).rgb[..., 0].mean() > 20 for _ in range(200)])
 
     assert fraction_with_red(np.tile([30.0, 30, 20, 0.5], (20, 1))) > 0.2

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from perception.adapt.context import PhaseContext
+from perception.adapt.labelling_round import label_photos
 from perception.adapt.learned_texture import LearnedTexture
-from perception.adapt.pseudo_labelling import PseudoLabelling, label_photos
+from perception.adapt.pseudo_labelling import PseudoLabelling
 from perception.adapt.pseudo_labels import labelled_views
 from perception.adapt.schedule import is_round_due
 from perception.adapt.viewpoint_sampling import ViewpointSampler

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from perception.adapt.labelling_round import label_photos
+from perception.data.photos import Photo
 from perception.errors import UserError
 from perception.evaluate.predict import Outputs, predict
 from perception.formats.bop import write_depth
@@ -91,3 +93,21 @@ def test_missing_or_integer_depth_is_refused(estimator, depth):
         estimator.estimate_poses(None, CAMERA)
     with pytest.raises(UserError, match="floats, in metres"):
         estimator.estimate_poses(None, CAMERA, depth=depth.astype(np.uint16))
+
+
+@pytest.mark.parametrize("crowded", [True, False])
+def test_a_pseudo_labelling_round_labels_every_instance_as_its_own_part(
+    crowded, oracle, oracle_network, input_spec, rng
+):
+    instances = oracle.instances if crowded else [oracle.instances[0], oracle.instances[4]]
+    network = oracle_network(instances)
+    estimator = PoseEstimator(network, network.parts[0], replace(input_spec, crowded=crowded), network.parts)
+    photo = Photo(np.zeros((CAMERA.height, CAMERA.width, 3), np.uint8), CAMERA)
+
+    labels = label_photos(estimator, [photo], [], rng)
+
+    assert len(labels) == len(instances)
+    for part, pose in instances:
+        (label,) = [label for label in labels if np.allclose(label.camera_from_part, pose, atol=0.02)]
+        assert network.parts[label.part_index] is part
+        assert not len(label.hard_negatives)

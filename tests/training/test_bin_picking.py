@@ -141,3 +141,27 @@ def test_a_run_takes_depth_photos(piles, sim2real, mistake, tmp_path):
     sim2real(*command, "--task=none")
     assert load_pose_estimator(tmp_path / "encoder.onnx").input_spec.inputs == "rgbd"
     assert (tmp_path / "report.html").is_file()
+
+
+@pytest.mark.e2e
+def test_a_run_adapts_to_several_parts_and_copies(piles, sim2real, tmp_path):
+    printed = sim2real(
+        "run",
+        "--mesh",
+        piles / "data/models/obj_000001.ply",
+        piles / "block.stl",
+        "--instances=3",
+        f"--real={piles / 'real/rgb'}",
+        f"--camera={piles / 'camera.json'}",
+        "--task=none",
+        "--set=counts={frames: 16, steps: 6, photos: 3, policy_iterations: 1, episodes: 2}",
+        "--set=render.scene={view: {size: 48}, materials: {texture_count: 2}}",
+        f"--set=fit.model.network={NETWORK}",
+        "--set=fit.data={batch_size: 4, photos: {pseudo_label_rounds: [0.5]}}",
+        f"--out={tmp_path}",
+    )
+    assert "instances detected in 3 photos" in printed
+    assert "Label-free score" in printed
+    estimator = load_pose_estimator(tmp_path / "encoder.onnx")
+    assert estimator.input_spec.crowded
+    assert len(estimator.parts) == 2

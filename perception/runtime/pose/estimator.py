@@ -181,7 +181,7 @@ class PoseEstimator:
         centres = cluster_votes(pyramid, pyramid_maps, self.part.diameter, max_detections, self.input_spec.crowded)
         views = [crop.view for crop in self._centre_crops(frame, camera, centres)]
         detections = []
-        for view, maps in zip(views, self._run_on_crops(frame, camera, views), strict=True):
+        for view, maps in zip(views, self.run_on_crops(frame, camera, views), strict=True):
             detection = self._solver.solve(camera, [view], [maps])
             if detection is not None:
                 detections.append(detection)
@@ -348,7 +348,7 @@ class PoseEstimator:
         batched_outputs = self._network(network_inputs(frame, camera, views, self._depth, modality))
         return [Maps(*view_outputs) for view_outputs in zip(*batched_outputs, strict=True)]
 
-    def _run_on_crops(self, frame: np.ndarray, camera: Camera, views: Sequence[View]) -> list[Maps]:
+    def run_on_crops(self, frame: np.ndarray, camera: Camera, views: Sequence[View]) -> list[Maps]:
         """Like `run_network`, but each mask shows only the instance in the middle of its crop."""
         outputs = self.run_network(frame, camera, views)
         if not self.input_spec.crowded:
@@ -356,13 +356,13 @@ class PoseEstimator:
         return [keep_central_instance(view, maps) for view, maps in zip(views, outputs, strict=True)]
 
     def _solve_crops(self, frame: np.ndarray, camera: Camera, views: Sequence[View]) -> Estimate | None:
-        return self._solver.solve(camera, views, self._run_on_crops(frame, camera, views))
+        return self._solver.solve(camera, views, self.run_on_crops(frame, camera, views))
 
     def _centre_crops(self, frame: np.ndarray, camera: Camera, centres: Sequence[np.ndarray]) -> list[_CentredCrop]:
         """Corrects each rough centre (3,) by the votes of a first crop. A centre that gets no votes is dropped."""
         views = [self.crop_view(centre) for centre in centres]
         crops = []
-        for view, maps in zip(views, self._run_on_crops(frame, camera, views), strict=True):
+        for view, maps in zip(views, self.run_on_crops(frame, camera, views), strict=True):
             clusters = cluster_votes([view], [maps], self.part.diameter, max_clusters=1)
             if clusters:
                 foreground_fraction = float((maps.mask * maps.certainty).mean())
