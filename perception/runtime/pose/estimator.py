@@ -18,12 +18,9 @@ from perception.formats.depth import valid_depth
 from perception.geometry.camera import Camera
 from perception.geometry.outline import ContourCache
 from perception.geometry.part import Part
-from perception.geometry.poses import rigid, transform
+from perception.geometry.poses import transform
 from perception.geometry.support import rest_on, unit_plane
 from perception.geometry.views import View, crop_view
-from perception.runtime.pose.contour import ContourFit, fit_contours
-from perception.runtime.pose.depth_check import depth_conflict
-from perception.runtime.pose.depth_fit import combine_fits, fit_depth
 from perception.runtime.pose.detector import (
     best_pyramid_level,
     cluster_votes,
@@ -33,6 +30,7 @@ from perception.runtime.pose.detector import (
 )
 from perception.runtime.pose.estimate import Estimate, map_to_frame, most_confident_first, suppress_duplicates
 from perception.runtime.pose.maps import InputSpec, Maps, Network, network_inputs
+from perception.runtime.pose.refiner import Refiner
 from perception.runtime.pose.settings import EstimatorSettings
 from perception.runtime.pose.solver import PoseSolver
 
@@ -223,31 +221,12 @@ class PoseEstimator:
 
     def refine(self, frame: np.ndarray, estimate: Estimate, contour_cache: ContourCache | None = None) -> Estimate:
         """Fits the pose to the image's edges, to the depth, or to both."""
-        initial_pose = estimate.camera_from_part
-        depth_fit = None
-        if self._depth is not None:
-            conflict = depth_conflict(self._depth, estimate, self.part, self.input_spec.inputs != "depth")
-            if conflict is None:
-                depth_fit = fit_depth(self._depth, estimate.camera, self.part, initial_pose, estimate.correspondences)
-            else:
-                self._warn_once(f"Warning: {conflict} Where they disagree, poses are not fitted to the depth.")
-            estimate = replace(estimate, used_depth=depth_fit is not None, depth_conflict=conflict)
-
-        is_colour_encoder = self.input_spec.inputs == "rgb"
-        if depth_fit is not None and (self.settings.version == 1 or not is_colour_encoder):
-            return replace(estimate, camera_from_part=depth_fit)
-        if self.input_spec.inputs == "depth":
-            return estimate
-        colour_fit = fit_contours([self.contour_fit(frame, estimate, contour_cache)], [np.eye(4)], initial_pose)
-        if depth_fit is not None:
-            return replace(estimate, camera_from_part=combine_fits(self.part, colour_fit, depth_fit))
-        centre = transform(colour_fit, self.part.centre)
-        return replace(estimate, camera_from_part=rigid(translation=(self.distance_scale - 1) * centre) @ colour_fit)
-
-    def contour_fit(
-        self, frame: np.ndarray, estimate: Estimate, contour_cache: ContourCache | None = None
-    ) -> ContourFit:
-        return ContourFit(frame, self.part, estimate, self.settings.colour_weight, contour_cache)
+        refiner = Refiner(self.part, self.input_spec.inputs, self.settings, self.distance_scale)
+        refined = refiner.refine(frame, self._depth, estimate, contour_cache)
+        if refined.depth_conflict and not self._has_warned.is_set():
+            self._has_warned.set()
+            say(f"Warning: {refined.depth_conflict} Where they disagree, poses are not fitted to the depth.")
+        return refined
 
     def rest_on_plane(self, estimate: Estimate, table: np.ndarray | None) -> Estimate:
         """Moves the estimate on to the `table`, a unit plane (4,) in the camera's frame, if it is near it."""
@@ -333,11 +312,6 @@ class PoseEstimator:
         if estimate is not None and estimate.confidence > detection.confidence / 2:
             return estimate
         return detection
-
-    def _warn_once(self, message: str) -> None:
-        if not self._has_warned.is_set():
-            self._has_warned.set()
-            say(message)
 
     def _run_for_all_parts(self, frame: np.ndarray, camera: Camera, views: Sequence[View]) -> list[Maps]:
         modality = self.input_spec.inputs

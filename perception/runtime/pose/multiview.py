@@ -11,7 +11,7 @@ from perception.geometry.camera import Camera
 from perception.geometry.part import Part
 from perception.geometry.poses import invert, nearest_rotation, rigid, transform
 from perception.geometry.symmetry import nearest_symmetric_pose
-from perception.runtime.pose.contour import fit_contours
+from perception.runtime.pose.contour import ContourFit, fit_contours
 from perception.runtime.pose.estimate import Estimate
 from perception.runtime.pose.estimator import MIN_CONFIDENCE, PoseEstimator
 
@@ -81,7 +81,8 @@ def estimate_joint_pose(
 
     world_from_part = _fuse(group, part)
     if len(group) > 1 and estimator.input_spec.inputs != "depth":
-        fits = [estimator.contour_fit(views[member.view_index].frame, member.estimate) for member in group]
+        colour_weight = estimator.settings.colour_weight
+        fits = [ContourFit(views[member.view_index].frame, part, member.estimate, colour_weight) for member in group]
         world_from_part = fit_contours(
             fits, [camera_from_worlds[member.view_index] for member in group], world_from_part
         )
