@@ -66,6 +66,12 @@ def test_depth_that_disagrees_is_reported_once_and_never_moves_the_pose(
     assert capsys.readouterr().err.count(cause) == 1
 
 
+@pytest.mark.parametrize("reading_prob", [0.01, 0.03, 0.06, 0.1])
+def test_sparse_depth_in_the_wrong_units_never_moves_the_pose(reading_prob, make_estimator, mesh, rng):
+    depth = 10 * depth_before_a_wall(mesh.part, TRUTH) * (rng.random(BLANK_FRAME.shape[:2]) < reading_prob)
+    assert not make_estimator().estimate_pose(BLANK_FRAME, CAMERA, depth=depth).used_depth
+
+
 def test_noisy_depth_with_holes_is_used_from_any_side(make_estimator, mesh, rng):
     for _ in range(8):
         pose = rigid(random_rotation(rng), TRUTH[:3, 3])

@@ -12,7 +12,9 @@ _MAX_DISTANCE_RATIO = 1.25  # Either way. The distance from colour is seldom 10%
 _MAX_POINTS = 150
 _RELIEF_TOLERANCE = 0.05  # Diameters by which a reading may depart from the part's shape.
 _GOOD_AGREEMENT = 0.8  # The fraction of the readings within that tolerance.
+_POOR_AGREEMENT = 0.3
 _CLEARLY_BETTER = 0.15  # A difference of two such fractions.
+_BETTER_THAN_FLAT = 0.075
 _SHIFTS = np.linspace(-0.6, 0.6, 21)  # Apparent diameters, along x and along y.
 _MIN_SHIFT = 0.1  # Apparent diameters. An error in rotation can look like a smaller one.
 
@@ -22,34 +24,35 @@ def depth_conflict(depth: np.ndarray, estimate: Estimate, part: Part, checks_ali
     correspondences = estimate.correspondences
     camera = estimate.camera
     camera_points = transform(estimate.camera_from_part, correspondences.points)
-    errors = np.linalg.norm(correspondences.view.project(camera_points) - correspondences.pixels, axis=1)
-    inliers = np.flatnonzero(errors < correspondences.inlier_threshold)
-    if len(inliers) < MIN_DEPTH_READINGS:  # A rough pose still tells metres from millimetres.
-        inliers = np.arange(len(errors))
-    chosen = inliers[:: 1 + len(inliers) // _MAX_POINTS]
-    pixels = camera.project(correspondences.view.rays(correspondences.pixels[chosen]))
-    expected = camera_points[chosen, 2]
+    pixels = camera.project(correspondences.view.rays(correspondences.pixels))
+    expected = camera_points[:, 2]
+    distance = np.median(expected)
 
+    # These are the readings that `fit_depth` would use.
     readings = depth_at(pixels, depth)
     has_reading = readings > 0
     if has_reading.sum() < MIN_DEPTH_READINGS:
         return None
     ratio = np.median(readings[has_reading] / expected[has_reading])
     if not 1 / _MAX_DISTANCE_RATIO < ratio < _MAX_DISTANCE_RATIO:
-        distance = np.median(expected)
         return (
             f"The depth puts the part {ratio * distance:.3g} m away, and its size in the image {distance:.3g} m. "
             "Check the depth's units, its alignment to the colour image, and the mesh's units."
         )
-    if checks_alignment:
-        apparent_diameter = np.array([camera.fx, camera.fy]) * part.diameter / np.median(expected)
-        shift = _better_shift(depth, pixels, expected, apparent_diameter, _RELIEF_TOLERANCE * part.diameter)
-        if shift is not None:
-            return (
-                f"The depth shows the part about {np.linalg.norm(shift):.0f} pixels from where the colour image does. "
-                "Align the depth to the colour."
-            )
-    return None
+
+    errors = np.linalg.norm(correspondences.view.project(camera_points) - correspondences.pixels, axis=1)
+    inliers = np.flatnonzero(errors < correspondences.inlier_threshold)
+    if not checks_alignment or len(inliers) < MIN_DEPTH_READINGS:
+        return None
+    chosen = inliers[:: 1 + len(inliers) // _MAX_POINTS]
+    apparent_diameter = np.array([camera.fx, camera.fy]) * part.diameter / distance
+    shift = _better_shift(depth, pixels[chosen], expected[chosen], apparent_diameter, _RELIEF_TOLERANCE * part.diameter)
+    if shift is None:
+        return None
+    return (
+        f"The depth shows the part about {np.linalg.norm(shift):.0f} pixels from where the colour image does. "
+        "Align the depth to the colour."
+    )
 
 
 def _agreement(readings: np.ndarray, expected: np.ndarray, tolerance: float) -> np.ndarray:
@@ -83,7 +86,9 @@ def _better_shift(
     plane = plane_terms @ np.linalg.lstsq(plane_terms, expected, rcond=None)[0]
     (flat,) = _agreement(plane[None], expected, tolerance)
 
-    needed = max(_GOOD_AGREEMENT, unshifted + _CLEARLY_BETTER, flat + _CLEARLY_BETTER / 3)
+    needed = max(_GOOD_AGREEMENT, unshifted + _CLEARLY_BETTER)
+    if unshifted > _POOR_AGREEMENT:  # Below it, the readings are of no use even if they are the part's.
+        needed = max(needed, flat + _BETTER_THAN_FLAT)
     best = shifts[shifted.argmax()]
     is_gross = np.linalg.norm(best / apparent_diameter) > _MIN_SHIFT
     return best if is_gross and shifted.max() > needed else None
