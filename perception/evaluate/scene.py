@@ -48,10 +48,10 @@ def score_scene(
         )
         return score_instances(estimator, scene, overlays, min_confidence, plane, depths)
     part = estimator.part if object_id is None else replace(estimator.part, object_id=object_id)
-    return _score_single_instance(estimator, part, scene, overlays, min_confidence, plane, depths)
+    return score_single_instance(estimator, part, scene, overlays, min_confidence, plane, depths)
 
 
-def _score_single_instance(
+def score_single_instance(
     estimator: PoseEstimator,
     part: Part,
     scene: Path,

@@ -32,7 +32,6 @@ _SEARCH_SCHEDULE = (
     (3.0, 3.0, 2.0, 2.0, 1.5, 1.5),
     (2.0, 2.0, 1.5, 1.5, 1.0, 1.0),
 )
-_COLOUR_WEIGHT = 3.0  # Of the colour histograms, in the log-likelihood of an edge.
 
 
 class PosedImage(NamedTuple):
@@ -116,9 +115,7 @@ def _render_contour(part: Part, image: PosedImage, board_from_part: np.ndarray) 
     pixels = image.camera.project(transform(camera_from_part, points))
     mask = (draw_depth(part.coarse, camera_from_part, image.camera) > 0).astype(np.float32)
     foreground_probabilities = estimate_foreground(image.rgb, mask)
-    edge_probabilities = estimate_edges(
-        image.rgb.astype(np.float32), foreground_probabilities, pixels, normals, _COLOUR_WEIGHT
-    )
+    edge_probabilities = estimate_edges(image.rgb.astype(np.float32), foreground_probabilities, pixels, normals)
     return _Contour(image, points, pixels, normals, edge_probabilities)
 
 

@@ -11,11 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
+from perception.evaluate.scene import score_single_instance
 from perception.formats.bop import find_scene, read_scene_images, read_targets
+from perception.formats.depth import DepthReader
 from perception.formats.meshes import read_mesh, write_models
 from perception.geometry.part import Mesh
 from perception.geometry.raster import draw_depth
 from perception.runtime import load_pose_estimator
+from perception.runtime.pose.estimator import MIN_CONFIDENCE
 
 _CROPS_PER_PHOTO = 2
 
@@ -55,17 +58,41 @@ def replay(run: Path, desk: Path) -> None:
     sim2real("evaluate", policy / "policy.onnx", desk / "test", "--json", run / "replay.json")
 
 
+def train_together(data: Path, objects: list[int], steps: int, run: Path) -> None:
+    """Trains one encoder for all the objects, and scores each one's most confident pose."""
+    desk = data / "desk"
+    meshes = [data / f"models/obj_{number:06d}.ply" for number in sorted(objects)]
+    inputs = ["--mesh", *meshes, "--real", desk / "unlabelled", "--camera", desk / "camera.json"]
+    sim2real("run", *inputs, fixed_counts(steps), "--task", "none", "--out", run)
+    print("| Object | ADD(-S) | MSSD | MSPD |\n|---|---|---|---|")
+    scene = find_scene(desk / "test")
+    for number in objects:
+        estimator = load_pose_estimator(run / "encoder.onnx", number)
+        scores = score_single_instance(estimator, estimator.part, scene, None, MIN_CONFIDENCE, None, DepthReader())
+        print(f"| {number} | {scores['add_recall']:.1f} | {scores['mssd_recall']:.1f} | {scores['mspd_recall']:.1f} |")
+
+
+def fixed_counts(steps: int) -> str:
+    return f"--set=counts={{frames: {5 * steps}, steps: {steps}, photos: 60}}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with models/ and desk/, as docs/benchmarks.md describes")
     parser.add_argument("--objects", type=int, nargs="+", default=[8, 6, 1, 9, 10])
     parser.add_argument("--minutes", type=float, default=45)
     parser.add_argument("--steps", type=int, help="a fixed count in place of the minutes, with five renders for each")
+    parser.add_argument("--together", action="store_true", help="one encoder for all the objects; needs --steps")
     parser.add_argument("--task", choices=["reach", "none"], default="none")
     parser.add_argument("--variant", choices=["default", "source_only", "colourless"], default="default")
     parser.add_argument("--replay", action="store_true", help="then train a reach policy, and test it on the photos")
     parser.add_argument("--out", type=Path, default=Path("runs/desk"))
     options = parser.parse_args()
+    if options.together:
+        if not options.steps:
+            parser.error("--together needs --steps")
+        train_together(options.data, options.objects, options.steps, options.out / "together")
+        return
     desk = options.data / "desk"
     out = options.out / options.variant
     rows = {}
@@ -78,7 +105,7 @@ def main() -> None:
         if options.variant == "source_only":
             inputs.append("--set=fit.data.real=null")
         if options.steps:
-            inputs.append(f"--set=counts={{frames: {5 * options.steps}, steps: {options.steps}, photos: 60}}")
+            inputs.append(fixed_counts(options.steps))
         sim2real("run", *inputs, "--minutes", options.minutes, "--task", options.task, "--out", run)
         sim2real("evaluate", run / "encoder.onnx", desk / "test", "--json", run / "test.json")
         if options.replay:

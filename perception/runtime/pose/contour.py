@@ -34,7 +34,8 @@ _COLOUR_PROBABILITY_RANGE = (0.1, 0.9)  # No single pixel's colour is decisive.
 
 _SEARCH_RADIUS = 14  # How far along a normal the edge is searched for, each way.
 _REGION_LENGTH = 4  # How many pixels on each side of a possible edge are compared with the histograms.
-_GRADIENT_WEIGHT = 2.0  # In the log-likelihood of an edge.
+_COLOUR_WEIGHT = 3.0  # In the log-likelihood of an edge. With less, highlights on metal pass for edges.
+_GRADIENT_WEIGHT = 2.0
 _OUTLIER_PROBABILITY = 0.1  # That an edge is not the part's.
 _VISIBILITY_OFFSETS = np.array([-3.0, -6.0])  # Along the outward normal, so just inside the contour.
 _CONTOUR_WEIGHT = 500.0  # Of the whole contour, against 1 for a certain correspondence.
@@ -80,7 +81,7 @@ def estimate_foreground(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
 
 
 def estimate_edges(
-    image: np.ndarray, foreground_probability: np.ndarray, pixels: np.ndarray, normals: np.ndarray, colour_weight: float
+    image: np.ndarray, foreground_probability: np.ndarray, pixels: np.ndarray, normals: np.ndarray
 ) -> np.ndarray:
     """Returns a distribution (N, 2 * _SEARCH_RADIUS + 1) of where the part ends on each search line.
 
@@ -89,7 +90,6 @@ def estimate_edges(
         foreground_probability: (H, W), from `estimate_foreground`.
         pixels: (N, 2) the middle of each line.
         normals: (N, 2) its outward direction.
-        colour_weight: Of the histograms, in the log-likelihood of an edge.
     """
     # The samples lie at half-integer offsets, and the possible edges between them.
     offsets = np.arange(-_SEARCH_RADIUS - _REGION_LENGTH, _SEARCH_RADIUS + _REGION_LENGTH) + 0.5
@@ -106,7 +106,7 @@ def estimate_edges(
     colours = sample_along_normals(image, pixels, normals, inner_offsets)
     gradient_term = np.log1p(np.linalg.norm(np.diff(colours, axis=1), axis=2))
 
-    log_likelihoods = colour_weight * region_term + _GRADIENT_WEIGHT * gradient_term
+    log_likelihoods = _COLOUR_WEIGHT * region_term + _GRADIENT_WEIGHT * gradient_term
     likelihoods = np.exp(log_likelihoods - log_likelihoods.max(axis=1, keepdims=True))
     return likelihoods / likelihoods.sum(axis=1, keepdims=True)
 
@@ -131,15 +131,9 @@ class ContourFit:
     """
 
     def __init__(
-        self,
-        frame: np.ndarray,
-        part: Part,
-        estimate: Estimate,
-        colour_weight: float,
-        contour_cache: ContourCache | None = None,
+        self, frame: np.ndarray, part: Part, estimate: Estimate, contour_cache: ContourCache | None = None
     ) -> None:
         self._part = part
-        self._colour_weight = colour_weight
         self._correspondences = estimate.correspondences
         self._render_contour = contour_cache or silhouette
         self.schedule = _TRACKING_SCHEDULE if contour_cache else _FULL_SCHEDULE
@@ -165,9 +159,7 @@ class ContourFit:
         if not len(contour):
             return None
         centres = self._intrinsics.project(transform(view_from_part, contour))
-        edge_distributions = estimate_edges(
-            self._crop, self._foreground_probability, centres, normals, self._colour_weight
-        )
+        edge_distributions = estimate_edges(self._crop, self._foreground_probability, centres, normals)
         # Where the network sees no part just inside the contour, the edges belong to an occluder.
         visibility = sample_along_normals(self._mask, centres, normals, _VISIBILITY_OFFSETS).max(axis=1)
         return _SearchLines(contour, centres, normals, edge_distributions, _CONTOUR_WEIGHT / len(contour) * visibility)

@@ -81,8 +81,7 @@ def estimate_joint_pose(
 
     world_from_part = _fuse(group, part)
     if len(group) > 1 and estimator.input_spec.inputs != "depth":
-        colour_weight = estimator.settings.colour_weight
-        fits = [ContourFit(views[member.view_index].frame, part, member.estimate, colour_weight) for member in group]
+        fits = [ContourFit(views[member.view_index].frame, part, member.estimate) for member in group]
         world_from_part = fit_contours(
             fits, [camera_from_worlds[member.view_index] for member in group], world_from_part
         )

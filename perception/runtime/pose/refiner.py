@@ -42,7 +42,7 @@ class Refiner:
         if not has_colour:
             return estimate
 
-        contour_fit = ContourFit(frame, self.part, estimate, self.settings.colour_weight, contour_cache)
+        contour_fit = ContourFit(frame, self.part, estimate, contour_cache)
         colour_fit = fit_contours([contour_fit], [np.eye(4)], initial_pose)
         if depth_fit is not None:
             return replace(estimate, camera_from_part=combine_fits(self.part, colour_fit, depth_fit))

@@ -15,15 +15,10 @@ class EstimatorSettings:
     """Of those steps. An encoder keeps the version that it was trained with, since its policy reads the confidence.
 
     Version 1 solves the final pose from five crops, and with depth fits it to the depth alone. Version 2 takes
-    three, relies less on colour histograms, and with depth fits the pose to both images.
+    three, and with depth fits the pose to both images.
     """
     distance_scales: tuple[float, ...] = ()
     """For each part, the factor from the distance that colour gives to the one that depth measured. Or empty."""
-
-    @property
-    def colour_weight(self) -> float:
-        """Of the colour histograms in contour fitting. A high weight shrinks the outline."""
-        return 3.0 if self.version == 1 else 1.0
 
     def to_stored(self) -> StoredEstimatorSettings:
         return {"version": self.version, "distance_scales": list(self.distance_scales)}
