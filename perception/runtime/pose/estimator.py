@@ -41,7 +41,6 @@ FINAL_CROPS = ((1.05, 0.0), (1.14, 0.17), (1.14, -0.17), (0.98, 0.08), (0.98, -0
 """The zoom, and the roll in radians, of each crop for the final pose. This is test-time augmentation: the crops'
 feature-map pixels fall on different points of the part, and their errors partly cancel."""
 
-_FINAL_CROP_COUNT = 3  # In version 2, for a single part. More add no accuracy, and fewer add false positives.
 _PROBE_COUNT = 256
 _MAX_DETECTIONS = 4
 _MAX_DETECTIONS_MULTI_INSTANCE = 64
@@ -301,14 +300,10 @@ class PoseEstimator:
                     estimates.append(estimator.rest_on_plane(estimator.refine(rgb, candidate), table))
         return SearchResult(suppress_duplicates(estimates), best_confidence)
 
-    @property
-    def _final_crops(self) -> Sequence[tuple[float, float]]:
-        return FINAL_CROPS if self.settings.version == 1 or self.input_spec.crowded else FINAL_CROPS[:_FINAL_CROP_COUNT]
-
     def _solve_again(self, frame: np.ndarray, camera: Camera, detection: Estimate) -> Estimate:
         """Solves a detection's pose from crops that its rough pose centres. It keeps the rough one if they fail."""
         centre = transform(detection.camera_from_part, self.part.centre)
-        estimate = self.estimate_from_crops(frame, camera, centre, self._final_crops)
+        estimate = self.estimate_from_crops(frame, camera, centre, FINAL_CROPS)
         if estimate is not None and estimate.confidence > detection.confidence / 2:
             return estimate
         return detection

@@ -14,8 +14,7 @@ class EstimatorSettings:
     version: int = 1
     """Of those steps. An encoder keeps the version that it was trained with, since its policy reads the confidence.
 
-    Version 1 solves the final pose from five crops, and with depth fits it to the depth alone. Version 2 takes
-    three, and with depth fits the pose to both images.
+    Given depth, version 1 fits the pose to the depth alone, and version 2 to both images.
     """
     distance_scales: tuple[float, ...] = ()
     """For each part, the factor from the distance that colour gives to the one that depth measured. Or empty."""
