@@ -39,16 +39,16 @@ class PseudoLabel:
     part_index: int = 0
     """Among the encoder's parts."""
 
-    def to_stored(self) -> tuple[int, Tensor, float, Tensor, Tensor, int]:
-        """Returns the fields as a checkpoint holds them."""
-        return (
+    def to_stored(self) -> tuple[int | float | Tensor, ...]:
+        """Returns the fields as a checkpoint holds them. The first part's labels have no index, as in the first release."""
+        fields = (
             self.photo_index,
             torch.tensor(self.camera_from_part),
             self.confidence,
             torch.tensor(self.mask),
             torch.tensor(self.hard_negatives),
-            self.part_index,
         )
+        return (*fields, self.part_index) if self.part_index else fields
 
     @classmethod
     def from_stored(

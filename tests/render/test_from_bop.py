@@ -36,7 +36,11 @@ def scenes(mesh, rng, tmp_path):
     """A BOP split with two scenes of two frames."""
     folder = tmp_path / "train_pbr"
     for number in range(2):
-        write_scene(folder / f"{number:06d}", [occluded_frame(mesh.part, rng) for _ in range(2)], [mesh.part])
+        write_scene(
+            folder / f"{number:06d}",
+            [occluded_frame(mesh.part, rng) for _ in range(2)],
+            [mesh.part, replace(mesh.part, object_id=7)],
+        )
     return folder
 
 
