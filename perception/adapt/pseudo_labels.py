@@ -40,7 +40,7 @@ class PseudoLabel:
     """Among the encoder's parts."""
 
     def to_stored(self) -> tuple[int | float | Tensor, ...]:
-        """Returns the fields as a checkpoint holds them. The first part's labels have no index, as in the first release."""
+        """Returns the fields as a checkpoint holds them. As in the first release, the first part has no index."""
         fields = (
             self.photo_index,
             torch.tensor(self.camera_from_part),
