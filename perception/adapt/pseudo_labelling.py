@@ -5,7 +5,7 @@ import numpy as np
 from perception.adapt.context import PhaseContext
 from perception.adapt.learned_texture import LearnedTexture
 from perception.adapt.method import Method
-from perception.adapt.pseudo_labels import PseudoLabel, labelled_views, silhouette_with_margin
+from perception.adapt.pseudo_labels import labelled_views, silhouette_with_margin
 from perception.adapt.viewpoint_sampling import ViewpointSampler
 from perception.data.config import PhotoConfig
 from perception.data.hooks import BatchHook
@@ -36,7 +36,9 @@ class _PseudoLabelHook(BatchHook):
     def __init__(self, config: PhotoConfig, phase: PhaseContext) -> None:
         self._config = config
         trusted = phase.trusted_labels(config.trusted_confidence)
-        self._views = [_views_of(label, phase, config.trusted_confidence) for label in trusted]
+        self._views = []
+        for photo_index in dict.fromkeys(label.photo_index for label in trusted):
+            self._views += _trusted_views(photo_index, phase, config.trusted_confidence)
 
         self._texture = None
         if phase.has_one_instance and phase.mesh.colours is None and config.learned_texture_prob:
@@ -83,16 +85,25 @@ class _PseudoLabelHook(BatchHook):
         return None
 
 
-def _views_of(label: PseudoLabel, phase: PhaseContext, trusted_confidence: float) -> PhotoViews:
+def _trusted_views(photo_index: int, phase: PhaseContext, trusted_confidence: float) -> list[PhotoViews]:
     """Each view is labelled with one instance. Whatever may be another is left out of the loss."""
-    photo = phase.photos[label.photo_index]
-    ignored = None
+    photo = phase.photos[photo_index]
+    labels = phase.labels_in(photo_index)
+    is_fully_labelled = phase.is_fully_labelled(photo_index, trusted_confidence)
+    silhouettes = []
     if not phase.has_one_instance:
-        ignored = np.zeros(photo.rgb.shape[:2], bool)
-        if not phase.is_fully_labelled(label.photo_index, trusted_confidence):
-            ignored = ~silhouette_with_margin(photo, label, phase.parts)
-        for other in phase.labels_in(label.photo_index):
-            if other is not label:
-                ignored |= silhouette_with_margin(photo, other, phase.parts)
-    part = phase.parts[label.part_index]
-    return labelled_views(photo, label.camera_from_part, label.mask, part, phase.input_spec, ignored)
+        silhouettes = [silhouette_with_margin(photo, label, phase.parts) for label in labels]
+    instance_counts = np.sum(silhouettes, axis=0)
+
+    views = []
+    for index, label in enumerate(labels):
+        if label.confidence < trusted_confidence:
+            continue
+        ignored = None
+        if silhouettes:
+            own = silhouettes[index]
+            has_another_instance = instance_counts > own
+            ignored = has_another_instance if is_fully_labelled else has_another_instance | ~own
+        part = phase.parts[label.part_index]
+        views.append(labelled_views(photo, label.camera_from_part, label.mask, part, phase.input_spec, ignored))
+    return views

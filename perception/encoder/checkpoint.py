@@ -1,7 +1,7 @@
 """How a checkpoint stores an encoder, in plain values and tensors."""
 
 from collections.abc import Mapping
-from typing import Any, NotRequired, TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -25,8 +25,7 @@ class EncoderBlueprint(TypedDict):
     optics: StoredInputSpec
     part: StoredPart
     more_parts: list[StoredPart]
-    estimator: NotRequired[StoredEstimatorSettings]
-    """Checkpoints of the first release lack it."""
+    estimator: StoredEstimatorSettings
 
 
 class VisuomotorBlueprint(TypedDict):

@@ -263,7 +263,7 @@ class PoseEncoder(nn.Module):
         parts = [part_from_stored(stored) for stored in (blueprint["part"], *blueprint["more_parts"])]
         # The seed is of no account, since the surface points are among the weights.
         encoder = cls(config, parts, InputSpec(**blueprint["optics"]), np.random.default_rng(0))
-        encoder.estimator_settings = EstimatorSettings.from_stored(blueprint.get("estimator"))
+        encoder.estimator_settings = EstimatorSettings.from_stored(blueprint["estimator"])
         encoder.load_state_dict(encoder_weights(checkpoint))
         return encoder.eval()
 

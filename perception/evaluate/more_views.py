@@ -15,7 +15,7 @@ from perception.formats.depth import DepthReader
 from perception.formats.recordings import is_recording
 from perception.geometry.poses import invert
 from perception.runtime.pose.estimator import PoseEstimator, SearchResult
-from perception.runtime.pose.multiview import CameraView, estimate_joint_pose
+from perception.runtime.pose.multiview import CameraView, join_estimates
 
 
 class ViewSource(NamedTuple):
@@ -49,10 +49,13 @@ class MoreViews:
             CameraView(each.rgb, each.camera, base_from_camera, each.depth)
             for each, base_from_camera in zip(frames, self._base_from_cameras, strict=True)
         ]
-        joint = estimate_joint_pose(estimator, views, min_confidence)
+        results = [
+            estimator.estimate_reported(view.frame, view.camera, min_confidence, None, view.depth) for view in views
+        ]
+        own_estimates = [result.estimates[0] if result.estimates else None for result in results]
+        joint = join_estimates(estimator, views, own_estimates)
         if joint is None:
-            alone = [estimator.estimate_pose(view.frame, view.camera, 0, depth=view.depth) for view in views]
-            return SearchResult([], max((estimate.confidence for estimate in alone if estimate), default=0.0))
+            return SearchResult([], max(result.best_confidence for result in results))
         estimate = joint.estimates[0]
         if estimate is None:  # Only the others see the part, so its mask here is empty.
             other = next(estimate for estimate in joint.estimates if estimate is not None)

@@ -176,14 +176,20 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def _upgrade_encoder_blueprint(checkpoint: dict[str, Any]) -> None:
-    checkpoint.get("encoder", {}).setdefault("more_parts", [])
+    blueprint = checkpoint.get("encoder", {})
+    blueprint.setdefault("more_parts", [])
+    blueprint.setdefault("estimator", _first_estimator_settings())
+
+
+def _first_estimator_settings() -> dict[str, Any]:
+    return {"version": 1, "distance_scales": []}
 
 
 def upgrade_model_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
     """Of encoder.onnx or policy.onnx."""
     added: dict[str, Any] = {}
     if metadata["kind"] == "encoder":
-        added = {"object_ids": [metadata.get("object_id")], "more_meshes": []}
+        added = {"object_ids": [metadata.get("object_id")], "more_meshes": [], "estimator": _first_estimator_settings()}
     elif metadata["kind"] == "policy":
         added = {
             "sliding_joints": [],

@@ -89,8 +89,7 @@ class EncoderMetadata(TypedDict):
     """The first part, as `models.encode_mesh` writes it."""
     object_ids: list[int]
     more_meshes: list[str]
-    estimator: NotRequired[StoredEstimatorSettings]
-    """Files of the first release lack it."""
+    estimator: StoredEstimatorSettings
     quantized_from_sha256: NotRequired[str]
     """In an 8-bit encoder: the checksum of the float one."""
 

@@ -5,11 +5,10 @@ Without --steps the time decides how much is trained, so nothing else should run
 
 import argparse
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
+from commands import sim2real
 
 from perception.evaluate.scene import score_single_instance
 from perception.formats.bop import find_scene, read_scene_images, read_targets
@@ -21,10 +20,6 @@ from perception.runtime import load_pose_estimator
 from perception.runtime.pose.estimator import MIN_CONFIDENCE
 
 _CROPS_PER_PHOTO = 2
-
-
-def sim2real(*arguments: object) -> None:
-    subprocess.run([sys.executable, "-m", "perception", *map(str, arguments)], check=True)
 
 
 def false_positive_percent(encoder: Path, test: Path, rng: np.random.Generator) -> float:

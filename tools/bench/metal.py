@@ -1,15 +1,11 @@
 """Trains on rendered piles of one metal part, and scores it on real photos of piles."""
 
 import argparse
-import subprocess
-import sys
 from pathlib import Path
 
+from commands import sim2real
+
 _CONFIG = Path(__file__).parents[2] / "configs/metal_piles.yaml"
-
-
-def sim2real(*arguments: object) -> None:
-    subprocess.run([sys.executable, "-m", "perception", *map(str, arguments)], check=True)
 
 
 def main() -> None:

@@ -1,11 +1,10 @@
 """Trains on the mustard bottle's unlabelled RGB-D photos, and scores poses with depth, without it, and in a video."""
 
 import argparse
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
+from commands import sim2real
 
 from perception.formats.bop import read_scene_images, read_targets
 from perception.formats.depth import DepthReader
@@ -46,8 +45,7 @@ def main() -> None:
     data = options.data
     inputs = ["--mesh", data / "models/obj_000005.ply", "--real", data / "unlabelled", "--camera", data / "camera.json"]
     counts = f"counts={{frames: {options.frames}, steps: {options.steps}, photos: 100}}"
-    command = ["run", *inputs, "--task", "none", "--set", counts, "--out", options.out]
-    subprocess.run([sys.executable, "-m", "perception", *map(str, command)], check=True)
+    sim2real("run", *inputs, "--task", "none", "--set", counts, "--out", options.out)
 
     estimator = load_pose_estimator(options.out / "encoder.onnx")
     print(f"The stored factor on distances is {estimator.distance_scale:.3f}.")

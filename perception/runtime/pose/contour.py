@@ -34,7 +34,7 @@ _COLOUR_PROBABILITY_RANGE = (0.1, 0.9)  # No single pixel's colour is decisive.
 
 _SEARCH_RADIUS = 14  # How far along a normal the edge is searched for, each way.
 _REGION_LENGTH = 4  # How many pixels on each side of a possible edge are compared with the histograms.
-_COLOUR_WEIGHT = 3.0  # In the log-likelihood of an edge. With less, highlights on metal pass for edges.
+_COLOUR_WEIGHT = 3.0  # In the log-likelihood of an edge. A third of it loses many poses of metal parts.
 _GRADIENT_WEIGHT = 2.0
 _OUTLIER_PROBABILITY = 0.1  # That an edge is not the part's.
 _VISIBILITY_OFFSETS = np.array([-3.0, -6.0])  # Along the outward normal, so just inside the contour.

@@ -64,11 +64,18 @@ def estimate_joint_pose(
 
     A camera whose own estimate disagrees with the others' is left out.
     """
+    estimates = [estimator.estimate_pose(view.frame, view.camera, min_confidence, depth=view.depth) for view in views]
+    return join_estimates(estimator, views, estimates)
+
+
+def join_estimates(
+    estimator: PoseEstimator, views: Sequence[CameraView], own_estimates: Sequence[Estimate | None]
+) -> JointEstimate | None:
+    """The rest of `estimate_joint_pose`, once each view has its own estimate or None."""
     part = estimator.part
     observations = []
-    for index, view in enumerate(views):
+    for index, (view, estimate) in enumerate(zip(views, own_estimates, strict=True)):
         _check_pose(view.world_from_camera, index)
-        estimate = estimator.estimate_pose(view.frame, view.camera, min_confidence, depth=view.depth)
         if estimate is not None:
             observations.append(_observe(index, view, estimate, part))
     if not observations:

@@ -31,5 +31,5 @@ def open_encoder(path: Path, object_id: int | None = None) -> tuple[PoseEstimato
     require(object_id in object_ids, f"{path} has no object {object_id}. Choose among {object_ids}.")
     chosen_part = parts[object_ids.index(object_id)]
     network = partial(session.run, output_names(len(parts)))
-    settings = EstimatorSettings.from_stored(metadata.get("estimator"))
+    settings = EstimatorSettings.from_stored(metadata["estimator"])
     return PoseEstimator(network, chosen_part, InputSpec(**metadata["optics"]), parts, settings), metadata

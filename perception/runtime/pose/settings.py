@@ -23,9 +23,6 @@ class EstimatorSettings:
         return {"version": self.version, "distance_scales": list(self.distance_scales)}
 
     @classmethod
-    def from_stored(cls, stored: StoredEstimatorSettings | None) -> Self:
-        """Encoders of the first release store nothing."""
-        if stored is None:
-            return cls()
+    def from_stored(cls, stored: StoredEstimatorSettings) -> Self:
         require(stored["version"] <= CURRENT_VERSION, "The encoder is from a later release. Upgrade this package.")
         return cls(stored["version"], tuple(stored["distance_scales"]))
