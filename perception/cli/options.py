@@ -50,6 +50,9 @@ def add_part(parser: argparse.ArgumentParser, without: str) -> None:
     parser.add_argument(
         "--mesh", type=Path, nargs="+", help=f"the part, or several: OBJ, PLY, STL, GLB, USD or STEP ({without})"
     )
+    parser.add_argument(
+        "--clutter", type=Path, nargs="+", metavar="PATH", help="meshes, or folders of them, to lay around the part"
+    )
     parser.add_argument("--units", choices=["m", "cm", "mm", "in"], help="the mesh's units (default: from its size)")
     parser.add_argument("--up", metavar="AXIS", help="x, y or z, or as --up=-y (default: z, or the format's own)")
     parser.add_argument("--object-id", type=int, help="its id in labels (default: N in obj_N.ply, or 1)")
@@ -60,6 +63,7 @@ def add_part(parser: argparse.ArgumentParser, without: str) -> None:
 def part_flags(options: argparse.Namespace) -> dict[str, Any]:
     """The keys of a render config that `add_part`'s flags set."""
     flags = {name: getattr(options, name, None) for name in ("units", "up", "object_id", "symmetry", "seed")}
+    flags["clutter_meshes"] = getattr(options, "clutter", None)
     meshes = getattr(options, "mesh", None)
     if meshes:
         flags["mesh"] = meshes[0]

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from perception.pipeline.config import RunConfig
     from perception.report.schema import RunMetrics
 
+_PILE_PROB = 0.7  # With several copies. In the other renders they lie apart.
+
 
 def _run_config(options: Namespace) -> "RunConfig":
     from perception.formats.configs import load_config, load_values
@@ -31,6 +33,8 @@ def _run_config(options: Namespace) -> "RunConfig":
         is_built_in_reach = options.task in (None, "reach") and not options.robot and not options.workcell
         reads_pixels = load_values(options.config, options.set, flags).get("observation") == "pixels"
         defaults = demo_defaults(options.out, options.minutes is not None, is_built_in_reach, reads_pixels)
+    if (getattr(options, "instances", None) or 1) > 1:
+        defaults["render"] = {"scene": {"bin": {"prob": _PILE_PROB}}}
     defaults = defaults | {"policy": shared.workcell_values(options)}
     return load_config(RunConfig, options.config, options.set, flags, defaults)
 

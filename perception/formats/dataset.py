@@ -51,6 +51,8 @@ class ManifestInputs(BackendInputs):
     """The number of symmetric poses, summed over the parts."""
     more_object_ids: NotRequired[list[int]]
     """Of the other parts, if there are any."""
+    clutter: NotRequired[str]
+    """A checksum of the user's clutter meshes, if there are any."""
     robot: NotRequired[str]
     """A checksum of the robot, if one is rendered."""
     camera: NotRequired[StoredConfig]

@@ -95,6 +95,9 @@ _KEYS_ADDED_AFTER_CALIBRATE = (
     "scene.part.instances",
     "scene.part.spacing",
     "scene.part.metal_prob",
+    "scene.view.overhead_deg",
+    "scene.clutter.meshes",
+    "scene.shading",
     "augment.vignetting",
 )
 
@@ -206,6 +209,20 @@ def upgrade_model_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
 def upgrade_dataset_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """The render config in a dataset's manifest, with the current keys."""
     return {"appearances": 1} | current_keys(config, "render")
+
+
+def earlier_render_defaults(stored_config: Mapping[str, Any]) -> dict[str, Any]:
+    """The render keys that a dataset's stored config lacks, with the values that draw its frames as they were drawn."""
+    if "shading" in stored_config.get("scene", {}):
+        return {}
+    return {
+        "scene": {
+            "view": {"overhead_deg": 90.0},
+            "part": {"metal_prob": 0.0},
+            "bin": {"min_elevation_deg": 0.0},
+            "shading": {"ambient_occlusion": [0.0, 0.0], "exposure": None},
+        }
+    }
 
 
 def earlier_policy_defaults(run_config: Mapping[str, Any]) -> dict[str, Any]:

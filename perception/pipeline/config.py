@@ -70,6 +70,7 @@ class RunConfig:
             require(
                 self.render.scene.part.instances[1] == 1, "--observation pixels draws one copy. Leave out --instances."
             )
+            require(not self.render.clutter_meshes, "--observation pixels has its own clutter. Leave out --clutter.")
             require(not self.render.robot, "render.robot is set, but pixels show the workcell's arm. Give --robot.")
         else:
             require(

@@ -97,6 +97,7 @@ def _with_absolute_paths(config: RunConfig) -> RunConfig:
         config.render,
         mesh=_absolute(config.render.mesh),
         more_meshes=tuple(path.resolve() for path in config.render.more_meshes),
+        clutter_meshes=tuple(path.resolve() for path in config.render.clutter_meshes),
         robot=_absolute(config.render.robot),
         camera=_absolute(config.render.camera),
     )

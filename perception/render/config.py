@@ -36,6 +36,8 @@ class RenderConfig:
     """The part's mesh file. Without it, the built-in part is drawn."""
     more_meshes: tuple[Path, ...] = ()
     """The meshes of other parts. They share `units`, and their symmetries are `auto` unless `symmetry` is `none`."""
+    clutter_meshes: tuple[Path, ...] = ()
+    """Mesh files, or folders of them, of things that lie around the part. They share `units`, and get no labels."""
     robot: Path | None = None
     """An MJCF or URDF file, to draw near the part in random poses."""
     camera: Path | None = None

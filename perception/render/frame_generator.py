@@ -12,6 +12,7 @@ from perception.geometry.part import Mesh
 from perception.render.config import RenderConfig
 from perception.render.random_streams import FRAME_STREAM, PILE_STREAM, TEXTURE_STREAM
 from perception.scene.assets import Assets, load_mesh, make_assets, with_unique_ids
+from perception.scene.clutter_meshes import load_clutter
 from perception.scene.description import Scene
 from perception.scene.robot import load_robot
 from perception.scene.sampler import Sampler
@@ -29,13 +30,14 @@ class Renderer(Protocol):
 
 
 def load_assets(config: RenderConfig) -> Assets:
-    """Reads or generates what all of a job's scenes share: the parts, the textures, the robot and the camera."""
+    """Reads or generates what all of a job's scenes share: the meshes, the textures, the robot and the camera."""
     first_mesh, *other_meshes = load_part_meshes(config)
     textures = make_textures(config.scene.materials, np.random.default_rng([config.seed, TEXTURE_STREAM]))
     assets = make_assets(first_mesh, textures, other_meshes)
     robot = load_robot(config.robot) if config.robot else None
     camera = read_camera(config.camera) if config.camera else None
-    return replace(assets, robot=robot, camera=camera)
+    clutter = load_clutter(config.clutter_meshes, config.units, assets.bodies)
+    return replace(assets, robot=robot, camera=camera, clutter=clutter)
 
 
 def load_part_meshes(config: RenderConfig) -> list[Mesh]:

@@ -10,10 +10,11 @@ import numpy as np
 
 from perception.console import Progress, say, track
 from perception.errors import require
-from perception.formats.configs import merged, to_stored
+from perception.formats.configs import build, changed, merged, to_dict, to_stored
 from perception.formats.dataset import Manifest, ManifestInputs, ShardEntry, shard_name, stored_manifest
 from perception.formats.files import fingerprint
 from perception.formats.meshes import write_models
+from perception.formats.migrations import earlier_render_defaults
 from perception.formats.settings import require_same_settings
 from perception.formats.store import Store, open_store
 from perception.geometry.part import Mesh
@@ -25,7 +26,7 @@ from perception.render.workers import RenderJob, ShardStream, ShardTask, render_
 from perception.scene.assets import Assets
 
 # What these keys load is compared in their place, so that the files may move, or be named from another directory.
-_KEYS_COMPARED_BY_CONTENT = ("mesh", "more_meshes", "units", "object_id", "robot", "camera")
+_KEYS_COMPARED_BY_CONTENT = ("mesh", "more_meshes", "clutter_meshes", "units", "object_id", "robot", "camera")
 
 
 def render_dataset(
@@ -53,9 +54,9 @@ def render_dataset(
     if assets is None:
         assets = load_assets(config)
         say(assets.describe())
-    job = RenderJob(backend or Warp(), config, assets)
     store = open_store(out)
     with store.lock():
+        job = RenderJob(backend or Warp(), _with_earlier_defaults(config, store), assets)
         manifest = _open_manifest(job, store, frames)
         tasks = _find_missing_shards(manifest, store, config.shard_size)
         for task in tasks:
@@ -77,6 +78,16 @@ def render_dataset(
 
         shards = render_on_ray(job, tasks, workers, ray) if ray else render_locally(job, tasks, workers)
         _store_shards(shards, store, manifest, kept_frames)
+
+
+def _with_earlier_defaults(config: RenderConfig, store: Store) -> RenderConfig:
+    """A dataset that an earlier release began keeps that release's values for the keys that the user has not set."""
+    stored = stored_manifest(store)
+    if stored is None or not stored.shards:
+        return config
+    defaults = to_dict(RenderConfig())
+    values = merged(defaults, earlier_render_defaults(stored.config))
+    return build(RenderConfig, merged(values, changed(defaults, to_dict(config))), "the render config")
 
 
 def _open_manifest(job: RenderJob, store: Store, frames: int) -> Manifest:
@@ -101,8 +112,9 @@ def _require_same_dataset(stored: Manifest, wanted: Manifest, store: Store) -> N
         was_pixels == ("workcell" in wanted.inputs),
         f"{store} was rendered with --observation {'pixels' if was_pixels else 'pose'}. Choose another --out.",
     )
-    # A config key that the stored manifest lacks had its default, and an input that it lacks was not given.
-    stored_config = merged(to_stored(RenderConfig()), stored.config)
+    # A config key that the stored manifest lacks had its default of that time, and an input was not given.
+    defaults = merged(to_stored(RenderConfig()), earlier_render_defaults(stored.config))
+    stored_config = merged(defaults, stored.config)
     stored_settings = {key: value for key, value in stored_config.items() if key not in _KEYS_COMPARED_BY_CONTENT}
     stored_inputs = dict.fromkeys(wanted.inputs) | stored.inputs
     require_same_settings(
@@ -128,6 +140,8 @@ def _describe_inputs(job: RenderJob) -> ManifestInputs:
     }
     if len(parts) > 1:
         inputs["more_object_ids"] = [part.object_id for part in parts[1:]]
+    if assets.clutter:
+        inputs["clutter"] = _fingerprint_meshes(assets.clutter_meshes)
     if assets.robot:
         model = assets.robot.model
         inputs["robot"] = _fingerprint_meshes(assets.robot.links, model.body_pos, model.jnt_range)

@@ -18,10 +18,11 @@ from scipy.spatial.transform import Rotation
 from perception.console import silenced_native_output
 from perception.formats.bop import Frame, Instance, in_view
 from perception.geometry.camera import Camera
-from perception.geometry.poses import invert, rigid
+from perception.geometry.poses import invert, rigid, rotation_from_vector
 from perception.render.warp_masks import AmodalMaskRenderer, PartInstance
 from perception.render.warp_metal import MetalShader
 from perception.render.warp_model import build_model, mesh_name
+from perception.render.warp_occlusion import ambient_occlusion
 from perception.scene.assets import Assets
 from perception.scene.description import SOLIDS, Capacity, Material, Scene
 
@@ -52,6 +53,14 @@ _UNUSED_GEOM_SIZE = 1e-3  # Metres.
 _FLIP_Y_AND_Z = (1, -1, -1)  # Between OpenCV's camera axes and MuJoCo's, which look down -z with y up.
 _RGB_TEXTURE_ROLE = int(mujoco.mjtTextureRole.mjTEXROLE_RGB)
 _NO_TEXTURE = -1
+_GAMMA = 2.2
+
+_SAMPLE_RADIUS_PIXELS = 0.45
+_FIRST_SAMPLE_ANGLE = 0.4  # Radians. Off the axes, so that each sample crosses a level edge at its own height.
+_LIGHT_RADIUS = 0.1  # Radians.
+_OCCLUSION_RADIUS = 0.3  # Diameters of the part.
+_OCCLUSION_GAIN = 2.5  # The image shows only some of what hides the sky.
+_MIN_OCCLUDED_LIGHT = 0.1
 
 _WorldArrays = dict[str, np.ndarray]
 """By MuJoCo's field name, writable views of the values of one world."""
@@ -132,7 +141,7 @@ class WarpRenderer:
     def _draw_batch(self, scenes: Sequence[Scene]) -> list[Frame]:
         part_instances = []
         for world, scene in enumerate(scenes):
-            arrays = {name: array[world] for name, array in self._host_arrays.items()}
+            arrays = self._world_arrays(world)
             self._set_geoms(scene, arrays)
             _set_camera(scene, arrays)
             _set_lights(scene, arrays)
@@ -146,14 +155,46 @@ class WarpRenderer:
             mujoco_warp.refit_bvh(self._model, self._data, self._context)
             mujoco_warp.render(self._model, self._data, self._context)
             amodal_masks = self._amodal_masks.render(self._context.seg_data, part_instances)
-        return self._read_frames(scenes, part_instances, amodal_masks)
+            frames = self._read_frames(scenes, part_instances, amodal_masks)
+            if any(scene.samples > 1 for scene in scenes):
+                frames = self._antialias(scenes, frames)
+            return [self._with_ambient_occlusion(frame, scene) for frame, scene in zip(frames, scenes, strict=True)]
+
+    def _world_arrays(self, world: int) -> _WorldArrays:
+        return {name: array[world] for name, array in self._host_arrays.items()}
+
+    def _antialias(self, scenes: Sequence[Scene], frames: Sequence[Frame]) -> list[Frame]:
+        """Draws the scenes again with the camera and the lights turned a little, and averages in linear light."""
+        sums = [(frame.rgb / np.float32(255)) ** _GAMMA for frame in frames]
+        for sample in range(1, max(scene.samples for scene in scenes)):
+            jittered = [_jittered(scene, sample) for scene in scenes]
+            for world, scene in enumerate(jittered):
+                _set_camera(scene, self._world_arrays(world))
+                _set_lights(scene, self._world_arrays(world))
+            for name in ("cam_xmat", "light_xdir"):
+                self._device_arrays[name].assign(self._host_arrays[name])
+            mujoco_warp.render(self._model, self._data, self._context)
+            for world, rgb in enumerate(self._read_colours(jittered)):
+                if sample < scenes[world].samples:
+                    sums[world] += (rgb / np.float32(255)) ** _GAMMA
+        return [
+            replace(frame, rgb=np.rint(255 * (total / scene.samples) ** (1 / _GAMMA)).astype(np.uint8))
+            for frame, scene, total in zip(frames, scenes, sums, strict=True)
+        ]
+
+    def _with_ambient_occlusion(self, frame: Frame, scene: Scene) -> Frame:
+        if not scene.ambient_occlusion:
+            return frame
+        radius = _OCCLUSION_RADIUS * self._parts[0].diameter
+        occlusion = cv2.blur(ambient_occlusion(frame.depth, scene.camera, radius), (3, 3))
+        light = (1 - scene.ambient_occlusion * _OCCLUSION_GAIN * occlusion).clip(_MIN_OCCLUDED_LIGHT, 1)
+        return replace(frame, rgb=np.rint(frame.rgb * light[..., None] ** (1 / _GAMMA)).astype(np.uint8))
 
     def _read_frames(
         self, scenes: Sequence[Scene], part_instances: Sequence[PartInstance], amodal_masks: np.ndarray
     ) -> list[Frame]:
         """Copies the batch that was just drawn out of the render context."""
         shape = (self.batch, self._capacity.height, self._capacity.width)
-        bgra = self._context.rgb_data.numpy().view(np.uint8).reshape(*shape, 4)
         depth = self._context.depth_data.numpy().reshape(shape)
         geom_ids = self._context.seg_data.numpy()[..., 0].reshape(shape)
 
@@ -164,20 +205,29 @@ class WarpRenderer:
             label = Instance(object_id, instance.camera_from_part, amodal_mask, visible_mask)
             labels_by_world[instance.world].append(label)
 
-        frames = []
+        return [
+            Frame(rgb, depth[world].copy(), scenes[world].camera, in_view(labels_by_world[world]))
+            for world, rgb in enumerate(self._read_colours(scenes))
+        ]
+
+    def _read_colours(self, scenes: Sequence[Scene]) -> list[np.ndarray]:
+        """The images (H, W, 3) uint8 RGB that were just drawn, with their metal shaded."""
+        shape = (self.batch, self._capacity.height, self._capacity.width)
+        bgra = self._context.rgb_data.numpy().view(np.uint8).reshape(*shape, 4)
+        geom_ids = self._context.seg_data.numpy()[..., 0].reshape(shape)
+        images = []
         for world, scene in enumerate(scenes):
             rgb = cv2.cvtColor(bgra[world], cv2.COLOR_BGRA2RGB)
             self._shade_metal(rgb, geom_ids[world], world, scene)
-            frames.append(Frame(rgb, depth[world].copy(), scene.camera, in_view(labels_by_world[world])))
-        return frames
+            images.append(rgb)
+        return images
 
     def _shade_metal(self, rgb: np.ndarray, geom_ids: np.ndarray, world: int, scene: Scene) -> None:
         materials = [placed.material for placed in scene.placed if placed.mesh < len(self._parts)]
         if any(material.is_metal for material in materials):
             pairs = zip(self._part_instances(world, scene), materials, strict=True)
             metals = [(instance, material) for instance, material in pairs if material.is_metal]
-            with warp.ScopedDevice(self._device):
-                self._metal_shader.shade(rgb, geom_ids, scene, metals)
+            self._metal_shader.shade(rgb, geom_ids, scene, metals)
 
     @cached_property
     def _metal_shader(self) -> MetalShader:
@@ -221,6 +271,18 @@ class WarpRenderer:
         rotations = Rotation.from_matrix(world_from_geom[:, :3, :3], assume_valid=True)
         arrays["geom_xpos"][:] = world_from_geom[:, :3, 3]
         arrays["geom_xquat"][:] = rotations.as_quat(scalar_first=True)
+
+
+def _jittered(scene: Scene, sample: int) -> Scene:
+    """The scene for one of a pixel's samples. They lie on a circle about its centre, where the first one is."""
+    angle = 2 * np.pi * sample / max(scene.samples - 1, 1) + _FIRST_SAMPLE_ANGLE
+    # A single further sample could only move the image away from its labels, so it softens the shadows alone.
+    radius_pixels = _SAMPLE_RADIUS_PIXELS if scene.samples > 2 else 0
+    axis = np.array([np.cos(angle), np.sin(angle), 0])
+    camera_turn = rigid(rotation_from_vector(axis * radius_pixels / scene.camera.fx))
+    light_turn = rotation_from_vector(axis * _LIGHT_RADIUS)
+    lights = [replace(light, direction=light_turn @ light.direction) for light in scene.lights]
+    return replace(scene, world_from_camera=scene.world_from_camera @ camera_turn, lights=lights)
 
 
 def _set_material(geom: int, material: Material, arrays: _WorldArrays) -> None:

@@ -16,6 +16,9 @@ from perception.scene.symmetries import declare_symmetries, find_symmetries
 _Z_AXIS = np.array([0, 0, 1.0])
 _MAX_SHEET_THICKNESS = 1e-3  # Diameters. A thinner part is treated as a flat sheet.
 _UPRIGHT_COSINE = np.cos(np.radians(8))  # An axis that leans less than this from the vertical counts as upright.
+_MAX_RIM_COSINE = 0.3  # Between a disc's axis and the normal of a facet of its rim.
+_MIN_DISC_ASPECT = 1.8  # A disc's width over its thickness.
+_MIN_RIM_FACETS = 9  # A plate with fewer sides can stand on each.
 _FAR_ORIGIN = 3  # Diameters from the part's centre, beyond which the mesh's origin is worth a warning.
 
 
@@ -44,6 +47,8 @@ class Assets:
     """If it is given, scenes are whole frames of this camera, and not small views around a part."""
     objects: Sequence[Mesh] = ()
     """What a task adds to a workcell, such as a tray."""
+    clutter: Sequence[Body] = ()
+    """The user's own distractors."""
 
     @property
     def mesh(self) -> Mesh:
@@ -56,8 +61,18 @@ class Assets:
 
     @property
     def meshes(self) -> list[Mesh]:
-        """The parts, which get labels, and then the robot's links, and then the objects."""
-        return [*self.part_meshes, *self.links, *self.objects]
+        """The parts, which get labels, and then the robot's links, the clutter and the objects."""
+        return [*self.part_meshes, *self.links, *self.clutter_meshes, *self.objects]
+
+    @property
+    def clutter_meshes(self) -> list[Mesh]:
+        return [body.mesh for body in self.clutter]
+
+    @property
+    def clutter_indices(self) -> range:
+        """Of the clutter among `meshes`."""
+        first = len(self.bodies) + len(self.links)
+        return range(first, first + len(self.clutter))
 
     @property
     def links(self) -> list[Mesh]:
@@ -70,7 +85,11 @@ class Assets:
 
     def describe(self) -> str:
         """One line about each part, from which a user can check its units, colours, symmetries and up axis."""
-        return "\n".join(_describe_body(body) for body in self.bodies)
+        lines = [_describe_body(body) for body in self.bodies]
+        if self.clutter:
+            sizes_mm = [1000 * mesh.part.diameter for mesh in self.clutter_meshes]
+            lines.append(f"Clutter meshes: {len(sizes_mm)}, from {min(sizes_mm):.0f} to {max(sizes_mm):.0f} mm across.")
+        return "\n".join(lines)
 
 
 def make_assets(mesh: Mesh, textures: np.ndarray, others: Sequence[Mesh] = ()) -> Assets:
@@ -98,8 +117,22 @@ def make_body(mesh: Mesh) -> Body:
         probabilities = [0.5, 0.5]
 
     # People stand a part on faces that a dropped part seldom lands on, so the rare poses are made more likely.
-    weights = np.sqrt(probabilities)
-    return Body(mesh, hull_vertices, np.array(poses)[:, :3, :3], weights / weights.sum())
+    rotations = np.array(poses)[:, :3, :3]
+    is_kept = ~_stands_on_rim(rotations[:, 2], points)
+    weights = np.sqrt(probabilities)[is_kept]
+    return Body(mesh, hull_vertices, rotations[is_kept], weights / weights.sum())
+
+
+def _stands_on_rim(up_directions: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Returns (R,) bool: the stable poses in which a disc stands on a facet of its rim. A real one rolls and falls.
+
+    Both the poses' `up_directions` (R, 3) and the hull's `points` (H, 3) are in the part's frame.
+    """
+    heights = np.ptp(points @ up_directions.T, axis=0)
+    lowest = heights.argmin()
+    is_on_edge = np.abs(up_directions @ up_directions[lowest]) < _MAX_RIM_COSINE
+    is_on_edge &= heights > _MIN_DISC_ASPECT * heights[lowest]
+    return is_on_edge & (is_on_edge.sum() >= _MIN_RIM_FACETS)
 
 
 def built_in_mesh() -> Mesh:

@@ -38,6 +38,8 @@ class ViewRanges:
     elevation_deg: Range = (5.0, 88.0)
     azimuth_deg: Range = (-180.0, 180.0)
     roll_deg: Range = (-25.0, 25.0)
+    overhead_deg: float = 65.0
+    """Above this elevation the camera takes any roll, since one that looks down has no horizon to be level with."""
     aspect: Range = (0.99, 1.01)
     """The ratio of the focal lengths, fy / fx."""
     principal_shift: float = 0.05
@@ -48,7 +50,7 @@ class ViewRanges:
         check_bounds(self, 0, 1, "crop_prob", "crop_shift", "detection_shift", "principal_shift")
         check_bounds(self, 0.05, 3, "crop_span", "detection_span", "aspect")
         check_bounds(self, 1, 40, "distance")
-        check_bounds(self, 0, 90, "elevation_deg")
+        check_bounds(self, 0, 90, "elevation_deg", "overhead_deg")
         check_bounds(self, -360, 360, "azimuth_deg", "roll_deg")
 
 
@@ -70,8 +72,8 @@ class PartRanges:
     """A factor on each channel of the mesh's colours."""
     repaint_prob: float = 0.0
     """The probability that the part gets a random colour or texture. A mesh with no colours always does."""
-    metal_prob: float = 0.0
-    """The probability that the part is drawn as bare metal, whatever its colours. `pixels` frames have no metal."""
+    metal_prob: float | None = None
+    """The probability that the part is drawn as bare metal. By default, 0.5 for a mesh with no colours, and else 0."""
     instances: tuple[int, int] = (1, 1)
     """The number of parts in a scene. Each one's mesh is chosen at random."""
     spacing: Range = (1.0, 2.0)
@@ -100,12 +102,15 @@ class BinRanges:
 
     Each frame has its own camera and appearance.
     """
+    min_elevation_deg: float = 50.0
+    """Raises the low end of `view.elevation_deg` for piles, which the walls hide from the side."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 0, 1, "prob")
         check_bounds(self, 1.1, 20, "width")
         check_bounds(self, 0.01, 20, "depth")
         check_bounds(self, 1, inf, "views")
+        check_bounds(self, 0, 90, "min_elevation_deg")
 
 
 @dataclass(frozen=True)
@@ -140,9 +145,11 @@ class ClutterRanges:
     """Half of an occluder's extent along each of its axes."""
     occluder_offset: Range = (0.15, 0.55)
     """An occluder's distance from the ray between the camera and the part's centre."""
+    meshes: tuple[int, int] = (1, 5)
+    """How many of the render config's `clutter_meshes` are tried for a place around the part."""
 
     def __post_init__(self) -> None:
-        check_bounds(self, 0, 64, "distractors", "occluders")
+        check_bounds(self, 0, 64, "distractors", "occluders", "meshes")
         check_bounds(self, 0.001, 10, "size", "occluder_size", "spread")
         check_bounds(self, 0, 1, "occlusion_prob", "occluder_offset")
 
@@ -166,6 +173,23 @@ class LightRanges:
         check_bounds(self, 0, 10, "intensity", "ambient", "tint")
         check_bounds(self, 0, 90, "elevation_deg")
         check_bounds(self, 0, 1, "shadow_prob")
+
+
+@dataclass(frozen=True)
+class ShadingRanges:
+    """How a pose encoder's frames are shaded. Replicator has its own antialiasing and ambient occlusion."""
+
+    samples: int = 1
+    """Rays for each pixel. More than one antialias the edges and soften the shadows, and take that much longer."""
+    ambient_occlusion: Range = (0.3, 1.0)
+    """Its strength. It darkens creases, and the ground where something touches it."""
+    exposure: Range | None = (1.0, 1.5)
+    """The lights are scaled until the sum of their intensities, with the ambient one, lies in this range."""
+
+    def __post_init__(self) -> None:
+        check_bounds(self, 1, 64, "samples")
+        check_bounds(self, 0, 1, "ambient_occlusion")
+        check_bounds(self, 0.1, inf, "exposure")
 
 
 @dataclass(frozen=True)
@@ -253,6 +277,7 @@ class SceneConfig:
     part: PartRanges = field(default_factory=PartRanges)
     clutter: ClutterRanges = field(default_factory=ClutterRanges)
     lights: LightRanges = field(default_factory=LightRanges)
+    shading: ShadingRanges = field(default_factory=ShadingRanges)
     materials: MaterialRanges = field(default_factory=MaterialRanges)
     bin: BinRanges = field(default_factory=BinRanges)
     robot: RobotRanges = field(default_factory=RobotRanges)

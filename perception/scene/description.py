@@ -51,7 +51,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class MeshInstance:
-    """An instance of a mesh: a part, or a link of the robot."""
+    """An instance of a mesh: a part, a link of the robot, or a piece of the user's clutter."""
 
     mesh: int
     """An index into `Assets.meshes`."""
@@ -81,7 +81,7 @@ class Scene:
     world_from_camera: np.ndarray
     """(4, 4), with OpenCV's camera axes."""
     placed: list[MeshInstance]
-    """The part that the camera is aimed at, then any other parts, and then the robot's links."""
+    """The part that the camera is aimed at, then any other parts, and then the meshes that get no labels."""
     shapes: list[Shape]
     lights: list[Light]
     ambient: np.ndarray
@@ -91,6 +91,10 @@ class Scene:
 
     The first number, from 0 up to 1, chooses the map. The second is its rotation about z, in radians.
     """
+    ambient_occlusion: float = 0.0
+    """Its strength from 0 to 1, for a back end that has none of its own."""
+    samples: int = 1
+    """Rays for each pixel, for a back end that has no antialiasing of its own."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import numpy as np
 from perception.geometry.camera import Camera
 from perception.geometry.poses import direction, orbit, random_rotation, rigid, rotation_about_z, rotation_between
 from perception.scene.assets import Assets
+from perception.scene.clutter_meshes import place_clutter
 from perception.scene.config import Range, SceneConfig
 from perception.scene.description import SOLIDS, Capacity, Light, Material, MeshInstance, Scene, Shape, Sphere
 from perception.scene.framing import sample_framing
@@ -27,6 +28,7 @@ _MAX_GROUND_SHIFT = 3  # Diameters by which the ground moves, so that its textur
 _BIN_WALLS = 4
 _TUMBLED_DISTRACTOR_PROB = 0.4  # The other distractors stand upright.
 _CLUTTER_TEXTURE_REPEAT = (0.2, 1.2)
+_COLOURLESS_METAL_PROB = 0.5
 _METAL_REFLECTANCE = (0.3, 0.95)
 _BRASS_TINT = np.array([1.0, 0.75, 0.35])
 
@@ -94,14 +96,17 @@ class Sampler:
         """
         layout = self._layouts.sample(list(pile_seed), rng)
         target = layout.spheres(self.assets)[0]
-        camera, world_from_camera = self._sample_camera(target, rng)
+        camera, world_from_camera = self._sample_camera(target, layout.bin is not None, rng)
         scene = self.sample_around(layout, camera, world_from_camera, rng)
 
         parts_are_absent = rng.random() < self.config.part.absent_prob
         parts = [] if parts_are_absent else scene.placed
         dome = _sample_dome(rng)
         links = self._sample_robot(layout, world_from_camera[:3, 3], rng)
-        return replace(scene, placed=parts + links, dome=dome)
+        obstacles = [layout.bin] if layout.bin else layout.spheres(self.assets)
+        clutter_poses = place_clutter(self.assets, self.config.clutter, obstacles, world_from_camera[:3, 3], rng)
+        clutter = self._with_materials(clutter_poses, rng) if clutter_poses else []
+        return self._with_shading(replace(scene, placed=parts + links + clutter, dome=dome), rng)
 
     def sample_around(
         self, layout: Layout, camera: Camera, world_from_camera: np.ndarray, rng: np.random.Generator, wall: bool = True
@@ -140,9 +145,38 @@ class Sampler:
         ambient = self.sample_ambient(rng)
         lights = self.sample_lights(rng)
         dome = _sample_dome(rng)
-        return replace(scene, placed=placed, shapes=shapes, lights=lights, ambient=ambient, dome=dome)
+        resampled = replace(scene, placed=placed, shapes=shapes, lights=lights, ambient=ambient, dome=dome)
+        return self._with_shading(resampled, rng)
 
-    def _sample_camera(self, target: Sphere, rng: np.random.Generator) -> tuple[Camera, np.ndarray]:
+    def _with_shading(self, scene: Scene, rng: np.random.Generator) -> Scene:
+        """Adds what only a pose encoder's training frames have: metal, exposure and ambient occlusion."""
+        ranges = self.config.shading
+        scene = replace(scene, placed=self._with_metal(scene.placed, rng), samples=ranges.samples)
+        if ranges.ambient_occlusion[1] > 0:
+            scene = replace(scene, ambient_occlusion=rng.uniform(*ranges.ambient_occlusion))
+        brightness = scene.ambient.mean() + sum(light.colour.mean() for light in scene.lights)
+        if ranges.exposure is None or brightness == 0:
+            return scene
+        gain = np.clip(brightness, *ranges.exposure) / brightness
+        lights = [replace(light, colour=gain * light.colour) for light in scene.lights]
+        return replace(scene, lights=lights, ambient=gain * scene.ambient)
+
+    def _with_metal(self, instances: list[MeshInstance], rng: np.random.Generator) -> list[MeshInstance]:
+        metals = {}
+        for index, mesh in enumerate(self.assets.part_meshes):
+            metal_prob = self.config.part.metal_prob
+            if metal_prob is None:
+                metal_prob = _COLOURLESS_METAL_PROB if mesh.colours is None else 0
+            if metal_prob and rng.random() < metal_prob:
+                metals[index] = _sample_metal(rng)
+        return [
+            replace(instance, material=metals[instance.mesh], keeps_own_colours=False)
+            if instance.mesh in metals
+            else instance
+            for instance in instances
+        ]
+
+    def _sample_camera(self, target: Sphere, is_in_bin: bool, rng: np.random.Generator) -> tuple[Camera, np.ndarray]:
         """The intrinsics and `world_from_camera` of a camera that has the target in view."""
         ranges = self.config.view
         camera = self.assets.camera
@@ -155,8 +189,12 @@ class Sampler:
             distance = sample_log_uniform(ranges.distance, rng)
 
         azimuth = _sample_radians(ranges.azimuth_deg, rng)
-        elevation = _sample_radians(ranges.elevation_deg, rng)
-        roll = _sample_radians(ranges.roll_deg, rng)
+        lowest, highest = ranges.elevation_deg
+        if is_in_bin and self.config.bin.min_elevation_deg < highest:
+            lowest = max(lowest, self.config.bin.min_elevation_deg)
+        elevation = _sample_radians((lowest, highest), rng)
+        is_overhead = elevation > np.radians(ranges.overhead_deg)
+        roll = _sample_radians((-180, 180) if is_overhead else ranges.roll_deg, rng)
         world_from_centred_camera = orbit(target.centre, distance * 2 * target.radius, azimuth, elevation, roll)
 
         # The camera is then rotated, so that the target appears off centre.
@@ -200,10 +238,6 @@ class Sampler:
         # Mesh 0's material is sampled even when it is absent, which keeps the order of the draws.
         mesh_indices = sorted({0} | {mesh_index for mesh_index, _ in poses})
         appearances = {mesh_index: self.sample_mesh_appearance(mesh_index, rng) for mesh_index in mesh_indices}
-        metal_prob = self.config.part.metal_prob
-        for mesh_index in mesh_indices:
-            if metal_prob and mesh_index < len(self.assets.bodies) and rng.random() < metal_prob:
-                appearances[mesh_index] = (_sample_metal(rng), False)
         placed = []
         for mesh_index, world_from_mesh in poses:
             material, keeps_own_colours = appearances[mesh_index]

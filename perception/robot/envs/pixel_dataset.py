@@ -52,6 +52,7 @@ _FRAMES_PER_BATCH = 50
 def dataset_workcell(config: RenderConfig, workcell: WorkcellConfig, task: Task | None) -> Workcell:
     """Lays out the workcell for the config's part, camera and robot. Without a task, nothing needs to be in reach."""
     require(not config.more_meshes, "--observation pixels draws one part. Give one --mesh.")
+    require(not config.clutter_meshes, "--observation pixels has its own clutter. Leave out --clutter.")
     (mesh,) = load_part_meshes(config)
     camera = read_camera(config.camera) if config.camera else DEFAULT_CAMERA
     workcell = replace(workcell, robot=config.robot or workcell.robot)
