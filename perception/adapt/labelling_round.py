@@ -27,7 +27,7 @@ def label_photos(
     labels = []
     for index, photo in enumerate(photos):
         if estimator.input_spec.crowded:  # Any other detection may be another copy, so there are no hard negatives.
-            estimates = estimator.estimate_poses(photo.rgb, photo.camera)
+            estimates = estimator.estimate_poses(photo.rgb, photo.camera, depth=photo.depth)
             labels += [_pseudo_label(estimator, index, photo, estimate) for estimate in estimates]
             continue
         photo_labels = _label_one_of_each(estimator, index, photo, rng)
@@ -41,11 +41,12 @@ def label_photos(
 
 
 def _pseudo_label(estimator: PoseEstimator, photo_index: int, photo: Photo, estimate: Estimate) -> PseudoLabel:
-    estimator = estimator.for_part(estimate.object_id)
+    estimator = estimator.for_part(estimate.object_id).with_depth(photo.depth)
     centre = transform(estimate.camera_from_part, estimator.part.centre)
     (maps,) = estimator.run_on_crops(photo.rgb, photo.camera, [estimator.crop_view(centre)])
     part_index = estimator.parts.index(estimator.part)
-    return PseudoLabel(photo_index, estimate.camera_from_part, estimate.confidence, maps.mask, part_index=part_index)
+    mask = maps.mask if maps.instance_masks is None else maps.instance_masks[0].astype(np.float16)
+    return PseudoLabel(photo_index, estimate.camera_from_part, estimate.confidence, mask, part_index=part_index)
 
 
 def _label_one_of_each(
@@ -54,14 +55,13 @@ def _label_one_of_each(
     """Labels each part's most confident detection. Its other detections are its hard negatives."""
     labels = []
     for part in estimator.parts:
-        part_estimator = estimator.for_part(part.object_id)
+        part_estimator = estimator.for_part(part.object_id).with_depth(photo.depth)
         detections = part_estimator.detect(photo.rgb, photo.camera)
         estimate = part_estimator.finalize(photo.rgb, photo.camera, detections)
         if estimate is None:
             continue
-        centre = transform(estimate.camera_from_part, part.centre)
-        other_detections = detections[1:] + _detect_in_random_window(part_estimator, photo, rng)
-        negatives = _hard_negatives(other_detections, centre, part, photo.camera)
+        wrong = false_detections(part_estimator, photo, estimate, detections[1:], rng)
+        negatives = np.reshape([_hard_negative(detection, part, photo.camera) for detection in wrong], (-1, 4))
         labels.append(replace(_pseudo_label(estimator, photo_index, photo, estimate), hard_negatives=negatives))
     return labels
 
@@ -83,21 +83,31 @@ def _detect_in_random_window(estimator: PoseEstimator, photo: Photo, rng: np.ran
     """Searches a random half-size crop for false positives that the real part suppresses in the full image."""
     height = photo.camera.height // 2
     width = photo.camera.width // 2
-    if min(height, width) < estimator.input_spec.size:
+    if min(height, width) < estimator.input_spec.size or photo.depth is not None:
         return []
     top, left = rng.integers((height + 1, width + 1)).tolist()
     window = photo.rgb[top : top + height, left : left + width]
     return estimator.detect(window, photo.camera.window(left, top, width, height))
 
 
-def _hard_negatives(detections: Sequence[Estimate], part_centre: np.ndarray, part: Part, camera: Camera) -> np.ndarray:
-    """Returns (N, 4), as in `PseudoLabel`, for the detections that are not the part at `part_centre` (3,) again."""
-    rows = []
-    for detection in detections:
+def false_detections(
+    estimator: PoseEstimator, photo: Photo, best: Estimate, others: Sequence[Estimate], rng: np.random.Generator
+) -> list[Estimate]:
+    """Of a photo's other detections, and those in a random window, returns the ones that are not the `best` again."""
+    part = estimator.part
+    part_centre = transform(best.camera_from_part, part.centre)
+    wrong = []
+    for detection in [*others, *_detect_in_random_window(estimator, photo, rng)]:
         centre = transform(detection.camera_from_part, part.centre)
         centre_at_part_depth = centre * part_centre[2] / centre[2]
         if np.linalg.norm(centre_at_part_depth - part_centre) > _MIN_NEGATIVE_OFFSET * part.diameter:
-            x, y = camera.project(centre)
-            apparent_diameter = camera.fx * part.diameter / centre[2]
-            rows.append([x, y, apparent_diameter, detection.confidence])
-    return np.reshape(rows, (-1, 4))
+            wrong.append(detection)
+    return wrong
+
+
+def _hard_negative(detection: Estimate, part: Part, camera: Camera) -> list[float]:
+    """A row of `PseudoLabel.hard_negatives`."""
+    centre = transform(detection.camera_from_part, part.centre)
+    x, y = camera.project(centre)
+    apparent_diameter = camera.fx * part.diameter / centre[2]
+    return [x, y, apparent_diameter, detection.confidence]

@@ -33,6 +33,12 @@ class PoseSchedule(AdaptationSchedule):
         config = data.config.photos
         if not data.can_mix_photos:
             config = replace(config, pseudo_label_rounds=[], background_prob=0, occluder_prob=0, hard_negative_prob=0)
+        if data.input_spec.crowded:  # Any patch may show a copy that was missed, and would teach that it is background.
+            config = replace(config, background_prob=0, occluder_prob=0)
+        if data.config.inputs != "rgb":  # A patch of a photo alone has no depth.
+            config = replace(config, hard_negative_prob=0)
+        if data.config.inputs == "depth":
+            config = replace(config, background_prob=0)
         # The order decides whose image takes a place in a batch: the user's labels come before the teacher's.
         methods: list[Method] = [CutPaste(config)]
         if data.config.labelled:

@@ -50,9 +50,9 @@ class _PseudoLabelHook(BatchHook):
         """By object id. A pile shows every viewpoint, and has none."""
         if config.unseen_view_prob < 1 and not phase.input_spec.crowded:
             for index, part in enumerate(phase.parts):
-                if sum(label.part_index == index for label in trusted) >= ENOUGH_PHOTOS:
-                    # Labels that are not trusted count too: they are the viewpoints that most need training.
-                    poses = [label.camera_from_part for label in phase.pseudo_labels if label.part_index == index]
+                # Labels that are not trusted count too: they are the viewpoints that most need training.
+                poses = [label.camera_from_part for label in phase.pseudo_labels if label.part_index == index]
+                if len(poses) >= ENOUGH_PHOTOS:
                     self._viewpoints[part.object_id] = ViewpointSampler(part, poses, config.unseen_view_prob)
 
     def labelled_photo(self, warper: Warper, progress: float, rng: np.random.Generator) -> WarpedFrame | None:

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from perception.data.photos import Photo
-from perception.data.warps import PhotoViews
+from perception.data.warps import PhotoFrame, PhotoViews
 from perception.formats.bop import Frame, Instance
 from perception.geometry.camera import Camera
 from perception.geometry.part import Part
 from perception.geometry.poses import invert, rigid, transform
 from perception.geometry.raster import draw_depth
-from perception.geometry.views import crop_view, cut_view
+from perception.geometry.views import crop_view, cut_depth, cut_view
 from perception.runtime.pose.maps import InputSpec, warp_map
 
 _WIDE_VIEW_ZOOM = 0.42
@@ -33,7 +33,7 @@ class PseudoLabel:
     confidence: float
     """From 0 to 1: how well the posed mesh explains the network's output."""
     mask: np.ndarray
-    """(h, w) the probability that the part is visible, in the crop around this pose."""
+    """(h, w) the probability that the part is visible, over the crop around this pose, at any stride."""
     hard_negatives: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))
     """(N, 4) false detections in the photo: x, y and apparent diameter, in pixels, and the confidence."""
     part_index: int = 0
@@ -95,7 +95,9 @@ def labelled_views(
             unsure = silhouette | (cut_view(ignored.astype(np.uint8), photo.camera, view, supersampling=1) > 0)
         # What is in an instance's mask and not visible gets no weight in the loss.
         instance = Instance(part.object_id, view_from_part, unsure, visible)
-        return Frame(cut_view(photo.rgb, photo.camera, view), depth, view.intrinsics, [instance])
+        rgb = cut_view(photo.rgb, photo.camera, view)
+        sensor_depth = None if photo.depth is None else cut_depth(photo.depth, photo.camera, view)
+        return PhotoFrame(rgb, depth, view.intrinsics, [instance], sensor_depth=sensor_depth)
 
     return PhotoViews(close=labelled_view(1.0), wide=labelled_view(_WIDE_VIEW_ZOOM))
 

@@ -100,7 +100,9 @@ def calibrate(
         return appearance.distance(appearance.render(settings, frames, config.seed), search_features)
 
     with locked(out):
-        inputs_checksum = fingerprint(*photo_crops, assets.mesh.part.vertices)
+        inputs_checksum = fingerprint(
+            *photo_crops, *(mesh.part.vertices for mesh in [assets.mesh, *assets.clutter_meshes])
+        )
         study = open_study(out, study_name(initial_settings, config.seed, frames, inputs_checksum))
         trial_count = run_trials(study, objective, initial_settings, trials, config.seed)
         best_settings = merged(initial_settings, to_settings(study.best_params))
@@ -160,6 +162,8 @@ def _write_configs(out: Path, config: RenderConfig, settings: Settings) -> None:
     render = changed(to_stored(RenderConfig()), to_stored(config) | {"scene": settings["scene"]})
     if config.mesh:
         render["mesh"] = str(config.mesh.resolve())
+    if config.clutter_meshes:
+        render["clutter_meshes"] = [str(path.resolve()) for path in config.clutter_meshes]
     fit = {"data": {"augment": changed(to_stored(AugmentConfig()), settings["augment"])}}
     write_yaml(out / "render.yaml", render)
     write_yaml(out / "fit.yaml", fit)

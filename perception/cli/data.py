@@ -66,6 +66,9 @@ def _add_preview(commands: Any) -> None:
     parser = shared.add_command(commands, "preview", "Show a job's first frames with labels, beside photos", _preview)
     parser.add_argument("--n", type=shared.at_least(1), default=24, help="frames (default: %(default)s)")
     parser.add_argument("--real", type=Path, help="photos (default: datasets/real, if it exists)")
+    parser.add_argument(
+        "--encoder", type=Path, help="a first encoder, .onnx or .ckpt, with which to crop the photos like the frames"
+    )
     parser.add_argument("--out", type=Path, default=Path("preview.png"), help="(default: %(default)s)")
     _add_scene_arguments(parser)
     _add_backend_arguments(parser)
@@ -77,13 +80,19 @@ def _preview(options: Namespace) -> None:
     if shared.printed_config(options, config):
         return
     if options.observation == "pixels":
+        require(not options.encoder, "With --observation pixels the frames are whole too. Leave out --encoder.")
         _preview_workcell(options, config)
         return
-    from perception.render.preview import write_preview
+    from perception.render.preview import crop_count, write_preview
 
+    crops = []
+    if options.encoder:
+        from perception.evaluate.photo_crops import crop_photos
+
+        crops = crop_photos(options.encoder, options.real or Path("datasets/real"), crop_count(options.n))
     assets = _load_assets(options, config)
     backend = _create_backend(options, config, assets)
-    write_preview(backend, config, assets, options.n, options.real, options.out)
+    write_preview(backend, config, assets, options.n, options.real, options.out, crops)
     print(f"Wrote {options.out}. Green outlines what is visible of the part, and magenta what is hidden.")
 
 

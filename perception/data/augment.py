@@ -15,7 +15,7 @@ from perception.formats.configs import check_bounds
 
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # Or importing it asks the network for a newer version.
 
-_FRACTIONS = ("shift", "blur_prob", "jpeg_prob", "noise", "vignetting")  # 0 turns these off.
+_FRACTIONS = ("contact_shadow", "shift", "blur_prob", "jpeg_prob", "noise", "vignetting")  # 0 turns these off.
 _FACTORS = ("zoom", "part_gain", "exposure", "white_balance", "gamma", "saturation")  # 1 turns these off.
 
 
@@ -33,6 +33,10 @@ class AugmentConfig:
     """The largest change in the part's brightness against its surroundings, up or down."""
     blur_prob: float = 0.45
     """Probability of defocus or motion blur."""
+    lens_blur: float = 1.4
+    """The largest blur of a pose encoder's renders in linear light, in pixels. It grows for a part that looks small."""
+    contact_shadow: float = 0.8
+    """The largest darkness of the soft shadow that the part casts on a background that is pasted behind it."""
     jpeg_prob: float = 0.15
     """Probability of JPEG artefacts."""
     noise: float = 0.03
@@ -52,12 +56,14 @@ class AugmentConfig:
         check_bounds(self, 0, 1, *_FRACTIONS)
         check_bounds(self, 1, inf, *_FACTORS)
         check_bounds(self, 0, 180, "roll_deg")
+        check_bounds(self, 0, 20, "lens_blur")
 
     def narrowed(self, range_width: float) -> Self:
         """Returns the config with each range cut to the fraction `range_width` of itself. 0 turns all of it off."""
         fractions = {name: getattr(self, name) * range_width for name in _FRACTIONS}
         factors = {name: getattr(self, name) ** range_width for name in _FACTORS}
-        return replace(self, roll_deg=self.roll_deg * range_width, **fractions, **factors)
+        sizes = {name: getattr(self, name) * range_width for name in ("roll_deg", "lens_blur")}
+        return replace(self, **sizes, **fractions, **factors)
 
 
 class CameraArtefacts:

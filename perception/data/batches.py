@@ -9,12 +9,12 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from perception.data.augment import AugmentConfig, CameraArtefacts
-from perception.data.depth_noise import DepthNoiseConfig, sense_depth
+from perception.data.depth_noise import DepthNoiseConfig
 from perception.data.hooks import BatchHook
 from perception.data.order import WINDOW_FRAMES, shuffled_order
 from perception.data.photos import Photo
-from perception.data.samples import Sample, SampleMaker, depth_sample, negative_sample
-from perception.data.warps import WarpedFrame, Warper, random_border, random_patch
+from perception.data.samples import DEFAULT_FOCAL, Sample, SampleMaker, depth_sample, negative_sample
+from perception.data.warps import Warper, random_patch
 from perception.formats.bop import Frame
 from perception.formats.dataset import Dataset
 from perception.scene.config import ViewRanges
@@ -72,12 +72,17 @@ class Batches:
     rank: int = 0
     depth_noise: DepthNoiseConfig | None = None
     """Only for an encoder that sees depth."""
+    has_instance_masks: bool = True
+    photo_focal: float = DEFAULT_FOCAL
+    """This and the last are `SampleMaker`'s."""
 
     def __call__(self, step: int) -> Batch:
         rng = np.random.default_rng([self.seed, _BATCH_STREAM, step, self.rank])
         width = range_width(step / self.max_steps, self.curriculum)
         warper = Warper(self.view.size, self.augment.narrowed(width))
-        maker = SampleMaker(self.dataset.parts, warper, self.hooks, width)
+        maker = SampleMaker(
+            self.dataset.parts, warper, self.hooks, width, self.depth_noise, self.has_instance_masks, self.photo_focal
+        )
         samples = self._labelled_samples(maker, step, rng)
         samples += self._unlabelled_samples(warper, rng)
 
@@ -126,21 +131,13 @@ class Batches:
         for hook in self.hooks:
             frame = hook.edit_render(frame, rng)
         warped = maker.warper.warp_render(frame, rng)
-        samples = [self._rendered_sample(maker, warped, rng)]
+        samples = [maker.make(warped, rng, is_rendered=True)]
         if is_paired:
             # A scene has one appearance, or two in neighbouring frames.
             other_index = min(index ^ (self.dataset.appearances - 1), self.frames[-1])
             other_frame = training_view(self.dataset, other_index, self.view, view_seed)
-            samples.append(self._rendered_sample(maker, warped._replace(frame=other_frame), rng))
+            samples.append(maker.make(warped._replace(frame=other_frame), rng, is_rendered=True))
         return samples
-
-    def _rendered_sample(self, maker: SampleMaker, warped: WarpedFrame, rng: np.random.Generator) -> Sample:
-        sample = maker.make(warped, rng, is_rendered=True)
-        if self.depth_noise is None:
-            return sample
-        frame, image_from_frame = warped
-        noisy_depth = sense_depth(frame.depth, frame.camera.fx, self.depth_noise, rng)
-        return sample | depth_sample(frame, noisy_depth, image_from_frame, self.view.size, random_border(rng))
 
     def _choose_render(self, images_so_far: int, width: float, rng: np.random.Generator) -> int:
         """Returns the index of the next frame in the shuffled order, or of another nearby if that one is rejected."""

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from perception.console import say
 from perception.data.batches import VIEW_STREAM, Batches, training_view
 from perception.data.phased import PhasedData
 from perception.data.photos import Photo, PhotoSplit, find_camera, load_photos, load_photos_with_depth, split_photos
-from perception.data.samples import Sample, depth_sample, plain_sample
+from perception.data.samples import DEFAULT_FOCAL, Sample, depth_sample, plain_sample
 from perception.errors import UserError, require
-from perception.formats.bop import find_scene, read_scene_images, read_targets
+from perception.formats.bop import Frame, find_scene, read_scene_images, read_targets
 from perception.formats.cameras import camera_among
 from perception.formats.configs import build
 from perception.formats.dataset import Dataset, is_dataset
@@ -29,7 +28,8 @@ class EncoderData(PhasedData):
     """Checkpoints hold its state under the name of this class."""
 
     resumes_first_release = False
-    """That release mixed no photos into a training of several instances, and such a training goes on as it began."""
+    """That release mixed no photos into a training with depth or several instances, which goes on as it began."""
+    trains_instance_masks = True
 
     def check_inputs(self) -> None:
         config = self.config
@@ -42,11 +42,9 @@ class EncoderData(PhasedData):
         problems += self._photo_problems()
         require(not problems, "\n".join(problems))
         require(
-            (self.can_mix_photos and self._has_one_instance) or not config.labelled,
+            self._is_rgb_of_one_instance or not config.labelled,
             "data.labelled needs an RGB encoder of one part. Set it to null.",
         )
-        if config.real and not self.can_mix_photos:
-            say("With depth, photos reach training only through methods that align, such as DANN.")
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -78,12 +76,12 @@ class EncoderData(PhasedData):
 
     @property
     def can_mix_photos(self) -> bool:
-        """Whether photos can be labelled or pasted. Both would leave the depth image out of step with the colour."""
-        return self.config.inputs == "rgb" and (self._has_one_instance or not self.resumes_first_release)
+        """Whether photos can be labelled or pasted."""
+        return self._is_rgb_of_one_instance or not self.resumes_first_release
 
     @property
-    def _has_one_instance(self) -> bool:
-        return not self.input_spec.crowded and len(self.dataset.object_ids) == 1
+    def _is_rgb_of_one_instance(self) -> bool:
+        return self.config.inputs == "rgb" and not self.input_spec.crowded and len(self.dataset.object_ids) == 1
 
     @property
     def photos(self) -> list[Photo]:
@@ -118,6 +116,8 @@ class EncoderData(PhasedData):
             seed=self.config.seed,
             rank=trainer.global_rank,
             depth_noise=None if self.config.inputs == "rgb" else self.config.depth_noise,
+            has_instance_masks=self.trains_instance_masks,
+            photo_focal=self.photos[0].camera.fx if self.photos else DEFAULT_FOCAL,
         )
 
     def test_dataloader(self) -> DataLoader:
@@ -148,8 +148,15 @@ class EncoderData(PhasedData):
         photos = load_photos(config.real, find_camera(config.real, config.camera), config.photos.max_photos, depths)
         return split_photos(photos) if self.can_mix_photos else PhotoSplit(photos, [])
 
+    def validation_frames(self) -> list[Frame]:
+        """The renders that are never trained on."""
+        return [self._validation_frame(index) for index in range(self.num_training_frames, len(self.dataset))]
+
+    def _validation_frame(self, index: int) -> Frame:
+        return training_view(self.dataset, index, self._scene.view, [VIEW_STREAM, index])
+
     def _validation_sample(self, index: int) -> Sample:
-        frame = training_view(self.dataset, index, self._scene.view, [VIEW_STREAM, index])
+        frame = self._validation_frame(index)
         sample = plain_sample(frame, self.dataset.parts)
         if self.config.inputs != "rgb":
             sample |= depth_sample(frame, frame.depth, np.eye(2, 3), self.input_spec.size)

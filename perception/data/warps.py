@@ -26,6 +26,14 @@ class WarpedFrame(NamedTuple):
     """(2, 3) the similarity that cuts a training image from the frame."""
 
 
+@dataclass(frozen=True)
+class PhotoFrame(Frame):
+    """A view of a photo, whose `depth` is rendered from its label."""
+
+    sensor_depth: np.ndarray | None = None
+    """(H, W) metres, as the camera measured it."""
+
+
 class PhotoViews(NamedTuple):
     """Two labelled views of the part in one photo."""
 

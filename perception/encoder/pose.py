@@ -1,7 +1,8 @@
 """The pose encoder: one network that both detects the part in a reduced frame, and gives correspondences in a crop.
 
 It is a timm backbone with a small feature-pyramid decoder. At each pixel of the stride-4 feature map, linear heads
-predict the mask, a vote for the part's centre and size, and the point of the part's surface that is seen there.
+predict the mask, a vote for the part's centre and size, and the point of the part's surface that is seen there. One
+more predicts the visible and the amodal mask of a crop's central instance, at the image's own resolution.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from perception.encoder.checkpoint import EncoderBlueprint, encoder_weights, part_from_stored, part_to_stored
-from perception.encoder.surface import PART_GAP, fit_anchors, mean_spacing, soft_labels, to_atlas
+from perception.encoder.surface import PART_GAP, fit_anchors, fourier_features, mean_spacing, soft_labels, to_atlas
 from perception.encoder.weights import create_timm_model
 from perception.errors import require
 from perception.formats.configs import check_bounds, to_stored
@@ -33,7 +34,9 @@ REFERENCE_SIZE = 64.0
 
 _BACKBONE_STRIDES = (4, 8, 16)
 _INITIAL_MASK_LOGIT = -2.0  # Most pixels are background.
+_INITIAL_INSTANCE_LOGIT = -1.0
 _INITIAL_VOTE_WEIGHT_SCALE = 0.1
+_INITIAL_SURFACE_WEIGHT = 0.25
 _MAX_LOG_SIZE = 3
 _ANCHOR_SAMPLES_PER_POINT = 20
 _DECODING_RADIUS = 2.6  # In point spacings, around the likeliest point.
@@ -121,13 +124,18 @@ class PoseEncoder(nn.Module):
     """(K, 3) what is averaged to decode a point: `points`, moved so that soft labels decode to their own location."""
 
     def __init__(
-        self, config: NetworkConfig, parts: Sequence[Part], input_spec: InputSpec, rng: np.random.Generator
+        self,
+        config: NetworkConfig,
+        parts: Sequence[Part],
+        input_spec: InputSpec,
+        rng: np.random.Generator,
+        estimator_settings: EstimatorSettings | None = None,
     ) -> None:
         super().__init__()
         self.config = config
         self.parts = list(parts)
         self.input_spec = input_spec
-        self.estimator_settings = EstimatorSettings(CURRENT_VERSION)
+        self.estimator_settings = estimator_settings or EstimatorSettings(CURRENT_VERSION)
 
         in_channels = 6 if input_spec.inputs == "rgbd" else 3
         self.backbone, channels = _make_backbone(config, in_channels)
@@ -146,8 +154,13 @@ class PoseEncoder(nn.Module):
         with torch.no_grad():
             self.vote_head.weight.mul_(_INITIAL_VOTE_WEIGHT_SCALE)
             self.vote_head.bias.copy_(torch.tensor([_INITIAL_MASK_LOGIT, 0, 0, 0]))
+        if self.estimator_settings.has_instance_masks:
+            self.instance_mask_head = nn.Conv2d(width, 2 * STRIDE**2, 3, padding=1)
+            nn.init.constant_(cast(Tensor, self.instance_mask_head.bias), _INITIAL_INSTANCE_LOGIT)
 
         self._register_surface_points(rng)
+        with torch.no_grad():
+            self.surface_head.weight.copy_(_INITIAL_SURFACE_WEIGHT * fourier_features(self.points, width, rng))
 
     def _register_surface_points(self, rng: np.random.Generator) -> None:
         points_by_part = []
@@ -175,6 +188,11 @@ class PoseEncoder(nn.Module):
         """The first of the parts."""
         return self.parts[0]
 
+    @property
+    def output_names(self) -> list[str]:
+        """Of the results of `maps`."""
+        return output_names(len(self.parts), self.estimator_settings.has_instance_masks)
+
     def soft_labels(self, surface: Tensor) -> Tensor:
         """Returns the classification targets (N, K) for locations (N, 3) in the atlas."""
         return soft_labels(surface, self.points, self.spacing)
@@ -200,6 +218,11 @@ class PoseEncoder(nn.Module):
         """Runs the detection head on feature-map pixels (..., width)."""
         outputs = self.vote_head(features)
         return Votes(mask_logit=outputs[..., 0], offset=outputs[..., 1:3], log_size=outputs[..., 3])
+
+    def instance_mask_logits(self, feature_map: Tensor) -> Tensor:
+        """Returns (B, 2, H, W) for the visible and the amodal mask, from a feature map (B, h, w, width)."""
+        logits = self.instance_mask_head(feature_map.permute(0, 3, 1, 2))
+        return functional.pixel_shuffle(logits.contiguous(), STRIDE)
 
     def surface(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the surface point (..., 3) in the atlas, and its certainty (...), for pixels (..., width).
@@ -239,7 +262,9 @@ class PoseEncoder(nn.Module):
             "features": masked_average(feature_map, mask),
             "part": part_index,
         }
-        return tuple(outputs[name] for name in output_names(len(self.parts)))
+        if self.estimator_settings.has_instance_masks:
+            outputs["instance_masks"] = self.instance_mask_logits(feature_map).sigmoid()
+        return tuple(outputs[name] for name in self.output_names)
 
     def blueprint(self) -> EncoderBlueprint:
         """Returns what a checkpoint stores under "encoder", for `rebuild`."""
@@ -261,9 +286,9 @@ class PoseEncoder(nn.Module):
         blueprint: EncoderBlueprint = checkpoint["encoder"]
         config = replace(NetworkConfig(**blueprint["network"]), pretrained=False)
         parts = [part_from_stored(stored) for stored in (blueprint["part"], *blueprint["more_parts"])]
+        settings = EstimatorSettings.from_stored(blueprint["estimator"])
         # The seed is of no account, since the surface points are among the weights.
-        encoder = cls(config, parts, InputSpec(**blueprint["optics"]), np.random.default_rng(0))
-        encoder.estimator_settings = EstimatorSettings.from_stored(blueprint["estimator"])
+        encoder = cls(config, parts, InputSpec(**blueprint["optics"]), np.random.default_rng(0), settings)
         encoder.load_state_dict(encoder_weights(checkpoint))
         return encoder.eval()
 

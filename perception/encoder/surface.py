@@ -17,6 +17,7 @@ PART_GAP = 3.0
 _SOFT_LABEL_STD = 0.7  # In point spacings.
 _MIN_SOFT_LABEL_LOGIT = -20  # Keeps far points out of the denormal range, where CPUs are many times slower.
 _ANCHOR_RIDGE_WEIGHT = 0.2
+_FOURIER_FREQUENCIES = (4, 20)  # Radians per diameter.
 
 
 def to_atlas(points: np.ndarray, parts: Sequence[Part], part_index: int) -> np.ndarray:
@@ -37,6 +38,17 @@ def soft_labels(surface: Tensor, points: Tensor, spacing: Tensor) -> Tensor:
     logits = -0.5 * (torch.cdist(surface, points) / (_SOFT_LABEL_STD * spacing)).square()
     logits = logits - logits.amax(dim=-1, keepdim=True)
     return logits.clamp(min=_MIN_SOFT_LABEL_LOGIT).softmax(dim=-1)
+
+
+def fourier_features(points: Tensor, count: int, rng: np.random.Generator) -> Tensor:
+    """Returns (K, count) random plane waves at `points` (K, 3).
+
+    As a classifier's first weights they make neighbouring points alike, which it would otherwise have to learn.
+    """
+    directions = rng.normal(size=(3, count))
+    wave_vectors = directions / np.linalg.norm(directions, axis=0) * np.geomspace(*_FOURIER_FREQUENCIES, count)
+    phases = rng.uniform(0, 2 * np.pi, count)
+    return torch.from_numpy(np.cos(points.numpy() @ wave_vectors + phases)).float()
 
 
 def fit_anchors(samples: Tensor, points: Tensor, spacing: Tensor) -> Tensor:

@@ -4,16 +4,16 @@ Targets are on the (h, w) pixels of the feature map:
 
 - `mask` (h, w): the fraction of the pixel that shows a part.
 - `on_part` (h, w) bool: where the next three apply.
-- `surface` (h, w, 3): the point of the part that is seen at the pixel's centre, in the atlas.
+- `surface` (h, w, 3): the point of the part that is seen in the pixel, in the atlas. `Maps.surface` says where.
 - `offset` (h, w, 2): from the pixel to the part's centre, in apparent diameters.
 - `log_size` (h, w): the log of the apparent diameter over REFERENCE_SIZE.
 
-A batch also holds `mask_weight` (h, w), the weight of each pixel in the mask loss.
+A batch also holds `mask_weight` (h, w), the weight of each pixel in the mask loss, and `instance_masks` (H, W, 3)
+uint8: the visible and the amodal mask of a crop's central instance, and the weight of their loss, all up to 255.
 """
 
 from collections.abc import Mapping, Sequence
 
-import cv2
 import numpy as np
 from torch import Tensor
 from torch.nn import functional
@@ -25,19 +25,16 @@ from perception.geometry.camera import pixel_centres
 from perception.geometry.part import Part
 from perception.geometry.poses import invert, rotation_about_z, transform
 from perception.geometry.symmetry import canonical_pose
-from perception.runtime.pose.maps import STRIDE
+from perception.runtime.pose.maps import STRIDE, mask_centroids, to_feature_map
 
-TARGETS = ("mask", "mask_weight", "on_part", "surface", "offset", "log_size")
-"""What `supervised_losses` reads from a batch."""
+TARGETS = ("mask", "mask_weight", "on_part", "surface", "offset", "log_size", "instance_masks")
+"""What the losses here read from a batch."""
 
 _MIN_PART_COVERAGE = 0.4  # The fraction of a feature-map pixel above which it counts as on the part.
+_MIN_CENTRAL_COVERAGE = 0.15  # Likewise for a crop's central instance, whose thin pieces must count too.
+_INSTANCE_MASK_LOSS_WEIGHT = 11.0
 _MASK_LOSS_WEIGHT = 6.0
 _VOTE_LOSS_WEIGHT = 3.0
-
-
-def to_feature_map(pixels: np.ndarray) -> np.ndarray:
-    """Averages an (H, W) float32 image down to the feature map's (h, w)."""
-    return cv2.resize(pixels, None, fx=1 / STRIDE, fy=1 / STRIDE, interpolation=cv2.INTER_AREA)
 
 
 def blank_targets(mask: np.ndarray) -> dict[str, np.ndarray]:
@@ -48,11 +45,16 @@ def blank_targets(mask: np.ndarray) -> dict[str, np.ndarray]:
         "surface": np.zeros((*mask.shape, 3), np.float32),
         "offset": np.zeros((*mask.shape, 2), np.float32),
         "log_size": np.zeros(mask.shape, np.float32),
+        "instance_masks": np.zeros((STRIDE * mask.shape[0], STRIDE * mask.shape[1], 3), np.uint8),
     }
 
 
 def dense_targets(
-    frame: Frame, parts: Sequence[Part], image_from_frame: np.ndarray, visible: np.ndarray
+    frame: Frame,
+    parts: Sequence[Part],
+    image_from_frame: np.ndarray,
+    visible: np.ndarray,
+    instance_masks: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
     """Returns the targets for a training image that was cut from a labelled frame.
 
@@ -61,9 +63,12 @@ def dense_targets(
         parts: The encoder's parts.
         image_from_frame: (2, 3) the similarity transform from the frame's pixels to the image's.
         visible: (H, W) float32, the fraction of each of the image's pixels that still shows a part.
+        instance_masks: That target, if the image is a crop of the frame's first instance or shows none.
     """
     mask = to_feature_map(visible)
     targets = blank_targets(mask)
+    if instance_masks is not None:
+        targets["instance_masks"] = instance_masks
     if not frame.instances:
         return targets
 
@@ -74,9 +79,16 @@ def dense_targets(
     zoom = np.hypot(linear[0, 0], linear[0, 1])
     camera_roll = rotation_about_z(np.arctan2(linear[1, 0], linear[0, 0]))
 
-    # Where the centre of each feature-map pixel lies, in the image and in the frame.
+    # Which point of each feature-map pixel is labelled, in the image and in the frame.
     image_pixels = pixel_centres(mask.shape, STRIDE)
-    frame_pixels = (image_pixels - shift) @ np.linalg.inv(linear).T
+    labelled_pixels = image_pixels
+    is_covered = mask > _MIN_PART_COVERAGE
+    if instance_masks is not None:
+        central = instance_masks[..., 0] / np.float32(255)
+        is_central = to_feature_map(central) > _MIN_CENTRAL_COVERAGE
+        labelled_pixels = np.where(is_central[..., None], mask_centroids(central), image_pixels)
+        is_covered |= is_central
+    frame_pixels = (labelled_pixels - shift) @ np.linalg.inv(linear).T
     nearest_pixels = np.rint(frame_pixels).astype(int).clip(0, (camera.width - 1, camera.height - 1))
     columns = nearest_pixels[..., 0]
     rows = nearest_pixels[..., 1]
@@ -84,11 +96,11 @@ def dense_targets(
     for instance in frame.instances:
         part_index = object_ids.index(instance.object_id)
         part = parts[part_index]
-        on_instance = (mask > _MIN_PART_COVERAGE) & instance.visible[rows, columns]
+        on_instance = is_covered & instance.visible[rows, columns]
         if not on_instance.any():
             continue
 
-        # The exact ray through each pixel's centre, with the nearest depth: any error lies along the line of sight.
+        # The exact ray through each point, with the nearest depth: any error lies along the line of sight.
         depths = frame.depth[rows[on_instance], columns[on_instance], None]
         points_in_camera = camera.rays(frame_pixels[on_instance]) * depths
         camera_from_part = canonical_pose(part, instance.camera_from_part, camera_roll)
@@ -126,3 +138,10 @@ def supervised_losses(encoder: PoseEncoder, feature_map: Tensor, batch: Mapping[
         "votes": _VOTE_LOSS_WEIGHT * (vote_errors * vote_weights).sum() / vote_weights.sum().clamp(min=1),
         "surface": surface_loss_sum / max(len(soft_labels), 1),
     }
+
+
+def instance_mask_loss(logits: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
+    """Returns the weighted loss of `PoseEncoder.instance_mask_logits`."""
+    targets = batch["instance_masks"].permute(0, 3, 1, 2).contiguous() / 255
+    loss = functional.binary_cross_entropy_with_logits(logits, targets[:, :2], targets[:, 2:])
+    return _INSTANCE_MASK_LOSS_WEIGHT * loss

@@ -19,7 +19,7 @@ from perception.formats.models import FORMAT_VERSION, encode_mesh
 from perception.geometry.camera import Camera
 from perception.geometry.part import Mesh
 from perception.geometry.views import View, crop_view, whole_view
-from perception.runtime.pose.maps import STRIDE, InputSpec, network_inputs, output_names
+from perception.runtime.pose.maps import STRIDE, InputSpec, network_inputs
 
 # The descriptions are stored in the file's metadata. A cell there is a feature-map pixel.
 _INPUT_DESCRIPTIONS = {
@@ -38,6 +38,7 @@ _OUTPUT_DESCRIPTIONS = {
     "certainty": "(B, h/4, w/4) chance that the point is near the truth",
     "features": "(B, C) summary of the part's appearance",
     "part": "(B, h/4, w/4) int64: which part the other outputs speak of, as an index into object_ids",
+    "instance_masks": "(B, 2, h, w) chances of the visible and the amodal mask of the instance in a crop's middle",
 }
 _DYNAMIC_AXES = {
     "frame": {0: "H", 1: "W"},
@@ -55,7 +56,7 @@ def export_encoder(checkpoint: StoredEncoder, path: Path) -> float:
         return export_visuomotor(checkpoint, path)
     encoder = PoseEncoder.rebuild(checkpoint)
     examples = _example_inputs(encoder.input_spec)
-    outputs = output_names(len(encoder.parts))
+    outputs = encoder.output_names
     metadata: EncoderMetadata = {
         "kind": "encoder",
         "format_version": FORMAT_VERSION,

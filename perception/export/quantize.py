@@ -84,7 +84,7 @@ class _CalibrationReader(quantization.CalibrationDataReader):
 
     def __init__(self, source: Path, float_estimator: PoseEstimator, photos: Sequence[Photo]) -> None:
         self._session, _ = open_model(source)
-        self._output_names = output_names(len(float_estimator.parts))
+        self._output_names = output_names(len(float_estimator.parts), float_estimator.settings.has_instance_masks)
         self._estimator = PoseEstimator(
             self._run_and_record,
             float_estimator.part,

@@ -21,6 +21,7 @@ from perception.geometry.part import Mesh, Part
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+_MAX_CACHED_POSES = 8192  # Frames. Rejection sampling of viewpoints asks for the same ones again and again.
 
 
 class BackendInputs(TypedDict):
@@ -128,6 +129,7 @@ class Dataset:
         frame_counts = [self.manifest.shards[name]["frames"] for name in self._shard_names]
         self.shard_starts = np.cumsum([0, *frame_counts])
         self._frame_offsets: dict[int, np.ndarray] = {}  # Of the shards that have been checked.
+        self._recent_poses: dict[int, list[Target]] = {}
 
     def __len__(self) -> int:
         return int(self.shard_starts[-1])
@@ -137,7 +139,11 @@ class Dataset:
 
     def poses(self, index: int) -> list[Target]:
         """Reads only a frame's poses, which is much quicker than decoding its images."""
-        return read_poses(self._location(index))
+        if index not in self._recent_poses:
+            if len(self._recent_poses) >= _MAX_CACHED_POSES:
+                self._recent_poses.clear()
+            self._recent_poses[index] = read_poses(self._location(index))
+        return self._recent_poses[index]
 
     @property
     def object_ids(self) -> list[int]:

@@ -99,6 +99,8 @@ _KEYS_ADDED_AFTER_CALIBRATE = (
     "scene.clutter.meshes",
     "scene.shading",
     "augment.vignetting",
+    "augment.lens_blur",
+    "augment.contact_shadow",
 )
 
 

@@ -23,6 +23,7 @@ class StoredEstimatorSettings(TypedDict):
 
     version: int
     distance_scales: list[float]
+    confidence_weights: NotRequired[list[list[float]]]
 
 
 class StoredJaws(TypedDict):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import cv2
 import numpy as np
 
-from perception.geometry.camera import NO_DISTORTION, Camera
+from perception.geometry.camera import NO_DISTORTION, Camera, pixel_centres
 from perception.geometry.poses import rotation_about_z, rotation_between
 
 SIZE_MULTIPLE = 16
@@ -88,3 +88,10 @@ def cut_view(frame: np.ndarray, camera: Camera, view: View, supersampling: int =
     map_x, map_y = source_pixels(camera, view.camera_from_view, view.intrinsics.scaled(supersampling))
     samples = cv2.remap(frame, map_x, map_y, cv2.INTER_LINEAR)
     return cv2.resize(samples, (view.intrinsics.width, view.intrinsics.height), interpolation=cv2.INTER_AREA)
+
+
+def cut_depth(depth: np.ndarray, camera: Camera, view: View) -> np.ndarray:
+    """Resamples a depth image, without blending across its edges, to float32 metres along the view's own axis."""
+    map_x, map_y = source_pixels(camera, view.camera_from_view, view.intrinsics)
+    rays_in_camera = view.rays(pixel_centres(map_x.shape))
+    return (cv2.remap(depth, map_x, map_y, cv2.INTER_NEAREST) / rays_in_camera[..., 2]).astype(np.float32)

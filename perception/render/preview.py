@@ -19,6 +19,7 @@ from perception.scene.assets import Assets
 _TILE_PIXELS = 192
 _FRAME_COLUMNS = 6
 _PHOTO_COLUMNS = 2
+_CROP_COLUMNS = 3
 _PHOTO_TILE_WIDTH = _TILE_PIXELS * 4 // 3
 _BLANK_GREY = 24
 _CYAN = (0, 220, 255)
@@ -26,12 +27,36 @@ _DEFAULT_PHOTO_FOLDER = Path("datasets/real")
 
 
 def write_preview(
-    backend: Backend, config: RenderConfig, assets: Assets, count: int, real: Path | None, out: Path
+    backend: Backend,
+    config: RenderConfig,
+    assets: Assets,
+    count: int,
+    real: Path | None,
+    out: Path,
+    crops: Sequence[np.ndarray] = (),
 ) -> None:
-    """Writes a sheet of the first `count` frames that `render` would store, and of the photos in `real`."""
+    """Writes a sheet of the first `count` frames that `render` would store, and of the photos in `real`.
+
+    Any `crops` of the part in those photos are shown in their place, at the frames' scale.
+    """
     parts = [mesh.part for mesh in assets.part_meshes]
     with backend.open(config, assets, worker_index=0) as frame_source:
-        write_sheet(frame_source(range(count)), parts, real, out)
+        frames = list(frame_source(range(count)))
+    if not crops:
+        write_sheet(frames, parts, real, out)
+        return
+    blank_tiles = [_blank_tile()] * (crop_count(count) - len(crops))
+    crop_sheet = contact_sheet([*crops, *blank_tiles], _CROP_COLUMNS, _TILE_PIXELS)
+    write_image(out, np.hstack([preview_sheet(frames, parts), crop_sheet]))
+
+
+def crop_count(frame_count: int) -> int:
+    """How many crops of photos fit beside that many frames."""
+    return _CROP_COLUMNS * math.ceil(frame_count / _FRAME_COLUMNS)
+
+
+def _blank_tile() -> np.ndarray:
+    return np.full((1, 1, 3), _BLANK_GREY, np.uint8)
 
 
 def write_sheet(frames: Iterable[Frame], parts: Sequence[Part], real: Path | None, out: Path) -> None:
@@ -91,5 +116,5 @@ def _photo_sheet(real: Path, rows: int) -> np.ndarray:
     stride = max(1, len(paths) // tile_count)
     tiles = [rgb for _, rgb in read_images(paths[::stride][:tile_count])]
     while len(tiles) < tile_count:
-        tiles.append(np.full((1, 1, 3), _BLANK_GREY, np.uint8))
+        tiles.append(_blank_tile())
     return contact_sheet(tiles, _PHOTO_COLUMNS, _PHOTO_TILE_WIDTH, _TILE_PIXELS)

@@ -58,11 +58,13 @@ def _occlusion_kernel(
         for step in range(_STEPS):
             fraction = (float(step) + 0.6 + 0.4 * phase) / float(_STEPS)
             pixels = 1.0 + radius_pixels * fraction * fraction
-            other = _point(depth, intrinsics, row + int(warp.round(pixels * sine)), column + int(warp.round(pixels * cosine)))
+            other = _point(
+                depth, intrinsics, row + int(warp.round(pixels * sine)), column + int(warp.round(pixels * cosine))
+            )
             offset = other - point
             distance = warp.length(offset)
             if other[2] > 0.0 and distance > 0.0:
-                falloff = 1.0 / (1.0 + warp.pow(distance / radius, 2.0))
+                falloff = radius * radius / (radius * radius + distance * distance)
                 horizon = warp.max(horizon, (warp.dot(normal, offset) / distance - _MIN_SINE) * falloff)
         total += horizon
     occlusion[row, column] = total / float(_DIRECTIONS)

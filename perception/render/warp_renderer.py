@@ -188,7 +188,8 @@ class WarpRenderer:
         radius = _OCCLUSION_RADIUS * self._parts[0].diameter
         occlusion = cv2.blur(ambient_occlusion(frame.depth, scene.camera, radius), (3, 3))
         light = (1 - scene.ambient_occlusion * _OCCLUSION_GAIN * occlusion).clip(_MIN_OCCLUDED_LIGHT, 1)
-        return replace(frame, rgb=np.rint(frame.rgb * light[..., None] ** (1 / _GAMMA)).astype(np.uint8))
+        gains = cv2.cvtColor(light ** (1 / _GAMMA), cv2.COLOR_GRAY2RGB)
+        return replace(frame, rgb=cv2.multiply(frame.rgb, gains, dtype=cv2.CV_8U))
 
     def _read_frames(
         self, scenes: Sequence[Scene], part_instances: Sequence[PartInstance], amodal_masks: np.ndarray

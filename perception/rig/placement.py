@@ -17,7 +17,7 @@ from perception.geometry.raster import draw_depth
 from perception.geometry.support import lay_on
 from perception.geometry.symmetry import nearest_symmetric_pose
 from perception.geometry.views import crop_view, cut_view
-from perception.runtime.pose.contour import edge_residuals, estimate_edges, estimate_foreground
+from perception.runtime.pose.edges import edge_residuals, estimate_edges, estimate_foreground
 
 _BOARD_PLANE = np.array([0, 0, -1.0, 0])  # In the board's own frame, with the unit normal out of the paper.
 _AGREEMENT_THRESHOLD = 0.25  # Diameters between two poses that count as the same.

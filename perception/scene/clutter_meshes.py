@@ -53,7 +53,7 @@ def place_clutter(
     """
     if not assets.clutter:
         return []
-    count = min(rng.integers(*ranges.meshes, endpoint=True), len(assets.clutter))
+    count = min(int(rng.integers(*ranges.meshes, endpoint=True)), len(assets.clutter))
     target = obstacles[0]
     taken = list(obstacles)
     placed = []

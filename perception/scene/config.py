@@ -38,7 +38,7 @@ class ViewRanges:
     elevation_deg: Range = (5.0, 88.0)
     azimuth_deg: Range = (-180.0, 180.0)
     roll_deg: Range = (-25.0, 25.0)
-    overhead_deg: float = 65.0
+    overhead_deg: float = 75.0
     """Above this elevation the camera takes any roll, since one that looks down has no horizon to be level with."""
     aspect: Range = (0.99, 1.01)
     """The ratio of the focal lengths, fy / fx."""

@@ -10,7 +10,7 @@ from perception.formats.bop import MIN_VISIBLE_FRACTION, Frame, in_view
 from perception.geometry.camera import pixel_centres
 from perception.geometry.part import Part
 from perception.geometry.poses import invert, rigid, rotation_between, transform
-from perception.geometry.views import View, crop_view, cut_view, source_pixels
+from perception.geometry.views import View, crop_view, cut_depth, cut_view, source_pixels
 from perception.scene.config import Range, ViewRanges
 
 _OPTICAL_AXIS = np.array([0, 0, 1.0])
@@ -56,11 +56,9 @@ def cut_frame(frame: Frame, view: View) -> Frame:
         )
         for instance in frame.instances
     ]
-    # Depth is measured along the optical axis, which the view rotates.
-    rays_in_camera = view.rays(pixel_centres(source_x.shape))
-    depth = warp(frame.depth) / rays_in_camera[..., 2]
+    depth = cut_depth(frame.depth, frame.camera, view)
     rgb = cut_view(frame.rgb, frame.camera, view)
-    return Frame(rgb, depth.astype(np.float32), view.intrinsics, in_view(instances))
+    return Frame(rgb, depth, view.intrinsics, in_view(instances))
 
 
 def small_view(frame: Frame, parts: Sequence[Part], ranges: ViewRanges, rng: np.random.Generator) -> Frame:

@@ -16,13 +16,14 @@ _STABILITY_SCALE = 0.06  # Diameters. A pose that moves this far in another crop
 
 
 def photo_score(estimator: PoseEstimator, photo: Photo) -> float:
-    """Returns 0 to 1: the geometric mean of the estimate's confidence, its stability and its support in image edges."""
+    """Returns 0 to 1: the geometric mean of the pose's inlier score, its stability and its support in image edges."""
+    estimator = estimator.with_depth(photo.depth)
     estimate = estimator.estimate_pose(photo.rgb, photo.camera, min_confidence=0)
     if estimate is None:
         return 0.0
     stability = _stability(estimator, photo, estimate.camera_from_part)
     support = edge_support(photo.rgb, photo.camera, estimator.part, estimate.camera_from_part)
-    return float(np.cbrt(estimate.confidence * stability * support))
+    return float(np.cbrt(estimate.inlier_score * stability * support))
 
 
 def photo_scores(estimator: PoseEstimator, photos: Sequence[Photo]) -> np.ndarray:

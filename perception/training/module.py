@@ -84,6 +84,10 @@ class EncoderModule(LightningModule, ABC, Generic[Encoder, Data]):
         """Returns what a candidate for best.ckpt stores under "encoder"."""
         return encoder.blueprint()
 
+    def final_blueprint(self, candidate: dict[str, Any]) -> EncoderBlueprint | VisuomotorBlueprint:
+        """Returns what the candidate that is chosen in the end stores under "encoder"."""
+        return candidate["encoder"]
+
     def build_method(self, method: Method) -> None:
         """Lets a method make its layers."""
         method.build(self.encoder.deep_channels)
@@ -127,8 +131,12 @@ class EncoderModule(LightningModule, ABC, Generic[Encoder, Data]):
         self.schedule = self.build_schedule(methods)
         self.data.schedule = self.schedule
 
+    def autocast(self) -> torch.autocast:
+        """The context in which convolutions run in `compute_dtype`."""
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16)
+
     def forward(self, inputs: Tensor) -> Activations:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16):
+        with self.autocast():
             activations = self.encoder(inputs)
         return Activations(activations.deep.float(), activations.decoder.float())
 

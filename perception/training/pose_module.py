@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from perception.encoder.checkpoint import EncoderBlueprint
 from perception.encoder.depth import relief
 from perception.encoder.inference import torch_pose_estimator
 from perception.encoder.pose import PoseEncoder
+from perception.encoder.targets import instance_mask_loss
 from perception.errors import require
 from perception.formats.bop import SceneImage, Target
 from perception.formats.checkpoints import read_checkpoint
@@ -25,11 +27,13 @@ from perception.formats.depth import DepthReader
 from perception.formats.files import fingerprint
 from perception.metrics.matching import CorrectCounts, count_correct
 from perception.metrics.pose import PoseErrors, match_targets, scored_targets, summarise
-from perception.runtime.pose.settings import CURRENT_VERSION, EstimatorSettings
+from perception.runtime.pose.settings import LAST_VERSION_WITHOUT_INSTANCE_MASKS, EstimatorSettings
+from perception.training.confidence_calibration import calibrate_confidence
 from perception.training.label_free_score import photo_scores
 from perception.training.module import EncoderModule
 from perception.training.scale_error import measure_distance_scales
 
+_CALIBRATION_STREAM = 9
 _SURFACE_TOLERANCE = 0.05  # Diameters. The validation metric is named after it.
 _COLOUR_PER_DIAMETER = 1.3  # In the logged images of surface points.
 
@@ -38,6 +42,11 @@ class PoseModule(EncoderModule[PoseEncoder, EncoderData]):
     """Trains a `PoseEncoder` to predict masks, votes for the part's centre and dense correspondences."""
 
     def build_encoder(self) -> PoseEncoder:
+        encoder = self._open_or_create_encoder()
+        self.data.trains_instance_masks = encoder.estimator_settings.has_instance_masks
+        return encoder
+
+    def _open_or_create_encoder(self) -> PoseEncoder:
         if self.checkpoint is not None:
             encoder = PoseEncoder.rebuild(self.checkpoint)
             self.data.resumes_first_release = encoder.estimator_settings.version == 1
@@ -60,7 +69,9 @@ class PoseModule(EncoderModule[PoseEncoder, EncoderData]):
             f"{path} is for another mesh, other inputs or other views than {self.data.config.synthetic}. "
             "Give model.start_from an encoder of the same part.",
         )
-        encoder.estimator_settings = EstimatorSettings(CURRENT_VERSION)
+        # A head that it lacks is not added, since a short fine-tuning could not train one.
+        version = max(encoder.estimator_settings.version, LAST_VERSION_WITHOUT_INSTANCE_MASKS)
+        encoder.estimator_settings = EstimatorSettings(version)
         return encoder
 
     def network_input(self, images: Tensor, batch: dict[str, Tensor]) -> Tensor:
@@ -70,6 +81,14 @@ class PoseModule(EncoderModule[PoseEncoder, EncoderData]):
         if self.data.config.inputs == "rgbd":
             channels = torch.cat([images, channels], dim=1)
         return channels.contiguous(memory_format=torch.channels_last)
+
+    def supervised_losses(self, features: Tensor, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        losses = super().supervised_losses(features, batch)
+        if self.encoder.estimator_settings.has_instance_masks:
+            with self.autocast():
+                logits = self.encoder.instance_mask_logits(features)
+            losses["instance_masks"] = instance_mask_loss(logits.float(), batch)
+        return losses
 
     def build_schedule(self, methods: Sequence[Method]) -> PoseSchedule:
         return PoseSchedule(self.data, methods, self.teacher, self.trainer.max_steps)
@@ -85,6 +104,17 @@ class PoseModule(EncoderModule[PoseEncoder, EncoderData]):
             scales = measure_distance_scales(torch_pose_estimator(encoder), photos)
             blueprint["estimator"] = replace(encoder.estimator_settings, distance_scales=scales).to_stored()
         return blueprint
+
+    def final_blueprint(self, candidate: dict[str, Any]) -> EncoderBlueprint:
+        """With its calibrated confidence. Training itself goes by the inlier score."""
+        encoder = PoseEncoder.rebuild(candidate).to(self.device)
+        settings = encoder.estimator_settings
+        if settings.has_instance_masks and not settings.confidence_weights:
+            estimator = torch_pose_estimator(encoder)
+            rng = np.random.default_rng([self.data.config.seed, _CALIBRATION_STREAM])
+            weights = calibrate_confidence(estimator, self.data.validation_frames(), self.data.scoring_photos, rng)
+            encoder.estimator_settings = replace(settings, confidence_weights=weights)
+        return encoder.blueprint()
 
     @torch.no_grad()
     def log_predictions(self, inputs: Tensor, features: Tensor, step: Step) -> None:

@@ -117,12 +117,12 @@ class ChooseBest(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module = as_encoder_module(pl_module)
-        _add_candidate(trainer, module, module.encoder)
+        _add_candidate(trainer, module, module.encoder, is_last=True)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if isinstance(exception, Diverged):
             module = as_encoder_module(pl_module)
-            _add_candidate(trainer, module, module.teacher)
+            _add_candidate(trainer, module, module.teacher, is_last=True)
 
 
 def _is_usable(checkpoint: Path) -> bool:
@@ -133,7 +133,7 @@ def _candidate_paths(folder: Path) -> list[Path]:
     return sorted((folder / _CANDIDATES_FOLDER).glob("step-*.ckpt"))
 
 
-def _add_candidate(trainer: Trainer, module: EncoderModule, encoder: Encoder) -> None:
+def _add_candidate(trainer: Trainer, module: EncoderModule, encoder: Encoder, is_last: bool = False) -> None:
     """Scores and stores an encoder, and chooses again among all the candidates."""
     if not trainer.is_global_zero:
         return
@@ -151,6 +151,9 @@ def _add_candidate(trainer: Trainer, module: EncoderModule, encoder: Encoder) ->
 
     checkpoints = _read_comparable_checkpoints(folder, module.data.photos_checksum)
     chosen = checkpoints[choose([checkpoint.photo_scores for checkpoint in checkpoints])]
+    if is_last:
+        stored = read_checkpoint(chosen.path)
+        write_checkpoint(chosen.path, stored | {"encoder": module.final_blueprint(stored)})
     copy_checkpoint(chosen.path, folder / BEST)
     rows = [_row(checkpoint, is_chosen=checkpoint is chosen) for checkpoint in checkpoints]
     num_photos = len(module.data.scoring_photos)

@@ -14,11 +14,10 @@ from perception.data.config import PhotoConfig
 from perception.data.photos import Photo
 from perception.data.samples import SampleMaker
 from perception.data.warps import Warper
-from perception.encoder.targets import to_feature_map
 from perception.geometry.camera import Camera
 from perception.geometry.poses import rigid
 from perception.geometry.raster import draw_depth
-from perception.runtime.pose.maps import InputSpec
+from perception.runtime.pose.maps import InputSpec, to_feature_map
 
 CAMERA = Camera.centred(320, 240, 400.0)
 POSES = [rigid(translation=np.array([x, 0, 0.7])) for x in (-0.06, 0.06)]

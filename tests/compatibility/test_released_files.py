@@ -37,6 +37,13 @@ ADDED_KEYS = (
     "warnings",
     "estimator",
     "part.metal_prob",
+    "view.overhead_deg",
+    "bin.min_elevation_deg",
+    "clutter.meshes",
+    "scene.shading",
+    "clutter_meshes",
+    "augment.lens_blur",
+    "augment.contact_shadow",
     "first_part_centre",
 )
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -183,3 +184,17 @@ def test_ray_gives_the_same_bytes_on_loopback_though_a_worker_is_killed(
     assert addresses
     assert addresses <= LOOPBACK_ADDRESSES
     assert not any("dashboard/dashboard.py" in line for line in command_lines.values())
+
+
+def test_the_preview_shows_crops_of_the_photos_at_the_scale_of_the_frames(run, sim2real, tiny_config_file, tmp_path):
+    photos = shutil.copytree(run / "stand_in/unlabelled", tmp_path / "real")
+    shutil.copy(run / "stand_in/camera.json", photos)
+    out = tmp_path / "preview.png"
+    sim2real(
+        "preview", "--n=6", "-c", tiny_config_file, "--real", photos, "--encoder", run / "encoder.onnx", "--out", out
+    )
+
+    tiles = np.split(read_image(out).astype(int), 9, axis=1)
+    for tile in tiles[6:]:
+        is_orange = (tile[..., 0] > 1.3 * tile[..., 1]) & (tile[..., 1] > 1.3 * tile[..., 2])
+        assert is_orange[48:144, 48:144].mean() > 0.1  # The housing of the built-in part.

@@ -37,3 +37,17 @@ def test_assets_describe_each_part_without_computing_its_stable_poses_again(mesh
         "Part 1: 105 x 80 x 82 mm, 420 triangles, coloured.",
         "Part 1: 30 x 30 x 30 mm, 12 triangles, no colours.",
     ]
+
+
+@pytest.mark.parametrize("thickness", [0.002, 0.012])
+def test_a_disc_rests_on_its_faces_and_a_rod_on_its_side(thickness):
+    def axis_heights(height):
+        solid = trimesh.creation.cylinder(radius=0.02, height=height, sections=48)
+        part = Part(np.array(solid.vertices), np.array(solid.faces), float(np.hypot(0.04, height)))
+        body = make_body(Mesh(part))
+        return np.abs(body.resting_rotations[:, 2, 2]), body.resting_probs
+
+    disc_axes, _ = axis_heights(thickness)
+    rod_axes, rod_probs = axis_heights(0.2)
+    assert disc_axes == pytest.approx(1, abs=1e-6)
+    assert rod_probs[rod_axes < 0.1].sum() > 0.8

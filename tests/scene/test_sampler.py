@@ -70,3 +70,22 @@ def test_textures_come_from_a_folder_when_one_is_given(tmp_path, rng):
     write_image(tmp_path / "a.png", np.full((9, 20, 3), (1, 2, 3), np.uint8))
     textures = make_textures(MaterialRanges(texture_folder=tmp_path), rng)
     assert np.unique(textures.reshape(-1, 3), axis=0).tolist() == [[1, 2, 3]]
+
+
+def test_a_camera_that_looks_down_takes_any_roll(mesh, textures, rng):
+    def image_up_heights(elevation_deg):
+        view = ViewRanges(elevation_deg=elevation_deg, crop_shift=0, detection_shift=0, principal_shift=0)
+        sampler = Sampler(SceneConfig(view=view), make_assets(mesh, textures))
+        return np.array([-sampler.sample(rng).world_from_camera[2, 1] for _ in range(20)])
+
+    assert (image_up_heights((50, 70)) > 0).all()
+    assert 0.2 < (image_up_heights((78, 80)) < 0).mean() < 0.8
+
+
+def test_by_default_only_a_mesh_without_colours_is_sometimes_metal(mesh, cube, textures, rng):
+    def metal_fraction(part_mesh):
+        sampler = Sampler(SceneConfig(part=PartRanges(absent_prob=0)), make_assets(part_mesh, textures))
+        return np.mean([sampler.sample(rng).placed[0].material.is_metal for _ in range(40)])
+
+    assert metal_fraction(mesh) == 0
+    assert 0.3 < metal_fraction(cube) < 0.7

@@ -1,7 +1,6 @@
-"""Region-based contour fitting: refines a pose against the image, whose edges are far sharper than the feature maps.
+"""Contour fitting: refines a pose against the image, whose edges are far sharper than the feature maps.
 
-Colour histograms of the foreground and the background are learnt from the frame itself. On a search line along each
-normal of the rendered contour, they and the image gradient give a distribution of where the true contour is.
+On a search line along each normal of the rendered contour, `edges` gives a distribution of where the true contour is.
 Gauss-Newton steps move the rendered contour there, while the network's correspondences constrain what a silhouette
 cannot.
 """
@@ -19,6 +18,7 @@ from perception.geometry.part import Part
 from perception.geometry.pnp import Linearized, Residuals, gauss_newton_step, linearize, reprojection_residuals
 from perception.geometry.poses import invert, rigid, transform
 from perception.geometry.views import cut_view
+from perception.runtime.pose.edges import edge_residuals, estimate_edges, estimate_edges_from_mask, estimate_foreground
 from perception.runtime.pose.estimate import Estimate
 from perception.runtime.pose.maps import warp_map
 
@@ -26,17 +26,6 @@ from perception.runtime.pose.maps import warp_map
 _CROP_SIZE = 224
 _CROP_ZOOM = 0.82  # Against the network's crop. It leaves room for the search lines.
 
-_BINS_PER_CHANNEL = 8
-_MIN_FOREGROUND_MASK = 0.7  # The mask's probability above which a pixel enters the foreground's histogram.
-_MAX_BACKGROUND_MASK = 0.3
-_HISTOGRAM_FLOOR = 1e-4
-_COLOUR_PROBABILITY_RANGE = (0.1, 0.9)  # No single pixel's colour is decisive.
-
-_SEARCH_RADIUS = 14  # How far along a normal the edge is searched for, each way.
-_REGION_LENGTH = 4  # How many pixels on each side of a possible edge are compared with the histograms.
-_COLOUR_WEIGHT = 3.0  # In the log-likelihood of an edge. A third of it loses many poses of metal parts.
-_GRADIENT_WEIGHT = 2.0
-_OUTLIER_PROBABILITY = 0.1  # That an edge is not the part's.
 _VISIBILITY_OFFSETS = np.array([-3.0, -6.0])  # Along the outward normal, so just inside the contour.
 _CONTOUR_WEIGHT = 500.0  # Of the whole contour, against 1 for a certain correspondence.
 
@@ -57,71 +46,6 @@ class _SearchLines(NamedTuple):
     """From `estimate_edges`."""
     weights: np.ndarray
     """(N,)"""
-
-
-def _colour_histogram(colour_bins: np.ndarray, region: np.ndarray) -> np.ndarray:
-    counts = np.bincount(colour_bins[region], minlength=_BINS_PER_CHANNEL**3)
-    return counts / max(region.sum(), 1) + _HISTOGRAM_FLOOR
-
-
-def estimate_foreground(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """Returns each pixel's foreground probability (H, W) float32, judged by its colour alone.
-
-    The histograms come from this image, (H, W, 3) uint8: the foreground's from inside the rough `mask` (H, W) of
-    probabilities, and the background's from a band around it.
-    """
-    red, green, blue = np.moveaxis(image // (256 // _BINS_PER_CHANNEL), 2, 0)
-    colour_bins = np.ravel_multi_index((red, green, blue), (_BINS_PER_CHANNEL,) * 3)
-    kernel_side = 2 * _SEARCH_RADIUS + 1
-    near_part = cv2.dilate((mask > 0.5).astype(np.uint8), np.ones((kernel_side, kernel_side), np.uint8)) > 0
-    foreground = _colour_histogram(colour_bins, mask > _MIN_FOREGROUND_MASK)
-    background = _colour_histogram(colour_bins, near_part & (mask < _MAX_BACKGROUND_MASK))
-    posterior = (foreground / (foreground + background)).clip(*_COLOUR_PROBABILITY_RANGE)
-    return posterior.astype(np.float32)[colour_bins]
-
-
-def estimate_edges(
-    image: np.ndarray, foreground_probability: np.ndarray, pixels: np.ndarray, normals: np.ndarray
-) -> np.ndarray:
-    """Returns a distribution (N, 2 * _SEARCH_RADIUS + 1) of where the part ends on each search line.
-
-    Args:
-        image: (H, W, 3) float32.
-        foreground_probability: (H, W), from `estimate_foreground`.
-        pixels: (N, 2) the middle of each line.
-        normals: (N, 2) its outward direction.
-    """
-    # The samples lie at half-integer offsets, and the possible edges between them.
-    offsets = np.arange(-_SEARCH_RADIUS - _REGION_LENGTH, _SEARCH_RADIUS + _REGION_LENGTH) + 0.5
-
-    # An edge should have foreground colours just before it, and background colours just after it.
-    probabilities = sample_along_normals(foreground_probability, pixels, normals, offsets)
-    log_probabilities = np.stack([np.log(probabilities), np.log1p(-probabilities)])
-    windows = np.lib.stride_tricks.sliding_window_view(log_probabilities, _REGION_LENGTH, axis=2)
-    log_foreground, log_background = windows.mean(axis=3)
-    region_term = log_foreground[:, :-_REGION_LENGTH] + log_background[:, _REGION_LENGTH:]
-
-    # It should also have a strong gradient.
-    inner_offsets = offsets[_REGION_LENGTH - 1 : 1 - _REGION_LENGTH]
-    colours = sample_along_normals(image, pixels, normals, inner_offsets)
-    gradient_term = np.log1p(np.linalg.norm(np.diff(colours, axis=1), axis=2))
-
-    log_likelihoods = _COLOUR_WEIGHT * region_term + _GRADIENT_WEIGHT * gradient_term
-    likelihoods = np.exp(log_likelihoods - log_likelihoods.max(axis=1, keepdims=True))
-    return likelihoods / likelihoods.sum(axis=1, keepdims=True)
-
-
-def edge_residuals(edge_distributions: np.ndarray, offsets: np.ndarray, sigma: float) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each contour point's residual (N,) in pixels along its normal, and the probability (N,) of an inlier.
-
-    The residual is the expected distance to the edge, within a Gaussian window of `sigma` pixels around the point.
-    `edge_distributions` come from `estimate_edges`, and `offsets` (N,) say where the points are on their search lines.
-    """
-    distances = np.arange(-_SEARCH_RADIUS, _SEARCH_RADIUS + 1.0) - offsets[:, None]
-    windowed = edge_distributions * np.exp(-0.5 * np.square(distances / sigma))
-    mass = windowed.sum(axis=1) + 1e-9
-    residuals = (windowed * distances).sum(axis=1) / mass
-    return residuals, mass / (mass + _OUTLIER_PROBABILITY)
 
 
 class ContourFit:
@@ -149,7 +73,11 @@ class ContourFit:
         crop = cut_view(frame, estimate.camera, view, supersampling)
         self._crop = crop.astype(np.float32)
         self._mask = warp_map(self._correspondences.mask, network_view, view)
-        self._foreground_probability = estimate_foreground(crop, self._mask)
+        amodal_mask = self._correspondences.amodal_mask
+        if amodal_mask is None:
+            self._foreground_probability = estimate_foreground(crop, self._mask)
+        else:
+            self._foreground_probability = warp_map(amodal_mask, network_view, view, cv2.BORDER_REPLICATE)
         self._matched_pixels = self._intrinsics.project(network_view.intrinsics.rays(self._correspondences.pixels))
         self._inlier_threshold = self._correspondences.inlier_threshold * scale
 
@@ -159,9 +87,13 @@ class ContourFit:
         if not len(contour):
             return None
         centres = self._intrinsics.project(transform(view_from_part, contour))
-        edge_distributions = estimate_edges(self._crop, self._foreground_probability, centres, normals)
         # Where the network sees no part just inside the contour, the edges belong to an occluder.
         visibility = sample_along_normals(self._mask, centres, normals, _VISIBILITY_OFFSETS).max(axis=1)
+        foreground = self._foreground_probability
+        if self._correspondences.amodal_mask is None:
+            edge_distributions = estimate_edges(self._crop, foreground, centres, normals)
+        else:
+            edge_distributions = estimate_edges_from_mask(self._crop, foreground, centres, normals, visibility)
         return _SearchLines(contour, centres, normals, edge_distributions, _CONTOUR_WEIGHT / len(contour) * visibility)
 
     def residuals(self, view_from_part: np.ndarray, lines: _SearchLines, sigma: float) -> Linearized | None:

@@ -16,6 +16,8 @@ from perception.geometry.views import SIZE_MULTIPLE, View, whole_view
 from perception.runtime.pose.maps import STRIDE, InputSpec, Maps
 
 _SMALLEST_PART_FRACTION = 1 / 18  # The smallest apparent diameter that is searched for, over the frame's longer side.
+_SMALL_PART_DISTANCE = 0.7  # Metres. A part that would look smaller from here is still searched for.
+_MAX_ENLARGEMENT = 1.5
 _PYRAMID_RATIO = 0.55  # The size of each level, over that of the one before.
 _SMALLEST_LEVEL = 0.9  # A level's longer side, over a crop's.
 
@@ -33,13 +35,17 @@ _SEGMENTATION_SPAN = 0.55  # The middle of the apparent diameters in training, o
 _CENTRAL_VOTE_RADIUS = 0.2  # Diameters. A pixel that votes further from a crop's middle is another instance's.
 
 
-def search_views(camera: Camera, input_spec: InputSpec) -> list[View]:
+def search_views(camera: Camera, input_spec: InputSpec, diameter: float = math.inf) -> list[View]:
     """Returns an image pyramid of the whole frame, the finest level first.
 
-    In one of the levels, the part has an apparent size that the network was trained on.
+    In one of the levels, the part has an apparent size that the network was trained on. A small `diameter`, in metres,
+    adds finer levels.
     """
     frame_side = max(camera.width, camera.height)
     side = min(input_spec.smallest / _SMALLEST_PART_FRACTION, frame_side)  # Enlarging the frame shows nothing new.
+    # A part of very few pixels is enlarged all the same, since the network has seen none so small.
+    small_part_zoom = input_spec.smallest / (camera.fx * diameter / _SMALL_PART_DISTANCE)
+    side = max(side, min(small_part_zoom, _MAX_ENLARGEMENT) * frame_side)
     views: list[View] = []
     while not views or side > _SMALLEST_LEVEL * input_spec.size:
         views.append(whole_view(camera, side / frame_side))
@@ -129,7 +135,21 @@ def best_pyramid_level(maps: Sequence[Maps], input_spec: InputSpec) -> int:
 
 
 def keep_central_instance(view: View, maps: Maps) -> Maps:
-    """Fades out the mask at the pixels that do not vote for the middle of a crop."""
+    """Fades out the visible masks at the pixels that do not vote for the middle of a crop."""
     vote_offsets = np.linalg.norm(maps.centre - (view.intrinsics.cx, view.intrinsics.cy), axis=-1)
     relative_offsets = vote_offsets / (_CENTRAL_VOTE_RADIUS * maps.size)
-    return replace(maps, mask=maps.mask * np.exp(-0.5 * relative_offsets**4))
+    return _scale_visible_masks(maps, np.exp(-0.5 * relative_offsets**4))
+
+
+def keep_part(maps: Maps, part_index: int) -> Maps:
+    """Clears the visible masks where the network sees another of its parts."""
+    return _scale_visible_masks(maps, np.asarray(maps.part) == part_index)
+
+
+def _scale_visible_masks(maps: Maps, factors: np.ndarray) -> Maps:
+    """`factors` (h, w) has one for each feature-map pixel."""
+    instance_masks = maps.instance_masks
+    if instance_masks is not None:
+        visible, amodal = instance_masks
+        instance_masks = np.array([visible * factors.repeat(STRIDE, axis=0).repeat(STRIDE, axis=1), amodal])
+    return replace(maps, mask=maps.mask * factors, instance_masks=instance_masks)

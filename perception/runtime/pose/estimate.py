@@ -9,7 +9,7 @@ import numpy as np
 
 from perception.geometry.camera import Camera, pixel_centres
 from perception.geometry.views import View
-from perception.runtime.pose.maps import STRIDE
+from perception.runtime.pose.maps import map_intrinsics
 
 UNCLAIMED = 65535
 """The label, in an instance map, of foreground pixels that belong to no instance with a pose."""
@@ -23,7 +23,7 @@ class Correspondences:
 
     view: View
     mask: np.ndarray
-    """(h, w) the probability that the part is visible, for each feature-map pixel of the view."""
+    """(h, w) the probability that the part is visible, over the view, at the stride that the network gives."""
     points: np.ndarray
     """(N, 3) model points, in metres in the mesh's frame."""
     pixels: np.ndarray
@@ -32,6 +32,8 @@ class Correspondences:
     """(N,) They are averaged over the crops, so they sum to at most 1 for each feature-map pixel."""
     inlier_threshold: float
     """The largest reprojection error of an inlier, in the view's pixels."""
+    amodal_mask: np.ndarray | None = None
+    """Like `mask`, with the part's hidden pixels too. None if the encoder does not predict it."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Estimate:
     camera_from_part: np.ndarray
     """(4, 4) in metres: the pose of the mesh in its own origin and axes."""
     confidence: float
-    """From 0 to 1: how much of the part is visible and agrees with the pose. It is not a calibrated probability."""
+    """From 0 to 1: the probability that the pose is right. For an encoder with no calibration, the `inlier_score`."""
     object_id: int
     correspondences: Correspondences
     """What the pose was solved from."""
@@ -51,6 +53,8 @@ class Estimate:
     """Whether the pose was fitted to measured depth."""
     depth_conflict: str | None = None
     """If the frame's depth was left out because it disagrees with the image: how it does."""
+    inlier_score: float = 1.0
+    """From 0 to 1: how much of the part is visible and agrees with the pose."""
 
     @property
     def view(self) -> View:
@@ -75,7 +79,7 @@ def _frame_rays(camera: Camera) -> np.ndarray:
 
 def map_to_frame(feature_map: np.ndarray, view: View, camera: Camera, border: int = cv2.BORDER_CONSTANT) -> np.ndarray:
     """Resamples a view's feature map (h, w) at the pixels (H, W) of the frame that the view was cut from."""
-    map_from_ray = view.intrinsics.scaled(1 / STRIDE).matrix @ view.camera_from_view.T
+    map_from_ray = map_intrinsics(feature_map, view).matrix @ view.camera_from_view.T
     homogeneous = cv2.transform(_frame_rays(camera), map_from_ray)
     # Rays that point away from the view get coordinates outside the map, but within the range that remap takes.
     depths = np.maximum(homogeneous[..., [2, 2]], 1e-6)

@@ -26,10 +26,11 @@ from perception.runtime.pose.detector import (
     cluster_votes,
     half_of,
     keep_central_instance,
+    keep_part,
     search_views,
 )
 from perception.runtime.pose.estimate import Estimate, map_to_frame, most_confident_first, suppress_duplicates
-from perception.runtime.pose.maps import InputSpec, Maps, Network, network_inputs
+from perception.runtime.pose.maps import InputSpec, Maps, Network, network_inputs, output_names
 from perception.runtime.pose.refiner import Refiner
 from perception.runtime.pose.settings import EstimatorSettings
 from perception.runtime.pose.solver import PoseSolver
@@ -41,6 +42,8 @@ FINAL_CROPS = ((1.05, 0.0), (1.14, 0.17), (1.14, -0.17), (0.98, 0.08), (0.98, -0
 """The zoom, and the roll in radians, of each crop for the final pose. This is test-time augmentation: the crops'
 feature-map pixels fall on different points of the part, and their errors partly cancel."""
 
+_FINAL_CROPS_WITH_INSTANCE_MASKS = 2
+_CONCLUSIVE_INLIER_SCORE = 0.5  # If the strongest detection has this, the others are not examined.
 _PROBE_COUNT = 256
 _MAX_DETECTIONS = 4
 _MAX_DETECTIONS_MULTI_INSTANCE = 64
@@ -90,7 +93,9 @@ class PoseEstimator:
         self.plane_error = 0.0
         """The standard deviation of a given table's height, in metres."""
         self._network = network
-        self._solver = PoseSolver(part, self.surface_samples, input_spec)
+        weights_by_part = self.settings.confidence_weights
+        confidence_weights = weights_by_part[self.parts.index(part)] if weights_by_part else ()
+        self._solver = PoseSolver(part, self.surface_samples, input_spec, confidence_weights)
         self._depth: np.ndarray | None = None
         """One frame's depth, in the copies that `with_depth` makes."""
         self._has_warned = threading.Event()
@@ -163,7 +168,7 @@ class PoseEstimator:
         rgb = self._frame_or_blank(frame, camera)
         estimator = self.with_depth(depth)
         estimator._check_frame(rgb, camera)
-        pyramid = search_views(camera, self.input_spec)
+        pyramid = self._search_views(camera)
         maps = [estimator._run_for_all_parts(rgb, camera, [view])[0] for view in pyramid]
         level = best_pyramid_level(maps, self.input_spec)
         return map_to_frame(maps[level].mask, pyramid[level], camera, cv2.BORDER_REPLICATE) > 0.5
@@ -172,10 +177,30 @@ class PoseEstimator:
 
     def detect(self, frame: np.ndarray, camera: Camera, max_detections: int = _MAX_DETECTIONS) -> list[Estimate]:
         """Searches the whole frame, and returns a rough pose for each detection, the most confident first."""
+        return self._solve_detections(frame, camera, self._detect_centres(frame, camera, max_detections))
+
+    def _detect_best(self, frame: np.ndarray, camera: Camera) -> list[Estimate]:
+        """Like `detect`, but it may stop at the first good detection."""
+        centres = self._detect_centres(frame, camera, _MAX_DETECTIONS)
+        if not self.settings.has_instance_masks or self.input_spec.crowded:
+            return self._solve_detections(frame, camera, centres)
+        strongest = self._solve_detections(frame, camera, centres[:1])
+        if strongest and strongest[0].inlier_score > _CONCLUSIVE_INLIER_SCORE:
+            return strongest
+        return most_confident_first(strongest + self._solve_detections(frame, camera, centres[1:]))
+
+    def _search_views(self, camera: Camera) -> list[View]:
+        if not self.settings.has_instance_masks:
+            return search_views(camera, self.input_spec)
+        return search_views(camera, self.input_spec, self.part.diameter)
+
+    def _detect_centres(self, frame: np.ndarray, camera: Camera, max_detections: int) -> list[np.ndarray]:
         self._check_frame(frame, camera)
-        pyramid = search_views(camera, self.input_spec)
+        pyramid = self._search_views(camera)
         pyramid_maps = [self.run_network(frame, camera, [view])[0] for view in pyramid]
-        centres = cluster_votes(pyramid, pyramid_maps, self.part.diameter, max_detections, self.input_spec.crowded)
+        return cluster_votes(pyramid, pyramid_maps, self.part.diameter, max_detections, self.input_spec.crowded)
+
+    def _solve_detections(self, frame: np.ndarray, camera: Camera, centres: Sequence[np.ndarray]) -> list[Estimate]:
         views = [crop.view for crop in self._centre_crops(frame, camera, centres)]
         detections = []
         for view, maps in zip(views, self.run_on_crops(frame, camera, views), strict=True):
@@ -191,7 +216,7 @@ class PoseEstimator:
         one of the others, in turn, get a crop. Only the one with more foreground gets a pose.
         """
         self._check_frame(frame, camera)
-        pyramid = search_views(camera, self.input_spec)
+        pyramid = self._search_views(camera)
         if len(pyramid) > 1:
             pyramid[0] = half_of(pyramid[0], right=frame_index % 2 == 1, input_spec=self.input_spec)
         with ThreadPoolExecutor(2) as pool:  # Half of the graph's time is in operators that use only one core.
@@ -253,7 +278,7 @@ class PoseEstimator:
         outputs = []
         for maps in self._run_for_all_parts(frame, camera, views):
             if maps.part is not None:
-                maps = replace(maps, mask=maps.mask * (maps.part == part_index))
+                maps = keep_part(maps, part_index)
             outputs.append(maps)
         return outputs
 
@@ -268,7 +293,7 @@ class PoseEstimator:
         table = None if plane is None else unit_plane(plane)
         rgb = self._frame_or_blank(frame, camera)
         estimator = self.with_depth(depth)
-        detections = estimator.detect(rgb, camera)
+        detections = estimator._detect_best(rgb, camera)
         if not detections:
             return SearchResult([], 0.0)
         candidate = estimator._solve_again(rgb, camera, detections[0])
@@ -303,8 +328,9 @@ class PoseEstimator:
     def _solve_again(self, frame: np.ndarray, camera: Camera, detection: Estimate) -> Estimate:
         """Solves a detection's pose from crops that its rough pose centres. It keeps the rough one if they fail."""
         centre = transform(detection.camera_from_part, self.part.centre)
-        estimate = self.estimate_from_crops(frame, camera, centre, FINAL_CROPS)
-        if estimate is not None and estimate.confidence > detection.confidence / 2:
+        crops = FINAL_CROPS[:_FINAL_CROPS_WITH_INSTANCE_MASKS] if self.settings.has_instance_masks else FINAL_CROPS
+        estimate = self.estimate_from_crops(frame, camera, centre, crops)
+        if estimate is not None and estimate.inlier_score > detection.inlier_score / 2:
             return estimate
         return detection
 
@@ -315,7 +341,8 @@ class PoseEstimator:
             f"The encoder was trained on {modality}, and there is no depth image here. Use one trained on rgb.",
         )
         batched_outputs = self._network(network_inputs(frame, camera, views, self._depth, modality))
-        return [Maps(*view_outputs) for view_outputs in zip(*batched_outputs, strict=True)]
+        names = output_names(len(self.parts), self.settings.has_instance_masks)
+        return [Maps(**dict(zip(names, outputs, strict=True))) for outputs in zip(*batched_outputs, strict=True)]
 
     def run_on_crops(self, frame: np.ndarray, camera: Camera, views: Sequence[View]) -> list[Maps]:
         """Like `run_network`, but each mask shows only the instance in the middle of its crop."""

@@ -40,20 +40,28 @@ class Maps:
     size: np.ndarray
     """(h, w) each pixel's vote for the part's apparent diameter, in the view's image pixels."""
     surface: np.ndarray
-    """(h, w, 3) object coordinates: the model point seen at each pixel's centre, in metres in the mesh's frame."""
+    """(h, w, 3) object coordinates: the model point seen in each pixel, in metres in the mesh's frame.
+
+    It is at the pixel's centre or, if there are `instance_masks`, at the centroid of the visible one in the pixel.
+    """
     certainty: np.ndarray
     """(h, w) the probability that `surface` is close to the truth."""
     features: np.ndarray
     """(C,) a feature vector that summarizes the part's appearance."""
     part: np.ndarray | None = None
     """(h, w) the index of the part that is seen, among the encoder's. None if the encoder has only one."""
+    instance_masks: np.ndarray | None = None
+    """(2, H, W) at the view's own resolution: the probabilities of the visible and the amodal mask of the instance in
+    the middle of a crop. None if the encoder does not predict them."""
 
 
-def output_names(parts: int) -> list[str]:
+def output_names(parts: int, has_instance_masks: bool = False) -> list[str]:
     """Lists the network's outputs in order, for an encoder of that many parts."""
     names = [field.name for field in fields(Maps)]
     if parts <= 1:
         names.remove("part")
+    if not has_instance_masks:
+        names.remove("instance_masks")
     return names
 
 
@@ -80,8 +88,30 @@ def network_inputs(
     return arrays
 
 
+def to_feature_map(pixels: np.ndarray) -> np.ndarray:
+    """Averages an (H, W, ...) float32 image down to the feature map's (h, w, ...)."""
+    return cv2.resize(pixels, None, fx=1 / STRIDE, fy=1 / STRIDE, interpolation=cv2.INTER_AREA)
+
+
+def mask_centroids(mask: np.ndarray) -> np.ndarray:
+    """Returns x and y (h, w, 2), in image pixels, of a mask's (H, W) centroid within each feature-map pixel.
+
+    A thin part seldom covers a pixel's centre. Where the mask is empty, the result is that centre.
+    """
+    weights = mask.astype(np.float32) + 1e-4
+    height, width = mask.shape
+    sums_x = to_feature_map(weights * np.arange(width, dtype=np.float32))
+    sums_y = to_feature_map(weights * np.arange(height, dtype=np.float32)[:, None])
+    return np.dstack([sums_x, sums_y]) / to_feature_map(weights)[..., None]
+
+
+def map_intrinsics(feature_map: np.ndarray, view: View) -> Camera:
+    """The intrinsics of a map (h, w) that covers a view at any stride."""
+    return view.intrinsics.scaled(feature_map.shape[1] / view.intrinsics.width)
+
+
 def warp_map(feature_map: np.ndarray, source: View, target: View, border: int = cv2.BORDER_CONSTANT) -> np.ndarray:
     """Resamples a feature map (h, w) of the view `source` at the image pixels (H, W) of the view `target`."""
     source_from_target = source.camera_from_view.T @ target.camera_from_view
-    map_x, map_y = source_pixels(source.intrinsics.scaled(1 / STRIDE), source_from_target, target.intrinsics)
+    map_x, map_y = source_pixels(map_intrinsics(feature_map, source), source_from_target, target.intrinsics)
     return cv2.remap(feature_map.astype(np.float32), map_x, map_y, cv2.INTER_LINEAR, None, border)

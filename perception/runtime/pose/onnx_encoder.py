@@ -30,6 +30,6 @@ def open_encoder(path: Path, object_id: int | None = None) -> tuple[PoseEstimato
         object_id = object_ids[0]
     require(object_id in object_ids, f"{path} has no object {object_id}. Choose among {object_ids}.")
     chosen_part = parts[object_ids.index(object_id)]
-    network = partial(session.run, output_names(len(parts)))
     settings = EstimatorSettings.from_stored(metadata["estimator"])
+    network = partial(session.run, output_names(len(parts), settings.has_instance_masks))
     return PoseEstimator(network, chosen_part, InputSpec(**metadata["optics"]), parts, settings), metadata

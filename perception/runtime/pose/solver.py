@@ -1,8 +1,10 @@
 """Turns the network's outputs for crops of one instance into a pose and a confidence."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
 from perception.geometry.camera import Camera, pixel_centres
@@ -11,11 +13,14 @@ from perception.geometry.pnp import refine_pose, solve_pose
 from perception.geometry.poses import rigid, transform
 from perception.geometry.symmetry import resolve_symmetric_points
 from perception.geometry.views import View
+from perception.runtime.pose.confidence import calibrated_confidence, pose_evidence
 from perception.runtime.pose.estimate import Correspondences, Estimate
-from perception.runtime.pose.maps import STRIDE, InputSpec, Maps
+from perception.runtime.pose.maps import STRIDE, InputSpec, Maps, mask_centroids, to_feature_map, warp_map
 
 _REPROJECTION_SIGMA = 1 / 28  # Of a crop's side: the error up to which a correspondence adds to the confidence.
 _INLIER_THRESHOLD_FACTOR = 0.6  # Of that. The pose rests on the best correspondences, the confidence on fair ones too.
+_MIN_COVERAGE = 0.2  # Of a feature-map pixel by the visible mask, for it to give a correspondence.
+_FULL_WEIGHT_COVERAGE = 0.5
 _LOG_SIZE_TOLERANCE = 0.5  # The confidence falls steeply once the log of the apparent size is this far off.
 
 
@@ -32,13 +37,33 @@ class _PointPairs(NamedTuple):
 
 def _crop_correspondences(view: View, maps: Maps, reference: View) -> _PointPairs:
     """Takes one correspondence from each foreground pixel of a crop's feature maps."""
-    foreground = maps.mask > 0.5
-    crop_pixels = pixel_centres(maps.mask.shape, STRIDE)[foreground]
+    if maps.instance_masks is None:
+        foreground = maps.mask > 0.5
+        crop_pixels = pixel_centres(maps.mask.shape, STRIDE)
+        mask_weights = maps.mask
+    else:
+        visible = maps.instance_masks[0]
+        coverage = to_feature_map(visible)
+        foreground = coverage > _MIN_COVERAGE
+        crop_pixels = mask_centroids(visible)
+        mask_weights = np.minimum(coverage / _FULL_WEIGHT_COVERAGE, 1)
     return _PointPairs(
         points=maps.surface[foreground],
-        pixels=reference.project(view.rays(crop_pixels)),
-        weights=maps.mask[foreground] * maps.certainty[foreground],
+        pixels=reference.project(view.rays(crop_pixels[foreground])),
+        weights=mask_weights[foreground] * maps.certainty[foreground],
     )
+
+
+def _mean_masks(views: Sequence[View], maps: Sequence[Maps]) -> tuple[np.ndarray, np.ndarray | None]:
+    """Returns the visible mask in the first view, and the amodal one if the network predicts it."""
+    if maps[0].instance_masks is None:
+        return maps[0].mask, None
+    sums = maps[0].instance_masks.copy()
+    for view, crop_maps in zip(views[1:], maps[1:], strict=True):
+        assert crop_maps.instance_masks is not None
+        sums += [warp_map(mask, view, views[0], cv2.BORDER_REPLICATE) for mask in crop_maps.instance_masks]
+    visible, amodal = sums / len(views)
+    return visible, amodal
 
 
 def _concatenate(per_crop: Sequence[_PointPairs]) -> _PointPairs:
@@ -50,9 +75,15 @@ def _concatenate(per_crop: Sequence[_PointPairs]) -> _PointPairs:
 
 
 class PoseSolver:
-    """Solves for the pose of `part`. The `surface_samples` (P, 3) are points spread evenly over its surface."""
+    """Solves for the pose of `part`. The `surface_samples` (P, 3) are points spread evenly over its surface.
 
-    def __init__(self, part: Part, surface_samples: np.ndarray, input_spec: InputSpec) -> None:
+    Without `confidence_weights`, a pose's confidence is its inlier score.
+    """
+
+    def __init__(
+        self, part: Part, surface_samples: np.ndarray, input_spec: InputSpec, confidence_weights: Sequence[float] = ()
+    ) -> None:
+        self._confidence_weights = confidence_weights
         self._part = part
         self._surface_samples = surface_samples
         self._expected_size = input_spec.span * input_spec.size
@@ -77,21 +108,29 @@ class PoseSolver:
         if view_from_part is None or transform(view_from_part, self._surface_samples)[:, 2].min() <= 0:
             return None
 
+        visible_mask, amodal_mask = _mean_masks(views, maps)
         correspondences = Correspondences(
             view=reference,
-            mask=maps[0].mask,
+            mask=visible_mask,
             points=pairs.points,
             pixels=pairs.pixels,
             weights=pairs.weights / len(views),
             inlier_threshold=self._inlier_threshold,
+            amodal_mask=amodal_mask,
         )
-        return Estimate(
+        inlier_score = self._inlier_score(view_from_part, pairs, intrinsics, crop_count=len(views))
+        estimate = Estimate(
             camera_from_part=rigid(reference.camera_from_view) @ view_from_part,
-            confidence=self._confidence(view_from_part, pairs, intrinsics, crop_count=len(views)),
+            confidence=inlier_score,
             object_id=self._part.object_id,
             correspondences=correspondences,
             camera=camera,
+            inlier_score=inlier_score,
         )
+        if not self._confidence_weights:
+            return estimate
+        evidence = pose_evidence(estimate, self._surface_samples)
+        return replace(estimate, confidence=calibrated_confidence(self._confidence_weights, evidence))
 
     def _solve_symmetric(
         self, per_crop: Sequence[_PointPairs], intrinsics: Camera
@@ -115,7 +154,9 @@ class PoseSolver:
         )
         return refined, pairs
 
-    def _confidence(self, view_from_part: np.ndarray, pairs: _PointPairs, intrinsics: Camera, crop_count: int) -> float:
+    def _inlier_score(
+        self, view_from_part: np.ndarray, pairs: _PointPairs, intrinsics: Camera, crop_count: int
+    ) -> float:
         """Scores a pose from 0 to 1, by its soft inlier count over the area that the part should cover.
 
         That area is the predicted mask's. If the posed mesh covers more, as under occlusion, it is the geometric mean

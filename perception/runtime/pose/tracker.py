@@ -154,10 +154,10 @@ class Tracker:
         world_from_part = world_from_camera @ estimate.camera_from_part
         camera_position = world_from_camera[:3, 3]
         if self._filter is not None:
-            if self._filter.correct(world_from_part, camera_position, estimate.confidence):
+            if self._filter.correct(world_from_part, camera_position, estimate.inlier_score):
                 return True
             if not previous_was_rejected:
                 self._rejected_centre = transform(world_from_part, part.centre)
                 return False
-        self._filter = ParticleFilter(part, world_from_part, camera_position, estimate.confidence, self._rng)
+        self._filter = ParticleFilter(part, world_from_part, camera_position, estimate.inlier_score, self._rng)
         return True
