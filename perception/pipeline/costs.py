@@ -14,9 +14,10 @@ from perception.robot.model.workcell import Workcell
 
 # The costs of what the probe does not time, in units of `Speeds.image`.
 _TORCH_POSE_COST = 26
-_ONNX_POSE_COST = 17
+_ONNX_POSE_COST = 13
 _PPO_ITERATION_COST = 30
 _EXPORT_COST = 1400
+_CALIBRATION_COST = 1200
 _GAP_IMAGE_COST = 5
 _TORCH_FRAME_COST = 0.4
 _ONNX_FRAME_COST = 0.4
@@ -79,7 +80,7 @@ def _pose_costs(run: RunFolder, policy: PolicyConfig, speeds: Speeds, workcell: 
         frame=speeds.pixel * run.config.render.scene.view.size**2 / _workers(),
         round_per_photo=_ROUND_WITH_SCORING * _TORCH_POSE_COST * speeds.image,
         scoring_per_photo=poses_per_photo * pose_seconds + _GAP_IMAGE_COST * speeds.image,
-        after_encoder=(_EXPORT_COST + GAP_IMAGES * _GAP_IMAGE_COST) * speeds.image,
+        after_encoder=(_CALIBRATION_COST + _EXPORT_COST + GAP_IMAGES * _GAP_IMAGE_COST) * speeds.image,
         policy_iteration=iteration_seconds,
         policy_overhead=policy_overhead,
         episode=episode_seconds,

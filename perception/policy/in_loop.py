@@ -97,7 +97,7 @@ class _CachingPoseSource:
             if estimate is None or observation.features is None:
                 continue
             poses[row] = base_from_camera[row] @ estimate.camera_from_part
-            confidences[row] = estimate.confidence
+            confidences[row] = estimate.inlier_score
             crop_indices[row] = len(self._crops)
             self._crops.append(cut_view(rgb, workcell.camera, estimate.view))
             self._features.append(observation.features)

@@ -68,7 +68,7 @@ def train_together(data: Path, objects: list[int], steps: int, run: Path) -> Non
 
 
 def fixed_counts(steps: int) -> str:
-    return f"--set=counts={{frames: {5 * steps}, steps: {steps}, photos: 60}}"
+    return f"--set=counts={{frames: {5 * steps}, steps: {steps}, photos: 100}}"
 
 
 def main() -> None:

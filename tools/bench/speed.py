@@ -16,7 +16,6 @@ from lightning import Callback, Trainer
 from timing import timed_calls
 
 from perception.data.augment import to_float
-from perception.encoder.targets import supervised_losses
 from perception.render.backends import Warp
 from perception.render.config import RenderConfig
 from perception.render.frame_generator import load_assets, sample_scene
@@ -82,7 +81,7 @@ class StepRates(Callback):
         for _ in range(_TIMED_STEPS):
             optimizer.zero_grad()
             features = module(images).decoder[: len(batch["mask"])]
-            torch.stack(list(supervised_losses(module.encoder, features, batch).values())).sum().backward()
+            torch.stack(list(module.supervised_losses(features, batch).values())).sum().backward()
             optimizer.step()
         return (time.perf_counter() - started) / _TIMED_STEPS
 

@@ -120,7 +120,7 @@ def measure_perception_noise(
         estimated_pose = base_from_camera @ estimate.camera_from_part
         errors[index] = transform(estimated_pose, workcell.part.centre) - transform(true_pose, workcell.part.centre)
         rotation_errors[index] = Rotation.from_matrix(true_pose[:3, :3].T @ estimated_pose[:3, :3]).as_rotvec()
-        confidences[index] = estimate.confidence
+        confidences[index] = estimate.inlier_score
 
     situations = np.array([state.situation for state in states], int)
     _warn_if_rarely_detected(confidences[situations == Situation.FAR])

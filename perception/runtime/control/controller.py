@@ -216,7 +216,7 @@ class Controller:
         self._held_pose.update(
             env_ids=np.array([0]),
             base_from_part=base_from_part[None],
-            confidence=np.array([estimate.confidence]),
+            confidence=np.array([estimate.inlier_score]),
             features=None if features is None else features[None],
         )
 

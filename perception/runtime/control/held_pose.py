@@ -49,7 +49,7 @@ class HeldPose:
         Args:
             env_ids: (n,) the robots that have an observation.
             base_from_part: (n, 4, 4) the observed poses.
-            confidence: (n,) It is 0 where the part was not detected.
+            confidence: (n,) each estimate's inlier score, which occlusion lowers. It is 0 where none was detected.
             features: (n, feature_count)
         """
         decay = 0.5 ** (self.age[env_ids] / _HALF_LIFE)

@@ -24,6 +24,7 @@ from perception.runtime.pose.maps import warp_map
 
 # The fit has a crop of its own. All lengths below are in its pixels.
 _CROP_SIZE = 224
+_MAX_CROP_SIZE = 384
 _CROP_ZOOM = 0.82  # Against the network's crop. It leaves room for the search lines.
 
 _VISIBILITY_OFFSETS = np.array([-3.0, -6.0])  # Along the outward normal, so just inside the contour.
@@ -48,6 +49,15 @@ class _SearchLines(NamedTuple):
     """(N,)"""
 
 
+def _crop_size(estimate: Estimate) -> int:
+    """With instance masks, a part that is large in the frame is fitted at the frame's own resolution."""
+    if estimate.correspondences.amodal_mask is None:
+        return _CROP_SIZE
+    crop = estimate.view.intrinsics
+    frame_pixels = crop.width * estimate.camera.fx / crop.fx / _CROP_ZOOM
+    return int(np.clip(frame_pixels, _CROP_SIZE, _MAX_CROP_SIZE))
+
+
 class ContourFit:
     """The residuals of a pose in one frame: against the image's edges, and against the network's correspondences.
 
@@ -63,8 +73,9 @@ class ContourFit:
         self.schedule = _TRACKING_SCHEDULE if contour_cache else _FULL_SCHEDULE
 
         network_view = estimate.view
-        scale = _CROP_ZOOM * _CROP_SIZE / network_view.intrinsics.width
-        self._intrinsics = Camera.centred(_CROP_SIZE, _CROP_SIZE, network_view.intrinsics.fx * scale)
+        size = _CROP_SIZE if contour_cache else _crop_size(estimate)
+        scale = _CROP_ZOOM * size / network_view.intrinsics.width
+        self._intrinsics = Camera.centred(size, size, network_view.intrinsics.fx * scale)
         view = replace(network_view, intrinsics=self._intrinsics)
         self.view_from_camera = invert(rigid(view.camera_from_view))
 

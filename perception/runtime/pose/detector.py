@@ -28,11 +28,21 @@ _MIN_VOTING_PROBABILITY = 0.1  # Of the mask.
 _LATERAL_BANDWIDTH = 0.15  # Of the clustering kernel across the line of sight, in diameters.
 _LOG_DISTANCE_BANDWIDTH = 0.25  # And along it.
 _SUPPRESSION_AFFINITY = 0.05  # A vote with this kernel value to a cluster's mode belongs to that cluster.
-_SUPPRESSION_AFFINITY_CROWDED = 0.3  # In a pile, the neighbours are close.
 _MIN_CLUSTER_WEIGHT_CROWDED = 0.015  # A lighter cluster is a stray vote, and not worth a crop.
 
 _SEGMENTATION_SPAN = 0.55  # The middle of the apparent diameters in training, over a crop's side.
 _CENTRAL_VOTE_RADIUS = 0.2  # Diameters. A pixel that votes further from a crop's middle is another instance's.
+
+
+class _PileSettings(NamedTuple):
+    min_voting_probability: float
+    suppression_affinity: float
+    """Higher than for one instance, since in a pile the neighbours are close."""
+
+
+def _pile_settings(maps: Maps) -> _PileSettings:
+    """Instance masks tell neighbours apart in the crops, so an encoder that has them can afford more candidates."""
+    return _PileSettings(0.5, 0.3) if maps.instance_masks is None else _PileSettings(0.2, 0.6)
 
 
 def search_views(camera: Camera, input_spec: InputSpec, diameter: float = math.inf) -> list[View]:
@@ -76,7 +86,7 @@ class _Votes(NamedTuple):
 def _cast_votes(view: View, maps: Maps, diameter: float, crowded: bool) -> _Votes:
     probabilities = maps.mask.ravel()
     if crowded:  # The most confident pixels would all be on a few of the instances, so take an even sample.
-        foreground = np.flatnonzero(probabilities > 0.5)
+        foreground = np.flatnonzero(probabilities > _pile_settings(maps).min_voting_probability)
         subsampling = 1 + len(foreground) // _MAX_VOTES_CROWDED
         voters = foreground[::subsampling]
     else:
@@ -114,7 +124,7 @@ def cluster_votes(
     centres = np.concatenate([view_votes.centres for view_votes in votes])
     weights = np.concatenate([view_votes.weights for view_votes in votes])
     affinities = _affinities(centres, diameter)
-    suppression_affinity = _SUPPRESSION_AFFINITY_CROWDED if crowded else _SUPPRESSION_AFFINITY
+    suppression_affinity = _pile_settings(maps[0]).suppression_affinity if crowded else _SUPPRESSION_AFFINITY
 
     clusters: list[np.ndarray] = []
     while len(clusters) < max_clusters and weights.any():

@@ -21,7 +21,7 @@ _COLOUR_WEIGHT = 3.0  # In the log-likelihood of an edge. A third of it loses ma
 _GRADIENT_WEIGHT = 2.0
 _OUTLIER_PROBABILITY = 0.1  # That an edge is not the part's.
 
-_GRADIENT_WEIGHT_WITH_MASK = 3.0
+_GRADIENT_WEIGHT_WITH_MASK = 2.0
 _TEXTURE_WEIGHT = 0.3  # Neighbouring samples are far from independent.
 _SURELY_INSIDE = 0.85  # A probability of the amodal mask.
 _SURELY_OUTSIDE = 0.1
