@@ -53,7 +53,8 @@ def test_masks_depth_and_colours_agree_with_the_ray_caster(tiny_config, has_text
         assets = make_assets(replace(assets.mesh, texture=ramps, uv=uv), assets.textures)
     sampler = Sampler(config.scene, assets)
     scenes = [sample_scene(number, config, sampler) for number in (0, 1, 3, 4, 5, 6)]
-    # The two differ in their shadows, which only the ray caster's planes cast.
+    # The two differ in their shadows, which only the ray caster's planes cast. Only it has ambient occlusion.
+    scenes = [replace(scene, ambient_occlusion=0) for scene in scenes]
     scenes = [replace(scene, lights=[replace(light, casts_shadow=False) for light in scene.lights]) for scene in scenes]
 
     frames = WarpRenderer(assets, sampler.capacity, batch=len(scenes)).draw(scenes)

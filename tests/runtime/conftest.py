@@ -1,5 +1,7 @@
 """An oracle in place of the encoder. It answers from true poses, so only the runtime itself can cause errors."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,16 +9,18 @@ from perception.geometry.camera import Camera, pixel_centres
 from perception.geometry.poses import invert, rigid, transform
 from perception.geometry.raster import draw_depth
 from perception.runtime import PoseEstimator
-from perception.runtime.pose.maps import STRIDE, InputSpec, Maps, output_names
+from perception.runtime.pose.maps import STRIDE, InputSpec, Maps, output_names, to_feature_map
 
 
 class OracleNetwork:
     """A `Network` for a scene of `instances`, each a part and its `camera_from_part`. Tests may change the scene.
 
     `surface_scale` shrinks the predicted model points about the part's centre, so that PnP puts the part too near.
+    Any instance masks are those of the first instance, which nothing may hide.
     """
 
-    def __init__(self, instances, surface_scale=1.0):
+    def __init__(self, instances, surface_scale=1.0, has_instance_masks=False):
+        self.has_instance_masks = has_instance_masks
         self.instances = list(instances)
         self.parts = list(dict.fromkeys(part for part, _ in self.instances))
         self.surface_scale = surface_scale
@@ -26,8 +30,10 @@ class OracleNetwork:
     def __call__(self, inputs):
         shape = (len(inputs["rows"]) // STRIDE, len(inputs["columns"]) // STRIDE)
         self.view_widths += [len(inputs["columns"])] * len(inputs["views"])
-        per_view = [self._maps(ray_from_pixel.astype(float), shape) for ray_from_pixel in inputs["views"]]
-        return [np.array([getattr(maps, name) for maps in per_view]) for name in output_names(len(self.parts))]
+        predict = self._maps_with_instance_masks if self.has_instance_masks else self._maps
+        per_view = [predict(ray_from_pixel.astype(float), shape) for ray_from_pixel in inputs["views"]]
+        names = output_names(len(self.parts), self.has_instance_masks)
+        return [np.array([getattr(maps, name) for maps in per_view]) for name in names]
 
     def render(self, camera, view_from_camera=None):
         """Returns the depth (H, W), and the index (H, W) of the visible instance, which is -1 on the background."""
@@ -37,6 +43,18 @@ class OracleNetwork:
         nearest = np.where(depths > 0, depths, np.inf).argmin(axis=0)
         depth = np.take_along_axis(depths, nearest[None], axis=0)[0]
         return depth, np.where(depth > 0, nearest, -1)
+
+    def _maps_with_instance_masks(self, ray_from_pixel, shape):
+        """Their object coordinates are the means over the visible mask, and so are seen at its centroids."""
+        part, pose = self.instances[0]
+        identity_camera = Camera(shape[1] * STRIDE, shape[0] * STRIDE, fx=1, fy=1, cx=0, cy=0)
+        depth, instance = self.render(identity_camera, rigid(np.linalg.inv(ray_from_pixel)))
+        visible = (instance == 0).astype(np.float32)
+        rays = np.dstack([pixel_centres(depth.shape), np.ones(depth.shape)]) @ ray_from_pixel.T
+        points = transform(invert(pose), rays * depth[..., None]) - part.centre
+        means = to_feature_map(points * visible[..., None]) / (to_feature_map(visible)[..., None] + 1e-9)
+        surface = part.centre + self.surface_scale * means
+        return replace(self._maps(ray_from_pixel, shape), surface=surface, instance_masks=np.array([visible, visible]))
 
     def _maps(self, ray_from_pixel, shape):
         # This "pose" takes a point to the view's homogeneous pixel coordinates. A camera that only undoes the stride

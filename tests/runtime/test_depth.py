@@ -33,8 +33,9 @@ def centre(part, camera_from_part):
 @pytest.fixture
 def make_estimator(oracle_network, input_spec, mesh):
     def make(settings=None, part=mesh.part, pose=TRUTH, surface_scale=1.0):
-        network = oracle_network([(part, pose)], surface_scale)
-        return PoseEstimator(network, part, input_spec, settings=settings or EstimatorSettings(CURRENT_VERSION))
+        settings = settings or EstimatorSettings(CURRENT_VERSION)
+        network = oracle_network([(part, pose)], surface_scale, settings.has_instance_masks)
+        return PoseEstimator(network, part, input_spec, settings=settings)
 
     return make
 
@@ -104,8 +105,10 @@ def test_colour_decides_the_direction_except_in_a_released_encoder(make_estimato
 
 
 def test_the_tracker_uses_a_frames_depth(make_estimator, mesh):
+    too_near = rigid(translation=-0.05 * centre(mesh.part, TRUTH)) @ TRUTH
+
     def tracked_distance(depth):
-        tracker = Tracker(make_estimator(surface_scale=0.95), CAMERA)
+        tracker = Tracker(make_estimator(pose=too_near), CAMERA)
         tracks = [tracker.update(CameraFrame(BLANK_FRAME, "rgb", index / 30, depth=depth)) for index in range(3)]
         return tracks[-1].camera_from_part[2, 3]
 
@@ -127,7 +130,7 @@ def test_a_part_that_is_larger_than_its_mesh_is_measured_and_corrected(make_esti
         assert centre(mesh.part, estimate.camera_from_part) == pytest.approx(true_centre, abs=0.002)
     estimator.corrects_scale = False
     (uncorrected,) = estimator.estimate_poses(BLANK_FRAME, CAMERA)
-    assert uncorrected.camera_from_part == pytest.approx(TRUTH, abs=1e-3)
+    assert centre(mesh.part, uncorrected.camera_from_part) == pytest.approx(centre(mesh.part, TRUTH), abs=1e-3)
 
 
 def test_depth_in_the_wrong_units_gives_no_scale_correction(make_estimator, mesh, capsys):

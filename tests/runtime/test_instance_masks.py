@@ -2,44 +2,23 @@
 
 from dataclasses import replace
 
-import cv2
 import numpy as np
 import pytest
 import trimesh
 
-from perception.geometry.camera import Camera, pixel_centres
+from perception.geometry.camera import Camera
 from perception.geometry.part import Part
-from perception.geometry.poses import invert, random_rotation, rigid, rotation_from_vector, transform
+from perception.geometry.poses import random_rotation, rigid, rotation_from_vector
 from perception.geometry.raster import draw_depth
 from perception.runtime import PoseEstimator
 from perception.runtime.pose.detector import search_views
-from perception.runtime.pose.maps import mask_centroids, output_names, to_feature_map
+from perception.runtime.pose.edges import estimate_edges_from_mask
+from perception.runtime.pose.maps import mask_centroids
 from perception.runtime.pose.settings import CURRENT_VERSION, EstimatorSettings
 
 CAMERA = Camera(640, 480, 600.0, 600.0, 320.0, 240.0)
 BLANK_FRAME = np.zeros((480, 640, 3), np.uint8)
 SETTINGS = EstimatorSettings(CURRENT_VERSION)
-
-
-def with_instance_masks(oracle):
-    """Adds the masks of the oracle's first instance, and moves its object coordinates to their centroids."""
-
-    def network(inputs):
-        outputs = dict(zip(output_names(1), oracle(inputs), strict=True))
-        part, pose = oracle.instances[0]
-        pixel_camera = Camera(len(inputs["columns"]), len(inputs["rows"]), fx=1, fy=1, cx=0, cy=0)
-        masks = []
-        for index, ray_from_pixel in enumerate(inputs["views"].astype(float)):
-            depth, instance = oracle.render(pixel_camera, rigid(np.linalg.inv(ray_from_pixel)))
-            visible = (instance == 0).astype(np.float32)
-            rays = np.dstack([pixel_centres(depth.shape), np.ones(depth.shape)]) @ ray_from_pixel.T
-            points = transform(invert(pose), rays * depth[..., None]) - part.centre
-            means = to_feature_map(points * visible[..., None]) / (to_feature_map(visible)[..., None] + 1e-9)
-            outputs["surface"][index] = part.centre + oracle.surface_scale * means
-            masks.append([visible, visible])
-        return [*outputs.values(), np.array(masks)]
-
-    return network
 
 
 def test_a_centroid_is_that_of_the_mask_within_its_feature_map_pixel():
@@ -54,7 +33,7 @@ def test_a_handle_thinner_than_a_feature_map_pixel_gives_correspondences_all_alo
     key = trimesh.util.concatenate([head, handle])
     part = Part(np.array(key.vertices), np.array(key.faces), diameter=0.18)
     truth = rigid(rotation_from_vector(np.array([0.3, 0.2, 0.5])), np.array([-0.05, 0, 0.6]))
-    network = with_instance_masks(oracle_network([(part, truth)]))
+    network = oracle_network([(part, truth)], has_instance_masks=True)
 
     estimate = PoseEstimator(network, part, input_spec, settings=SETTINGS).detect(BLANK_FRAME, CAMERA)[0]
 
@@ -65,20 +44,33 @@ def test_a_handle_thinner_than_a_feature_map_pixel_gives_correspondences_all_alo
     assert (estimate.mask & silhouette).sum() / (estimate.mask | silhouette).sum() > 0.85
 
 
-def test_a_dark_rim_on_a_dark_table_does_not_shrink_the_part(oracle_network, input_spec, mesh, rng):
+def test_the_contour_fit_halves_the_distance_error_of_the_correspondences(oracle_network, input_spec, mesh, rng):
     truth = rigid(random_rotation(rng), np.array([0.05, -0.03, 0.7]))
-    silhouette = (draw_depth(mesh.part, truth, CAMERA) > 0).astype(np.uint8)
-    frame = np.full_like(BLANK_FRAME, 2)
-    frame[silhouette > 0] = 28
-    rim_distance = cv2.distanceTransform(silhouette, cv2.DIST_L2, 3)
-    frame[..., 0] += (rim_distance.clip(0, 8) * 20).astype(np.uint8)
-    oracle = oracle_network([(mesh.part, truth)], surface_scale=1.02)
+    frame = rng.integers(90, 130, BLANK_FRAME.shape, np.uint8)
+    frame[draw_depth(mesh.part, truth, CAMERA) > 0] = (220, 120, 30)
+    network = oracle_network([(mesh.part, truth)], surface_scale=1.03, has_instance_masks=True)
+    estimator = PoseEstimator(network, mesh.part, input_spec, settings=SETTINGS)
 
-    by_colour = PoseEstimator(oracle, mesh.part, input_spec).estimate_pose(frame, CAMERA)
-    by_mask = PoseEstimator(with_instance_masks(oracle), mesh.part, input_spec, settings=SETTINGS)
+    assert estimator.detect(frame, CAMERA)[0].camera_from_part[2, 3] > 0.7 * 1.026
+    assert estimator.estimate_pose(frame, CAMERA).camera_from_part[2, 3] == pytest.approx(0.7, rel=0.015)
+    network.surface_scale = 1.0
+    assert estimator.estimate_pose(frame, CAMERA).camera_from_part[2, 3] == pytest.approx(0.7, rel=0.004)
 
-    assert by_colour.camera_from_part[2, 3] > 0.7 * 1.015
-    assert by_mask.estimate_pose(frame, CAMERA).camera_from_part[2, 3] == pytest.approx(0.7, rel=0.012)
+
+@pytest.mark.parametrize("striped_side", ["part", "background"])
+def test_stripes_on_one_side_of_an_edge_are_not_taken_for_it(striped_side):
+    """The edge is 2 pixels from where the blurred mask puts it, and is weaker than the stripes."""
+    columns = np.arange(64)
+    stripes = 120 + 50 * (columns % 2)
+    is_striped = columns < 34 if striped_side == "part" else columns >= 30
+    grey = np.where(is_striped, stripes, 135)
+    image = np.tile(grey[:, None], (8, 1, 3)).astype(np.float32)
+    mask = np.tile(1 / (1 + np.exp((columns - 31.5) / 2)), (8, 1)).astype(np.float32)
+
+    (edges,) = estimate_edges_from_mask(image, mask, np.array([[31.5, 4]]), np.array([[1.0, 0]]), np.ones(1))
+
+    expected_offset = edges @ np.linspace(-14, 14, 29)
+    assert expected_offset == pytest.approx(2 if striped_side == "part" else -2, abs=1.5)
 
 
 def test_a_small_part_is_searched_for_at_a_size_that_was_trained_on(input_spec):
@@ -95,7 +87,7 @@ def test_a_small_part_is_searched_for_at_a_size_that_was_trained_on(input_spec):
 
 def test_the_stored_weights_turn_the_inlier_score_into_the_confidence(oracle_network, input_spec, mesh, rng):
     truth = rigid(random_rotation(rng), np.array([0, 0, 0.7]))
-    network = with_instance_masks(oracle_network([(mesh.part, truth)]))
+    network = oracle_network([(mesh.part, truth)], has_instance_masks=True)
     calibrated = replace(SETTINGS, confidence_weights=((-1.0, 3.0, 0.0, 0.0),))
     settings = EstimatorSettings.from_stored(calibrated.to_stored())
 

@@ -3,7 +3,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from perception.formats.configs import build
 from perception.formats.images import write_image
+from perception.formats.migrations import earlier_render_defaults
 from perception.geometry.part import Mesh
 from perception.geometry.poses import invert, transform
 from perception.render.config import RenderConfig
@@ -48,7 +50,7 @@ def test_scenes_keep_to_their_ranges(mesh, textures, rng):
 
 def test_a_released_dataset_continues_with_the_same_scenes(mesh, textures):
     """The checksum changes if the order of the random draws does."""
-    config = RenderConfig(appearances=2)
+    config = build(RenderConfig, {"appearances": 2, **earlier_render_defaults({})}, "a released dataset")
     sampler = Sampler(config.scene, make_assets(mesh, textures))
 
     scenes = [sample_scene(index, config, sampler) for index in range(200)]

@@ -123,6 +123,7 @@ def test_a_checkpoint_of_the_release_resumes_with_its_pseudo_labels(run, tmp_pat
 
     assert after["global_step"] == before["global_step"] + 1
     before["settings"]["model"]["network"] |= {"frozen": False, "keypoints": 8, "max_stride": 16}  # Added since.
+    before["settings"]["data"]["augment"] |= {"lens_blur": 1.4, "contact_shadow": 0.8}
     assert after["settings"] == before["settings"]
     assert list(after["state_dict"]) == list(before["state_dict"])
     assert after["EncoderData"].keys() == before["EncoderData"].keys()

@@ -23,6 +23,7 @@ _OUTLIER_PROBABILITY = 0.1  # That an edge is not the part's.
 
 _GRADIENT_WEIGHT_WITH_MASK = 2.0
 _TEXTURE_WEIGHT = 0.3  # Neighbouring samples are far from independent.
+_EDGE_HALF_WIDTH = 2
 _SURELY_INSIDE = 0.85  # A probability of the amodal mask.
 _SURELY_OUTSIDE = 0.1
 _MIN_TEXTURE_VARIANCE = 0.05
@@ -105,7 +106,10 @@ def _texture_log_likelihoods(log_gradients: np.ndarray, inside_probs: np.ndarray
         variance += np.average(np.square(log_gradients - means[-1]), weights=weights) / 2
     inside_mean, outside_mean = means
     log_ratios = (inside_mean - outside_mean) / variance * (log_gradients - (inside_mean + outside_mean) / 2)
-    return log_ratios.cumsum(axis=1) - log_ratios / 2
+    # The samples beside an edge share its own gradient, so they count for neither side.
+    sums = np.pad(log_ratios, ((0, 0), (_EDGE_HALF_WIDTH + 1, _EDGE_HALF_WIDTH))).cumsum(axis=1)
+    count = log_ratios.shape[1]
+    return (sums[:, :count] + sums[:, -count:]) / 2
 
 
 def _log_gradients(image: np.ndarray, pixels: np.ndarray, normals: np.ndarray) -> np.ndarray:
