@@ -97,6 +97,7 @@ _KEYS_ADDED_AFTER_CALIBRATE = (
     "scene.part.metal_prob",
     "scene.view.overhead_deg",
     "scene.clutter.meshes",
+    "scene.clutter.target_prob",
     "scene.shading",
     "augment.vignetting",
     "augment.lens_blur",

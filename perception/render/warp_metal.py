@@ -1,15 +1,16 @@
-"""Shades metal parts for the Warp renderer, whose own materials reflect nothing but their lights.
+"""Shades metal for the Warp renderer, whose own materials reflect nothing but their lights.
 
 Bare metal has no diffuse colour: each pixel shows what lies along its mirror ray. That is the ground below the horizon,
-and above it the lights and a room, which one of the textures stands for. Parts do not reflect or shadow each other.
+and above it the lights and a room, which one of the textures stands for. Things do not reflect or shadow each other.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import cv2
 import numpy as np
 import warp
 
+from perception.geometry.camera import pixel_centres
 from perception.geometry.poses import invert
 from perception.render.surfaces import corner_normals
 from perception.render.warp_masks import PartInstance, centred_mesh
@@ -56,19 +57,39 @@ class MetalShader:
         ]
 
     def shade(
-        self, rgb: np.ndarray, geom_ids: np.ndarray, scene: Scene, metals: Sequence[tuple[PartInstance, Material]]
+        self,
+        rgb: np.ndarray,
+        geom_ids: np.ndarray,
+        depth: np.ndarray,
+        scene: Scene,
+        metals: Mapping[int, Material],
+        parts: Sequence[PartInstance],
     ) -> None:
-        """Repaints the metal instances in an image (H, W, 3) uint8. `geom_ids` (H, W) says what each pixel shows."""
-        is_metal = np.isin(geom_ids, [instance.geom for instance, _ in metals])
+        """Repaints the metal in an image (H, W, 3) uint8.
+
+        Args:
+            geom_ids: (H, W) what each pixel shows.
+            depth: (H, W) metres. It gives the normals of everything but the `parts`, whose own meshes give finer ones.
+            metals: The material of each geom that is metal.
+        """
+        is_metal = np.isin(geom_ids, list(metals))
         surroundings = rgb if is_metal.all() else rgb[~is_metal]
         ground = (surroundings.reshape(-1, 3).mean(axis=0) / 255) ** _GAMMA
         room = self._room(scene)
-        for instance, material in metals:
-            rows, columns = np.nonzero(geom_ids == instance.geom)
+        parts_by_geom = {instance.geom: instance for instance in parts}
+        rays_from_depth = None
+        for geom, material in metals.items():
+            rows, columns = np.nonzero(geom_ids == geom)
             if not len(rows):
                 continue
-            pixels = np.stack([columns, rows], axis=1)[:, None] + _SUBPIXEL_OFFSETS
-            mirror_rays, is_hit = self._mirror_rays(instance, scene, pixels)
+            if geom in parts_by_geom:
+                pixels = np.stack([columns, rows], axis=1)[:, None] + _SUBPIXEL_OFFSETS
+                mirror_rays, is_hit = self._mirror_rays(parts_by_geom[geom], scene, pixels)
+            else:
+                if rays_from_depth is None:
+                    rays_from_depth = _mirror_rays_from_depth(depth, scene)
+                mirror_rays = rays_from_depth[rows, columns, None]
+                is_hit = np.ones((len(rows), 1), bool)
             radiance = _radiance(mirror_rays, scene, material.shininess, room, ground) * material.colour
             hit_count = np.maximum(is_hit.sum(axis=1, keepdims=True), 1)
             mean_radiance = (radiance * is_hit[..., None]).sum(axis=1) / hit_count
@@ -106,6 +127,17 @@ class MetalShader:
         world_from_part = scene.world_from_camera @ instance.camera_from_part
         shape = pixels.shape[:-1]
         return (mirror_rays @ world_from_part[:3, :3].T).reshape(*shape, 3), normals.any(axis=1).reshape(shape)
+
+
+def _mirror_rays_from_depth(depth: np.ndarray, scene: Scene) -> np.ndarray:
+    """Returns the unit mirror rays (H, W, 3) in the world frame. At an outline they graze it, as on a rounded edge."""
+    rays = scene.camera.rays(pixel_centres(depth.shape))
+    down, right = np.gradient(rays * depth[..., None], axis=(0, 1))
+    normals = np.cross(down, right)
+    normals /= np.linalg.norm(normals, axis=2, keepdims=True) + 1e-20
+    rays /= np.linalg.norm(rays, axis=2, keepdims=True)
+    mirror_rays = rays - 2 * (rays * normals).sum(axis=2, keepdims=True) * normals
+    return mirror_rays @ scene.world_from_camera[:3, :3].T
 
 
 def _radiance(rays: np.ndarray, scene: Scene, shininess: float, room: np.ndarray, ground: np.ndarray) -> np.ndarray:

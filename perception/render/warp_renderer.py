@@ -216,19 +216,31 @@ class WarpRenderer:
         shape = (self.batch, self._capacity.height, self._capacity.width)
         bgra = self._context.rgb_data.numpy().view(np.uint8).reshape(*shape, 4)
         geom_ids = self._context.seg_data.numpy()[..., 0].reshape(shape)
+        depth = self._context.depth_data.numpy().reshape(shape)
         images = []
         for world, scene in enumerate(scenes):
             rgb = cv2.cvtColor(bgra[world], cv2.COLOR_BGRA2RGB)
-            self._shade_metal(rgb, geom_ids[world], world, scene)
+            if metals := self._metals(scene):
+                parts = self._part_instances(world, scene)
+                self._metal_shader.shade(rgb, geom_ids[world], depth[world], scene, metals, parts)
             images.append(rgb)
         return images
 
-    def _shade_metal(self, rgb: np.ndarray, geom_ids: np.ndarray, world: int, scene: Scene) -> None:
-        materials = [placed.material for placed in scene.placed if placed.mesh < len(self._parts)]
-        if any(material.is_metal for material in materials):
-            pairs = zip(self._part_instances(world, scene), materials, strict=True)
-            metals = [(instance, material) for instance, material in pairs if material.is_metal]
-            self._metal_shader.shade(rgb, geom_ids, scene, metals)
+    def _metals(self, scene: Scene) -> dict[int, Material]:
+        """The scene's metal materials, by geom."""
+        geoms = [*self._capacity.assign_slots(scene), *self._shape_geoms(scene)]
+        materials = [placed.material for placed in scene.placed] + [shape.material for shape in scene.shapes]
+        return {geom: material for geom, material in zip(geoms, materials, strict=True) if material.is_metal}
+
+    def _shape_geoms(self, scene: Scene) -> list[int]:
+        """Gives each of the scene's shapes a geom of its kind."""
+        free_slots: list[str | None] = list(self._shape_kinds)
+        geoms = []
+        for shape in scene.shapes:
+            slot = free_slots.index(shape.kind)
+            free_slots[slot] = None
+            geoms.append(len(self._capacity.mesh_slots) + slot)
+        return geoms
 
     @cached_property
     def _metal_shader(self) -> MetalShader:
@@ -257,11 +269,7 @@ class WarpRenderer:
             _set_material(geom, material, arrays)
 
         arrays["geom_size"][first_shape_geom:] = _UNUSED_GEOM_SIZE
-        free_slots: list[str | None] = list(self._shape_kinds)
-        for shape in scene.shapes:
-            slot = free_slots.index(shape.kind)
-            free_slots[slot] = None
-            geom = first_shape_geom + slot
+        for geom, shape in zip(self._shape_geoms(scene), scene.shapes, strict=True):
             world_from_geom[geom] = shape.world_from_shape
             _set_material(geom, shape.material, arrays)
             if shape.kind in ("cylinder", "capsule"):  # MuJoCo gives these a radius and a half length.

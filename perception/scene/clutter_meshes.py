@@ -17,6 +17,7 @@ from perception.scene.layout import lying_pose
 
 _MAX_MESHES = 64  # The renderer holds a slot for each.
 _ORIENTATIONS = PartRanges(upright=0.3, resting=0.7, any=0, tilt_deg=(0, 0))
+_FRAMED_FRACTION = (0.5, 1.0)  # Of a mesh's diameter, when the camera is aimed at it.
 _CLOSEST_SPACING = 0.7  # Over the distance at which two bounding spheres touch. Few things fill their sphere.
 
 
@@ -44,10 +45,9 @@ def place_clutter(
     assets: Assets,
     ranges: ClutterRanges,
     obstacles: Sequence[Sphere],
-    camera_position: np.ndarray,
     rng: np.random.Generator,
 ) -> list[tuple[int, np.ndarray]]:
-    """Lays some of the meshes around the first obstacle, and leaves out those that would meet another or the camera.
+    """Lays some of the meshes around the first obstacle, and leaves out those that would meet another.
 
     Returns each one's index into `Assets.meshes`, and its `world_from_mesh` (4, 4).
     """
@@ -70,7 +70,29 @@ def place_clutter(
             np.linalg.norm(position - other.centre[:2]) > _CLOSEST_SPACING * (radius + other.radius)
             for other in taken[1:]
         )
-        if is_clear and np.linalg.norm(camera_position - centre) > radius:
+        if is_clear:
             taken.append(Sphere(centre, radius))
             placed.append((assets.clutter_indices[index], world_from_mesh))
     return placed
+
+
+def sample_clutter_target(assets: Assets, placed: Sequence[tuple[int, np.ndarray]], rng: np.random.Generator) -> Sphere:
+    """Chooses one of the placed meshes, or a piece of it, for the camera to frame as it would the part."""
+    mesh_index, world_from_mesh = placed[rng.integers(len(placed))]
+    part = assets.meshes[mesh_index].part
+    fraction = rng.uniform(*_FRAMED_FRACTION)
+    (surface_point,) = part.random_points(1, rng)
+    centre = surface_point + fraction**2 * (part.centre - surface_point)
+    return Sphere(transform(world_from_mesh, centre), fraction * part.diameter / 2)
+
+
+def clear_of_camera(
+    assets: Assets, placed: Sequence[tuple[int, np.ndarray]], camera_position: np.ndarray
+) -> list[tuple[int, np.ndarray]]:
+    """The placed meshes whose bounding spheres do not hold the camera."""
+    kept = []
+    for mesh_index, world_from_mesh in placed:
+        part = assets.meshes[mesh_index].part
+        if np.linalg.norm(camera_position - transform(world_from_mesh, part.centre)) > part.diameter / 2:
+            kept.append((mesh_index, world_from_mesh))
+    return kept

@@ -147,11 +147,13 @@ class ClutterRanges:
     """An occluder's distance from the ray between the camera and the part's centre."""
     meshes: tuple[int, int] = (1, 5)
     """How many of the render config's `clutter_meshes` are tried for a place around the part."""
+    target_prob: float = 0.1
+    """The probability that an image with such meshes is a hard negative: it frames one of them, and has no part."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 0, 64, "distractors", "occluders", "meshes")
         check_bounds(self, 0.001, 10, "size", "occluder_size", "spread")
-        check_bounds(self, 0, 1, "occlusion_prob", "occluder_offset")
+        check_bounds(self, 0, 1, "occlusion_prob", "occluder_offset", "target_prob")
 
 
 @dataclass(frozen=True)

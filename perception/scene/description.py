@@ -33,7 +33,7 @@ class Material:
     specular: float = 0.0
     shininess: float = 0.5
     is_metal: bool = False
-    """Whether it mirrors its surroundings, tinted by `colour`. Only parts can be metal."""
+    """Whether it mirrors its surroundings, tinted by `colour`."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from perception.scene.description import Sphere
 from perception.scene.piles import Pile, Wall, drop_pile
 
 _PLACEMENT_TRIES = 20  # After this many overlapping positions, a scattered part is left out.
+_MAX_PILE_CLUTTER_SIZE = 3  # Diameters of the largest part.
 _GAP_TOLERANCE = 0.999  # Lets bounding spheres touch in spite of rounding.
 
 
@@ -30,6 +31,8 @@ class Layout:
     walls: list[Wall] = field(default_factory=list)
     bin: Sphere | None = None
     """Covers the bin's footprint, so that clutter can be kept out of it."""
+    clutter: list[tuple[int, np.ndarray]] = field(default_factory=list)
+    """The user's clutter in the bin: each one's index into `Assets.meshes`, and its `world_from_mesh`."""
 
     def spheres(self, assets: Assets) -> list[Sphere]:
         """Each instance's bounding sphere."""
@@ -68,9 +71,12 @@ class LayoutSampler:
 
     def __init__(self, config: SceneConfig, assets: Assets) -> None:
         self._config = config
+        self._assets = assets
         self._bodies = assets.bodies
         self._last_pile: Pile | None = None
         self._last_pile_seed: list[int] | None = None
+        self._clutter_in_pile: list[int] = []
+        """Indices into `Assets.meshes`."""
 
     def sample(self, pile_seed: list[int], rng: np.random.Generator) -> Layout:
         """A pile depends on `pile_seed` alone, so that several scenes can share one."""
@@ -84,19 +90,35 @@ class LayoutSampler:
 
     def _piled_layout(self, pile_seed: list[int], rng: np.random.Generator) -> Layout:
         pile = self._pile(pile_seed)
-        parts = list(pile.parts)
+        part_count = len(self._bodies)
+        parts = [(index, pose) for index, pose in pile.parts if index < part_count]
+        clutter = [
+            (self._clutter_in_pile[index - part_count], pose) for index, pose in pile.parts if index >= part_count
+        ]
         # Squaring favours the highest parts, since the buried ones are seldom worth a view.
         target_index = int(len(parts) * rng.random() ** 2)
         target = parts.pop(target_index)
-        return Layout([target, *parts], pile.walls, Sphere(np.zeros(3), pile.radius))
+        return Layout([target, *parts], pile.walls, Sphere(np.zeros(3), pile.radius), clutter)
 
     def _pile(self, seed: list[int]) -> Pile:
         if self._last_pile is None or self._last_pile_seed != seed:
             rng = np.random.default_rng(seed)
             count = self._sample_instance_count(rng)
-            self._last_pile = drop_pile(self._bodies, count, self._config.bin, rng)
+            chosen = self._sample_pile_clutter(rng)
+            self._clutter_in_pile = [self._assets.clutter_indices[index] for index in chosen]
+            clutter = [self._assets.clutter[index] for index in chosen]
+            self._last_pile = drop_pile(self._bodies, count, self._config.bin, rng, clutter)
             self._last_pile_seed = seed
         return self._last_pile
+
+    def _sample_pile_clutter(self, rng: np.random.Generator) -> list[int]:
+        """Indices into `Assets.clutter`, of meshes that are small enough to lie among the parts."""
+        max_diameter = _MAX_PILE_CLUTTER_SIZE * max(body.mesh.part.diameter for body in self._bodies)
+        fitting = [index for index, mesh in enumerate(self._assets.clutter_meshes) if mesh.part.diameter < max_diameter]
+        if not fitting:
+            return []
+        count = int(rng.integers(*self._config.clutter.meshes, endpoint=True))
+        return rng.permutation(fitting)[:count].tolist()
 
     def _scattered_layout(self, rng: np.random.Generator) -> Layout:
         """The first part lies at the origin. Each further one lies near an earlier one, and touches none."""

@@ -50,11 +50,18 @@ class Pile:
     """Metres from the origin to the bin's outer corners, along the ground."""
 
 
-def drop_pile(bodies: Sequence[Body], count: int, ranges: BinRanges, rng: np.random.Generator) -> Pile:
-    """Drops `count` instances, each of a body chosen at random, into a bin of random size."""
+def drop_pile(
+    bodies: Sequence[Body], count: int, ranges: BinRanges, rng: np.random.Generator, clutter: Sequence[Body] = ()
+) -> Pile:
+    """Drops `count` instances, each of a body chosen at random, into a bin of random size.
+
+    One of each of the `clutter` goes in too. Their indices follow those of the bodies.
+    """
+    body_indices = rng.integers(len(bodies), size=count).tolist()
+    body_indices += range(len(bodies), len(bodies) + len(clutter))
+    bodies = [*bodies, *clutter]
     largest_diameter = max(body.mesh.part.diameter for body in bodies)
     scale = _SIMULATED_DIAMETER / largest_diameter
-    body_indices = rng.integers(len(bodies), size=count).tolist()
     half_floor = rng.uniform(*ranges.width, 2) * largest_diameter / 2
 
     hulls = {index: _hull_points(bodies[index], scale) for index in sorted(set(body_indices))}

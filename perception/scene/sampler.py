@@ -13,11 +13,12 @@ import numpy as np
 from perception.geometry.camera import Camera
 from perception.geometry.poses import direction, orbit, random_rotation, rigid, rotation_about_z, rotation_between
 from perception.scene.assets import Assets
-from perception.scene.clutter_meshes import place_clutter
+from perception.scene.clutter_meshes import clear_of_camera, place_clutter, sample_clutter_target
 from perception.scene.config import Range, SceneConfig
 from perception.scene.description import SOLIDS, Capacity, Light, Material, MeshInstance, Scene, Shape, Sphere
 from perception.scene.framing import sample_framing
 from perception.scene.layout import Layout, LayoutSampler
+from perception.scene.metal import with_metal
 from perception.scene.robot import pose_robot
 from perception.scene.textures import random_colour
 
@@ -28,9 +29,6 @@ _MAX_GROUND_SHIFT = 3  # Diameters by which the ground moves, so that its textur
 _BIN_WALLS = 4
 _TUMBLED_DISTRACTOR_PROB = 0.4  # The other distractors stand upright.
 _CLUTTER_TEXTURE_REPEAT = (0.2, 1.2)
-_COLOURLESS_METAL_PROB = 0.5
-_METAL_REFLECTANCE = (0.3, 0.95)
-_BRASS_TINT = np.array([1.0, 0.75, 0.35])
 
 
 def _sample_radians(degrees: Range, rng: np.random.Generator) -> float:
@@ -51,13 +49,6 @@ def _sample_dome(rng: np.random.Generator) -> tuple[float, float]:
     choice = rng.random()
     rotation = rng.uniform(0, 2 * np.pi)
     return choice, rotation
-
-
-def _sample_metal(rng: np.random.Generator) -> Material:
-    """From dull to polished. Most are grey, as steel and aluminium are, and some lean towards brass."""
-    yellowness = rng.random() ** 6
-    colour = rng.uniform(*_METAL_REFLECTANCE) * (1 + yellowness * (_BRASS_TINT - 1))
-    return Material(colour, specular=1.0, shininess=rng.random(), is_metal=True)
 
 
 class Sampler:
@@ -95,16 +86,18 @@ class Sampler:
         Scenes with the same `pile_seed` show the same pile, if they show one.
         """
         layout = self._layouts.sample(list(pile_seed), rng)
-        target = layout.spheres(self.assets)[0]
+        spheres = layout.spheres(self.assets)
+        clutter_poses = layout.clutter if layout.bin else place_clutter(self.assets, self.config.clutter, spheres, rng)
+        is_hard_negative = bool(clutter_poses) and rng.random() < self.config.clutter.target_prob
+        target = sample_clutter_target(self.assets, clutter_poses, rng) if is_hard_negative else spheres[0]
         camera, world_from_camera = self._sample_camera(target, layout.bin is not None, rng)
         scene = self.sample_around(layout, camera, world_from_camera, rng)
 
         parts_are_absent = rng.random() < self.config.part.absent_prob
-        parts = [] if parts_are_absent else scene.placed
+        parts = [] if parts_are_absent or is_hard_negative else scene.placed
         dome = _sample_dome(rng)
         links = self._sample_robot(layout, world_from_camera[:3, 3], rng)
-        obstacles = [layout.bin] if layout.bin else layout.spheres(self.assets)
-        clutter_poses = place_clutter(self.assets, self.config.clutter, obstacles, world_from_camera[:3, 3], rng)
+        clutter_poses = clear_of_camera(self.assets, clutter_poses, world_from_camera[:3, 3])
         clutter = self._with_materials(clutter_poses, rng) if clutter_poses else []
         return self._with_shading(replace(scene, placed=parts + links + clutter, dome=dome), rng)
 
@@ -151,7 +144,7 @@ class Sampler:
     def _with_shading(self, scene: Scene, rng: np.random.Generator) -> Scene:
         """Adds what only a pose encoder's training frames have: metal, exposure and ambient occlusion."""
         ranges = self.config.shading
-        scene = replace(scene, placed=self._with_metal(scene.placed, rng), samples=ranges.samples)
+        scene = replace(with_metal(scene, self.assets, self.config.part.metal_prob, rng), samples=ranges.samples)
         if ranges.ambient_occlusion[1] > 0:
             scene = replace(scene, ambient_occlusion=rng.uniform(*ranges.ambient_occlusion))
         brightness = scene.ambient.mean() + sum(light.colour.mean() for light in scene.lights)
@@ -160,21 +153,6 @@ class Sampler:
         gain = np.clip(brightness, *ranges.exposure) / brightness
         lights = [replace(light, colour=gain * light.colour) for light in scene.lights]
         return replace(scene, lights=lights, ambient=gain * scene.ambient)
-
-    def _with_metal(self, instances: list[MeshInstance], rng: np.random.Generator) -> list[MeshInstance]:
-        metals = {}
-        for index, mesh in enumerate(self.assets.part_meshes):
-            metal_prob = self.config.part.metal_prob
-            if metal_prob is None:
-                metal_prob = _COLOURLESS_METAL_PROB if mesh.colours is None else 0
-            if metal_prob and rng.random() < metal_prob:
-                metals[index] = _sample_metal(rng)
-        return [
-            replace(instance, material=metals[instance.mesh], keeps_own_colours=False)
-            if instance.mesh in metals
-            else instance
-            for instance in instances
-        ]
 
     def _sample_camera(self, target: Sphere, is_in_bin: bool, rng: np.random.Generator) -> tuple[Camera, np.ndarray]:
         """The intrinsics and `world_from_camera` of a camera that has the target in view."""

@@ -40,6 +40,7 @@ ADDED_KEYS = (
     "view.overhead_deg",
     "bin.min_elevation_deg",
     "clutter.meshes",
+    "clutter.target_prob",
     "scene.shading",
     "clutter_meshes",
     "augment.lens_blur",

@@ -63,3 +63,29 @@ def test_clutter_that_cannot_be_drawn_is_refused(mistake, config, tmp_path):
     (tmp_path / "empty").mkdir()
     assert "holds no mesh" in mistake("preview", "--clutter", tmp_path / "empty")
     assert "Leave out --clutter" in mistake("preview", "--observation=pixels", "--clutter", config.mesh)
+
+
+def test_clutter_lies_in_the_pile_and_is_metal_only_beside_a_metal_part(config, rng):
+    assets = load_assets(config)
+    (block,) = assets.clutter
+    assets = replace(assets, clutter=[replace(block, mesh=replace(block.mesh, colours=None))])
+    part = replace(config.scene.part, instances=(2, 2), absent_prob=0, metal_prob=0.5)
+    clutter = replace(config.scene.clutter, target_prob=0)
+    sampler = Sampler(replace(config.scene, part=part, clutter=clutter, bin=replace(config.scene.bin, prob=1)), assets)
+
+    scenes = [sampler.sample(rng) for _ in range(30)]
+
+    assert all([placed.mesh for placed in scene.placed] == [0, 0, 1] for scene in scenes)
+    assert np.abs(scenes[0].placed[2].world_from_mesh[:2, 3]).max() < 1.3 * assets.mesh.part.diameter
+    materials = {(scene.placed[0].material.is_metal, scene.placed[2].material.is_metal) for scene in scenes}
+    assert materials == {(False, False), (True, False), (True, True)}
+
+
+def test_a_hard_negative_frames_the_clutter_and_has_no_part(config):
+    clutter = replace(config.scene.clutter, target_prob=1, occlusion_prob=0, distractors=(0, 0))
+    view = replace(config.scene.view, crop_prob=1, elevation_deg=(80, 88))
+    config = replace(config, scene=replace(config.scene, clutter=clutter, view=view))
+    for frame in FrameGenerator(config, load_assets(config)).frames(range(6)):
+        red, green, blue = frame.rgb[16:32, 16:32].reshape(-1, 3).T.astype(int)
+        assert np.mean(green > np.maximum(red, blue) + 30) > 0.5
+        assert not frame.instances

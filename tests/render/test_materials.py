@@ -60,6 +60,10 @@ def test_a_metal_ball_mirrors_the_light_and_the_ground_where_the_law_of_reflecti
     outside = ~frame.instances[0].visible
     assert np.array_equal(frame.rgb[outside], matte_frame.rgb[outside])
 
+    same_ball = Shape("ellipsoid", placed.world_from_mesh, np.full(3, 0.05), metal)
+    (clutter_frame,) = renderer.draw([replace(scene, placed=[], shapes=[red_ground, same_ball])])
+    assert np.median(np.abs(clutter_frame.rgb.astype(int) - frame.rgb)[~outside]) <= 2
+
 
 @pytest.mark.parametrize("metal_prob", [0.0, 0.5, 1.0])
 def test_metal_prob_is_the_fraction_of_metal_parts(metal_prob, mesh, rng):
