@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from perception.pipeline.config import RunConfig
     from perception.report.schema import RunMetrics
 
-_PILE_PROB = 0.7  # With several copies. In the other renders they lie apart.
+_PILES = {"prob": 0.7, "min_elevation_deg": 50}  # With several copies. In the other renders they lie apart.
 
 
 def _run_config(options: Namespace) -> "RunConfig":
@@ -34,7 +34,7 @@ def _run_config(options: Namespace) -> "RunConfig":
         reads_pixels = load_values(options.config, options.set, flags).get("observation") == "pixels"
         defaults = demo_defaults(options.out, options.minutes is not None, is_built_in_reach, reads_pixels)
     if (getattr(options, "instances", None) or 1) > 1:
-        defaults["render"] = {"scene": {"bin": {"prob": _PILE_PROB}}}
+        defaults["render"] = {"scene": {"bin": _PILES}}
     defaults = defaults | {"policy": shared.workcell_values(options)}
     return load_config(RunConfig, options.config, options.set, flags, defaults)
 

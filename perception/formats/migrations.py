@@ -222,7 +222,6 @@ def earlier_render_defaults(stored_config: Mapping[str, Any]) -> dict[str, Any]:
         "scene": {
             "view": {"overhead_deg": 90.0},
             "part": {"metal_prob": 0.0},
-            "bin": {"min_elevation_deg": 0.0},
             "shading": {"ambient_occlusion": [0.0, 0.0], "exposure": None},
         }
     }

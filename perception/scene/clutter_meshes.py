@@ -78,7 +78,7 @@ def place_clutter(
 
 def sample_clutter_target(assets: Assets, placed: Sequence[tuple[int, np.ndarray]], rng: np.random.Generator) -> Sphere:
     """Chooses one of the placed meshes, or a piece of it, for the camera to frame as it would the part."""
-    mesh_index, world_from_mesh = placed[rng.integers(len(placed))]
+    mesh_index, world_from_mesh = placed[int(rng.integers(len(placed)))]
     part = assets.meshes[mesh_index].part
     fraction = rng.uniform(*_FRAMED_FRACTION)
     (surface_point,) = part.random_points(1, rng)

@@ -14,6 +14,8 @@ from perception.formats.configs import check_bounds
 
 Range = tuple[float, float]
 
+_AUTO_EXPOSURE = (1.0, 1.5)
+
 
 @dataclass(frozen=True)
 class ViewRanges:
@@ -102,7 +104,7 @@ class BinRanges:
 
     Each frame has its own camera and appearance.
     """
-    min_elevation_deg: float = 50.0
+    min_elevation_deg: float = 0.0
     """Raises the low end of `view.elevation_deg` for piles, which the walls hide from the side."""
 
     def __post_init__(self) -> None:
@@ -185,13 +187,17 @@ class ShadingRanges:
     """Rays for each pixel. More than one antialias the edges and soften the shadows, and take that much longer."""
     ambient_occlusion: Range = (0.3, 1.0)
     """Its strength. It darkens creases, and the ground where something touches it."""
-    exposure: Range | None = (1.0, 1.5)
-    """The lights are scaled until the sum of their intensities, with the ambient one, lies in this range."""
+    exposure: Range | Literal["auto"] | None = "auto"
+    """The lights are scaled until the sum of their intensities, with the ambient one, lies in this range.
+
+    `auto` is (1, 1.5), unless `lights.intensity` or `lights.ambient` is set. Then, as with null, they are not scaled.
+    """
 
     def __post_init__(self) -> None:
         check_bounds(self, 1, 64, "samples")
         check_bounds(self, 0, 1, "ambient_occlusion")
-        check_bounds(self, 0.1, inf, "exposure")
+        if self.exposure != "auto":
+            check_bounds(self, 0.1, inf, "exposure")
 
 
 @dataclass(frozen=True)
@@ -284,3 +290,13 @@ class SceneConfig:
     bin: BinRanges = field(default_factory=BinRanges)
     robot: RobotRanges = field(default_factory=RobotRanges)
     pixels: PixelRanges = field(default_factory=PixelRanges)
+
+    @property
+    def exposure(self) -> Range | None:
+        """`shading.exposure`, with `auto` resolved."""
+        if self.shading.exposure != "auto":
+            return self.shading.exposure
+        has_default_lights = (
+            self.lights.intensity == LightRanges.intensity and self.lights.ambient == LightRanges.ambient
+        )
+        return _AUTO_EXPOSURE if has_default_lights else None

@@ -148,9 +148,10 @@ class Sampler:
         if ranges.ambient_occlusion[1] > 0:
             scene = replace(scene, ambient_occlusion=rng.uniform(*ranges.ambient_occlusion))
         brightness = scene.ambient.mean() + sum(light.colour.mean() for light in scene.lights)
-        if ranges.exposure is None or brightness == 0:
+        exposure = self.config.exposure
+        if exposure is None or brightness == 0:
             return scene
-        gain = np.clip(brightness, *ranges.exposure) / brightness
+        gain = np.clip(brightness, *exposure) / brightness
         lights = [replace(light, colour=gain * light.colour) for light in scene.lights]
         return replace(scene, lights=lights, ambient=gain * scene.ambient)
 

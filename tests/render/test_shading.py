@@ -10,7 +10,7 @@ from perception.geometry.camera import Camera
 from perception.geometry.poses import invert, orbit, rigid, transform
 from perception.render.warp_renderer import WarpRenderer
 from perception.scene.assets import make_assets
-from perception.scene.config import SceneConfig, ShadingRanges
+from perception.scene.config import LightRanges, SceneConfig, ShadingRanges
 from perception.scene.description import Capacity, Material, MeshInstance, Scene, Shape
 from perception.scene.sampler import Sampler
 
@@ -60,11 +60,14 @@ def test_antialiasing_gives_the_edges_their_coverage_and_leaves_the_labels(rende
 
 
 def test_the_exposure_bounds_the_sum_of_the_lights(mesh, rng):
-    def brightnesses(exposure):
-        sampler = Sampler(SceneConfig(shading=ShadingRanges(exposure=exposure)), make_assets(mesh, GREY_TEXTURES))
+    def brightnesses(exposure, **lights):
+        config = SceneConfig(shading=ShadingRanges(exposure=exposure), lights=LightRanges(**lights))
+        sampler = Sampler(config, make_assets(mesh, GREY_TEXTURES))
         scenes = [sampler.sample(rng) for _ in range(30)]
         return np.array([scene.ambient.mean() + sum(light.colour.mean() for light in scene.lights) for scene in scenes])
 
     assert np.ptp(brightnesses(None)) > 0.7
+    assert brightnesses("auto").max() == pytest.approx(1.5)
+    assert brightnesses("auto", intensity=(0.1, 0.1), ambient=(0.2, 0.2)).max() < 0.4
     exposed = brightnesses((1.1, 1.3))
     assert (exposed.min(), exposed.max()) == pytest.approx((1.1, 1.3))

@@ -16,7 +16,7 @@ from perception.render.config import RenderConfig
 from perception.render.job import render_dataset
 from perception.runtime import load_pose_estimator
 
-_SCENE = ["scene.part.instances=[1, 8]", "scene.bin.prob=0.7"]
+_SCENE = ["scene.part.instances=[1, 8]", "scene.bin={prob: 0.7, min_elevation_deg: 50}"]
 
 
 def print_add_s(encoder: Path, test: Path) -> None:

@@ -18,6 +18,7 @@ from perception.runtime.pose.maps import STRIDE, InputSpec, Maps
 _SMALLEST_PART_FRACTION = 1 / 18  # The smallest apparent diameter that is searched for, over the frame's longer side.
 _SMALL_PART_DISTANCE = 0.7  # Metres. A part that would look smaller from here is still searched for.
 _MAX_ENLARGEMENT = 1.5
+_LARGEST_LEVEL = 1600  # Pixels along its longer side. It bounds the memory.
 _PYRAMID_RATIO = 0.55  # The size of each level, over that of the one before.
 _SMALLEST_LEVEL = 0.9  # A level's longer side, over a crop's.
 
@@ -55,7 +56,8 @@ def search_views(camera: Camera, input_spec: InputSpec, diameter: float = math.i
     side = min(input_spec.smallest / _SMALLEST_PART_FRACTION, frame_side)  # Enlarging the frame shows nothing new.
     # A part of very few pixels is enlarged all the same, since the network has seen none so small.
     small_part_zoom = input_spec.smallest / (camera.fx * diameter / _SMALL_PART_DISTANCE)
-    side = max(side, min(small_part_zoom, _MAX_ENLARGEMENT) * frame_side)
+    small_part_side = min(small_part_zoom, _MAX_ENLARGEMENT) * frame_side
+    side = max(side, min(small_part_side, _LARGEST_LEVEL))
     views: list[View] = []
     while not views or side > _SMALLEST_LEVEL * input_spec.size:
         views.append(whole_view(camera, side / frame_side))

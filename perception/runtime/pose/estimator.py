@@ -179,36 +179,6 @@ class PoseEstimator:
         """Searches the whole frame, and returns a rough pose for each detection, the most confident first."""
         return self._solve_detections(frame, camera, self._detect_centres(frame, camera, max_detections))
 
-    def _detect_best(self, frame: np.ndarray, camera: Camera) -> list[Estimate]:
-        """Like `detect`, but it may stop at the first good detection."""
-        centres = self._detect_centres(frame, camera, _MAX_DETECTIONS)
-        if not self.settings.has_instance_masks or self.input_spec.crowded:
-            return self._solve_detections(frame, camera, centres)
-        strongest = self._solve_detections(frame, camera, centres[:1])
-        if strongest and strongest[0].inlier_score > _CONCLUSIVE_INLIER_SCORE:
-            return strongest
-        return most_confident_first(strongest + self._solve_detections(frame, camera, centres[1:]))
-
-    def _search_views(self, camera: Camera) -> list[View]:
-        if not self.settings.has_instance_masks:
-            return search_views(camera, self.input_spec)
-        return search_views(camera, self.input_spec, self.part.diameter)
-
-    def _detect_centres(self, frame: np.ndarray, camera: Camera, max_detections: int) -> list[np.ndarray]:
-        self._check_frame(frame, camera)
-        pyramid = self._search_views(camera)
-        pyramid_maps = [self.run_network(frame, camera, [view])[0] for view in pyramid]
-        return cluster_votes(pyramid, pyramid_maps, self.part.diameter, max_detections, self.input_spec.crowded)
-
-    def _solve_detections(self, frame: np.ndarray, camera: Camera, centres: Sequence[np.ndarray]) -> list[Estimate]:
-        views = [crop.view for crop in self._centre_crops(frame, camera, centres)]
-        detections = []
-        for view, maps in zip(views, self.run_on_crops(frame, camera, views), strict=True):
-            detection = self._solver.solve(camera, [view], [maps])
-            if detection is not None:
-                detections.append(detection)
-        return most_confident_first(detections)
-
     def detect_quickly(self, frame: np.ndarray, camera: Camera, frame_index: int) -> Estimate | None:
         """A cheaper `detect` for video, which spreads the search over successive values of `frame_index`.
 
@@ -324,6 +294,36 @@ class PoseEstimator:
                 if candidate.confidence >= min_confidence:
                     estimates.append(estimator.rest_on_plane(estimator.refine(rgb, candidate), table))
         return SearchResult(suppress_duplicates(estimates), best_confidence)
+
+    def _detect_best(self, frame: np.ndarray, camera: Camera) -> list[Estimate]:
+        """Like `detect`, but it may stop at the first good detection."""
+        centres = self._detect_centres(frame, camera, _MAX_DETECTIONS)
+        if not self.settings.has_instance_masks or self.input_spec.crowded:
+            return self._solve_detections(frame, camera, centres)
+        strongest = self._solve_detections(frame, camera, centres[:1])
+        if strongest and strongest[0].inlier_score > _CONCLUSIVE_INLIER_SCORE:
+            return strongest
+        return most_confident_first(strongest + self._solve_detections(frame, camera, centres[1:]))
+
+    def _search_views(self, camera: Camera) -> list[View]:
+        if not self.settings.has_instance_masks:
+            return search_views(camera, self.input_spec)
+        return search_views(camera, self.input_spec, self.part.diameter)
+
+    def _detect_centres(self, frame: np.ndarray, camera: Camera, max_detections: int) -> list[np.ndarray]:
+        self._check_frame(frame, camera)
+        pyramid = self._search_views(camera)
+        pyramid_maps = [self.run_network(frame, camera, [view])[0] for view in pyramid]
+        return cluster_votes(pyramid, pyramid_maps, self.part.diameter, max_detections, self.input_spec.crowded)
+
+    def _solve_detections(self, frame: np.ndarray, camera: Camera, centres: Sequence[np.ndarray]) -> list[Estimate]:
+        views = [crop.view for crop in self._centre_crops(frame, camera, centres)]
+        detections = []
+        for view, maps in zip(views, self.run_on_crops(frame, camera, views), strict=True):
+            detection = self._solver.solve(camera, [view], [maps])
+            if detection is not None:
+                detections.append(detection)
+        return most_confident_first(detections)
 
     def _solve_again(self, frame: np.ndarray, camera: Camera, detection: Estimate) -> Estimate:
         """Solves a detection's pose from crops that its rough pose centres. It keeps the rough one if they fail."""
