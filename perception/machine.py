@@ -3,11 +3,13 @@
 import ctypes
 import os
 import platform
+import subprocess
 from pathlib import Path
 
 # Parameters of glibc's mallopt, from malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_QUERY_TIMEOUT_SECONDS = 60
 
 
 def cores() -> int:
@@ -18,6 +20,17 @@ def cores() -> int:
         return max(1, min(count, round(int(quota) / int(period))))
     except (OSError, ValueError):
         return count
+
+
+def query_cards(*fields: str) -> list[list[str]]:
+    """Those fields of each NVIDIA card, as nvidia-smi names them. Without that program there is no card."""
+    command = ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader"]
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, timeout=_QUERY_TIMEOUT_SECONDS, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    rows = [line.split(", ") for line in result.stdout.splitlines()]
+    return [row for row in rows if len(row) == len(fields)]
 
 
 def keep_freed_memory() -> None:

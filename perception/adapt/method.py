@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from perception.adapt.context import FramePhaseContext, PhaseContext, Step
 from perception.data.hooks import BatchHook, FrameHook
+from perception.encoder.batch_masks import true_indices
 from perception.errors import require
 
 _PATCHES_PER_DOMAIN = 256  # The most that `forward` is given in one step.
@@ -84,9 +85,9 @@ class Method(nn.Module):
         if step.class_weights is not None:
             return self._class_conditional_loss(features, step.class_weights, step)
         source = features[: step.labelled]
-        is_rendered = step.batch["rendered"]
-        if is_rendered.any():
-            source = source[is_rendered]
+        rendered_indices = true_indices(step.batch, "rendered")
+        if len(rendered_indices):
+            source = source[rendered_indices]
         target = features[step.labelled :]
         rendered_patches = _sample_patches(source, step.generator)
         real_patches = _sample_patches(target, step.generator)
@@ -97,14 +98,19 @@ class Method(nn.Module):
         is_real = torch.arange(len(features), device=features.device) >= step.labelled
         is_rendered = functional.pad(step.batch["rendered"], (0, len(features) - step.labelled))
         losses = []
+        present_count = patches.new_zeros(())
         for class_index, weights in enumerate(class_weights.unbind(dim=1)):
             rendered_weights = (weights * is_rendered[:, None, None]).flatten()
             real_weights = (weights * is_real[:, None, None]).flatten()
-            if rendered_weights.any() and real_weights.any():
-                rendered = torch.multinomial(rendered_weights, _PATCHES_PER_CLASS, True, generator=step.generator)
-                real = torch.multinomial(real_weights, _PATCHES_PER_CLASS, True, generator=step.generator)
-                losses.append(self.class_loss(patches[rendered], patches[real], step.progress, class_index))
-        return torch.stack(losses).mean() if losses else 0 * patches.sum()
+            # A class that either domain lacks gets no weight. To branch on that, a GPU would have to wait.
+            is_present = rendered_weights.any() & real_weights.any()
+            rendered = torch.multinomial(
+                rendered_weights + ~is_present, _PATCHES_PER_CLASS, True, generator=step.generator
+            )
+            real = torch.multinomial(real_weights + ~is_present, _PATCHES_PER_CLASS, True, generator=step.generator)
+            losses.append(is_present * self.class_loss(patches[rendered], patches[real], step.progress, class_index))
+            present_count = present_count + is_present
+        return torch.stack(losses).sum() / present_count.clamp(min=1)
 
 
 def _sample_patches(features: Tensor, generator: torch.Generator) -> Tensor:

@@ -12,8 +12,8 @@ from perception.encoder.weights import create_timm_model
 from perception.evaluate.features import RESNET
 from perception.formats.configs import build
 from perception.metrics.distances import mmd
+from perception.render.backends import Backend, Warp
 from perception.render.config import RenderConfig
-from perception.render.frame_generator import FrameGenerator
 from perception.scene.assets import Assets
 from perception.scene.config import SceneConfig
 from perception.scene.textures import make_textures
@@ -32,9 +32,11 @@ class AppearanceDistance:
         assets: The parts to draw.
         part_crops: Whether the photos are crops around the part. Otherwise they are random patches, which are mostly
             background, as the wide detection views are. The renders are framed to match.
+        backend: What draws them. It is started anew for each call of `render`.
     """
 
-    def __init__(self, config: RenderConfig, assets: Assets, part_crops: bool) -> None:
+    def __init__(self, config: RenderConfig, assets: Assets, part_crops: bool, backend: Backend | None = None) -> None:
+        self._backend = backend or Warp()
         self._config = config
         self._assets = assets
         self._crop_prob = 1.0 if part_crops else 0.0
@@ -50,7 +52,8 @@ class AppearanceDistance:
         materials = replace(scene.materials, texture_count=min(_MAX_TEXTURES, scene.materials.texture_count))
         assets = replace(self._assets, textures=make_textures(materials, rng), camera=None)
         config = replace(self._config, scene=scene, seed=seed, appearances=1)
-        renders = [frame.rgb for frame in FrameGenerator(config, assets).frames(range(count))]
+        with self._backend.open(config, assets, worker_index=0) as frames:
+            renders = [frame.rgb for frame in frames(range(count))]
 
         with_artefacts = torch.from_numpy(CameraArtefacts(augment)(renders, rng))
         recoloured = recolour(to_float(with_artefacts), augment, torch.Generator().manual_seed(seed))

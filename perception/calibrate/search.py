@@ -1,6 +1,7 @@
 """`sim2real calibrate`: searches the randomization ranges, and checks the result on held-out photos and new scenes."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
@@ -21,6 +22,7 @@ from perception.formats.files import fingerprint, locked
 from perception.formats.images import write_image
 from perception.geometry.drawing import contact_sheet, draw_caption
 from perception.geometry.views import cut_view
+from perception.render.backends import Backend
 from perception.render.config import RenderConfig
 from perception.render.frame_generator import load_assets
 from perception.scene.assets import Assets
@@ -60,7 +62,15 @@ class _Detections(NamedTuple):
 
 
 def calibrate(
-    config: RenderConfig, real: Path, camera: Path | None, encoder: Path | None, trials: int, frames: int, out: Path
+    config: RenderConfig,
+    real: Path,
+    camera: Path | None,
+    encoder: Path | None,
+    trials: int,
+    frames: int,
+    out: Path,
+    backend: Backend | None = None,
+    preset: str | None = None,
 ) -> CalibrationResult:
     """Fits the ranges to photos, and writes them as configs, with a picture. The same call resumes the search.
 
@@ -72,6 +82,8 @@ def calibrate(
         trials: How many trials the study should have in all.
         frames: How many images each trial renders.
         out: The folder for the journal and the results.
+        backend: What draws the trials. The default is MuJoCo Warp.
+        preset: The one whose image size `config` has, for run.yaml.
     """
     assets = load_assets(config)
     say(assets.describe())
@@ -90,7 +102,7 @@ def calibrate(
         initial_settings = user_settings
         photo_crops = _random_patches(photos, config, min_count=2 * frames)
 
-    appearance = AppearanceDistance(config, assets, part_crops=has_enough_poses)
+    appearance = AppearanceDistance(config, assets, part_crops=has_enough_poses, backend=backend)
     is_held_out = _held_out_mask(len(photo_crops))
     search_features = appearance.features(photo_crops[~is_held_out])
     held_out_features = appearance.features(photo_crops[is_held_out])
@@ -103,14 +115,15 @@ def calibrate(
         inputs_checksum = fingerprint(
             *photo_crops, *(mesh.part.vertices for mesh in [assets.mesh, *assets.clutter_meshes])
         )
-        study = open_study(out, study_name(initial_settings, config.seed, frames, inputs_checksum))
+        name = study_name(initial_settings, config.seed, frames, inputs_checksum)
+        study = open_study(out, name, backend.inputs["backend"] if backend else "warp")
         trial_count = run_trials(study, objective, initial_settings, trials, config.seed)
         best_settings = merged(initial_settings, to_settings(study.best_params))
 
         held_out_seed = config.seed + 1
         images_before = appearance.render(user_settings, 2 * frames, held_out_seed)
         images_after = appearance.render(best_settings, 2 * frames, held_out_seed)
-        _write_configs(out, config, best_settings)
+        _write_configs(out, config, best_settings, preset)
         _write_comparison(out, {"before": images_before, "after": images_after, "photos": photo_crops})
 
     return CalibrationResult(
@@ -157,8 +170,9 @@ def _held_out_mask(count: int) -> np.ndarray:
     return quarter % 2 == 1
 
 
-def _write_configs(out: Path, config: RenderConfig, settings: Settings) -> None:
+def _write_configs(out: Path, config: RenderConfig, settings: Settings, preset: str | None) -> None:
     """Writes a config for each of `render`, `fit` and `run`, with only the values that differ from the defaults."""
+    config = replace(config, replicator=config.replicator.with_absolute_paths())
     render = changed(to_stored(RenderConfig()), to_stored(config) | {"scene": settings["scene"]})
     if config.mesh:
         render["mesh"] = str(config.mesh.resolve())
@@ -167,7 +181,7 @@ def _write_configs(out: Path, config: RenderConfig, settings: Settings) -> None:
     fit = {"data": {"augment": changed(to_stored(AugmentConfig()), settings["augment"])}}
     write_yaml(out / "render.yaml", render)
     write_yaml(out / "fit.yaml", fit)
-    write_yaml(out / "run.yaml", {"render": render, "fit": fit})
+    write_yaml(out / "run.yaml", {"render": render, "fit": fit} | ({"preset": preset} if preset else {}))
 
 
 def _write_comparison(out: Path, images_by_caption: dict[str, np.ndarray]) -> None:

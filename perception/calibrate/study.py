@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from perception.scene.config import SceneConfig
 
 _JOURNAL_NAME = "trials.log"
 _SAMPLER_STREAM = 9
+_STUDY_BACKEND = re.compile(r'"study_name": ?"\w+-(\w+)"')
 
 
 def study_name(initial: Settings, *inputs: int | str) -> str:
@@ -30,8 +32,19 @@ def study_name(initial: Settings, *inputs: int | str) -> str:
     return hashlib.sha256(json.dumps([settings, *inputs]).encode()).hexdigest()[:16]
 
 
-def open_study(folder: Path, name: str) -> optuna.Study:
+def started_backend(folder: Path) -> str | None:
+    """The name of the back end that drew the trials in a folder, or None if it has none."""
+    journal = folder / _JOURNAL_NAME
+    if not journal.is_file():
+        return None
+    backend = _STUDY_BACKEND.search(journal.read_text())
+    return backend[1] if backend else "warp"
+
+
+def open_study(folder: Path, name: str, backend: str = "warp") -> optuna.Study:
     """Creates or resumes the study. A folder that holds another study, or other files, is refused."""
+    if backend != "warp":  # Warp's studies keep the names of the first release.
+        name += f"-{backend}"
     journal = folder / _JOURNAL_NAME
     require(
         journal.is_file() or not visible_entries(folder),

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from perception.cli import options as shared
 from perception.console import say
 from perception.errors import require
-from perception.render.registry import AUTO, BackendOptions, backend_names, choose_backend
+from perception.pipeline.presets import render_values
+from perception.render.registry import AUTO, choose_backend, other_usable_backends
 
 if TYPE_CHECKING:
     from perception.render.backends import Backend
@@ -44,22 +47,52 @@ def _render(options: Namespace) -> None:
     config = _load_render_config(options)
     if shared.printed_config(options, config):
         return
-    require(options.n, "--n is missing. Say how many frames to render, such as --n 20000.")
-    if options.observation == "pixels":
-        from perception.robot.envs.pixel_dataset import render_workcell_dataset
+    if options.observation == "pixels" and options.from_replicator:
+        from perception.formats.basic_writer_export import write_image_folder
 
-        workcell, task = _load_workcell_and_task(options)
-        render_workcell_dataset(config, options.n, options.out, workcell, task, options.workers, options.ray)
-        print(f"The dataset is in {options.out}.")
-        return
+        write_image_folder(options.from_replicator, options.label, Path(options.out), options.n)
+    else:
+        require(options.n, "--n is missing. Say how many frames to render, such as --n 20000.")
+        render = _render_workcell if options.observation == "pixels" else _render_part
+        render(options, config)
+    print(f"The dataset is in {options.out}.")
+
+
+def _render_part(options: Namespace, config: RenderConfig) -> None:
     from perception.render.job import render_dataset
 
     assets = _load_assets(options, config)
     backend = _create_backend(options, config, assets, options.out)
-    render_dataset(
-        config, options.n, options.out, workers=options.workers, assets=assets, backend=backend, ray=options.ray
+    if not (options.from_bop or options.from_replicator):
+        _say_expected_times(options, config, assets, backend, lambda backend: backend)
+    render_dataset(config, options.n, options.out, options.workers, assets, backend, options.ray)
+
+
+def _render_workcell(options: Namespace, config: RenderConfig) -> None:
+    from perception.robot.envs.pixel_dataset import (
+        dataset_workcell,
+        manifest_assets,
+        render_workcell_dataset,
+        workcell_backend,
     )
-    print(f"The dataset is in {options.out}.")
+
+    workcell_config, task = _load_workcell_and_task(options)
+    workcell = dataset_workcell(config, workcell_config, task)
+    backend = choose_backend(options.backend, config, shared.backend_options(options), options.out)
+    for_workcell = partial(workcell_backend, workcell=workcell, task=task, config=config)
+    _say_expected_times(options, config, manifest_assets(config, workcell.mesh), backend, for_workcell)
+    render_workcell_dataset(config, options.n, options.out, workcell, task, options.workers, options.ray, backend)
+
+
+def _say_expected_times(
+    options: Namespace, config: RenderConfig, assets: Assets, chosen: Backend, adapt: Callable[[Backend], Backend]
+) -> None:
+    """`adapt` gives a back end's counterpart for this kind of dataset. A cluster's speed is not known here."""
+    from perception.render.expected_time import is_long_job, say_expected_times
+
+    if is_long_job(options.n, config, assets) and not options.ray:
+        backends = [chosen, *other_usable_backends(chosen, config, shared.backend_options(options))]
+        say_expected_times(options.n, [adapt(backend) for backend in backends], config, assets)
 
 
 def _add_preview(commands: Any) -> None:
@@ -98,12 +131,15 @@ def _preview(options: Namespace) -> None:
 
 def _preview_workcell(options: Namespace, config: RenderConfig) -> None:
     from perception.render.preview import write_sheet
-    from perception.robot.envs.pixel_dataset import WorkcellFrames, dataset_workcell
+    from perception.robot.envs.pixel_dataset import dataset_workcell, manifest_assets, workcell_backend
 
     workcell_config, task = _load_workcell_and_task(options)
     workcell = dataset_workcell(config, workcell_config, task)
-    frames = WorkcellFrames(workcell, task, config).frames(range(options.n))
-    write_sheet(frames, [workcell.part], options.real, options.out)
+    backend = workcell_backend(
+        choose_backend(options.backend, config, shared.backend_options(options)), workcell, task, config
+    )
+    with backend.open(config, manifest_assets(config, workcell.mesh), worker_index=0) as frames:
+        write_sheet(frames(range(options.n)), [workcell.part], options.real, options.out)
     print(f"Wrote {options.out}. Green outlines and marks the part, and cyan the arm and its tool.")
 
 
@@ -112,7 +148,7 @@ def _add_check_replicator(commands: Any) -> None:
     parser.add_argument(
         "--n", type=shared.at_least(1), default=10_000, help="frames in the long run (default: %(default)s)"
     )
-    _add_isaac_arguments(parser)
+    shared.add_isaac(parser)
     _add_render_config_arguments(parser)
 
 
@@ -122,7 +158,7 @@ def _check_replicator(options: Namespace) -> None:
         return
     from perception.render.backends.replicator import Replicator
 
-    backend = Replicator.create(config, _backend_options(options))
+    backend = Replicator.create(config, shared.backend_options(options))
     # The checks import USD, and `create` has just given a plain message if that is not installed.
     from perception.pipeline.replicator_checks import check_replicator
 
@@ -162,6 +198,8 @@ def _add_calibrate(commands: Any) -> None:
     parser.add_argument("--frames", type=shared.at_least(4), default=96, help="in a trial (default: %(default)s)")
     parser.add_argument("--out", type=Path, default=Path("runs/calibration"), help="(default: %(default)s)")
     shared.add_json(parser)
+    shared.add_backend(parser)
+    shared.add_isaac(parser)
     _add_render_config_arguments(parser)
 
 
@@ -170,9 +208,24 @@ def _calibrate(options: Namespace) -> None:
     if shared.printed_config(options, config):
         return
     from perception.calibrate.search import calibrate
+    from perception.calibrate.study import started_backend
 
     out = options.out
-    result = calibrate(config, options.real, options.camera, options.encoder, options.trials, options.frames, out)
+    backend_name = options.backend
+    if backend_name == AUTO:
+        backend_name = started_backend(out) or AUTO
+    backend = choose_backend(backend_name, config, shared.backend_options(options))
+    result = calibrate(
+        config,
+        options.real,
+        options.camera,
+        options.encoder,
+        options.trials,
+        options.frames,
+        out,
+        backend,
+        options.preset,
+    )
     if result["after"] < result["before"]:
         advice = (
             f"Use it with `run -c {out / 'run.yaml'}`, or give render.yaml and fit.yaml there to `render` and `fit`."
@@ -189,6 +242,7 @@ def _calibrate(options: Namespace) -> None:
 
 def _add_render_config_arguments(parser: ArgumentParser) -> None:
     shared.add_part(parser, "default: a built-in part")
+    shared.add_preset(parser, "the images' size, as a run with that preset has it (default: small)")
     shared.add_config(parser)
 
 
@@ -217,29 +271,15 @@ def _add_scene_arguments(parser: ArgumentParser) -> None:
 
 def _add_backend_arguments(parser: ArgumentParser) -> None:
     frame_source = parser.add_mutually_exclusive_group()
-    frame_source.add_argument(
-        "--backend",
-        choices=[AUTO, *backend_names()],
-        default=AUTO,
-        help="(default: auto, which is replicator where there are Isaac Sim and an RTX card)",
-    )
+    shared.add_backend(frame_source)
     frame_source.add_argument(
         "--from-bop", type=Path, metavar="DIR", help="cut the frames from these labelled BOP scenes"
     )
-    _add_isaac_arguments(parser)
-
-
-def _add_isaac_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--isaac-python", type=Path, metavar="PATH", help="Isaac Sim's python.sh (default: found, if it is installed)"
+    frame_source.add_argument(
+        "--from-replicator", type=Path, metavar="DIR", help="take the frames from what Replicator's BasicWriter wrote"
     )
-    parser.add_argument(
-        "--isaac-timeout",
-        type=shared.at_least(1),
-        default=BackendOptions.isaac_timeout,
-        metavar="SECONDS",
-        help="after which a frame counts as hung; starting may take ten times as long (default: %(default)s)",
-    )
+    parser.add_argument("--label", metavar="CLASS", help="the part's semantic class there (default: the only one)")
+    shared.add_isaac(parser)
 
 
 def _load_render_config(options: Namespace) -> RenderConfig:
@@ -252,7 +292,7 @@ def _load_render_config(options: Namespace) -> RenderConfig:
     flags["camera"] = getattr(options, "frame_camera", None)
     workcell_file = getattr(options, "workcell", None)
 
-    config = load_config(RenderConfig, options.config, options.set, flags)
+    config = load_config(RenderConfig, options.config, options.set, flags, render_values(options.preset))
     if getattr(options, "observation", None) == "pixels":
         return config
     require(not getattr(options, "task", None), "--task is for whole frames of a workcell. Add --observation pixels.")
@@ -269,10 +309,8 @@ def _load_workcell_and_task(options: Namespace) -> tuple[WorkcellConfig, Task | 
     from perception.robot.config import WorkcellConfig
     from perception.robot.tasks import Task
 
-    require(
-        options.backend in (AUTO, "warp") and not options.from_bop,
-        "--observation pixels is drawn only by the built-in rasterizer. Leave out --backend and --from-bop.",
-    )
+    require(not options.from_bop, "--from-bop cuts views for a pose encoder. Leave out --observation pixels.")
+    require(not options.from_replicator, "--from-replicator has no preview with pixels. `render` writes plain images.")
     workcell = load_config(WorkcellConfig, options.workcell)
     if options.task == "none":
         return workcell, None
@@ -288,6 +326,10 @@ def _load_assets(options: Namespace, config: RenderConfig) -> Assets:
 
     if options.from_bop:
         require(config.mesh, "--from-bop needs the part's --mesh, such as models/obj_000001.ply.")
+    if options.from_replicator:
+        require(config.mesh, "--from-replicator needs the part's --mesh, or --observation pixels.")
+    else:
+        require(not options.label, "--label names a class of --from-replicator. Give that too, or leave it out.")
     assets = load_assets(config)
     say(assets.describe())
     return assets
@@ -295,11 +337,11 @@ def _load_assets(options: Namespace, config: RenderConfig) -> Assets:
 
 def _create_backend(options: Namespace, config: RenderConfig, assets: Assets, out: str | None = None) -> Backend:
     if options.from_bop:
-        from perception.render.backends.bop_scenes import BopScenes
+        from perception.render.backends.bop_scenes import bop_scenes
 
-        return BopScenes(options.from_bop, assets.mesh.part, config)
-    return choose_backend(options.backend, config, _backend_options(options), out)
+        return bop_scenes(options.from_bop, assets.mesh.part, config)
+    if options.from_replicator:
+        from perception.render.backends.basic_writer import basic_writer_frames
 
-
-def _backend_options(options: Namespace) -> BackendOptions:
-    return BackendOptions(isaac_python=options.isaac_python, isaac_timeout=options.isaac_timeout)
+        return basic_writer_frames(options.from_replicator, options.label, assets.mesh.part, config)
+    return choose_backend(options.backend, config, shared.backend_options(options), out)

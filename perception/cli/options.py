@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from perception.errors import require
+from perception.pipeline.presets import PRESETS
+from perception.render.registry import AUTO, BackendOptions, backend_names
 
 Subcommands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 _JSON_FORMAT_VERSION = 1
@@ -69,6 +71,36 @@ def part_flags(options: argparse.Namespace) -> dict[str, Any]:
         flags["mesh"] = meshes[0]
         flags["more_meshes"] = meshes[1:] or None
     return {name: value for name, value in flags.items() if value is not None}
+
+
+def add_backend(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument(
+        "--backend",
+        choices=[AUTO, *backend_names()],
+        default=AUTO,
+        help="(default: auto, which is replicator where there are Isaac Sim and an RTX card)",
+    )
+
+
+def add_isaac(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--isaac-python", type=Path, metavar="PATH", help="Isaac Sim's python.sh (default: found, if it is installed)"
+    )
+    parser.add_argument(
+        "--isaac-timeout",
+        type=at_least(1),
+        default=BackendOptions.isaac_timeout,
+        metavar="SECONDS",
+        help="after which a step counts as hung; starting may take ten times as long (default: %(default)s)",
+    )
+
+
+def backend_options(options: argparse.Namespace) -> BackendOptions:
+    return BackendOptions(isaac_python=options.isaac_python, isaac_timeout=options.isaac_timeout)
+
+
+def add_preset(parser: argparse.ArgumentParser, help_text: str) -> None:
+    parser.add_argument("--preset", choices=list(PRESETS), help=help_text)
 
 
 def add_workcell(parser: argparse.ArgumentParser) -> None:

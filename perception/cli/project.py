@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from perception.cli import options as shared
+from perception.console import say
 from perception.errors import require
+from perception.pipeline.presets import PRESETS, SMALL, choose_preset, gpu_gigabytes, run_values
 
 if TYPE_CHECKING:
     from perception.pipeline.config import RunConfig
@@ -16,27 +18,51 @@ _PILES = {"prob": 0.7, "min_elevation_deg": 50}  # With several copies. In the o
 
 
 def _run_config(options: Namespace) -> "RunConfig":
-    from perception.formats.configs import load_config, load_values
+    from perception.formats.configs import load_config, load_values, merged
     from perception.pipeline.config import RunConfig
 
-    flags = {name: getattr(options, name, None) for name in ("real", "camera", "minutes", "task", "observation")}
+    flags = {
+        name: getattr(options, name, None) for name in ("real", "camera", "minutes", "task", "observation", "preset")
+    }
     render = shared.part_flags(options)
     if getattr(options, "instances", None):
         render["scene"] = {"part": {"instances": [1, options.instances]}}
     flags["render"] = render
     if options.robot:
         flags["policy"] = {"workcell": {"robot": str(options.robot)}}
+    values = load_values(options.config, options.set, flags)
+    reads_pixels = values.get("observation") == "pixels"
     defaults: dict[str, Any] = {}
     if options.is_demo:
         from perception.pipeline.demo import demo_defaults
 
         is_built_in_reach = options.task in (None, "reach") and not options.robot and not options.workcell
-        reads_pixels = load_values(options.config, options.set, flags).get("observation") == "pixels"
         defaults = demo_defaults(options.out, options.minutes is not None, is_built_in_reach, reads_pixels)
     if (getattr(options, "instances", None) or 1) > 1:
         defaults["render"] = {"scene": {"bin": _PILES}}
     defaults = defaults | {"policy": shared.workcell_values(options)}
-    return load_config(RunConfig, options.config, options.set, flags, defaults)
+    config = load_config(RunConfig, options.config, options.set, flags, defaults)
+    preset = config.preset if "preset" in values else _default_preset(options, config)
+    return load_config(
+        RunConfig, options.config, options.set, flags, merged(defaults, run_values(preset, reads_pixels))
+    )
+
+
+def _default_preset(options: Namespace, config: "RunConfig") -> str:
+    """A run that is begun keeps its own. Counts that are fixed in advance say nothing of the time that there is."""
+    from perception.formats.configs import read_yaml
+    from perception.pipeline.folder import CONFIG_FILE
+
+    if options.out and (options.out / CONFIG_FILE).is_file():
+        stored = read_yaml(options.out / CONFIG_FILE).get("preset")
+        return stored if stored in list(PRESETS) else SMALL
+    if config.counts.steps:
+        return SMALL
+    gigabytes = gpu_gigabytes()
+    preset = choose_preset(config.minutes, gigabytes)
+    if gigabytes:
+        say(f"Picked --preset {preset}, for {config.minutes:g} minutes on a GPU with {gigabytes:.0f} GB.")
+    return preset
 
 
 def _run(options: Namespace) -> None:
@@ -52,7 +78,9 @@ def _run(options: Namespace) -> None:
             require(value, f"{flag} is missing. A run needs --mesh, --real, --camera and --out; `demo` needs none.")
     from perception.pipeline.run import run_pipeline
 
-    metrics = run_pipeline(config, options.out, options.started, always_probe=options.is_demo)
+    metrics = run_pipeline(
+        config, options.out, options.started, options.is_demo, options.backend, shared.backend_options(options)
+    )
     _print_results(options.out, metrics)
     models = "encoder.onnx and policy.onnx are" if "policy" in metrics else "encoder.onnx is"
     print(f"{models} in {options.out}. Open {options.out / 'report.html'}.")
@@ -101,6 +129,9 @@ def _add_pipeline_options(parser: ArgumentParser, is_demo: bool) -> None:
         choices=["pose", "pixels"],
         help="a pose encoder, or a visuomotor encoder of whole frames (default: pose)",
     )
+    shared.add_preset(parser, "the size of model and data (default: from the GPU and --minutes)")
+    shared.add_backend(parser)
+    shared.add_isaac(parser)
     shared.add_workcell(parser)
     shared.add_config(parser)
 

@@ -110,7 +110,8 @@ def recolour(images: Tensor, config: AugmentConfig, generator: torch.Generator) 
 
     gamma = _random_factor(config.gamma, images, generator)
     exposure = _random_factor(config.exposure, images, generator)
-    images = enhance.adjust_gamma(images.clamp(min=1e-3), gamma, exposure)
+    # kornia's adjust_gamma checks its arguments on the host, for which a GPU would have to wait.
+    images = (exposure[:, None, None, None] * images.clamp(min=1e-3) ** gamma[:, None, None, None]).clamp(max=1)
     if config.vignetting:
         images = _vignette(images, config.vignetting, generator)
 

@@ -70,7 +70,7 @@ class DataConfig:
     real_batch_size: int = 6
     """Unlabelled images in a step, when the model has methods that align features."""
     workers: int | None = None
-    """Loader processes. By default none on a small machine, where the network needs every core."""
+    """Loader processes. By default, one for each spare core beside a GPU, and none on a small CPU."""
     seed: int = 0
     """Decides the order of the data, and its augmentation."""
     curriculum: float = 0.0

@@ -2,10 +2,8 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import DataLoader
 
 from perception.data.batches import VIEW_STREAM, Batches, training_view
@@ -128,11 +126,6 @@ class EncoderData(PhasedData):
         targets = read_targets(scene)
         images = [(image, targets.get(image.image_id, [])) for image in read_scene_images(scene)]
         return DataLoader(images, batch_size=None, collate_fn=tuple)  # type: ignore[arg-type]
-
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        if self._attached_trainer.testing:  # A test batch holds no tensors.
-            return batch
-        return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     @cached_property
     def _scene(self) -> SceneConfig:

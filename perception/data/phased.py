@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from lightning import LightningDataModule, Trainer
 from torch.utils.data import DataLoader
 
@@ -15,6 +16,7 @@ from perception.data.config import DataConfig
 from perception.data.hooks import Phase, Schedule, ScheduleState
 from perception.data.order import frames_of_rank
 from perception.data.samples import Sample
+from perception.encoder.batch_masks import mask_indices
 from perception.formats.files import fingerprint
 from perception.formats.images import IMAGE_SUFFIXES
 from perception.formats.recordings import photo_folder
@@ -26,6 +28,7 @@ _VALIDATION_BATCH_SIZE = 32
 _IMAGES_PER_PAIR = 6  # A third of a batch is then in pairs.
 _CORES_PER_WORKER = 4
 _MAX_WORKERS = 12
+_HOST_VALUES = ("pairs", "range_width", "seed")
 
 
 class PhasedData(LightningDataModule, ABC):
@@ -96,7 +99,21 @@ class PhasedData(LightningDataModule, ABC):
         num_unlabelled = self.config.real_batch_size if self._phase.needs_unlabelled else 0
         num_pairs = max(1, batch_size // _IMAGES_PER_PAIR) if self._phase.needs_pairs else 0
         stream = BatchStream(self.batches(batch_size, num_unlabelled, num_pairs), self._phase.steps)
-        return DataLoader(stream, batch_size=None, num_workers=self._num_workers)
+        is_cuda = self._device.type == "cuda"
+        return DataLoader(stream, batch_size=None, num_workers=self._num_workers, pin_memory=is_cuda)
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """What the host reads stays there, as plain numbers. Apple's GPUs have no float64."""
+        if self._attached_trainer.testing:  # A test batch holds no tensors.
+            return batch
+        moved = {}
+        for name, value in (batch | mask_indices(batch)).items():
+            if name in _HOST_VALUES:
+                moved[name] = value.item()
+            else:
+                dtype = torch.float32 if value.dtype == torch.float64 else value.dtype
+                moved[name] = value.to(dtype).to(device, non_blocking=device.type == "cuda")
+        return moved
 
     def val_dataloader(self) -> DataLoader:
         held_out = range(self.num_training_frames, int(self.shard_starts[-1]))
@@ -142,6 +159,10 @@ class PhasedData(LightningDataModule, ABC):
         return self.trainer
 
     @property
+    def _device(self) -> torch.device:
+        return self._attached_trainer.strategy.root_device
+
+    @property
     def _frames_of_this_rank(self) -> range:
         trainer = self._attached_trainer
         return frames_of_rank(
@@ -152,6 +173,13 @@ class PhasedData(LightningDataModule, ABC):
     def _num_workers(self) -> int:
         if self.config.workers is not None:
             return self.config.workers
-        if cores() <= _CORES_PER_WORKER:
-            return 0
-        return min(cores() // _CORES_PER_WORKER, _MAX_WORKERS)
+        return default_workers(cores() // self._attached_trainer.num_devices, self._device.type != "cpu")
+
+
+def default_workers(cores_per_process: int, has_gpu: bool) -> int:
+    """A GPU leaves all the cores but one to the loader. On a small CPU, the network needs them all."""
+    if has_gpu:
+        return int(np.clip(cores_per_process - 1, 1, _MAX_WORKERS))
+    if cores_per_process <= _CORES_PER_WORKER:
+        return 0
+    return min(cores_per_process // _CORES_PER_WORKER, _MAX_WORKERS)

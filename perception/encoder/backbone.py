@@ -2,21 +2,13 @@
 
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from perception.encoder.pose import IMAGENET_MEAN, IMAGENET_STD, NetworkConfig, conv_block
-from perception.encoder.weights import create_timm_model
-from perception.errors import UserError
+from perception.encoder.weights import create_timm_model, timm_name, untrained_model
 from perception.runtime.pose.maps import STRIDE
 
-_BACKBONE_ALIASES = {
-    "dinov2": "vit_small_patch14_dinov2.lvd142m",
-    "dinov2-small": "vit_small_patch14_dinov2.lvd142m",
-    "dinov2-base": "vit_base_patch14_dinov2.lvd142m",
-    "dinov2-large": "vit_large_patch14_dinov2.lvd142m",
-}
 _STEM_CHANNELS = 32
 
 
@@ -29,8 +21,8 @@ class FeaturePyramid(nn.Module):
     def __init__(self, config: NetworkConfig, in_channels: int, height: int, width: int) -> None:
         super().__init__()
         self.is_frozen = config.frozen
-        name = _BACKBONE_ALIASES.get(config.backbone.removeprefix("facebook/"), config.backbone)
-        probe = _untrained_model(name)
+        name = timm_name(config.backbone)
+        probe = untrained_model(name)
         strides = probe.feature_info.reduction()
         stages = _chosen_stages(strides, config.max_stride)
 
@@ -85,15 +77,6 @@ class FeaturePyramid(nn.Module):
         if tuple(merged.shape[2:]) != output_size:  # Some backbones lose a border to unpadded convolutions.
             merged = functional.interpolate(merged, output_size, mode="bilinear")
         return merged
-
-
-def _untrained_model(name: str) -> Any:
-    """Builds a model only to read its strides and channels, without moving the caller's random state."""
-    with torch.random.fork_rng(devices=[]):
-        model: Any = create_timm_model(name, pretrained=False, features_only=True)
-    if not model.feature_info.reduction():
-        raise UserError(f"network.backbone {name} gives no feature maps. Use another, such as resnet18.a1_in1k.")
-    return model
 
 
 def _chosen_stages(strides: list[int], max_stride: int) -> list[int]:

@@ -17,7 +17,8 @@ from torch.nn import functional
 
 from perception.encoder.checkpoint import EncoderBlueprint, encoder_weights, part_from_stored, part_to_stored
 from perception.encoder.surface import PART_GAP, fit_anchors, fourier_features, mean_spacing, soft_labels, to_atlas
-from perception.encoder.weights import create_timm_model
+from perception.encoder.vit import WindowedViT
+from perception.encoder.weights import create_timm_model, timm_name
 from perception.errors import require
 from perception.formats.configs import check_bounds, to_stored
 from perception.formats.model_metadata import StoredInputSpec
@@ -33,6 +34,7 @@ REFERENCE_SIZE = 64.0
 """The apparent diameter, in pixels, at which the size output is zero."""
 
 _BACKBONE_STRIDES = (4, 8, 16)
+_STEM_CHANNELS = (32, 64, 128)  # At strides 2, 4 and 8.
 _INITIAL_MASK_LOGIT = -2.0  # Most pixels are background.
 _INITIAL_INSTANCE_LOGIT = -1.0
 _INITIAL_VOTE_WEIGHT_SCALE = 0.1
@@ -45,7 +47,7 @@ _DECODING_RADIUS = 2.6  # In point spacings, around the likeliest point.
 @dataclass
 class NetworkConfig:
     backbone: str = "resnet18.a1_in1k"
-    """A timm model. A pose encoder needs strides 4, 8 and 16. A visuomotor encoder takes any, or `dinov2`."""
+    """A timm model, or `dinov2`. A pose encoder needs strides 4, 8 and 16, or a plain ViT."""
     pretrained: bool = True
     """Start from its ImageNet weights, which are downloaded once."""
     width: int = 64
@@ -98,19 +100,36 @@ def conv_block(in_channels: int, out_channels: int, kernel_size: int, stride: in
     )
 
 
-def _make_backbone(config: NetworkConfig, in_channels: int) -> tuple[nn.Module, list[int]]:
-    """Returns a backbone that gives feature maps at strides 4, 8 and 16, and the channels of each."""
-    feature_info: Any = create_timm_model(config.backbone, pretrained=False, features_only=True).feature_info
-    strides = feature_info.reduction()
+def _make_backbone(
+    config: NetworkConfig, in_channels: int, size: int
+) -> tuple[nn.Module, nn.ModuleList | None, list[int]]:
+    """Returns a backbone, its stem if it needs one, and the channels of their maps at strides 4, 8 and 16.
+
+    A ViT has only the last of those maps. The stem's two stages give the others.
+    """
+    name = timm_name(config.backbone)
+    probe: Any = create_timm_model(name, pretrained=False, features_only=True)
+    strides = probe.feature_info.reduction()
+    channels = probe.feature_info.channels()
+    if len(set(strides)) == 1 and probe.pretrained_cfg.get("fixed_input_size"):
+        first, fine, middle = _STEM_CHANNELS
+        stages = [
+            nn.Sequential(
+                conv_block(in_channels, first, 3, 2), conv_block(first, fine, 3, 2), conv_block(fine, fine, 3)
+            ),
+            nn.Sequential(conv_block(fine, middle, 3, 2), conv_block(middle, middle, 3)),
+        ]
+        transformer = WindowedViT(name, config.pretrained, in_channels, size, patch=strides[0])
+        return transformer, nn.ModuleList(stages), [fine, middle, channels[-1]]
+
     require(
-        set(_BACKBONE_STRIDES) <= set(strides),
-        f"network.backbone {config.backbone} has strides {strides}. Use one with 4, 8 and 16, such as a ResNet.",
+        set(_BACKBONE_STRIDES) <= set(strides) and not probe.pretrained_cfg.get("fixed_input_size"),
+        f"network.backbone {config.backbone} does not give strides 4, 8 and 16 for images of any size. "
+        "Use a convolutional network such as a ResNet, or a plain ViT such as dinov2.",
     )
-    stages = [strides.index(stride) for stride in _BACKBONE_STRIDES]
-    backbone = create_timm_model(
-        config.backbone, config.pretrained, features_only=True, out_indices=stages, in_chans=in_channels
-    )
-    return backbone, [feature_info.channels()[stage] for stage in stages]
+    indices = [strides.index(stride) for stride in _BACKBONE_STRIDES]
+    backbone = create_timm_model(name, config.pretrained, features_only=True, out_indices=indices, in_chans=in_channels)
+    return backbone, None, [channels[index] for index in indices]
 
 
 class PoseEncoder(nn.Module):
@@ -138,7 +157,7 @@ class PoseEncoder(nn.Module):
         self.estimator_settings = estimator_settings or EstimatorSettings(CURRENT_VERSION)
 
         in_channels = 6 if input_spec.inputs == "rgbd" else 3
-        self.backbone, channels = _make_backbone(config, in_channels)
+        self.backbone, self.stem, channels = _make_backbone(config, in_channels, input_spec.size)
         self.backbone.requires_grad_(not config.frozen)
         fine_channels, middle_channels, self.deep_channels = channels
 
@@ -207,7 +226,13 @@ class PoseEncoder(nn.Module):
 
     def forward(self, images: Tensor) -> Activations:
         """`images` is (B, C, H, W) in 0 to 1, with sides that are multiples of 16: RGB, `depth.relief`, or both."""
-        fine, middle, deep = self.backbone((images - IMAGENET_MEAN) / IMAGENET_STD)
+        images = (images - IMAGENET_MEAN) / IMAGENET_STD
+        if self.stem is None:
+            fine, middle, deep = self.backbone(images)
+        else:
+            fine = self.stem[0](images)
+            middle = self.stem[1](fine)
+            deep = self.backbone(images)
         merged = self.from_middle(middle) + functional.interpolate(self.from_deep(deep), middle.shape[2:])
         merged = self.mix_middle(merged)
         merged = self.from_fine(fine) + functional.interpolate(merged, fine.shape[2:])

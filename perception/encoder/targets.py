@@ -18,6 +18,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
+from perception.encoder.batch_masks import true_indices
 from perception.encoder.pose import REFERENCE_SIZE, PoseEncoder
 from perception.encoder.surface import to_atlas
 from perception.formats.bop import Frame
@@ -130,8 +131,9 @@ def supervised_losses(encoder: PoseEncoder, feature_map: Tensor, batch: Mapping[
     size_errors = (votes.log_size - batch["log_size"]).abs()
     vote_errors = offset_errors + size_errors
 
-    soft_labels = encoder.soft_labels(batch["surface"][on_part])
-    surface_logits = encoder.surface_head(feature_map[on_part])
+    indices = true_indices(batch, "on_part")
+    soft_labels = encoder.soft_labels(batch["surface"].flatten(0, 2).index_select(0, indices))
+    surface_logits = encoder.surface_head(feature_map.flatten(0, 2).index_select(0, indices))
     surface_loss_sum = functional.cross_entropy(surface_logits, soft_labels, reduction="sum")
     return {
         "mask": _MASK_LOSS_WEIGHT * mask_loss,

@@ -2,9 +2,31 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from perception.errors import UserError, require
+
+_BACKBONE_ALIASES = {
+    "dinov2": "vit_small_patch14_dinov2.lvd142m",
+    "dinov2-small": "vit_small_patch14_dinov2.lvd142m",
+    "dinov2-base": "vit_base_patch14_dinov2.lvd142m",
+    "dinov2-large": "vit_large_patch14_dinov2.lvd142m",
+}
+
+
+def timm_name(backbone: str) -> str:
+    """timm's name for a value of `network.backbone`."""
+    return _BACKBONE_ALIASES.get(backbone.removeprefix("facebook/"), backbone)
+
+
+def untrained_model(name: str) -> Any:
+    """Builds a model only to read its strides and channels, without moving the caller's random state."""
+    with torch.random.fork_rng(devices=[]):
+        model: Any = create_timm_model(name, pretrained=False, features_only=True)
+    if not model.feature_info.reduction():
+        raise UserError(f"network.backbone {name} gives no feature maps. Use another, such as resnet18.a1_in1k.")
+    return model
 
 
 def create_timm_model(name: str, pretrained: bool, **options: Any) -> nn.Module:

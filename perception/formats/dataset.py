@@ -30,8 +30,10 @@ class BackendInputs(TypedDict):
     backend: str
     domes: NotRequired[str]
     """For Replicator: a checksum of the dome lights' images, or "procedural"."""
+    user_files: NotRequired[str]
+    """For Replicator: a checksum of the user's environment, materials and hook, if there are any."""
     labels: NotRequired[str]
-    """For frames that are cut from a BOP scene: a checksum of its poses."""
+    """For frames that are cut from labelled images, whose `backend` is `bop`: a checksum of the poses."""
     workcell: NotRequired[StoredWorkcellInfo]
     """For a workcell dataset, as are the next two: the cameras, and the names of the labels."""
     task: NotRequired[StoredConfig | None]

@@ -144,7 +144,7 @@ def read_image_folder(folder: Path) -> ImageFolder:
     table_path = next((path for path in folder.iterdir() if path.name.lower() == LABELS), None)
     has_masks = (folder / MASKS).is_dir()
     if table_path or has_masks:
-        _refuse_test_folder(folder)
+        refuse_test_folder(folder, "data.synthetic")
 
     names: list[str] = []
     labels = np.zeros((len(images), 0))
@@ -167,11 +167,11 @@ def _is_training_image(relative_path: Path) -> bool:
     return _OTHER_FOLDERS.isdisjoint(name.lower() for name in relative_path.parts[:-1])
 
 
-def _refuse_test_folder(folder: Path) -> None:
+def refuse_test_folder(folder: Path, option: str) -> None:
     for path in (folder.absolute(), folder.resolve()):
         require(
             "test" not in (name.lower() for name in path.parts[-3:]),
-            f"{folder} is under a test folder, and those labels are for scoring. Give data.synthetic another folder.",
+            f"{folder} is under a test folder, and those labels are for scoring. Give {option} another folder.",
         )
 
 

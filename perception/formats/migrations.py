@@ -223,7 +223,8 @@ def earlier_render_defaults(stored_config: Mapping[str, Any]) -> dict[str, Any]:
             "view": {"overhead_deg": 90.0},
             "part": {"metal_prob": 0.0},
             "shading": {"ambient_occlusion": [0.0, 0.0], "exposure": None},
-        }
+        },
+        "replicator": {"tiles": 1, "views": 1},
     }
 
 

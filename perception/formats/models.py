@@ -26,11 +26,12 @@ FORMAT_VERSION = 1
 _APPEARANCE_FIELDS = ("colours", "texture", "uv")
 _MAX_TEXTURE_SIDE = 1024  # Pixels.
 _MAX_THREADS = 8
-_PROVIDERS = {  # By the name that SIM2REAL_PROVIDER takes, the fastest first.
+_PROVIDERS = {  # By the name that SIM2REAL_PROVIDER takes. Each falls back on those after it.
     "tensorrt": "TensorrtExecutionProvider",
     "cuda": "CUDAExecutionProvider",
     "cpu": "CPUExecutionProvider",
 }
+_TENSORRT_SETTINGS = ("ORT_TENSORRT_ENGINE_CACHE_ENABLE", "ORT_TENSORRT_PROFILE_MIN_SHAPES")
 
 MetadataT = TypeVar("MetadataT", bound=ModelMetadata, covariant=True)
 
@@ -73,7 +74,8 @@ def decode_mesh(text: str) -> Mesh:
 def best_providers(available: Sequence[str]) -> list[str]:
     """Chooses among onnxruntime's `available` execution providers, the fastest first.
 
-    The environment variable SIM2REAL_PROVIDER names the fastest one that may be used.
+    The environment variable SIM2REAL_PROVIDER names the first one to use. Without it, TensorRT is used only with an
+    engine cache and shape profiles, since it would otherwise stop for minutes at each new shape.
     """
     names = [name for name, provider in _PROVIDERS.items() if provider in available]
     fastest_allowed = os.environ.get("SIM2REAL_PROVIDER", "").strip().lower()
@@ -83,6 +85,8 @@ def best_providers(available: Sequence[str]) -> list[str]:
             f"SIM2REAL_PROVIDER is {fastest_allowed}, and this onnxruntime has only {', '.join(names)}.",
         )
         names = names[names.index(fastest_allowed) :]
+    elif any(os.environ.get(setting, "0") in ("", "0") for setting in _TENSORRT_SETTINGS):
+        names = [name for name in names if name != "tensorrt"]
     return [_PROVIDERS[name] for name in names]
 
 
@@ -120,6 +124,8 @@ def open_model(path: Path, kind: str | None = None, accelerated: bool = False) -
     options.intra_op_num_threads = min(cores(), _MAX_THREADS)
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Spinning starves PnP between runs.
     providers = best_providers(onnxruntime.get_available_providers()) if accelerated else [_PROVIDERS["cpu"]]
+    if _PROVIDERS["cuda"] in providers:
+        onnxruntime.preload_dlls()  # pip's CUDA and cuDNN are not on the loader's path.
     try:
         session = onnxruntime.InferenceSession(path, options, providers=providers)
         metadata = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}

@@ -11,6 +11,7 @@ from perception.pipeline.config import Counts
 from perception.pipeline.costs import estimate_costs
 from perception.pipeline.folder import RunFolder
 from perception.pipeline.pacer import SAFETY_MARGIN, Pacer
+from perception.pipeline.presets import PRESETS
 from perception.pipeline.speed_probe import Speeds
 from perception.pipeline.stage_configs import fit_config, policy_config
 from perception.robot.model.workcell import Workcell
@@ -139,7 +140,8 @@ class Budget:
         counts = Counts(photos=photos, policy_iterations=iterations, episodes=episodes)
 
         seconds_left = seconds * (1 - SAFETY_MARGIN) - self.after_training(counts) - photos * seconds_per_photo
-        frames = given.frames or max(_MIN_FRAMES, int(round(self._affordable_frames(seconds_left), -2)))
+        max_frames = PRESETS[self._run.config.preset].max_frames
+        frames = given.frames or int(np.clip(round(self._affordable_frames(seconds_left), -2), _MIN_FRAMES, max_frames))
         affordable_steps = int((seconds_left - frames * self._costs.frame) / self._speeds.step)
         steps = given.steps or max(_MIN_STEPS, affordable_steps)
         return replace(counts, frames=frames, steps=steps)

@@ -52,6 +52,8 @@ class RunConfig:
     """Keys of a `policy` config, likewise."""
     observation: Literal["pose", "pixels"] = "pose"
     """What the policy reads: the part's pose from a pose encoder, or whole frames through a visuomotor encoder."""
+    preset: Literal["small", "base", "large"] = "small"
+    """The size of model and data. The command line turns it into defaults for `render`, `fit` and `policy`."""
 
     def __post_init__(self) -> None:
         if self.has_policy:

@@ -8,7 +8,7 @@ from perception.pipeline import pixel_counts
 from perception.pipeline.domain_gap import GAP_IMAGES
 from perception.pipeline.folder import RunFolder
 from perception.pipeline.speed_probe import Speeds
-from perception.policy.config import PolicyConfig
+from perception.policy.config import PolicyConfig, PPOConfig
 from perception.render.warp_renderer import cuda_devices
 from perception.robot.model.workcell import Workcell
 
@@ -67,7 +67,7 @@ def _pose_costs(run: RunFolder, policy: PolicyConfig, speeds: Speeds, workcell: 
     camera_pixels = workcell.camera.width * workcell.camera.height
     observation_seconds = speeds.pixel * _WORKCELL_PIXEL * camera_pixels + pose_seconds
     episode_seconds = math.ceil(task.steps / task.steps_per_frame) * observation_seconds
-    iteration_seconds = _PPO_ITERATION_COST * speeds.image
+    iteration_seconds = _PPO_ITERATION_COST * speeds.image * policy.ppo.num_envs / PPOConfig.num_envs
     if task.touches_part or policy.workcell.robot:
         iteration_seconds += _simulation_seconds(policy, speeds)
 
@@ -77,7 +77,7 @@ def _pose_costs(run: RunFolder, policy: PolicyConfig, speeds: Speeds, workcell: 
         policy_overhead += policy.in_loop.iterations * policy.in_loop.episodes * episode_seconds
     poses_per_photo = 2.2 if run.simulated else 1.2  # A simulated run also scores a labelled scene.
     return Costs(
-        frame=speeds.pixel * run.config.render.scene.view.size**2 / _workers(),
+        frame=speeds.frame or speeds.pixel * run.config.render.scene.view.size**2 / _workers(),
         round_per_photo=_ROUND_WITH_SCORING * _TORCH_POSE_COST * speeds.image,
         scoring_per_photo=poses_per_photo * pose_seconds + _GAP_IMAGE_COST * speeds.image,
         after_encoder=(_CALIBRATION_COST + _EXPORT_COST + GAP_IMAGES * _GAP_IMAGE_COST) * speeds.image,
@@ -104,7 +104,7 @@ def _pixel_costs(run: RunFolder, policy: PolicyConfig, speeds: Speeds, workcell:
     step_seconds = num_cameras * (held_out_render_seconds / task.steps_per_frame + onnx_seconds) + speeds.env_step
     held_out_seconds = pixel_counts.HELD_OUT_FRAMES * (held_out_render_seconds + onnx_seconds)
     return Costs(
-        frame=render_seconds / _workers(),
+        frame=speeds.frame or render_seconds / _workers(),
         round_per_photo=_FRAMES_PER_SCORED_PHOTO * torch_seconds,
         scoring_per_photo=onnx_seconds + _GAP_FRAME_COST * speeds.image,
         after_encoder=(_PIXEL_EXPORT_COST + GAP_IMAGES * _GAP_FRAME_COST) * speeds.image + held_out_seconds,
@@ -121,7 +121,7 @@ def _workers() -> float:
 
 def _simulation_seconds(policy: PolicyConfig, speeds: Speeds) -> float:
     """For the physics of one iteration of PPO or DAgger."""
-    return policy.ppo.num_envs * policy.ppo.num_steps_per_env * speeds.env_step
+    return policy.ppo.num_envs * policy.ppo.num_steps_per_env * (speeds.training_env_step or speeds.env_step)
 
 
 def _imitation_iterations(policy: PolicyConfig) -> int:

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from perception.errors import require
 from perception.machine import cores, cpu_has_bfloat16
+from perception.pipeline.gpu_findings import describe_cards, installed_gpu_support
 from perception.render.replicator.discovery import NOT_FOUND, find_isaac
 
-_NEEDED_GIGABYTES = 3
+_NEEDED_GIGABYTES = 6
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,21 @@ def _weights() -> str:
 def _onnx() -> str:
     import onnxruntime
 
+    from perception.formats.models import best_providers
+
     require("CPUExecutionProvider" in onnxruntime.get_available_providers(), "onnxruntime has no CPU provider")
-    return f"onnxruntime {onnxruntime.__version__} on the CPU"
+    provider = best_providers(onnxruntime.get_available_providers())[0]
+    return f"onnxruntime {onnxruntime.__version__} with its {provider}"
+
+
+def _gpu() -> list[Finding]:
+    try:
+        names, unused = describe_cards(installed_gpu_support())
+    except ImportError:  # Another check has named what is missing.
+        return []
+    if names is None:
+        return [Finding("no", "GPU", "nvidia-smi lists no card, and none is needed")]
+    return [Finding("ok", "GPU", names), *(Finding("no", "GPU", reason) for reason in unused)]
 
 
 def _dinov2() -> Finding:
@@ -120,4 +134,4 @@ def check_machine() -> list[Finding]:
         "ONNX": _onnx,
     }
     findings = [attempt(name, check) for name, check in checks.items()]
-    return [*findings, _dinov2(), _replicator()]
+    return [*findings, *_gpu(), _dinov2(), _replicator()]

@@ -12,8 +12,10 @@ from perception.pipeline.folder import RunFolder
 from perception.pipeline.held_out import photo_count
 from perception.pipeline.pixel_counts import HELD_OUT_FRAMES
 from perception.pipeline.stage_configs import policy_config
+from perception.render.backends import Backend
 from perception.render.config import RenderConfig
-from perception.robot.envs.pixel_dataset import WorkcellFrames, render_workcell_dataset
+from perception.robot.envs.pixel_dataset import render_workcell_dataset, workcell_backend
+from perception.robot.envs.workcell_frames import WorkcellFrames
 from perception.robot.model.workcell import Workcell
 from perception.robot.tasks import Task
 
@@ -25,6 +27,11 @@ _TEST_SEED_OFFSET = 2_000_003
 def run_task(run: RunFolder) -> Task | None:
     """The task that the arm does in the frames. With None, they show no arm."""
     return policy_config(run).task if run.config.has_policy else None
+
+
+def dataset_backend(run: RunFolder, workcell: Workcell, backend: Backend) -> Backend:
+    """One of the registry's back ends, for the kind of dataset that the run has."""
+    return workcell_backend(backend, workcell, run_task(run), run.config.render) if run.config.reads_pixels else backend
 
 
 def render_held_out_dataset(run: RunFolder, workcell: Workcell) -> None:

@@ -20,10 +20,11 @@ from perception.metrics.pose import iou
 from perception.pipeline.doctor import Finding, attempt
 from perception.render.backends.replicator import Replicator
 from perception.render.config import RenderConfig
-from perception.render.frame_generator import FrameGenerator, load_assets
+from perception.render.frame_generator import load_assets
 from perception.render.replicator.frames import covering_camera
 from perception.render.replicator.process import LOG_NAME, Capture, WorkerFailed
 from perception.render.replicator.renderer import ReplicatorRenderer
+from perception.render.replicator.shared_scenes import SharedScenes
 from perception.render.replicator.usd_scene import GAMMA
 from perception.scene.assets import make_assets
 from perception.scene.config import SceneConfig
@@ -45,6 +46,8 @@ _CONVERGED_SUBFRAMES = 512
 _MAX_GHOST_LEVELS = 4  # The mean difference from the converged image, out of 255.
 _MAX_DEPTH_ERROR = 0.005  # Diameters.
 _MAX_MASK_SHIFT = 0.1  # Pixels of a stored frame.
+_MIN_IMAGE_IOU = 0.9
+_MIN_MASK_IOU = 0.95
 _MAX_MEMORY_GROWTH = 1.1  # As a factor, after the first tenth of the long run.
 
 
@@ -66,6 +69,7 @@ def check_replicator(backend: Replicator, config: RenderConfig, frames: int) -> 
         yield attempt("Pixel origin", checks.check_pixel_origin)
         yield attempt("Colours", checks.check_colours)
         yield attempt("Large move", checks.check_large_move)
+        yield attempt("Tiles", checks.check_tiles)
         yield attempt("Ghosts", checks.check_ghosts)
         yield attempt("Light", checks.check_light)
         yield attempt("Exit status", checks.check_exit_status)
@@ -90,19 +94,25 @@ class _BlockSceneChecks:
         size = config.scene.view.size
         self._settings = config.replicator
         self._camera = Camera.centred(size, size, 1.6 * size)
-        self._capture_camera = covering_camera(self._camera).camera
+        self._capture_camera = covering_camera(self._camera, self.renderer.layout.mosaic.tile_size).camera
         self._world_from_camera = orbit(np.zeros(3), 0.5, 0.3, 1.0)
 
     def _capture(
         self, position: float = _MIDDLE, ground: Material | None = None, subframes: int | None = None
     ) -> Capture:
-        """Draws the block, lit half by the dome and half from above. Without `ground`, it floats in empty space."""
+        (capture,) = self._capture_step([self._scene(position, ground)], subframes)
+        return capture
+
+    def _capture_step(self, scenes: list[Scene], subframes: int | None = None) -> list[Capture]:
+        path = self.renderer.submit(scenes, subframes or self._settings.subframes)
+        return self.renderer.collect(path, scenes)
+
+    def _scene(self, position: float, ground: Material | None) -> Scene:
+        """The block, lit half by the dome and half from above. Without `ground`, it floats in empty space."""
         block = MeshInstance(0, _world_from_block(position), Material(np.ones(3)), keeps_own_colours=True)
         shapes = [Shape("plane", np.eye(4), np.full(3, 5.0), ground)] if ground else []
         light = Light(direction=np.array([0, 0, -1.0]), colour=np.full(3, 0.5), casts_shadow=False)
-        scene = Scene(self._camera, self._world_from_camera, [block], shapes, [light], ambient=np.full(3, 0.5))
-        scene_path = self.renderer.submit(scene, subframes or self._settings.subframes)
-        return self.renderer.worker.collect(scene_path)
+        return Scene(self._camera, self._world_from_camera, [block], shapes, [light], ambient=np.full(3, 0.5))
 
     def _true_depth(self, position: float = _MIDDLE) -> np.ndarray:
         """(H, W) metres, at the size of a capture, and 0 off the block."""
@@ -152,8 +162,29 @@ class _BlockSceneChecks:
         image_iou = iou(_channel_dominates(capture.rgb, _RED_CHANNEL), true_mask)
         mask_iou = iou(capture.labels > 0, true_mask)
         detail = f"IoU with the mesh is {image_iou:.2f} for the image and {mask_iou:.2f} for the mask"
-        require(image_iou > 0.9 and mask_iou > 0.95, detail)
+        require(image_iou > _MIN_IMAGE_IOU and mask_iou > _MIN_MASK_IOU, detail)
         return detail
+
+    def check_tiles(self) -> str:
+        """Every tile shows the block at another place, and so would show any other tile's image as wrong."""
+        layout = self.renderer.layout
+        tiles = layout.mosaic.tiles
+        copies = [self._scene(_MIDDLE, _GREY_GROUND) for _ in range(layout.copies)]
+        positions = np.linspace(_LEFT, _RIGHT, tiles)
+        scenes = [
+            replace(
+                copies[tile // layout.bounds.views],
+                world_from_camera=rigid(translation=np.array([0, -position, 0])) @ self._world_from_camera,
+            )
+            for tile, position in enumerate(positions)
+        ]
+        for tile, (capture, position) in enumerate(zip(self._capture_step(scenes), positions, strict=True)):
+            true_mask = self._true_depth(position) > 0
+            image_iou = iou(_channel_dominates(capture.rgb, _RED_CHANNEL), true_mask)
+            is_right = image_iou > _MIN_IMAGE_IOU and iou(capture.labels == 1, true_mask) > _MIN_MASK_IOU
+            require(is_right, f"tile {tile} does not show its camera's view; use --set replicator.tiles=1")
+        width, height = layout.mosaic.tile_size
+        return f"{tiles} of {width} x {height} in each step"
 
     def check_ghosts(self) -> str:
         needed = self._subframes_to_clear_ghosts()
@@ -186,7 +217,7 @@ class _BlockSceneChecks:
         """Ends the worker, so it has to come last."""
         worker = self.renderer.worker
         missing_scene = self.renderer.folder / "missing.usdc"
-        worker.request(missing_scene, subframes=2)
+        worker.request(missing_scene, subframes=2, hook_seeds={})
         with suppress(WorkerFailed):
             worker.collect(missing_scene)
         require(worker.exit_status, f"after an error the worker's status is {worker.exit_status}")
@@ -208,9 +239,8 @@ def _check_long_run(backend: Replicator, config: RenderConfig, frames: int) -> s
     assets = load_assets(config)
     peak_megabytes = []
     started = time.monotonic()
-    with ReplicatorRenderer(backend.isaac, config, assets, backend.domes) as renderer:
-        generator = FrameGenerator(config, assets, renderer)
-        for _ in track(generator.frames(range(frames)), "Drawing", frames):
+    with backend.renderer(config, assets, worker_index=0) as renderer:
+        for _ in track(SharedScenes(config, assets).frames(renderer, range(frames)), "Drawing", frames):
             peak_megabytes.append(renderer.peak_megabytes)
         frames_per_second = frames / (time.monotonic() - started)
 

@@ -18,14 +18,17 @@ from perception.pipeline.config import RunConfig
 from perception.pipeline.folder import CONFIG_FILE, METRICS_FILE, RunFolder
 from perception.pipeline.held_out import render_held_out_photos
 from perception.pipeline.pacer import Pacer
-from perception.pipeline.pixel_frames import render_held_out_frames
+from perception.pipeline.pixel_frames import dataset_backend, render_held_out_frames
 from perception.pipeline.resume import warn_of_changed_inputs, with_earlier_defaults, with_stored_counts
 from perception.pipeline.run_state import RunState
 from perception.pipeline.speed_probe import measure_speeds
 from perception.pipeline.stage_configs import policy_config, resolved_settings
 from perception.pipeline.stages import run_stages
 from perception.policy.train import prepare_workcell
+from perception.render.backends import Backend
+from perception.render.expected_time import is_long_job, say_expected_times
 from perception.render.frame_generator import load_assets
+from perception.render.registry import BackendOptions, choose_backend, other_usable_backends
 from perception.report.page import write_report
 from perception.report.schema import RunMetrics
 from perception.robot.envs.layout import lay_out_workcell, with_distortion
@@ -36,7 +39,14 @@ from perception.scene.assets import Assets
 _PHOTOS_TO_CHECK = 50
 
 
-def run_pipeline(config: RunConfig, out: Path, started: float | None = None, always_probe: bool = False) -> RunMetrics:
+def run_pipeline(
+    config: RunConfig,
+    out: Path,
+    started: float | None = None,
+    always_probe: bool = False,
+    backend_name: str = "warp",
+    backend_options: BackendOptions | None = None,
+) -> RunMetrics:
     """Runs the pipeline in the folder `out`, or resumes it there.
 
     Args:
@@ -44,6 +54,8 @@ def run_pipeline(config: RunConfig, out: Path, started: float | None = None, alw
         out: A new folder, or one that was begun with the same config.
         started: The `time.monotonic()` from which the minutes count. By default, now.
         always_probe: Say how long a new run will take, even if every count is given.
+        backend_name: What draws the encoder's dataset, as `--backend` takes it.
+        backend_options: Where the back ends find their tools.
     """
     if started is None:
         started = time.monotonic()
@@ -57,6 +69,8 @@ def run_pipeline(config: RunConfig, out: Path, started: float | None = None, alw
     if render_config != run.config.render:
         run = RunFolder(out, replace(run.config, render=render_config))
         assets = load_assets(render_config)
+    backend_options = backend_options or BackendOptions()
+    backend = choose_backend(backend_name, run.config.render, backend_options, run.dataset)
 
     with locked(out):
         run = with_stored_counts(run)
@@ -67,7 +81,9 @@ def run_pipeline(config: RunConfig, out: Path, started: float | None = None, alw
         pacer = None
         has_open_counts = None in asdict(run.config.counts).values()
         if has_open_counts or (always_probe and not (run / CONFIG_FILE).is_file()):
-            run, pacer = _plan(run, assets, workcell, started)
+            run, pacer = _plan(run, assets, workcell, backend, started)
+        if not (run / CONFIG_FILE).is_file():
+            _say_render_times(run, assets, workcell, backend, backend_options)
         write_yaml(run / CONFIG_FILE, to_stored(run.config))
         camera_file = CameraFile(run.camera)
         camera = camera_for_photos(camera_file, list_photos(run.photos))
@@ -80,7 +96,7 @@ def run_pipeline(config: RunConfig, out: Path, started: float | None = None, alw
         warn_of_changed_inputs(run, camera, state)
         if not state.is_done("preparation"):
             state.finish("preparation")
-        run_stages(run, assets, workcell, state, pacer)
+        run_stages(run, assets, workcell, state, pacer, backend)
         write_report(out, state.metrics)
     allowed = f", of {config.minutes:g} minutes" if pacer else ""
     say(f"Done in {clock(time.monotonic() - started)}{allowed}.")
@@ -100,6 +116,7 @@ def _with_absolute_paths(config: RunConfig) -> RunConfig:
         clutter_meshes=tuple(path.resolve() for path in config.render.clutter_meshes),
         robot=_absolute(config.render.robot),
         camera=_absolute(config.render.camera),
+        replicator=config.render.replicator.with_absolute_paths(),
     )
     policy = config.policy
     workcell = policy.get("workcell")
@@ -122,10 +139,22 @@ def _check_inputs(run: RunFolder, assets: Assets) -> Workcell:
     return with_distortion(workcell, camera) if run.config.reads_pixels else workcell
 
 
-def _plan(run: RunFolder, assets: Assets, workcell: Workcell, started: float) -> tuple[RunFolder, Pacer | None]:
+def _say_render_times(
+    run: RunFolder, assets: Assets, workcell: Workcell, chosen: Backend, options: BackendOptions
+) -> None:
+    config = run.config.render
+    frames = run.config.counts.frames or 0
+    if is_long_job(frames, config, assets):
+        backends = [chosen, *other_usable_backends(chosen, config, options)]
+        say_expected_times(frames, [dataset_backend(run, workcell, backend) for backend in backends], config, assets)
+
+
+def _plan(
+    run: RunFolder, assets: Assets, workcell: Workcell, backend: Backend, started: float
+) -> tuple[RunFolder, Pacer | None]:
     """The run with every count set, and a pacer if the training steps were planned and not given."""
     say("Measuring this machine's speed.")
-    budget = Budget(run, measure_speeds(run, assets, workcell), workcell, len(list_photos(run.photos)))
+    budget = Budget(run, measure_speeds(run, assets, workcell, backend), workcell, len(list_photos(run.photos)))
     seconds_used = time.monotonic() - started
     counts = budget.plan(60 * run.config.minutes - seconds_used)
     expected_minutes = math.ceil((seconds_used + budget.total(counts)) / 60)

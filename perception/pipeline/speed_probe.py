@@ -15,14 +15,18 @@ from perception.formats.images import encode_image
 from perception.machine import cpu_has_bfloat16
 from perception.pipeline.config import Counts
 from perception.pipeline.folder import RunFolder
-from perception.pipeline.pixel_frames import run_task
+from perception.pipeline.pixel_frames import dataset_backend, run_task
 from perception.pipeline.stage_configs import fit_config, policy_config
+from perception.render.backends import Backend, Warp
 from perception.render.frame_generator import FrameGenerator
 from perception.render.job import render_dataset
 from perception.render.warp_renderer import cuda_devices
-from perception.robot.envs.pixel_dataset import WorkcellFrames, render_workcell_dataset
+from perception.robot.envs.pixel_dataset import render_workcell_dataset
 from perception.robot.envs.preflight import expert_rollout
+from perception.robot.envs.workcell_frames import WorkcellFrames
 from perception.robot.model.workcell import Workcell
+from perception.robot.sim.physics import Backend as PhysicsBackend
+from perception.robot.tasks import Task
 from perception.scene.assets import Assets
 from perception.training.fit import fit
 
@@ -48,7 +52,11 @@ class Speeds:
     image: float
     """To train on one image on the CPU in bfloat16. It is the unit of the work that is not timed."""
     env_step: float = 0.0
-    """For one control step of one environment among many."""
+    """For one control step of one environment among many, on the CPU."""
+    training_env_step: float | None = None
+    """The same, if the policy may train on another physics back end."""
+    frame: float | None = None
+    """For one frame of the dataset, if another renderer than the timed one draws it."""
 
 
 class _StepTimer(Callback):
@@ -71,7 +79,8 @@ class _StepTimer(Callback):
         return float(np.diff(self._times[first:]).mean())
 
 
-def measure_speeds(run: RunFolder, assets: Assets, workcell: Workcell) -> Speeds:
+def measure_speeds(run: RunFolder, assets: Assets, workcell: Workcell, backend: Backend) -> Speeds:
+    """`backend` is the one that will draw the run's dataset."""
     pixel = _time_whole_frames(run, workcell) if run.config.reads_pixels else _time_crops(run, assets)
     timer = _time_training(run, assets, workcell)
     image = timer.seconds_per_step / timer.images_per_step
@@ -79,8 +88,19 @@ def measure_speeds(run: RunFolder, assets: Assets, workcell: Workcell) -> Speeds
         image = _LAPTOP_SECONDS_PER_IMAGE
     elif not cpu_has_bfloat16():  # The other stages gain nothing from bfloat16.
         image *= _BFLOAT16_TIME
-    env_step = _time_simulation(run, workcell) if run.config.has_policy else 0.0
-    return Speeds(pixel, timer.seconds_per_step, image, env_step)
+    speeds = Speeds(pixel, timer.seconds_per_step, image)
+    if not isinstance(backend, Warp):
+        speeds = replace(
+            speeds, frame=dataset_backend(run, workcell, backend).seconds_per_frame(run.config.render, assets)
+        )
+    if not run.config.has_policy:
+        return speeds
+    policy = policy_config(run)
+    speeds = replace(speeds, env_step=_time_simulation(workcell, policy.task, _NUM_ENVS, "batch"))
+    if policy.physics == "warp" or (policy.physics == "auto" and cuda_devices()):
+        seconds = _time_simulation(workcell, policy.task, policy.ppo.num_envs, policy.physics)
+        speeds = replace(speeds, training_env_step=seconds)
+    return speeds
 
 
 def _time_crops(run: RunFolder, assets: Assets) -> float:
@@ -119,7 +139,7 @@ def _time_training(run: RunFolder, assets: Assets, workcell: Workcell) -> _StepT
     return timer
 
 
-def _time_simulation(run: RunFolder, workcell: Workcell) -> float:
-    rollout = expert_rollout(workcell, policy_config(run).task, _NUM_ENVS, np.random.default_rng(0))
+def _time_simulation(workcell: Workcell, task: Task, num_envs: int, physics: PhysicsBackend) -> float:
+    rollout = expert_rollout(workcell, task, num_envs, np.random.default_rng(0), physics)
     times = [time.monotonic() for _ in rollout]
-    return float(np.diff(times).mean() / _NUM_ENVS)
+    return float(np.diff(times[1:]).mean() / num_envs)  # The first step may compile kernels.

@@ -24,6 +24,7 @@ from perception.pipeline.run_state import RunState
 from perception.pipeline.stage_configs import fit_config, policy_config
 from perception.pipeline.unlabelled_evaluation import evaluate_unlabelled
 from perception.policy.train import CHECKPOINT_NAME, train_policy
+from perception.render.backends import Backend
 from perception.render.job import render_dataset
 from perception.report.schema import TrainingSummary, UnlabelledEvaluation
 from perception.robot.envs.pixel_dataset import render_workcell_dataset
@@ -37,9 +38,11 @@ _RESULTS_OF_THE_POLICY = ("policy", "sweep", "deployment", "transfer")
 _PICTURED_EPISODES = 3
 
 
-def run_stages(run: RunFolder, assets: Assets, workcell: Workcell, state: RunState, pacer: Pacer | None) -> None:
-    """The run's counts must all be set."""
-    _render(run, assets, workcell, state)
+def run_stages(
+    run: RunFolder, assets: Assets, workcell: Workcell, state: RunState, pacer: Pacer | None, backend: Backend
+) -> None:
+    """The run's counts must all be set. `backend` draws the encoder's dataset, and Warp everything else."""
+    _render(run, assets, workcell, state, backend)
     _set_aside_if_damaged(run.encoder_onnx)
     _set_aside_if_damaged(run.policy_onnx)
     _make_encoder(run, state, pacer)
@@ -63,13 +66,14 @@ def evaluate_photos(run: RunFolder, features: str | None = None) -> UnlabelledEv
     return evaluate_unlabelled(run, load_pose_estimator(run.encoder_onnx), features)
 
 
-def _render(run: RunFolder, assets: Assets, workcell: Workcell, state: RunState) -> None:
+def _render(run: RunFolder, assets: Assets, workcell: Workcell, state: RunState, backend: Backend) -> None:
     """Also called on a finished dataset, since it checks the shards, and that they show this mesh."""
-    assert run.config.counts.frames
+    frames = run.config.counts.frames
+    assert frames
     if run.config.reads_pixels:
-        render_workcell_dataset(run.config.render, run.config.counts.frames, run.dataset, workcell, run_task(run))
+        render_workcell_dataset(run.config.render, frames, run.dataset, workcell, run_task(run), backend=backend)
     else:
-        render_dataset(run.config.render, run.config.counts.frames, run.dataset, assets=assets)
+        render_dataset(run.config.render, frames, run.dataset, assets=assets, backend=backend)
     if not state.is_done("render"):
         state.finish("render")
 

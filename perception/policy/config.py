@@ -136,7 +136,7 @@ class PolicyConfig:
     start_from: Path | None = None
     """Another policy's checkpoint, whose actor this one continues from: on newly identified dynamics, say."""
     physics: Literal["auto", "batch", "warp"] = "auto"
-    """`auto` is MuJoCo Warp where there is CUDA, and mujoco.batch elsewhere."""
+    """`auto` is mujoco.batch, unless there is CUDA and MuJoCo Warp measures faster on it."""
     observation: Observation = "pose"
     """What the policy reads: the part's estimated pose, or camera frames through a visuomotor encoder."""
     pixels: PixelConfig = field(default_factory=PixelConfig)

@@ -1,9 +1,9 @@
 """The settings that decide a dataset's content."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from perception.errors import require
 from perception.formats.configs import check_bounds
@@ -22,10 +22,44 @@ class ReplicatorConfig:
     """Whether to use the offline path tracer in place of the real-time renderer."""
     dome_folder: Path | None = None
     """A folder of panoramas in Radiance's .hdr format, which light the scenes in place of procedural ones."""
+    tiles: int = 16
+    """How many frames are drawn in one step. They have the same lights."""
+    views: int = 4
+    """How many of those frames show one scene, from different viewpoints. A workcell's frames each have their own."""
+    environment: Path | None = None
+    """A USD file that takes the place of the ground, the table and the walls."""
+    environment_prob: float = 0.5
+    """The probability that a scene is in it. The others keep the variety of random surroundings."""
+    environment_anchor: str | None = None
+    """The path of a prim in it, which marks where the part lies, or a workcell's base frame. By default, its origin."""
+    materials: tuple[Path, ...] = ()
+    """MDL files, or folders of them."""
+    material_prob: float = 0.5
+    """The probability that one of them takes the place of a random texture."""
+    hook: Path | None = None
+    """A Python file whose `randomize(stage, root, rng)` Isaac Sim calls for each scene."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 2, 1024, "subframes")  # With one, textures are missing.
         check_bounds(self, 0.001, 1000, "light_gain")
+        check_bounds(self, 1, 256, "tiles", "views")
+        check_bounds(self, 0, 1, "material_prob")
+        check_bounds(self, 0.01, 1, "environment_prob")
+        require(self.environment or not self.environment_anchor, "environment_anchor is set, but environment is not.")
+
+    @property
+    def user_files(self) -> list[Path]:
+        """Those that change what a scene holds."""
+        return [path for path in (self.environment, *self.materials, self.hook) if path]
+
+    def with_absolute_paths(self) -> Self:
+        """`dome_folder` stays as it is, since datasets that are begun have stored it so."""
+        return replace(
+            self,
+            environment=self.environment and self.environment.resolve(),
+            materials=tuple(path.resolve() for path in self.materials),
+            hook=self.hook and self.hook.resolve(),
+        )
 
 
 @dataclass(frozen=True)

@@ -51,17 +51,27 @@ def load_part_meshes(config: RenderConfig) -> list[Mesh]:
     return with_unique_ids(meshes)
 
 
+def pile_seed(number: int, config: RenderConfig) -> tuple[int, int, int]:
+    return config.seed, PILE_STREAM, number // config.scene.bin.views
+
+
 def sample_scene(number: int, config: RenderConfig, sampler: Sampler) -> Scene:
     """Samples the scene of frame `number`, which does not depend on any other frame.
 
     With two appearances, an odd frame has the geometry of the frame before it, in other materials and lights.
     """
     geometry_number = number - number % config.appearances
-    pile_seed = (config.seed, PILE_STREAM, geometry_number // config.scene.bin.views)
-    scene = sampler.sample(np.random.default_rng([config.seed, FRAME_STREAM, geometry_number]), pile_seed)
+    rng = np.random.default_rng([config.seed, FRAME_STREAM, geometry_number])
+    scene = sampler.sample(rng, pile_seed(geometry_number, config))
     if number == geometry_number:
         return scene
     return sampler.resample_appearance(scene, np.random.default_rng([config.seed, FRAME_STREAM, number]))
+
+
+def batches(numbers: range, size: int) -> Iterator[range]:
+    """Divides frame numbers at the multiples of `size`, so that frames that are drawn together stay together."""
+    for start in range(numbers.start - numbers.start % size, numbers.stop, size):
+        yield range(max(start, numbers.start), min(start + size, numbers.stop))
 
 
 class FrameGenerator:

@@ -7,12 +7,13 @@ The command line imports this module for `--help`, so at import it must need not
 from __future__ import annotations
 
 import pkgutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from perception.console import say
-from perception.errors import require
+from perception.console import quiet, say
+from perception.errors import UserError, require
 
 if TYPE_CHECKING:
     from perception.render.backends.base import Backend, BackendFactory
@@ -34,7 +35,7 @@ class BackendOptions:
     isaac_python: Path | None = None
     """Isaac Sim's interpreter. Without it, this environment and ISAACSIM_PATH are searched."""
     isaac_timeout: float = 120
-    """Seconds after which a frame of Isaac Sim counts as hung."""
+    """Seconds after which a step of Isaac Sim counts as hung."""
 
 
 def backend_names() -> tuple[str, ...]:
@@ -56,6 +57,17 @@ def choose_backend(name: str, config: RenderConfig, options: BackendOptions, out
         say(f"Picked --backend {name}: {reason}.")
     require(name in _BACKENDS, f"There is no back end called {name}. Use one of {', '.join([AUTO, *_BACKENDS])}.")
     return _load_factory(name).create(config, options)
+
+
+def other_usable_backends(chosen: Backend, config: RenderConfig, options: BackendOptions) -> list[Backend]:
+    """Those that could render the same config on this machine."""
+    others = []
+    for name in _BACKENDS:
+        factory = _load_factory(name)
+        if name != chosen.inputs["backend"] and factory.availability(options).usable:
+            with suppress(UserError), quiet():
+                others.append(factory.create(config, options))
+    return others
 
 
 def _load_factory(name: str) -> BackendFactory:
@@ -86,4 +98,5 @@ def _backend_of_dataset(out: Path | str) -> str | None:
     manifest = stored_manifest(open_store(out))
     if manifest is None or not manifest.shards:
         return None
-    return manifest.inputs.get("backend")
+    name = manifest.inputs.get("backend")
+    return "warp" if name == "rasterizer" else name  # That is Warp, for a workcell.

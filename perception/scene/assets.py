@@ -33,6 +33,8 @@ class Body:
     """(R, 3, 3) the `world_from_part` rotations of the part's stable poses on a level surface."""
     resting_probs: np.ndarray
     """(R,) the probability with which each stable pose is sampled."""
+    file: Path | None = None
+    """Where a piece of clutter came from."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """The user's own clutter: meshes that lie around the part at their true size, and get no labels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,7 @@ def load_clutter(paths: Sequence[Path], units: str | None, parts: Sequence[Body]
     for path in files:
         mesh = read_mesh(path, units)
         if not any(np.array_equal(mesh.part.vertices, body.mesh.part.vertices) for body in parts):
-            clutter.append(make_body(mesh))
+            clutter.append(replace(make_body(mesh), file=path))
     return clutter
 
 

@@ -27,6 +27,7 @@ _PLANE_HALF_SIZE = 60  # Diameters, which is past the edge of any view.
 _BACKDROP_DISTANCE = (2, 6)  # Diameters behind the part.
 _MAX_GROUND_SHIFT = 3  # Diameters by which the ground moves, so that its texture is not aligned with the part.
 _BIN_WALLS = 4
+_HEADING_TOLERANCE = 1e-12  # A camera straight above the part has no heading.
 _TUMBLED_DISTRACTOR_PROB = 0.4  # The other distractors stand upright.
 _CLUTTER_TEXTURE_REPEAT = (0.2, 1.2)
 
@@ -44,7 +45,7 @@ def sample_count(bounds: tuple[int, int], rng: np.random.Generator) -> int:
     return int(rng.integers(*bounds, endpoint=True))
 
 
-def _sample_dome(rng: np.random.Generator) -> tuple[float, float]:
+def sample_dome(rng: np.random.Generator) -> tuple[float, float]:
     """A value for `Scene.dome`."""
     choice = rng.random()
     rotation = rng.uniform(0, 2 * np.pi)
@@ -80,11 +81,20 @@ class Sampler:
             mesh_slots += [mesh_index] * max_instances
         return Capacity(width, height, solids_per_kind, config.lights.count[1], tuple(mesh_slots))
 
+    def capacity_for_views(self, count: int) -> Capacity:
+        """`capacity`, for the scenes of `sample_views`."""
+        occluders_per_kind = math.ceil(self.config.clutter.occluders[1] / len(SOLIDS))
+        return replace(self.capacity, solids=self.capacity.solids + (count - 1) * occluders_per_kind)
+
     def sample(self, rng: np.random.Generator, pile_seed: Sequence[int] = (0,)) -> Scene:
         """Samples a whole scene: a crop or a detection view of one part, or a full frame if the assets have a camera.
 
         Scenes with the same `pile_seed` show the same pile, if they show one.
         """
+        return self.sample_views(1, rng, pile_seed)[0]
+
+    def sample_views(self, count: int, rng: np.random.Generator, pile_seed: Sequence[int] = (0,)) -> list[Scene]:
+        """Samples scenes that differ only in the camera. All look from the side that the backdrop faces."""
         layout = self._layouts.sample(list(pile_seed), rng)
         spheres = layout.spheres(self.assets)
         clutter_poses = layout.clutter if layout.bin else place_clutter(self.assets, self.config.clutter, spheres, rng)
@@ -95,11 +105,22 @@ class Sampler:
 
         parts_are_absent = rng.random() < self.config.part.absent_prob
         parts = [] if parts_are_absent or is_hard_negative else scene.placed
-        dome = _sample_dome(rng)
+        dome = sample_dome(rng)
         links = self._sample_robot(layout, world_from_camera[:3, 3], rng)
         clutter_poses = clear_of_camera(self.assets, clutter_poses, world_from_camera[:3, 3])
         clutter = self._with_materials(clutter_poses, rng) if clutter_poses else []
-        return self._with_shading(replace(scene, placed=parts + links + clutter, dome=dome), rng)
+        scene = self._with_shading(replace(scene, placed=parts + links + clutter, dome=dome), rng)
+
+        cameras = [(camera, world_from_camera)]
+        first_heading = (world_from_camera[:3, 3] - target.centre)[:2]
+        shapes = list(scene.shapes)
+        while len(cameras) < count:
+            camera, world_from_camera = self._sample_camera(target, layout.bin is not None, rng)
+            position = world_from_camera[:3, 3]
+            if first_heading @ (position - target.centre)[:2] >= -_HEADING_TOLERANCE:
+                cameras.append((camera, world_from_camera))
+                shapes += self._sample_clutter(target, [], position, rng, has_distractors=False)
+        return [replace(scene, camera=camera, world_from_camera=pose, shapes=shapes) for camera, pose in cameras]
 
     def sample_around(
         self, layout: Layout, camera: Camera, world_from_camera: np.ndarray, rng: np.random.Generator, wall: bool = True
@@ -137,7 +158,7 @@ class Sampler:
         placed = self._with_materials(poses, rng)
         ambient = self.sample_ambient(rng)
         lights = self.sample_lights(rng)
-        dome = _sample_dome(rng)
+        dome = sample_dome(rng)
         resampled = replace(scene, placed=placed, shapes=shapes, lights=lights, ambient=ambient, dome=dome)
         return self._with_shading(resampled, rng)
 
@@ -276,11 +297,16 @@ class Sampler:
         return Shape("plane", world_from_plane, np.full(3, _PLANE_HALF_SIZE * diameter), material)
 
     def _sample_clutter(
-        self, target: Sphere, obstacles: list[Sphere], camera_position: np.ndarray, rng: np.random.Generator
+        self,
+        target: Sphere,
+        obstacles: list[Sphere],
+        camera_position: np.ndarray,
+        rng: np.random.Generator,
+        has_distractors: bool = True,
     ) -> list[Shape]:
         """Distractors, without those that would stand in one of the `obstacles`, and then occluders."""
         ranges = self.config.clutter
-        distractor_count = sample_count(ranges.distractors, rng)
+        distractor_count = sample_count(ranges.distractors, rng) if has_distractors else 0
         occluder_count = 0
         if rng.random() < ranges.occlusion_prob:
             occluder_count = sample_count(ranges.occluders, rng)

@@ -17,7 +17,8 @@ from perception.scene.sampler import Sampler, sample_count, sample_log_uniform, 
 
 _Z_AXIS = np.array([0, 0, 1.0])
 _WALL_ROTATIONS = np.array([rotation_between(_Z_AXIS, -direction(side * np.pi / 2, 0)) for side in range(4)])
-_ROOM_SHAPES = 2 + len(_WALL_ROTATIONS)  # With the table and the floor.
+ROOM_PLANES = 2 + len(_WALL_ROTATIONS)
+"""The table, the floor and the walls."""
 
 # These are in radii of the workcell.
 _ROOM_HALF_SIZE = (1.05, 2.5)
@@ -87,7 +88,7 @@ class WorkcellSampler:
         self._assets = assets
         self._geometry = geometry
         self._sampler = Sampler(config, assets)
-        self.slots = len(assets.meshes) + _ROOM_SHAPES + self._ranges.distractors[1]
+        self.slots = len(assets.meshes) + ROOM_PLANES + self._ranges.distractors[1]
         """The most meshes and shapes that a scene holds."""
         self.lights = config.lights.count[1]
 
@@ -101,7 +102,7 @@ class WorkcellSampler:
         self._camera_positions = np.array(camera_positions)
         corners = np.column_stack([geometry.region, np.full(2, geometry.table_height)])
         points = np.vstack([corners, self._camera_positions, geometry.arm_points])
-        self._radius = np.linalg.norm(points - self._centre, axis=1).max() + part.diameter
+        self.radius = np.linalg.norm(points - self._centre, axis=1).max() + part.diameter
 
     def sample(
         self, part_centre: np.ndarray, geometry_rng: np.random.Generator, appearance_rng: np.random.Generator
@@ -127,7 +128,7 @@ class WorkcellSampler:
         return Scene(camera, base_from_camera, placed, shapes, lights, ambient)
 
     def _plain_scene(self) -> Scene:
-        half_size = _ROOM_HALF_SIZE[1] * self._radius
+        half_size = _ROOM_HALF_SIZE[1] * self.radius
         table = Shape("plane", rigid(translation=self._centre), np.full(3, 2 * half_size), _PLAIN_TABLE)
         walls = self._walls(half_size, yaw=0.0, material=_PLAIN_ROOM)
         placed = [self._unvaried_mesh(index, _PLAIN_MESH) for index in range(len(self._assets.meshes))]
@@ -160,11 +161,11 @@ class WorkcellSampler:
 
     def _sample_room(self, geometry_rng: np.random.Generator, appearance_rng: np.random.Generator) -> _Room:
         """A table that holds the region, and a floor and four walls around all the cameras and the arm."""
-        half_size = geometry_rng.uniform(*_ROOM_HALF_SIZE) * self._radius
+        half_size = geometry_rng.uniform(*_ROOM_HALF_SIZE) * self.radius
         if geometry_rng.random() < _ENDLESS_TABLE_PROB:
             margins = np.full((2, 2), 2 * half_size)
         else:
-            margins = self._diameter + self._radius * _MAX_TABLE_MARGIN * geometry_rng.random((2, 2)) ** 2
+            margins = self._diameter + self.radius * _MAX_TABLE_MARGIN * geometry_rng.random((2, 2)) ** 2
         corners = self._geometry.region + margins * [[-1], [1]]
 
         # The table's texture is stretched if its sides differ, which adds variety.
@@ -174,9 +175,9 @@ class WorkcellSampler:
         table_material = self._sample_background(table_half_size[:2].mean(), table_tile, appearance_rng)
         table = Shape("plane", table_pose, table_half_size, table_material)
 
-        floor_position = self._centre - _Z_AXIS * geometry_rng.uniform(*_TABLE_HEIGHT) * self._radius
+        floor_position = self._centre - _Z_AXIS * geometry_rng.uniform(*_TABLE_HEIGHT) * self.radius
         floor_pose = rigid(rotation_about_z(geometry_rng.uniform(0, 2 * np.pi)), floor_position)
-        wall_tile = sample_log_uniform(_WALL_TILE, appearance_rng) * self._radius
+        wall_tile = sample_log_uniform(_WALL_TILE, appearance_rng) * self.radius
         floor_material = self._sample_background(2 * half_size, wall_tile, appearance_rng)
         floor = Shape("plane", floor_pose, np.full(3, 2 * half_size), floor_material)
 

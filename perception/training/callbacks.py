@@ -9,6 +9,7 @@ from lightning import Callback, LightningModule, Trainer
 
 from perception.console import Progress
 from perception.formats.checkpoints import resumable
+from perception.training.host_reads import is_read_due
 
 SECONDS_BETWEEN_SAVES = 60
 
@@ -28,7 +29,7 @@ class StepProgress(Callback):
             self._progress = Progress("Training the encoder", trainer.max_steps, trainer.global_step).__enter__()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
-        if self._progress is not None:
+        if self._progress is not None and is_read_due(trainer, trainer.global_step):
             self._progress.update(trainer.global_step, f"(loss {float(outputs['loss']):.2f})")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -46,6 +47,8 @@ class SaveLast(Callback):
         self._saved_at = time.monotonic()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if not is_read_due(trainer, trainer.global_step):  # The loss has not been checked, so the weights may be bad.
+            return
         is_due = time.monotonic() - self._saved_at > SECONDS_BETWEEN_SAVES
         if trainer.strategy.broadcast(is_due):  # Every process must take part, so the first one's clock decides.
             self._save(trainer)

@@ -3,10 +3,12 @@
 import copy
 import math
 
+import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from perception.errors import UserError
+from perception.training.host_reads import is_read_due
 from perception.training.module import EncoderModule, as_encoder_module
 
 _SMOOTHING = 0.05  # The weight of the latest loss in its moving average.
@@ -25,17 +27,22 @@ class DivergenceGuard(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._smoothed_loss: float | None = None
         self._lowest_loss = math.inf
+        self._unread_losses: list[Tensor] = []
         self._take_snapshot(trainer, as_encoder_module(pl_module))
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         module = as_encoder_module(pl_module)
-        # The methods' own losses rise by design as they warm up, so only the task's is followed.
-        if self._smoothed_loss is None:
-            self._smoothed_loss = module.task_loss
-        else:
-            self._smoothed_loss += _SMOOTHING * (module.task_loss - self._smoothed_loss)
-        has_diverged = not loss.isfinite() or self._smoothed_loss > _DIVERGED_FACTOR * self._lowest_loss
-        self._stop_if(has_diverged, trainer, module)
+        # The methods' own losses rise by design as they warm up, so they only have to be finite.
+        self._unread_losses.append(torch.where(loss.isfinite(), module.task_loss, math.nan))
+        if not is_read_due(trainer, trainer.global_step + 1):
+            return
+        for task_loss in torch.stack(self._unread_losses).tolist():
+            earlier = task_loss if self._smoothed_loss is None else self._smoothed_loss
+            self._smoothed_loss = earlier + _SMOOTHING * (task_loss - earlier)
+        self._unread_losses.clear()
+        assert self._smoothed_loss is not None
+        is_healthy = self._smoothed_loss <= _DIVERGED_FACTOR * self._lowest_loss  # NaN is not.
+        self._stop_if(not is_healthy, trainer, module)
 
         is_snapshot_due = trainer.global_step - self._snapshot_step >= _STEPS_BETWEEN_SNAPSHOTS
         if is_snapshot_due and self._smoothed_loss < _HEALTHY_FACTOR * self._lowest_loss:

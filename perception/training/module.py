@@ -30,6 +30,7 @@ from perception.training.optimizer import MuonAdamW, learning_rate_factor
 from perception.training.teacher import update_teacher
 
 _IMAGE_LOGS_PER_TRAINING = 10
+_TRANSFORMER_RATE_FACTOR = 0.02  # At the rate that suits a ResNet, a pretrained transformer forgets what it knew.
 
 Encoder = TypeVar("Encoder", PoseEncoder, VisuomotorEncoder)
 Data = TypeVar("Data", bound=PhasedData)
@@ -58,7 +59,7 @@ class EncoderModule(LightningModule, ABC, Generic[Encoder, Data]):
         self.data = data
         self.checkpoint: dict[str, Any] | None = None
         self.settings: dict[str, Any] = {}
-        self.task_loss = 0.0
+        self.task_loss = torch.zeros(())
 
     @abstractmethod
     def build_encoder(self) -> Encoder:
@@ -96,9 +97,13 @@ class EncoderModule(LightningModule, ABC, Generic[Encoder, Data]):
         """Returns `Step.class_weights`, from the decoder's features of all the step's images."""
         return None
 
+    @abstractmethod
+    def has_transformer(self) -> bool:
+        """Whether the encoder's backbone is one."""
+
     def backbone_rate(self) -> float:
         """Returns the backbone's peak learning rate."""
-        return self.config.learning_rate
+        return self.config.learning_rate * (_TRANSFORMER_RATE_FACTOR if self.has_transformer() else 1.0)
 
     def supervised_losses(self, features: Tensor, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """Returns the task's weighted losses by name, from the decoder's features of the labelled images."""
@@ -147,7 +152,7 @@ class EncoderModule(LightningModule, ABC, Generic[Encoder, Data]):
         # Labelled and real images go through together, so that they share batch statistics.
         activations = self(inputs)
         losses = self.supervised_losses(activations.decoder[: step.labelled], batch)
-        self.task_loss = float(sum(loss.detach() for loss in losses.values()))
+        self.task_loss = torch.stack(list(losses.values())).detach().sum()
         if any(method.aligns for method in methods):
             step = replace(step, class_weights=self.class_weights(activations.decoder, step))
         for method in methods:

@@ -74,6 +74,9 @@ class PoseModule(EncoderModule[PoseEncoder, EncoderData]):
         encoder.estimator_settings = EstimatorSettings(version)
         return encoder
 
+    def has_transformer(self) -> bool:
+        return self.encoder.stem is not None
+
     def network_input(self, images: Tensor, batch: dict[str, Tensor]) -> Tensor:
         if self.data.config.inputs == "rgb":
             return images

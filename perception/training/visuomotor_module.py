@@ -23,7 +23,6 @@ from perception.formats.checkpoints import Checkpoint, read_checkpoint
 from perception.training.keypoint_sheet import keypoint_sheet
 from perception.training.module import EncoderModule
 
-_TRANSFORMER_RATE_FACTOR = 0.02  # At the rate that suits a ResNet, a pretrained transformer forgets what it knew.
 _LOGGED_IMAGES = 8
 _CM_PER_METRE = 100
 
@@ -66,9 +65,8 @@ class VisuomotorModule(EncoderModule[VisuomotorEncoder, FrameData]):
     def build_schedule(self, methods: Sequence[Method]) -> FrameSchedule:
         return FrameSchedule(self.data, methods, self.teacher, self.trainer.max_steps)
 
-    def backbone_rate(self) -> float:
-        factor = 1.0 if self.encoder.pyramid.has_batch_norm else _TRANSFORMER_RATE_FACTOR
-        return factor * self.config.learning_rate
+    def has_transformer(self) -> bool:
+        return not self.encoder.pyramid.has_batch_norm
 
     def network_input(self, images: Tensor, batch: dict[str, Tensor]) -> Tensor:
         inputs = self.encoder.network_input(images, batch.get("depth"))

@@ -46,6 +46,15 @@ ADDED_KEYS = (
     "augment.lens_blur",
     "augment.contact_shadow",
     "first_part_centre",
+    "preset",
+    "replicator.tiles",
+    "replicator.views",
+    "replicator.environment",
+    "replicator.environment_prob",
+    "replicator.environment_anchor",
+    "replicator.materials",
+    "replicator.material_prob",
+    "replicator.hook",
 )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from perception.formats.configs import to_dict, write_yaml
-from perception.render.replicator import frames
+from perception.render.replicator import layout
 
 REPOSITORY = Path(__file__).parents[2]
 FAKE_ISAAC_MODULES = Path(__file__).with_name("fake_isaac")
@@ -42,6 +42,7 @@ class FakeIsaac:
 
     def set_release(self, major_version):
         self._monkeypatch.setenv("FAKE_ISAAC_RELEASE", major_version)
+        self.python.with_name("VERSION").write_text(f"{major_version}.1.0-rc.19+release.26219")
 
     def start_together(self, count):
         """Otherwise the first worker to start can draw a tiny job alone, as it cannot with the real start-up time."""
@@ -53,6 +54,12 @@ class FakeIsaac:
     def events(self, kind):
         """The logged lines of one kind: start, step, pause or close."""
         return [line for line in self._event_log.read_text().splitlines() if line.startswith(kind)]
+
+    def take_cost(self):
+        """The steps and the drawn pixels since the last call."""
+        pixels = [int(event.partition("=")[2]) for event in self.events("step")]
+        self._event_log.unlink()
+        return len(pixels), sum(pixels)
 
     def leftover_folders(self):
         return list(self._folder.glob("sim2real-replicator-*"))
@@ -66,12 +73,8 @@ def install_fake_isaac(tmp_path_factory):
     def install():
         folder = tmp_path_factory.mktemp("isaac")
         with pytest.MonkeyPatch.context() as monkeypatch:
-            monkeypatch.setattr(frames, "MIN_CAPTURE_SIDE", 160)
-            frames.covering_camera.cache_clear()
-            try:
-                yield FakeIsaac(folder, monkeypatch)
-            finally:
-                frames.covering_camera.cache_clear()
+            monkeypatch.setattr(layout, "MIN_MOSAIC_SIDE", 160)
+            yield FakeIsaac(folder, monkeypatch)
 
     return install
 

@@ -17,25 +17,26 @@ from perception.geometry.camera import Camera
 from perception.geometry.poses import orbit, rigid
 from perception.geometry.raster import draw_depth
 from perception.metrics.pose import iou
+from perception.render.config import ReplicatorConfig
 from perception.render.frame_generator import load_assets
 from perception.render.replicator import process
 from perception.render.replicator.discovery import Isaac
-from perception.render.replicator.frames import capture_size
 from perception.render.replicator.renderer import ReplicatorRenderer
 from perception.scene.description import Material, MeshInstance, Scene, Shape
 
 WHITE = Material(np.ones(3))
-CHECK_COUNT = 9
+CHECK_COUNT = 10
 
 
 @pytest.fixture(scope="module")
 def open_renderer(tiny_config):
-    assets = load_assets(tiny_config)
+    config = replace(tiny_config, replicator=ReplicatorConfig(tiles=1, views=1))
+    assets = load_assets(config)
     uniform_domes = np.ones((1, 2, 4, 3), np.float32)
 
     def open_with(fake_isaac, timeout=120):
         isaac = Isaac(fake_isaac.python, gpus=(0,), timeout=timeout)
-        return ReplicatorRenderer(isaac, tiny_config, assets, uniform_domes)
+        return ReplicatorRenderer(isaac, config, assets, uniform_domes)
 
     return open_with
 
@@ -75,11 +76,6 @@ def has_ended(start_event):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-
-
-def test_frames_are_drawn_large_enough_for_dlss():
-    assert capture_size(96, 96) == (600, 600)
-    assert capture_size(640, 480) == (960, 720)
 
 
 def test_the_entry_script_needs_nothing_of_the_package():
@@ -122,6 +118,7 @@ def test_two_cards_write_the_dataset_that_warp_does(fake_isaac, sim2real, tiny_c
     fake_isaac.set_cards("NVIDIA RTX A6000", "NVIDIA H100 80GB HBM3", "NVIDIA L40S")
     fake_isaac.start_together(2)
     command = ["render", "--n", 6, "-c", tiny_config_file, "--set=shard_size=3", "--workers", 5, "--out", tmp_path]
+    command.append("--set=replicator={tiles: 1, views: 1}")
     assert "Picked --backend replicator" in sim2real(*command, "--isaac-python", fake_isaac.python)
     assert sorted(event.split()[1] for event in fake_isaac.events("start")) == ["gpu=0", "gpu=2"]
     assert len(fake_isaac.events("close")) == 2
@@ -184,7 +181,7 @@ def test_one_scene_that_cannot_be_drawn_does_not_block_a_job(open_renderer, fake
 
 @pytest.mark.e2e
 def test_a_worker_pauses_when_idle_and_is_replaced_when_old(open_renderer, fake_isaac, scenes, monkeypatch):
-    monkeypatch.setattr("perception.render.replicator.renderer._FRAMES_PER_WORKER", 2)
+    monkeypatch.setattr("perception.render.replicator.renderer._STEPS_PER_WORKER", 2)
     with open_renderer(fake_isaac) as renderer:
         renderer.draw([scenes[0]])
         assert eventually(lambda: fake_isaac.events("pause"))
@@ -199,8 +196,8 @@ def second_capture(renderer, scenes):
     """The bytes of the second capture of a new worker, or None if the worker fails."""
     with renderer:
         try:
-            renderer.worker.collect(renderer.submit(scenes[0], subframes=16))
-            capture = renderer.worker.collect(renderer.submit(scenes[1], subframes=16))
+            renderer.worker.collect(renderer.submit([scenes[0]], subframes=16))
+            capture = renderer.worker.collect(renderer.submit([scenes[1]], subframes=16))
         except process.WorkerFailed:
             return None
     return capture.rgb.tobytes() + capture.depth.tobytes() + capture.labels.tobytes()
@@ -243,7 +240,8 @@ def test_each_remedy_in_the_worker_is_needed(
 
 def check_replicator_command(fake_isaac):
     small_scenes = "scene={view: {size: 48}, materials: {texture_count: 2}, clutter: {distractors: [0, 0]}}"
-    return ["check-replicator", "--n", 10, "--set", small_scenes, "--isaac-python", fake_isaac.python]
+    settings = ["--set", small_scenes, "--set=replicator={tiles: 4, views: 2}"]
+    return ["check-replicator", "--n", 80, *settings, "--isaac-python", fake_isaac.python]
 
 
 @pytest.mark.e2e
@@ -258,6 +256,7 @@ def test_check_replicator_passes_a_healthy_installation(fake_isaac, sim2real):
     ("fault", "failing_check", "advice"),
     [
         ("shift", "Pixel origin", "drawn pixels from the mesh"),
+        ("tile order", "Tiles", "replicator.tiles=1"),
         ("ghosts", "Ghosts", "replicator.subframes=64"),
         ("no textures", "Colours", "lacks its texture"),
         ("dim", "Light", "replicator.light_gain="),

@@ -1,6 +1,7 @@
 """The physics of the vectorized environment, its sensors, and the randomization of both."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from perception.robot.sim.dynamics import (
     as_bounds,
     sample_dynamics,
 )
+from perception.robot.sim.physics import BatchPhysics, fastest
 from perception.robot.sim.randomizer import Randomizer
 from perception.robot.tasks.lift import Lift
 from perception.robot.tasks.reach import Reach
@@ -161,6 +163,22 @@ def test_warp_moves_the_arm_and_the_part_as_mujoco_does(lift_workcell):
     (after_reset,) = step_response(on_warp, offsets, steps=1)
     assert after_reset[0] == pytest.approx(warp_response[0, 0], abs=1e-4)
     assert after_reset[1, 0] < warp_response[-1, 1, 0] + 0.01
+
+
+def test_auto_keeps_the_physics_that_measures_faster_in_its_initial_state(workcell, monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr("perception.robot.sim.physics.time.perf_counter", lambda: clock.now)
+
+    class SlowToReset(BatchPhysics):
+        def reset(self, env_ids):
+            clock.now += 1
+            super().reset(env_ids)
+
+    model = workcell.arm.model
+    quick = BatchPhysics(model, 2, [])
+    initial = quick.data["qpos"].copy()
+    assert fastest({"slow": SlowToReset(model, 2, []), "quick": quick}) is quick
+    assert np.array_equal(quick.data["qpos"], initial)
 
 
 def test_joint_readings_are_delayed(workcell, rng):

@@ -15,7 +15,8 @@ from perception.render.config import RenderConfig
 from perception.robot.config import FurtherMount
 from perception.robot.envs.demonstrations import demonstration_poses
 from perception.robot.envs.layout import lay_out_workcell
-from perception.robot.envs.pixel_dataset import WorkcellFrames, read_dataset_workcell, render_workcell_dataset
+from perception.robot.envs.pixel_dataset import read_dataset_workcell, render_workcell_dataset
+from perception.robot.envs.workcell_frames import WorkcellFrames
 from perception.robot.envs.workcell_state import WorkcellPoses, part_centres, state_labels
 from perception.robot.tasks.lift import Lift
 from perception.robot.tasks.reach import Reach

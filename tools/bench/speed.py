@@ -7,28 +7,23 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import mujoco_warp
 import numpy as np
-import torch
-from lightning import Callback, Trainer
+from step_rates import step_rates
 from timing import timed_calls
 
-from perception.data.augment import to_float
 from perception.render.backends import Warp
-from perception.render.config import RenderConfig
+from perception.render.config import RenderConfig, ReplicatorConfig
 from perception.render.frame_generator import load_assets, sample_scene
 from perception.render.job import render_dataset
 from perception.render.replicator.domes import make_domes
-from perception.render.replicator.frames import covering_camera
+from perception.render.replicator.layout import StageLayout, plan_mosaic
+from perception.render.replicator.shared_scenes import part_scene_bounds
 from perception.render.replicator.usd_scene import SceneWriter
+from perception.render.replicator.user_files import UserFiles
 from perception.scene.assets import Assets
 from perception.scene.sampler import Sampler
-from perception.training.cli import run_command
-
-_WARM_UP_STEPS = 6
-_TIMED_STEPS = 12
 
 
 def warp_rates(config: RenderConfig, assets: Assets, frames: int, out: Path) -> tuple[float, float]:
@@ -42,10 +37,12 @@ def warp_rates(config: RenderConfig, assets: Assets, frames: int, out: Path) -> 
 
 def cycles_rate(python: Path, config: RenderConfig, assets: Assets, scenes: int, folder: Path) -> float:
     sampler = Sampler(config.scene, assets)
-    writer = SceneWriter(folder, assets, make_domes(None, np.random.default_rng(0)), sampler.capacity, 1)
+    size = config.scene.view.size
+    settings = ReplicatorConfig(tiles=1, views=1, light_gain=0.001)  # Blender's lights are in other units.
+    layout = StageLayout(part_scene_bounds(replace(config, replicator=settings), assets), plan_mosaic(size, size, 1))
+    writer = SceneWriter(folder, assets, make_domes(None, np.random.default_rng(0)), layout, UserFiles(), settings)
     for number in range(scenes + 1):
-        scene = sample_scene(number, config, sampler)
-        writer.write(scene, covering_camera(scene.camera)[0], f"scene{number:04d}.usdc")
+        writer.write([sample_scene(number, config, sampler)], f"scene{number:04d}.usdc")
     command: list[Path | str] = [
         python,
         Path(__file__).with_name("cycles_worker.py"),
@@ -54,45 +51,6 @@ def cycles_rate(python: Path, config: RenderConfig, assets: Assets, scenes: int,
     ]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     return scenes / sum(json.loads((folder / "seconds.json").read_text())[1:])  # The first loads its kernels.
-
-
-class StepRates(Callback):
-    """Times `fit`'s steps and the network's alone (forward, loss, backward and update on one batch), in alternation."""
-
-    def __init__(self, turns: int) -> None:
-        self._turns = turns
-        self.fit: list[float] = []
-        self.bare: list[float] = []
-
-    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, *_: Any) -> None:
-        if trainer.global_step % (_WARM_UP_STEPS + _TIMED_STEPS) == _WARM_UP_STEPS:
-            self._started = time.perf_counter()
-        elif trainer.global_step % (_WARM_UP_STEPS + _TIMED_STEPS) == 0:
-            self.fit.append((time.perf_counter() - self._started) / _TIMED_STEPS)
-            self.bare.append(self._bare_step(trainer.optimizers[0], module, batch))
-            trainer.should_stop = len(self.fit) == self._turns
-
-    @staticmethod
-    @torch.enable_grad()
-    def _bare_step(optimizer: Any, module: Any, batch: Any) -> float:
-        time.sleep(0.5)  # Any loader processes fill their queues, and then rest.
-        images = to_float(batch["image"])
-        started = time.perf_counter()
-        for _ in range(_TIMED_STEPS):
-            optimizer.zero_grad()
-            features = module(images).decoder[: len(batch["mask"])]
-            torch.stack(list(module.supervised_losses(features, batch).values())).sum().backward()
-            optimizer.step()
-        return (time.perf_counter() - started) / _TIMED_STEPS
-
-
-def step_rates(data: Path, real: Path | None, turns: int, out: Path, *more: str) -> tuple[float, float]:
-    rates = StepRates(turns)
-    inputs = [f"--data.synthetic={data}", f"--data.real={real or 'null'}"]
-    run_command(
-        ["fit", *inputs, "--data.photos.pseudo_label_rounds=[]", f"--trainer.default_root_dir={out}", *more], [rates]
-    )
-    return turns / sum(rates.fit), turns / sum(rates.bare)
 
 
 def main() -> None:

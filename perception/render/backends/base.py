@@ -45,6 +45,9 @@ class Backend(Protocol):
     def worker_count(self, requested: int | None) -> int:
         """How many worker processes to start on this machine. `requested` is the value of --workers, if given."""
 
+    def seconds_per_frame(self, config: RenderConfig, assets: Assets) -> float | None:
+        """The expected time for a frame of a long job with all workers, or None if it is not known."""
+
     def open(self, config: RenderConfig, assets: Assets, worker_index: int) -> AbstractContextManager[FrameSource]:
         """Starts the renderer in this process. `worker_index` counts from 0 on each machine, and selects the GPU."""
 

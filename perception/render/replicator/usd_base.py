@@ -1,31 +1,32 @@
 """The USD stage that every scene of a job shares. It has hidden prims, or slots, for the meshes, shapes and lights.
 
-Scenes only set its attributes. No prim is added or removed, since Isaac Sim's memory grows when they are. Nothing is
-instanced, since some releases leave instances unlabelled or invisible.
+Scenes only set its properties. No prim is added or removed, since Isaac Sim's memory grows when they are. The copies
+of a scene's slots are plain references, since some releases leave instances unlabelled or invisible.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import trimesh
-from pxr import Sdf, Usd, UsdGeom, UsdLux, UsdSemantics, UsdShade, Vt
+from pxr import Gf, Sdf, Usd, UsdGeom, UsdLux, UsdSemantics, UsdShade, Vt
 
 from perception.formats.images import write_image, write_radiance
 from perception.geometry.part import Mesh
+from perception.render.replicator.layout import StageLayout
 from perception.render.replicator.usd_materials import WHITE_TEXTURE, add_textured_material, add_vertex_colour_material
+from perception.render.replicator.usd_user_files import add_environment, add_mdl_material, add_payload
+from perception.render.replicator.user_files import Payload, UserFiles
 from perception.render.surfaces import corner_normals, projected_uv
 from perception.scene.assets import Assets
-from perception.scene.description import Capacity
 
 BASE = "base.usdc"
 """The stage's file name."""
 WORLD = "/World"
-CAMERA = "/World/Camera"
 DOME = "/World/Dome"
-_MATERIALS = "/World/Looks"
+NO_SHADOW = "primvars:doNotCastShadows"
+_PROTOTYPE = "/Prototype"  # The class that every copy refers to.
 
-_NEAR_PLANE = 0.01  # Diameters of the smallest part.
-_FAR_PLANE = 500  # Diameters of the largest part.
 _LIGHT_ANGULAR_SIZE_DEG = 3.0
 
 
@@ -41,30 +42,46 @@ def dome_file(index: int) -> str:
     return f"./domes/{index}.hdr"
 
 
-def slot_path(kind: str, index: int) -> str:
-    """The prim of a light, or of a unit shape such as a "box"."""
-    return f"{WORLD}/{kind.title()}{index}"
+def camera_path(tile: int) -> str:
+    return f"{WORLD}/Camera{tile}"
 
 
-def mesh_slot_path(slot: int) -> str:
-    """The Xform that has the pose and the label of one copy of a mesh. `slot` indexes `Capacity.mesh_slots`."""
-    return f"{WORLD}/Seat{slot}"
+def light_path(index: int) -> str:
+    return f"{WORLD}/Light{index}"
 
 
-def geometry_path(slot: int, own_colours: bool) -> str:
+def mdl_material_path(index: int) -> str:
+    return f"{WORLD}/Looks/Mdl{index}"
+
+
+def copy_path(copy: int) -> str:
+    """The Xform that holds one copy of a scene's slots. It is the `root` of the functions below."""
+    return f"{WORLD}/Scene{copy}"
+
+
+def environment_path(root: str) -> str:
+    return f"{root}/Environment"
+
+
+def shape_path(root: str, kind: str, index: int) -> str:
+    """The prim of a unit shape, such as a "box"."""
+    return f"{root}/{kind.title()}{index}"
+
+
+def mesh_slot_path(root: str, slot: int) -> str:
+    """The Xform that has the pose and the label of one instance of a mesh. `slot` indexes `Capacity.mesh_slots`."""
+    return f"{root}/Mesh{slot}"
+
+
+def geometry_path(root: str, slot: int, own_colours: bool) -> str:
     """The prim of a mesh slot's geometry. A slot holds its mesh twice: in its own colours, and for random materials."""
-    name = "OwnLook" if own_colours else "Painted"
-    return f"{mesh_slot_path(slot)}/{name}{slot}"
+    name = "OwnColours" if own_colours else "Repainted"
+    return f"{mesh_slot_path(root, slot)}/{name}"
 
 
 def material_path(mesh_path: str) -> str:
-    """The material that is bound to the mesh prim at `mesh_path`."""
-    return f"{_MATERIALS}/{Sdf.Path(mesh_path).name}"
-
-
-def shape_slot_counts(solids_per_kind: int) -> dict[str, int]:
-    """How many of each unit shape the stage has. A capsule is drawn as a cylinder and two ellipsoids."""
-    return {"plane": 2, "box": solids_per_kind, "cylinder": 2 * solids_per_kind, "ellipsoid": 3 * solids_per_kind}
+    """The UsdPreviewSurface material of the mesh prim at `mesh_path`."""
+    return f"{mesh_path}Material"
 
 
 def set_stage_conventions(stage: Usd.Stage) -> None:
@@ -74,20 +91,39 @@ def set_stage_conventions(stage: Usd.Stage) -> None:
     stage.GetRootLayer().defaultPrim = "World"
 
 
-def write_base(folder: Path, assets: Assets, domes: np.ndarray, capacity: Capacity) -> None:
-    """Writes the stage into `folder`, with the textures and the environment maps that scenes may refer to."""
+def write_base(
+    folder: Path,
+    assets: Assets,
+    domes: np.ndarray,
+    layout: StageLayout,
+    user_files: UserFiles,
+    payloads: Mapping[int, Payload],
+) -> None:
+    """Writes the stage into `folder`, with the textures and the environment maps that scenes may refer to.
+
+    `payloads` are drawn in place of the meshes with those indices.
+    """
     _write_images(folder, assets, domes)
-    stage = Usd.Stage.CreateNew(str(folder / BASE))
+    stage = Usd.Stage.CreateNew(str(folder / BASE), load=Usd.Stage.LoadNone)
     UsdGeom.Xform.Define(stage, WORLD)
-    UsdGeom.Scope.Define(stage, _MATERIALS)
     set_stage_conventions(stage)
-    _add_camera(stage, assets)
-    for slot, mesh_index in enumerate(capacity.mesh_slots):
-        is_part = mesh_index < len(assets.bodies)
-        _add_mesh_slot(stage, slot, assets.meshes[mesh_index], labelled=is_part)
-    for kind, count in shape_slot_counts(capacity.solids).items():
+    _add_cameras(stage, layout)
+    _add_lights(stage, layout.bounds.capacity.lights)
+    UsdGeom.Scope.Define(stage, f"{WORLD}/Looks")
+    for index, material in enumerate(user_files.materials):
+        add_mdl_material(stage, mdl_material_path(index), material)
+
+    stage.CreateClassPrim(_PROTOTYPE)
+    for slot, mesh_index in enumerate(layout.bounds.capacity.mesh_slots):
+        _add_mesh_slot(stage, slot, assets, mesh_index, payloads.get(mesh_index))
+    for kind, count in layout.bounds.shape_slots.items():
         _add_shape_slots(stage, kind, count)
-    _add_lights(stage, capacity.lights)
+    if user_files.environment:
+        add_environment(stage, environment_path(_PROTOTYPE), user_files.environment)
+    for copy in range(layout.copies):
+        root = UsdGeom.Xform.Define(stage, copy_path(copy))
+        root.AddTranslateOp().Set(Gf.Vec3d(*layout.copy_origin(copy).tolist()))
+        root.GetPrim().GetReferences().AddInternalReference(_PROTOTYPE)
     stage.Save()
 
 
@@ -102,31 +138,38 @@ def _write_images(folder: Path, assets: Assets, domes: np.ndarray) -> None:
             write_image(folder / mesh_texture_file(index), mesh.texture)
 
 
-def _add_camera(stage: Usd.Stage, assets: Assets) -> None:
-    diameters = [mesh.part.diameter for mesh in assets.part_meshes]
-    camera = UsdGeom.Camera.Define(stage, CAMERA)
-    # The default range hides everything within a metre.
-    camera.CreateClippingRangeAttr((_NEAR_PLANE * min(diameters), _FAR_PLANE * max(diameters)))
-    camera.CreateFStopAttr(0.0)  # No defocus.
-    camera.MakeMatrixXform()
+def _add_cameras(stage: Usd.Stage, layout: StageLayout) -> None:
+    for tile in range(layout.mosaic.tiles):
+        camera = UsdGeom.Camera.Define(stage, camera_path(tile))
+        camera.CreateClippingRangeAttr((layout.bounds.near, layout.bounds.far))  # The default hides the first metre.
+        camera.CreateFStopAttr(0.0)  # No defocus.
+        camera.MakeMatrixXform().Set(Gf.Matrix4d())
 
 
-def _add_mesh_slot(stage: Usd.Stage, slot: int, mesh: Mesh, labelled: bool) -> None:
+def _add_mesh_slot(stage: Usd.Stage, slot: int, assets: Assets, mesh_index: int, payload: Payload | None) -> None:
+    mesh = assets.meshes[mesh_index]
     part = mesh.part
-    xform = UsdGeom.Xform.Define(stage, mesh_slot_path(slot))
+    xform = UsdGeom.Xform.Define(stage, mesh_slot_path(_PROTOTYPE, slot))
     xform.MakeMatrixXform()
-    if labelled:
-        UsdSemantics.LabelsAPI.Apply(xform.GetPrim(), "class").CreateLabelsAttr([f"obj_{part.object_id:06d}"])
+    label = f"obj_{part.object_id:06d}" if mesh_index < len(assets.bodies) else "other"
+    UsdSemantics.LabelsAPI.Apply(xform.GetPrim(), "class").CreateLabelsAttr([label])
 
-    vertices = part.vertices - part.centre  # Points are float32, and a mesh's origin can be far away.
-    _add_mesh(stage, geometry_path(slot, own_colours=False), vertices, part.faces, projected_uv(vertices, part.faces))
-    if mesh.colours is None:
+    own_path = geometry_path(_PROTOTYPE, slot, own_colours=True)
+    if payload:
+        add_payload(stage, own_path, payload).CreateVisibilityAttr(UsdGeom.Tokens.invisible)
         return
-    corner_uv = None
-    if mesh.texture is not None and mesh.uv is not None:
-        uv_from_bottom = mesh.uv * (1, -1) + (0, 1)
-        corner_uv = uv_from_bottom[part.faces]
-    _add_mesh(stage, geometry_path(slot, own_colours=True), vertices, part.faces, corner_uv)
+    vertices = part.vertices - part.centre  # Points are float32, and a mesh's origin can be far away.
+    repainted_path = geometry_path(_PROTOTYPE, slot, own_colours=False)
+    _add_mesh(stage, repainted_path, vertices, part.faces, projected_uv(vertices, part.faces))
+    if mesh.colours is not None:
+        _add_mesh(stage, own_path, vertices, part.faces, _corner_uv(mesh))
+
+
+def _corner_uv(mesh: Mesh) -> np.ndarray | None:
+    if mesh.texture is None or mesh.uv is None:
+        return None
+    uv_from_bottom = mesh.uv * (1, -1) + (0, 1)
+    return uv_from_bottom[mesh.part.faces]
 
 
 def _add_shape_slots(stage: Usd.Stage, kind: str, count: int) -> None:
@@ -135,8 +178,10 @@ def _add_shape_slots(stage: Usd.Stage, kind: str, count: int) -> None:
     faces = np.array(shape.faces)
     corner_uv = projected_uv(vertices, faces)
     for index in range(count):
-        mesh = _add_mesh(stage, slot_path(kind, index), vertices, faces, corner_uv)
+        mesh = _add_mesh(stage, shape_path(_PROTOTYPE, kind, index), vertices, faces, corner_uv)
         mesh.MakeMatrixXform()
+        if kind == "plane":
+            mesh.GetPrim().CreateAttribute(NO_SHADOW, Sdf.ValueTypeNames.Bool, custom=False).Set(False)
 
 
 def _unit_shape(kind: str) -> trimesh.Trimesh:
@@ -188,7 +233,7 @@ def _add_lights(stage: Usd.Stage, distant_light_count: int) -> None:
     dome.CreateTextureFormatAttr(UsdLux.Tokens.latlong)
     dome.MakeMatrixXform()
     for index in range(distant_light_count):
-        light = UsdLux.DistantLight.Define(stage, slot_path("light", index))
+        light = UsdLux.DistantLight.Define(stage, light_path(index))
         light.CreateAngleAttr(_LIGHT_ANGULAR_SIZE_DEG)
         light.CreateNormalizeAttr(True)
         light.CreateVisibilityAttr(UsdGeom.Tokens.invisible)

@@ -106,9 +106,11 @@ class BatchRenderer:
         self._link_bodies = list(arm.links) if draws_arm else []
         self._arm_data = mujoco.MjData(arm.model)
         geometry = self._geometry()
-        assets = self._assets(config, geometry, rng)
-        self._sampler = WorkcellSampler(config, assets, geometry)
-        self._rasterizer = Rasterizer(assets, _shadowed_sphere(workcell), gpu)
+        self.assets = self._assets(config, geometry, rng)
+        self._sampler = WorkcellSampler(config, self.assets, geometry)
+        self.radius = self._sampler.radius
+        """Metres from the region's centre, within which the cameras and the arm lie."""
+        self._rasterizer = Rasterizer(self.assets, _shadowed_sphere(workcell), gpu)
 
         self._scenes = self._rasterizer.allocate(num_envs, self._sampler.slots, self._sampler.lights)
         self._camera_errors = np.tile(np.eye(4), (num_envs, len(self.cameras), 1, 1))
@@ -248,6 +250,10 @@ class BatchRenderer:
         cameras = self._cameras(env_ids, joints, camera_index)
         return self._lenses[camera_index].draw(self._rasterizer, part_alone, cameras, 1).labels == Label.PART
 
+    def mesh_poses(self, joints: np.ndarray, base_from_part: np.ndarray, base_from_objects: np.ndarray) -> np.ndarray:
+        """`base_from_mesh` (n, meshes, 4, 4) of each of `assets.meshes`. See `render`."""
+        return np.concatenate([base_from_part[:, None], self._link_poses(joints), base_from_objects], axis=1)
+
     def _posed_scenes(
         self,
         env_ids: np.ndarray,
@@ -259,8 +265,7 @@ class BatchRenderer:
         if base_from_objects is None:
             base_from_objects = np.tile(self.workcell.base_from_objects, (len(env_ids), 1, 1, 1))
         scenes = self._scenes.select(env_ids)
-        poses = np.concatenate([base_from_part[:, None], self._link_poses(joints), base_from_objects], axis=1)
-        self._rasterizer.move_meshes(scenes, poses)
+        self._rasterizer.move_meshes(scenes, self.mesh_poses(joints, base_from_part, base_from_objects))
         if part_scales is not None:
             scenes.instances["scale"][:, 0] = part_scales[:, None]
         return scenes

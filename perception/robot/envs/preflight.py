@@ -14,6 +14,7 @@ from perception.robot.envs.perception_noise import PerceptionNoiseModel, Situati
 from perception.robot.envs.workcell_renderer import WorkcellRenderer
 from perception.robot.envs.workcell_state import poses_of
 from perception.robot.model.workcell import Workcell, narrowest_widths
+from perception.robot.sim.physics import Backend
 from perception.robot.tasks import Task
 from perception.runtime.control.controller import observe_pose
 from perception.runtime.pose.estimator import PoseEstimator
@@ -36,12 +37,14 @@ class _WorkcellState(NamedTuple):
     base_from_objects: np.ndarray | None = None
 
 
-def expert_rollout(workcell: Workcell, task: Task, num_envs: int, rng: np.random.Generator) -> Iterator[Environment]:
+def expert_rollout(
+    workcell: Workcell, task: Task, num_envs: int, rng: np.random.Generator, physics: Backend = "batch"
+) -> Iterator[Environment]:
     """Runs one episode of the scripted expert in each of `num_envs` environments, with nominal dynamics.
 
     Yields the same `Environment` object before each step, and once more at the end.
     """
-    environment = Environment(workcell, task, num_envs, rng)
+    environment = Environment(workcell, task, num_envs, rng, physics)
     base_from_part = np.array([workcell.place_part(rng) for _ in range(num_envs)])
     environment.reset(np.arange(num_envs), base_from_part)
     for _ in range(task.steps):

@@ -1,5 +1,6 @@
 """Many simulations of one model behind one interface: `mujoco.batch` on a CPU, and MuJoCo Warp on CUDA."""
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
 
@@ -7,6 +8,7 @@ import mujoco
 import numpy as np
 from mujoco.batch import Batch
 
+from perception.console import say
 from perception.machine import cores
 
 Backend = Literal["auto", "batch", "warp"]
@@ -17,6 +19,9 @@ OUTPUT_FIELDS = ("actuator_force", "qfrc_bias", "qfrc_gravcomp", "sensordata")
 """The fields of `mjData` that callers may only read."""
 
 _ENVS_PER_THREAD = 64
+_MIN_ENVS_FOR_A_GPU = 64  # For fewer, `auto` does not wait for Warp's kernels to compile.
+_TIMED_CONTROL_STEPS = 5
+_TIMED_SUBSTEPS = 10
 
 
 class Physics(Protocol):
@@ -60,7 +65,7 @@ def make_physics(
     backend: Backend | PhysicsFactory = "batch",
     gpu: int = 0,
 ) -> Physics:
-    """`auto` chooses Warp where there is a CUDA device. Without one, `warp` runs on Warp's CPU device."""
+    """With a CUDA device, `auto` times both back ends. Without one, `warp` runs on Warp's CPU device."""
     if callable(backend):
         return backend(model, num_envs, model_fields)
     if backend == "batch":
@@ -70,8 +75,31 @@ def make_physics(
     from perception.robot.sim.warp_physics import WarpPhysics
 
     num_gpus = cuda_devices()
-    if num_gpus:
-        return WarpPhysics(model, num_envs, model_fields, f"cuda:{gpu % num_gpus}")
+    device = f"cuda:{gpu % num_gpus}" if num_gpus else "cpu"
     if backend == "warp":
-        return WarpPhysics(model, num_envs, model_fields, "cpu")
-    return BatchPhysics(model, num_envs, model_fields)
+        return WarpPhysics(model, num_envs, model_fields, device)
+    on_cpu = BatchPhysics(model, num_envs, model_fields)
+    if not num_gpus or num_envs < _MIN_ENVS_FOR_A_GPU:
+        return on_cpu
+    return fastest({"mujoco.batch": on_cpu, "MuJoCo Warp": WarpPhysics(model, num_envs, model_fields, device)})
+
+
+def fastest(candidates: dict[str, Physics]) -> Physics:
+    """Times each, says which won, and returns it in its initial state."""
+    seconds = {name: seconds_per_control_step(physics) for name, physics in candidates.items()}
+    winner = min(seconds, key=seconds.__getitem__)
+    timings = " and ".join(f"{1000 * value:.1f} ms with {name}" for name, value in seconds.items())
+    say(f"A control step takes {timings}, so physics runs on {winner}.")
+    return candidates[winner]
+
+
+def seconds_per_control_step(physics: Physics) -> float:
+    """Each timed step also resets an environment, as nearly every one does in training."""
+    all_envs = np.arange(len(physics.data["qpos"]))
+    times = []
+    for _ in range(1 + _TIMED_CONTROL_STEPS):  # The first compiles kernels.
+        physics.reset(all_envs[:1])
+        physics.step(_TIMED_SUBSTEPS)
+        times.append(time.perf_counter())
+    physics.reset(all_envs)
+    return float(np.median(np.diff(times)))

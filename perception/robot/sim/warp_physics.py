@@ -1,7 +1,7 @@
 """`Physics` on MuJoCo Warp. Its arrays are mirrored on the host, and are copied once each way in every call."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import mujoco
 import mujoco_warp
@@ -26,7 +26,7 @@ class WarpPhysics:
 
     def __init__(self, model: mujoco.MjModel, num_envs: int, model_fields: Sequence[str], device: str) -> None:
         self._device = warp.get_device(device)
-        self._step_graph: warp.Graph | None = None
+        self._graphs: dict[str, warp.Graph] = {}
         model = copy.copy(model)
         # Warp has no midphase, and refuses the flag that disables it.
         model.opt.disableflags &= ~mujoco.mjtDisableBit.mjDSBL_MIDPHASE.value
@@ -34,30 +34,38 @@ class WarpPhysics:
         with warp.ScopedDevice(self._device):
             self._model = mujoco_warp.put_model(model, batch_sizes=batch_sizes)
             self._data = mujoco_warp.make_data(model, nworld=num_envs, nconmax=_MAX_CONTACTS, njmax=_MAX_CONSTRAINTS)
+            self._reset_mask = warp.zeros(num_envs, dtype=bool)
         self.data = {name: getattr(self._data, name).numpy().astype(float) for name in STATE_FIELDS + OUTPUT_FIELDS}
         self.model = {name: np.repeat(getattr(model, name)[None], num_envs, axis=0) for name in model_fields}
 
     def reset(self, env_ids: np.ndarray) -> None:
-        reset_mask = np.isin(np.arange(self._data.nworld), env_ids)
         with warp.ScopedDevice(self._device):
             self._upload()
-            mujoco_warp.reset_data(self._model, self._data, warp.array(reset_mask, dtype=bool))
-            mujoco_warp.set_const(self._model, self._data)
+            self._reset_mask.assign(np.isin(np.arange(self._data.nworld), env_ids))
+            warp.capture_launch(self._graph(self._launch_reset))
             self._download(STATE_FIELDS)
 
     def step(self, num_steps: int) -> None:
         with warp.ScopedDevice(self._device):
             self._upload()
-            if self._step_graph is None and self._device.is_cuda:
-                with warp.ScopedCapture() as capture:
-                    mujoco_warp.step(self._model, self._data)
-                self._step_graph = capture.graph
             for _ in range(num_steps):
-                if self._step_graph is None:
-                    mujoco_warp.step(self._model, self._data)
-                else:
-                    warp.capture_launch(self._step_graph)
+                warp.capture_launch(self._graph(self._launch_step))
             self._download(("qpos", "qvel", *OUTPUT_FIELDS))
+
+    def _graph(self, launch: Callable[[], None]) -> warp.Graph:
+        """The kernels that `launch` starts, captured once. Starting them from Python takes tens of milliseconds."""
+        if launch.__name__ not in self._graphs:
+            with warp.ScopedCapture() as capture:
+                launch()
+            self._graphs[launch.__name__] = capture.graph
+        return self._graphs[launch.__name__]
+
+    def _launch_reset(self) -> None:
+        mujoco_warp.reset_data(self._model, self._data, self._reset_mask)
+        mujoco_warp.set_const(self._model, self._data)
+
+    def _launch_step(self) -> None:
+        mujoco_warp.step(self._model, self._data)
 
     def _upload(self) -> None:
         for name in STATE_FIELDS:

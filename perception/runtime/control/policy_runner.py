@@ -66,6 +66,7 @@ class PolicyRunner(SafeRunner):
         self._table = level_table(controller.table_height)
         if self._table is not None and calibration.table is not None:
             self._table = calibration.table
+        controller.estimator.warm_up(calibration.camera)
         self._tracker = Tracker(controller.estimator, calibration.camera)
         self._joint_history: deque[_TimedPositions] = deque(maxlen=_JOINT_HISTORY_LENGTH)
         self.reset()

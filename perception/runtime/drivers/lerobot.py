@@ -7,6 +7,11 @@ from pathlib import Path
 from perception.errors import UserError, require
 from perception.runtime.drivers.base import Driver, JointState
 
+_INSTALL_ADVICE = (
+    "Run `pip install 'sim2real-perception[lerobot]'` in a new environment, without constraints.txt: "
+    "on Python 3.11, LeRobot needs an older torch. Runs and calibrations work in both."
+)
+
 _COUNTS_PER_REVOLUTION = 4096  # Of the STS3215's encoder.
 _RADIANS_PER_COUNT = 2 * math.pi / _COUNTS_PER_REVOLUTION
 _COUNTS_PER_LEROBOT_DEGREE = (_COUNTS_PER_REVOLUTION - 1) / 360  # LeRobot takes a revolution for one count fewer.
@@ -28,7 +33,7 @@ class LeRobotDriver(Driver):
         try:
             from lerobot.robots.so_follower import SO101Follower, SO101FollowerConfig
         except ImportError as error:
-            raise UserError(f"LeRobot cannot be loaded ({error}). Install sim2real-perception[lerobot].") from error
+            raise UserError(f"LeRobot cannot be loaded ({error}). {_INSTALL_ADVICE}") from error
         folder = Path(calibration_dir) if calibration_dir else None
         config = SO101FollowerConfig(port=port, id=str(id), calibration_dir=folder, use_degrees=True)
         self._robot = SO101Follower(config)

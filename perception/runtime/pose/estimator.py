@@ -173,6 +173,21 @@ class PoseEstimator:
         level = best_pyramid_level(maps, self.input_spec)
         return map_to_frame(maps[level].mask, pyramid[level], camera, cv2.BORDER_REPLICATE) > 0.5
 
+    def warm_up(self, camera: Camera) -> None:
+        """Runs the network once on every shape that tracking or `estimate_pose` gives it for this camera.
+
+        A GPU's provider plans each new shape when it first meets it, which takes far longer than a control step.
+        """
+        frame = np.zeros((camera.height, camera.width, 3), np.uint8)
+        estimator = self.with_depth(np.ones(frame.shape[:2]))
+        pyramid = self._search_views(camera)
+        halves = [half_of(pyramid[0], right, self.input_spec) for right in (False, True)] if len(pyramid) > 1 else []
+        for view in [*pyramid, *halves]:
+            estimator.run_network(frame, camera, [view])
+        crop = self.crop_view(np.array([0, 0, 10 * self.part.diameter]))
+        for count in range(1, max(_MAX_DETECTIONS, len(FINAL_CROPS)) + 1):
+            estimator.run_network(frame, camera, [crop] * count)
+
     # The steps of `estimate_pose`, which the tracker and pseudo-labelling also use one by one.
 
     def detect(self, frame: np.ndarray, camera: Camera, max_detections: int = _MAX_DETECTIONS) -> list[Estimate]:

@@ -6,9 +6,11 @@ Each known fault of Replicator appears unless the worker applies its remedy. The
   disagree.
 - FAKE_ISAAC_FAULT: `name,first,count` forces that fault on so many steps, counted over all processes.
 - FAKE_ISAAC_PEERS: start-up lasts until that many apps have started, or for a minute.
-- FAKE_ISAAC_EVENTS: a file that gets a line for each start, step, pause and close.
+- FAKE_ISAAC_EVENTS: a file that gets a line for each start, step, pause and close. That of a step has its cost: the
+  pixels that have been drawn since the step before, once for each subframe and each update of the app.
 """
 
+import math
 import os
 import signal
 import sys
@@ -31,10 +33,13 @@ DEFAULT_LAUNCH_CONFIG = {
     "anti_aliasing": DLSS,
     "multi_gpu": True,
     "active_gpu": None,
+    "physics_gpu": 0,
+    "disable_viewport_updates": False,
     "extra_args": [],
     "enable_crashreporter": True,
 }
 UPDATES_TO_STREAM_A_TEXTURE = 4
+VIEWPORT_PIXELS = 1280 * 720
 
 
 def log_event(event):
@@ -100,14 +105,24 @@ class SimulationApp:
         self.updates_enabled = True
         self.streaming_updates_left = 0
         self.step_count = 0
+        self.drawn_pixels = 0
         self.leaked_arrays = []
         self.rng = np.random.default_rng(0)
 
         for missing_package in ("torch", "mujoco", "trimesh", "scipy"):
             sys.modules[missing_package] = None  # Importing it then fails.
         self.register_kit_modules()
-        log_event(f"start gpu={self.launch_config['active_gpu']} pid={os.getpid()}")
+        log_event(f"start gpu={self.chosen_card()} pid={os.getpid()}")
         wait_for_peers()
+
+    def chosen_card(self):
+        """As nvidia-smi numbers it. CUDA has that order only on request, and Vulkan has one of its own."""
+        assert self.launch_config["active_gpu"] is None, "it counts in Vulkan's order"
+        assert os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+        cuda_index, comma, _ = self.settings["/renderer/multiGpu/activeCudaGpus"].partition(",")
+        assert comma, "Kit would read a number, where it wants a list"
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return visible.split(",")[int(cuda_index)] if visible else cuda_index
 
     def register_kit_modules(self):
         context = SimpleNamespace(
@@ -126,7 +141,7 @@ class SimulationApp:
         register_module(
             "omni.replicator.core",
             orchestrator=orchestrator,
-            create=SimpleNamespace(render_product=self.create_render_product),
+            create=SimpleNamespace(render_product=self.create_render_product, render_product_tiled=self.create_tiles),
             annotators=SimpleNamespace(get=lambda name, init_params=None: Annotator(self, name, init_params)),
         )
 
@@ -138,7 +153,6 @@ class SimulationApp:
 
         self.stage = Usd.Stage.Open(path)
         self.listener = Tf.Notice.Register(Usd.Notice.ObjectsChanged, self.on_stage_changed, self.stage)
-        self.initial_prim_count = self.count_prims()
 
     def count_prims(self):
         return len(list(self.stage.Traverse()))
@@ -149,14 +163,29 @@ class SimulationApp:
 
     def update(self):
         self.streaming_updates_left -= 1
+        self.count_pixels(subframes=1)
+
+    def count_pixels(self, subframes):
+        if self.product is not None and self.updates_enabled:
+            self.drawn_pixels += subframes * math.prod(self.resolution)
+        if not self.launch_config["disable_viewport_updates"]:
+            self.drawn_pixels += subframes * VIEWPORT_PIXELS
 
     def reset_render_settings(self):
         self.settings = {key: value for key, value in self.settings.items() if not key.startswith("/rtx")}
 
     def create_render_product(self, camera, resolution):
+        return self.create_tiles([camera], resolution)
+
+    def create_tiles(self, cameras, tile_resolution):
         assert self.product is None, "products leak"
-        self.camera_path = camera
-        self.resolution = resolution
+        assert all(isinstance(camera, str) for camera in cameras)
+        self.initial_prim_count = self.count_prims()
+        self.camera_paths = cameras
+        self.tile_resolution = tile_resolution
+        self.columns = math.ceil(math.sqrt(len(cameras)))
+        rows = math.ceil(len(cameras) / self.columns)
+        self.resolution = (self.columns * tile_resolution[0], rows * tile_resolution[1])
         hydra_texture = SimpleNamespace(set_updates_enabled=self.set_updates_enabled)
         self.product = SimpleNamespace(hydra_texture=hydra_texture, destroy=self.destroy_render_product)
         return self.product
@@ -171,7 +200,9 @@ class SimulationApp:
 
     def step(self, rt_subframes=-1, pause_timeline=True, delta_time=None):
         self.fault = injected_fault(EVENT_LOG.read_text().count("step"))
-        log_event("step")
+        self.count_pixels(rt_subframes)
+        log_event(f"step pixels={self.drawn_pixels}")
+        self.drawn_pixels = 0
         self.step_count += 1
         assert delta_time == 0
         assert self.count_prims() == self.initial_prim_count, "prims leak"
@@ -197,7 +228,8 @@ class SimulationApp:
 
         has_textures = self.streaming_updates_left <= 0 and subframes >= 2 and self.fault != "no textures"
         shift_pixels = 1 if self.fault == "shift" else 0
-        image = usd_raster.draw(self.stage, self.camera_path, self.resolution, has_textures, shift_pixels)
+        cameras = self.camera_paths[::-1] if self.fault == "tile order" else self.camera_paths
+        image = usd_raster.draw(self.stage, cameras, self.tile_resolution, self.columns, has_textures, shift_pixels)
         # The order matters, since all three draw from one random generator.
         return {
             "rgb": self.rgb_data(image.radiance, subframes),
@@ -213,7 +245,8 @@ class SimulationApp:
 
         exposure = 0.2 if self.fault == "dim" else 1
         rgb = (radiance * exposure).clip(0, 1) ** (1 / 2.2) * 255
-        if self.fault == "black" or self.settings.get("/app/settings/loadUserConfig") != "false":
+        has_black_tiles = IS_RELEASE_5 and len(self.camera_paths) > 1
+        if self.fault == "black" or has_black_tiles or self.settings.get("/app/settings/loadUserConfig") != "false":
             rgb[:] = 0
         if self.settings.get("/rtx/dldenoiser/responsiveDenoising") is not False:
             is_speckle = self.rng.random(rgb.shape[:2]) < 0.1
@@ -231,7 +264,7 @@ class SimulationApp:
     def segmentation_data(self, label_indices, labels):
         if self.fault == "empty masks" or (self.launch_config["multi_gpu"] and self.step_count % 2 == 1):
             label_indices = np.zeros_like(label_indices)
-        ids = self.rng.permutation(50)[: len(labels)].astype(np.uint32)  # They change on every frame.
+        ids = self.rng.permutation(len(labels) + 50)[: len(labels)].astype(np.uint32)  # They change on every frame.
         key_type = str if IS_RELEASE_5 else int
         labels_by_id = {key_type(label_id): label for label_id, label in zip(ids, labels, strict=True)}
         id_image = ids[label_indices]

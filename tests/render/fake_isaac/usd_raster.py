@@ -1,5 +1,8 @@
 """Draws a USD stage in flat colours. It knows nothing but the stage, so it checks what was authored."""
 
+import math
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import cv2
@@ -12,6 +15,7 @@ from perception.geometry.poses import transform
 from perception.geometry.raster import draw_depth
 
 UNIT_INTENSITY = 1000  # A dome this bright shows a surface in its own colour.
+MDL_ALBEDO = np.array([0, 1.0, 0])  # Every MDL material is pure green.
 
 
 class Image(NamedTuple):
@@ -25,29 +29,63 @@ class Image(NamedTuple):
     """BACKGROUND, UNLABELLED, and then the paths of the labelled prims."""
 
 
-def draw(stage, camera_path, resolution, has_textures, shift_pixels):
-    """`shift_pixels` moves the image to the right. Without `has_textures`, every texture is white."""
-    width, height = resolution
-    usd_camera = UsdGeom.Camera.Get(stage, camera_path)
-    focal_length = usd_camera.GetFocalLengthAttr().Get() * width / usd_camera.GetHorizontalApertureAttr().Get()
-    camera = Camera(width, height, focal_length, focal_length, (width - 1) / 2 + shift_pixels, (height - 1) / 2)
-    camera_from_world = np.diag([1, -1, -1, 1]) @ np.linalg.inv(world_from_prim(usd_camera.GetPrim()))
-    near, far = usd_camera.GetClippingRangeAttr().Get()
+class Surface(NamedTuple):
+    points: np.ndarray
+    """(V, 3) in the world."""
+    faces: np.ndarray
+    albedo: np.ndarray
+    label_index: int
 
-    albedo = np.zeros((height, width, 3))
-    depth = np.full((height, width), np.inf)
-    label_indices = np.zeros((height, width), int)
+
+def draw(stage, camera_paths, tile_resolution, columns, has_textures, shift_pixels):
+    """A mosaic of the cameras. `shift_pixels` moves each to the right. Without `has_textures`, textures are white."""
     labels = ["BACKGROUND", "UNLABELLED"]
+    surfaces = []
     for prim in visible_prims(stage, UsdGeom.Mesh):
         label = label_of(prim)
         if label not in labels:
             labels.append(label)
-        prim_depth = mesh_depth(prim, camera_from_world @ world_from_prim(prim), camera)
-        is_nearest = (prim_depth > near) & (prim_depth < far) & (prim_depth < depth)
-        albedo[is_nearest] = mean_albedo(prim, has_textures)
-        depth[is_nearest] = prim_depth[is_nearest]
-        label_indices[is_nearest] = labels.index(label)
-    return Image(albedo * illumination(stage), depth, label_indices, labels)
+        mesh = UsdGeom.Mesh(prim)
+        points = transform(world_from_prim(prim), np.array(mesh.GetPointsAttr().Get(), float))
+        faces = np.array(mesh.GetFaceVertexIndicesAttr().Get()).reshape(-1, 3)
+        surfaces.append(Surface(points, faces, mean_albedo(prim, has_textures), labels.index(label)))
+
+    width, height = tile_resolution
+    shape = (math.ceil(len(camera_paths) / columns) * height, columns * width)
+    image = Image(np.zeros((*shape, 3)), np.full(shape, np.inf), np.zeros(shape, int), labels)
+    for tile, path in enumerate(camera_paths):
+        row, column = divmod(tile, columns)
+        window = np.s_[row * height : (row + 1) * height, column * width : (column + 1) * width]
+        usd_camera = UsdGeom.Camera.Get(stage, path)
+        focal_length = usd_camera.GetFocalLengthAttr().Get() * width / usd_camera.GetHorizontalApertureAttr().Get()
+        camera = Camera(width, height, focal_length, focal_length, (width - 1) / 2 + shift_pixels, (height - 1) / 2)
+        draw_tile(surfaces, usd_camera, camera, *(array[window] for array in image[:3]))
+    return image._replace(radiance=image.radiance * illumination(stage))
+
+
+def draw_tile(surfaces, usd_camera, camera, albedo, depth, label_indices):
+    camera_from_world = np.diag([1, -1, -1, 1]) @ np.linalg.inv(world_from_prim(usd_camera.GetPrim()))
+    near, far = usd_camera.GetClippingRangeAttr().Get()
+    rays = camera.rays(pixel_centres((camera.height, camera.width)))
+    for surface in surfaces:
+        points = transform(camera_from_world, surface.points)
+        if not is_in_frustum(points, rays[-1, -1], far):
+            continue
+        if len(points) == 4:
+            surface_depth = rectangle_depth(points, rays)
+        else:
+            surface_depth = draw_depth(Part(points, surface.faces, 1), np.eye(4), camera)
+        is_nearest = (surface_depth > near) & (surface_depth < far) & (surface_depth < depth)
+        albedo[is_nearest] = surface.albedo
+        depth[is_nearest] = surface_depth[is_nearest]
+        label_indices[is_nearest] = surface.label_index
+
+
+def is_in_frustum(points, corner_ray, far):
+    """False if all points are beyond one of its sides."""
+    limits = 1.1 * corner_ray[:2] * points[:, 2:]
+    beyond = np.hstack([points[:, :2] > limits, points[:, :2] < -limits, points[:, 2:] > far, points[:, 2:] < 0])
+    return not beyond.all(axis=0).any()
 
 
 def world_from_prim(prim):
@@ -56,8 +94,12 @@ def world_from_prim(prim):
 
 def visible_prims(stage, schema):
     """Instances are passed over, as in Isaac Sim 5.1."""
-    prims = [prim for prim in stage.Traverse() if prim.IsA(schema)]
-    return [prim for prim in prims if UsdGeom.Imageable(prim).ComputeVisibility() != "invisible"]
+    prims = iter(stage.Traverse())
+    for prim in prims:
+        if prim.IsA(UsdGeom.Imageable) and UsdGeom.Imageable(prim).GetVisibilityAttr().Get() == "invisible":
+            prims.PruneChildren()
+        elif prim.IsA(schema):
+            yield prim
 
 
 def illumination(stage):
@@ -77,29 +119,35 @@ def emission(light):
 
 def mean_albedo(prim, has_textures):
     material, _ = UsdShade.MaterialBindingAPI(prim).ComputeBoundMaterial()
-    surface = material.ComputeSurfaceSource()[0]
+    if not material:
+        return np.mean(UsdGeom.Gprim(prim).GetDisplayColorAttr().Get(), axis=0)
+    surface = material.ComputeSurfaceSource("mdl")[0]
+    if surface.GetImplementationSource() == "sourceAsset":
+        source = Path(surface.GetSourceAsset("mdl").resolvedPath).read_text()
+        assert f"material {surface.GetSourceAssetSubIdentifier('mdl')}(" in source
+        return MDL_ALBEDO
     colour_shader = UsdShade.Shader(surface.GetInput("diffuseColor").GetConnectedSource()[0])
     if colour_shader.GetIdAttr().Get() != "UsdUVTexture":
         primvar = UsdGeom.PrimvarsAPI(prim).GetPrimvar(colour_shader.GetInput("varname").Get())
         return np.mean(primvar.Get(), axis=0)
 
     scale = np.array(colour_shader.GetInput("scale").Get())[:3]
-    texture = cv2.imread(colour_shader.GetInput("file").Get().resolvedPath)[..., ::-1] / 255
-    if not has_textures:
-        return scale
-    return scale * texture.mean(axis=(0, 1)) ** 2.2
+    texture_colour = mean_colour(colour_shader.GetInput("file").Get().resolvedPath)
+    return scale * texture_colour if has_textures else scale
 
 
-def mesh_depth(prim, camera_from_prim, camera):
-    mesh = UsdGeom.Mesh(prim)
-    points = transform(camera_from_prim, np.array(mesh.GetPointsAttr().Get()))
-    if len(points) > 4:
-        faces = np.array(mesh.GetFaceVertexIndicesAttr().Get()).reshape(-1, 3)
-        return draw_depth(Part(points, faces, 1), np.eye(4), camera)
-    # A plane reaches behind the camera, so rays are intersected with it instead.
-    normal = np.cross(points[1] - points[0], points[2] - points[0])
-    rays = camera.rays(pixel_centres((camera.height, camera.width)))
-    return points[0] @ normal / (rays @ normal)
+@cache
+def mean_colour(path):
+    return (cv2.imread(path)[..., ::-1].mean(axis=(0, 1)) / 255) ** 2.2
+
+
+def rectangle_depth(corners, rays):
+    """A plane reaches behind the camera, so rays are intersected with it instead."""
+    edges = corners[[1, 3]] - corners[0]
+    normal = np.cross(*edges)
+    depth = corners[0] @ normal / (rays @ normal)
+    along_edges = (rays * depth[..., None] - corners[0]) @ edges.T / np.square(edges).sum(axis=1)
+    return np.where((np.abs(along_edges - 0.5) <= 0.5).all(axis=-1), depth, 0)
 
 
 def label_of(prim):
