@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: install install-ros demo test test-e2e lint
+.PHONY: install install-ros demo test test-e2e test-lerobot lint
 
 install: .venv/installed
 
@@ -18,6 +18,11 @@ install-ros: .venv-ros/installed
 	.venv-ros/bin/python -m pip install -c constraints.txt -r tests/ros/requirements.txt
 	touch $@
 
+.venv-lerobot/installed: tests/runtime/lerobot_requirements.txt
+	$(PYTHON) -m venv .venv-lerobot
+	.venv-lerobot/bin/python -m pip install --no-compile -r $<
+	touch $@
+
 demo: install
 	$(BIN)/sim2real demo
 
@@ -26,6 +31,11 @@ test: install
 
 test-e2e: install
 	$(PYTEST) -m e2e
+
+# The import comes first, since the tests would skip without it.
+test-lerobot: .venv-lerobot/installed
+	.venv-lerobot/bin/python -c "import lerobot"
+	.venv-lerobot/bin/python -m pytest --noconftest tests/runtime/test_lerobot.py
 
 lint: install
 	$(BIN)/ruff check .

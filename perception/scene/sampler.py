@@ -7,6 +7,7 @@ same reason, a feature that is switched off draws no random number.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,9 +28,17 @@ _PLANE_HALF_SIZE = 60  # Diameters, which is past the edge of any view.
 _BACKDROP_DISTANCE = (2, 6)  # Diameters behind the part.
 _MAX_GROUND_SHIFT = 3  # Diameters by which the ground moves, so that its texture is not aligned with the part.
 _BIN_WALLS = 4
+_VIEW_TRIES = 8
+_FILLED_RADIUS = 0.7  # Of a bounding sphere, the part that a typical part fills.
 _HEADING_TOLERANCE = 1e-12  # A camera straight above the part has no heading.
 _TUMBLED_DISTRACTOR_PROB = 0.4  # The other distractors stand upright.
 _CLUTTER_TEXTURE_REPEAT = (0.2, 1.2)
+
+
+class _View(NamedTuple):
+    camera: Camera
+    world_from_camera: np.ndarray
+    occluders: list[Shape]
 
 
 def _sample_radians(degrees: Range, rng: np.random.Generator) -> float:
@@ -110,17 +119,41 @@ class Sampler:
         clutter_poses = clear_of_camera(self.assets, clutter_poses, world_from_camera[:3, 3])
         clutter = self._with_materials(clutter_poses, rng) if clutter_poses else []
         scene = self._with_shading(replace(scene, placed=parts + links + clutter, dome=dome), rng)
+        return self._with_more_views(scene, count, target, layout.bin is not None, rng)
 
-        cameras = [(camera, world_from_camera)]
-        first_heading = (world_from_camera[:3, 3] - target.centre)[:2]
-        shapes = list(scene.shapes)
-        while len(cameras) < count:
-            camera, world_from_camera = self._sample_camera(target, layout.bin is not None, rng)
+    def _with_more_views(
+        self, scene: Scene, count: int, target: Sphere, is_in_bin: bool, rng: np.random.Generator
+    ) -> list[Scene]:
+        """Each view brings its own occluders. Of several, the one is taken that shares the fewest with other views."""
+        views = [_View(scene.camera, scene.world_from_camera, [])]
+        first_position = scene.world_from_camera[:3, 3]
+        solids = [shape for shape in scene.shapes if shape.kind != "plane"]
+        occluders = [shape for shape in solids if count > 1 and _count_blocking([shape], target, [first_position])]
+        while len(views) < count:
+            positions = [view.world_from_camera[:3, 3] for view in views]
+            is_occluded = rng.random() < self.config.clutter.occlusion_prob
+            tries: list[tuple[int, _View]] = []
+            while len(tries) < _VIEW_TRIES and (not tries or tries[-1][0]):
+                view = self._sample_view(target, first_position, is_in_bin, is_occluded, rng)
+                conflicts = _count_blocking(occluders, target, [view.world_from_camera[:3, 3]])
+                tries.append((conflicts + _count_blocking(view.occluders, target, positions), view))
+            _, view = min(tries, key=lambda entry: entry[0])
+            views.append(view)
+            occluders += view.occluders
+        shapes = scene.shapes + [occluder for view in views for occluder in view.occluders]
+        return [replace(scene, camera=camera, world_from_camera=pose, shapes=shapes) for camera, pose, _ in views]
+
+    def _sample_view(
+        self, target: Sphere, first_position: np.ndarray, is_in_bin: bool, is_occluded: bool, rng: np.random.Generator
+    ) -> _View:
+        """One from the side of the first camera, since the backdrop stands opposite."""
+        while True:
+            camera, world_from_camera = self._sample_camera(target, is_in_bin, rng)
             position = world_from_camera[:3, 3]
-            if first_heading @ (position - target.centre)[:2] >= -_HEADING_TOLERANCE:
-                cameras.append((camera, world_from_camera))
-                shapes += self._sample_clutter(target, [], position, rng, has_distractors=False)
-        return [replace(scene, camera=camera, world_from_camera=pose, shapes=shapes) for camera, pose in cameras]
+            if (first_position - target.centre)[:2] @ (position - target.centre)[:2] >= -_HEADING_TOLERANCE:
+                break
+        kinds = _sample_kinds(sample_count(self.config.clutter.occluders, rng) if is_occluded else 0, rng)
+        return _View(camera, world_from_camera, [self._sample_occluder(kind, target, position, rng) for kind in kinds])
 
     def sample_around(
         self, layout: Layout, camera: Camera, world_from_camera: np.ndarray, rng: np.random.Generator, wall: bool = True
@@ -297,21 +330,15 @@ class Sampler:
         return Shape("plane", world_from_plane, np.full(3, _PLANE_HALF_SIZE * diameter), material)
 
     def _sample_clutter(
-        self,
-        target: Sphere,
-        obstacles: list[Sphere],
-        camera_position: np.ndarray,
-        rng: np.random.Generator,
-        has_distractors: bool = True,
+        self, target: Sphere, obstacles: list[Sphere], camera_position: np.ndarray, rng: np.random.Generator
     ) -> list[Shape]:
         """Distractors, without those that would stand in one of the `obstacles`, and then occluders."""
         ranges = self.config.clutter
-        distractor_count = sample_count(ranges.distractors, rng) if has_distractors else 0
+        distractor_count = sample_count(ranges.distractors, rng)
         occluder_count = 0
         if rng.random() < ranges.occlusion_prob:
             occluder_count = sample_count(ranges.occluders, rng)
-        first_kind = rng.integers(len(SOLIDS))
-        kinds = [SOLIDS[(first_kind + index) % len(SOLIDS)] for index in range(distractor_count + occluder_count)]
+        kinds = _sample_kinds(distractor_count + occluder_count, rng)
 
         shapes = []
         for kind in kinds[:distractor_count]:
@@ -383,6 +410,24 @@ class Sampler:
             casts_shadow = has_shadows and index == 0
             lights.append(Light(-direction(azimuth, elevation), colour, casts_shadow))
         return lights
+
+
+def _sample_kinds(count: int, rng: np.random.Generator) -> list[str]:
+    first_kind = rng.integers(len(SOLIDS))
+    return [SOLIDS[(first_kind + index) % len(SOLIDS)] for index in range(count)]
+
+
+def _count_blocking(shapes: Sequence[Shape], target: Sphere, camera_positions: Sequence[np.ndarray]) -> int:
+    """The pairs of a solid and a camera in which the solid probably hides some of the target."""
+    count = 0
+    for position in camera_positions:
+        towards_camera = (position - target.centre) / np.linalg.norm(position - target.centre)
+        for shape in shapes:
+            offset = shape.world_from_shape[:3, 3] - target.centre
+            along = offset @ towards_camera
+            across = np.linalg.norm(offset - along * towards_camera)
+            count += bool(along > 0 and across < _FILLED_RADIUS * target.radius + shape.half_size.max())
+    return count
 
 
 def _sample_half_size(kind: str, size_range: Range, diameter: float, rng: np.random.Generator) -> np.ndarray:

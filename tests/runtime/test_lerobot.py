@@ -1,4 +1,4 @@
-"""LeRobot's own code, talking to six emulated STS3215 servos on a pseudo-terminal. It skips without the extra."""
+"""LeRobot's own code, talking to six emulated STS3215 servos on a pseudo-terminal. `make test-lerobot` runs it."""
 
 import json
 import os
