@@ -18,7 +18,7 @@ install-ros: .venv-ros/installed
 	.venv-ros/bin/python -m pip install -c constraints.txt -r tests/ros/requirements.txt
 	touch $@
 
-.venv-lerobot/installed: tests/runtime/lerobot_requirements.txt
+.venv-lerobot/installed: tests/lerobot/requirements.txt
 	$(PYTHON) -m venv .venv-lerobot
 	.venv-lerobot/bin/python -m pip install --no-compile -r $<
 	touch $@

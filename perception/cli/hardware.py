@@ -148,6 +148,7 @@ def _add_deploy_command(commands: _SubParsersAction) -> None:
     shared.add_workcell(parser)
     parser.add_argument("--camera-delay", action="store_true", help="sway the arm to measure it instead")
     parser.add_argument("--out", type=Path, help="for the recordings (default: RUN/deploy/NNN)")
+    parser.add_argument("--record", type=Path, metavar="DIR", help="also add each attempt to this LeRobot dataset")
     _add_rig_and_json(parser)
 
 
@@ -178,6 +179,7 @@ def _run_deploy(options: Namespace) -> None:
         measure_delay=options.camera_delay,
         out=options.out,
         more_rigs=[Rig(folder) for folder in options.more_rigs],
+        episodes=options.record,
     )
     shared.report(options, describe_deployment(record), record)
 

@@ -3,11 +3,14 @@
 import argparse
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from perception.errors import require
 from perception.pipeline.presets import PRESETS
 from perception.render.registry import AUTO, BackendOptions, backend_names
+
+if TYPE_CHECKING:
+    from perception.formats.lerobot.joints import ArmChoice
 
 Subcommands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 _JSON_FORMAT_VERSION = 1
@@ -101,6 +104,21 @@ def backend_options(options: argparse.Namespace) -> BackendOptions:
 
 def add_preset(parser: argparse.ArgumentParser, help_text: str) -> None:
     parser.add_argument("--preset", choices=list(PRESETS), help=help_text)
+
+
+def add_arm_choice(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("a LeRobot dataset")
+    group.add_argument("--arm", metavar="NAME", help="such as left, if it has two (default: the first)")
+    group.add_argument("--calibration", type=Path, metavar="FILE", help="LeRobot's, for readings from -100 to 100")
+    group.add_argument(
+        "--units", choices=["degrees", "normalized", "radians"], help="of the readings, if it is unclear"
+    )
+
+
+def arm_choice(options: argparse.Namespace) -> "ArmChoice":
+    from perception.formats.lerobot.joints import ArmChoice
+
+    return ArmChoice(options.arm, options.units, options.calibration)
 
 
 def add_workcell(parser: argparse.ArgumentParser) -> None:

@@ -1,11 +1,15 @@
-"""identify and policy."""
+"""identify, policy and record."""
 
 import math
 from argparse import Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from perception.cli import options as shared
 from perception.errors import require
+
+if TYPE_CHECKING:
+    from perception.robot.sysid.job import IdentificationResult
 
 
 def _write_signals(options: Namespace) -> None:
@@ -27,6 +31,26 @@ def _bench_load(options: Namespace) -> tuple[float, float] | None:
     return None
 
 
+def _fit(options: Namespace) -> "IdentificationResult":
+    from perception.formats.lerobot.dataset import is_lerobot_dataset
+    from perception.formats.lerobot.joints import ArmChoice
+
+    load = _bench_load(options)
+    choice = shared.arm_choice(options)
+    if not is_lerobot_dataset(options.logs):
+        require(
+            choice == ArmChoice(), f"{options.logs} is no LeRobot dataset. Leave out --arm, --units and --calibration."
+        )
+        from perception.robot.sysid.job import identify
+
+        return identify(options.logs, options.out, options.holdout, options.robot, load, options.seed)
+    require(options.robot, f"{options.logs} is a LeRobot dataset. Give its arm's file with --robot.")
+    require(not (load or options.holdout), "The last fifth of a dataset is held out. Leave out --holdout and the load.")
+    from perception.robot.sysid.episodes import identify_episodes
+
+    return identify_episodes(options.logs, options.out, options.robot, choice, options.seed)
+
+
 def _identify(options: Namespace) -> None:
     require(
         bool(options.logs) != bool(options.signals), "Give LOGS to fit, or --signals DIR to get commands to record."
@@ -34,15 +58,14 @@ def _identify(options: Namespace) -> None:
     if options.signals:
         _write_signals(options)
         return
-    load = _bench_load(options)
+    result = _fit(options)
     from perception.report.text import describe_identification, servo_table
-    from perception.robot.sysid.job import identify
 
-    result = identify(options.logs, options.out, options.holdout, options.robot, load, options.seed)
     lines = [
         *shared.aligned(servo_table(result)),
         *describe_identification(result),
         f"robot.xml and fit.png are in {options.out}. Next: sim2real policy -c {options.out / 'policy.yaml'}",
+        f"For the whole pipeline: sim2real run -c {options.out / 'run.yaml'} ...",
     ]
     shared.report(options, lines, result)
 
@@ -71,10 +94,32 @@ def _policy(options: Namespace) -> None:
     print(f"The policy is in {checkpoint}. Next: sim2real export {checkpoint}")
 
 
+def _record(options: Namespace) -> None:
+    from perception.deploy.job import policy_file
+    from perception.evaluate.record import record_episodes
+
+    record_episodes(
+        policy_file(options.run), options.episodes, options.out, options.expert, options.width, options.seed
+    )
+    print(f"The simulated episodes are in {options.out}.")
+
+
+def _add_record(commands: shared.Subcommands) -> None:
+    record = shared.add_command(commands, "record", "Write simulated episodes as a LeRobot dataset, or resume", _record)
+    record.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or a policy.onnx")
+    record.add_argument("--episodes", type=shared.at_least(1), default=50, help="(default: %(default)s)")
+    record.add_argument("--expert", action="store_true", help="the task's scripted expert acts, in place of the policy")
+    record.add_argument("--width", type=shared.at_least(32), help="of the frames (default: the encoder's, or 128)")
+    record.add_argument("--out", type=Path, default=Path("datasets/episodes"), help="(default: %(default)s)")
+    record.add_argument("--seed", type=shared.at_least(0), default=0)
+
+
 def _add_identify(commands: shared.Subcommands) -> None:
     summary = "System identification: fit the servo model to joint logs"
     identify = shared.add_command(commands, "identify", summary, _identify)
-    identify.add_argument("logs", type=Path, nargs="?", metavar="LOGS", help="a CSV file, or a folder of them")
+    identify.add_argument(
+        "logs", type=Path, nargs="?", metavar="LOGS", help="a CSV file, a folder of them, or a LeRobot dataset"
+    )
     identify.add_argument("--holdout", metavar="NAME", help="the log that only scores the fit (default: the last)")
     identify.add_argument("--load-kg", type=float, metavar="M", help="on a test bench: a mass that hangs down at zero")
     identify.add_argument("--load-m", type=float, metavar="L", help="its distance from the axis")
@@ -84,6 +129,7 @@ def _add_identify(commands: shared.Subcommands) -> None:
     )
     identify.add_argument("--out", type=Path, default=Path("runs/identify"), help="(default: %(default)s)")
     identify.add_argument("--seed", type=shared.at_least(0), default=0)
+    shared.add_arm_choice(identify)
     shared.add_json(identify)
 
 
@@ -104,3 +150,4 @@ def _add_policy(commands: shared.Subcommands) -> None:
 def add_commands(commands: shared.Subcommands) -> None:
     _add_identify(commands)
     _add_policy(commands)
+    _add_record(commands)

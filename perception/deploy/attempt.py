@@ -2,6 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from perception.deploy.frame_feeder import FrameFeeder, numbered
 from perception.deploy.runners import Runner, draw_overlay, held_pose, part_centre
 from perception.deploy.session import Session
 from perception.formats.images import write_image
+from perception.formats.lerobot.writer import RecordedEpisode
 from perception.formats.outcomes import AttemptRecord, VerdictRecord
 
 _MAX_HOLD_SECONDS = 6.0  # Of holding still without a break, after which an attempt is given up.
@@ -19,10 +21,18 @@ _SETTING_DOWN_SPEED = 0.15  # In rad/s.
 _PATH_DECIMALS = 5
 
 
+class _RecordedStep(NamedTuple):
+    positions: np.ndarray
+    targets: np.ndarray
+    frames: list[np.ndarray]
+
+
 class Attempt:
     """Runs the control loop, and records what happens. Its photos, joint log and overlay go into `out`."""
 
-    def __init__(self, session: Session, runner: Runner, out: Path, number: int) -> None:
+    def __init__(self, session: Session, runner: Runner, out: Path, number: int, keeps_frames: bool = False) -> None:
+        self._keeps_frames = keeps_frames
+        self._recorded_steps: list[_RecordedStep] = []
         self._session = session
         self._runner = runner
         self._out = out
@@ -86,6 +96,10 @@ class Attempt:
             self._held_steps_by_reason[runner.holding] += 1
         elif runner.safety_filter.positions is not None:
             self._joint_path.append(runner.safety_filter.positions)
+            targets = runner.safety_filter.targets
+            frames = [feed.frame.rgb for feed in self._feeder.feeds if feed.frame is not None]
+            if self._keeps_frames and targets is not None and len(frames) == len(self._feeder.feeds):
+                self._recorded_steps.append(_RecordedStep(runner.safety_filter.positions, targets, frames))
             if self._first_part_centre is None:
                 self._first_base_from_part = held_pose(runner)
                 self._first_part_centre = part_centre(runner)
@@ -140,6 +154,15 @@ class Attempt:
         joints = self._runner.safety_filter.joints
         distances = joints.distances(self._session.read_positions(), home)
         return bool((distances[joints.is_gripper] > _OPEN_JAW_TOLERANCE).any())
+
+    def episode(self) -> RecordedEpisode | None:
+        """The steps in which the policy acted, or None if there were none. It needs `keeps_frames`."""
+        if not self._recorded_steps:
+            return None
+        positions, targets, frames = zip(*self._recorded_steps, strict=True)
+        return RecordedEpisode(
+            np.array(positions), np.array(targets), list(zip(*frames, strict=True)), self._verdict["succeeded"]
+        )
 
     def record(self) -> AttemptRecord:
         """Returns this attempt's entry in outcomes.json. It may be called after `run` has failed."""

@@ -19,6 +19,7 @@ from perception.errors import UserError, require
 from perception.formats.calibrations import Calibration, read_calibration, write_calibration
 from perception.formats.cameras import camera_from_values, read_camera
 from perception.formats.files import sha256, visible_entries, write_json
+from perception.formats.lerobot.writer import LeRobotWriter, lerobot_units
 from perception.formats.model_metadata import PolicyMetadata
 from perception.formats.outcomes import FORMAT_VERSION, OUTCOMES, DeploymentRecord
 from perception.geometry.link_hulls import LinkHulls
@@ -28,6 +29,7 @@ from perception.runtime.control.policy_runner import PolicyRunner
 
 _DRY_RUN_SECONDS = 10.0
 _MAX_SECONDS = 3000  # Of one attempt.
+_MAX_RECORDED_SECONDS = 60
 _TABLE_HEIGHT_TOLERANCE = 0.01  # Metres between the calibrated table and training's, beyond which the user is warned.
 
 
@@ -49,6 +51,7 @@ def deploy(
     measure_delay: bool = False,
     out: Path | None = None,
     more_rigs: Sequence[Rig] = (),
+    episodes: Path | None = None,
 ) -> DeploymentRecord:
     """Runs a policy on an arm, and returns what it wrote to outcomes.json. The arm ends where it began.
 
@@ -63,6 +66,7 @@ def deploy(
         measure_delay: Whether to measure the camera's delay in place of running the policy.
         out: A new folder for the recordings. By default it is the next deploy/NNN beside the policy.
         more_rigs: For each camera of a pixel policy after the first, the folder with its calibration.
+        episodes: A LeRobot dataset, new or begun with this policy, to which each attempt is added.
     """
     path = policy_file(run)
     limits = connection.parse_limits()
@@ -81,6 +85,12 @@ def deploy(
         seconds is None or 0 < seconds <= _MAX_SECONDS,
         f"--seconds is {seconds}. It must be above 0, and at most {_MAX_SECONDS}.",
     )
+    if episodes:
+        require(moves and runs_policy, "--record stores the policy's attempts. Add --move, or leave it out.")
+        require(
+            (seconds or 0) <= _MAX_RECORDED_SECONDS,
+            f"--record holds an attempt in memory: at most {_MAX_RECORDED_SECONDS} --seconds.",
+        )
     calibration = _load_calibration(rig, connection, metadata, path)
     more_calibrations = _more_calibrations(more_rigs, connection, policy)
     runner = make_runner(
@@ -95,6 +105,7 @@ def deploy(
     if seconds is None:
         seconds = metadata["task_config"]["seconds"] if moves else _DRY_RUN_SECONDS
 
+    writer = _open_episodes(episodes, runner, metadata, path, connection) if episodes else None
     driver = connection.open_driver(path)
     if isinstance(runner, PolicyRunner):
         runner.controller.estimator.corrects_scale = not driver.simulated
@@ -133,7 +144,7 @@ def deploy(
             if signal_logs:
                 play_signals(session, signal_logs, home, out / "logs")
             if runs_policy:
-                _run_attempts(session, runner, home, attempts if moves else 1, seconds, out, record)
+                _run_attempts(session, runner, home, attempts if moves else 1, seconds, out, record, writer)
             if moves:
                 session.move_to(rest_pose, returning=True)
         except BaseException as error:
@@ -274,6 +285,15 @@ def _pose_in_view(calibration: Calibration, home: np.ndarray) -> np.ndarray:
     return np.concatenate([chain_positions, home[len(chain_positions) :]])
 
 
+def _open_episodes(
+    folder: Path, runner: Runner, metadata: PolicyMetadata, path: Path, connection: Connection
+) -> LeRobotWriter:
+    joints = runner.safety_filter.joints
+    conversions = lerobot_units(joints.names, joints.ranges, (joints.units != 1).tolist())
+    origin = {"simulated": connection.driver == SIMULATED_DRIVER, "policy_sha256": sha256(path)}
+    return LeRobotWriter(folder, conversions, runner.control_hz, metadata["task"], origin)
+
+
 def _run_attempts(
     session: Session,
     runner: Runner,
@@ -282,11 +302,12 @@ def _run_attempts(
     seconds: float,
     out: Path,
     record: DeploymentRecord,
+    writer: LeRobotWriter | None,
 ) -> None:
     """Adds each attempt to `record` and to outcomes.json as soon as it ends, even if an error ends it."""
     for number in range(1, count + 1):
         session.arrange("part")
-        attempt = Attempt(session, runner, out, number)
+        attempt = Attempt(session, runner, out, number, keeps_frames=writer is not None)
         try:
             attempt.run(seconds)
             if session.moves:
@@ -296,3 +317,5 @@ def _run_attempts(
             write_json(out / OUTCOMES, record)
         if session.moves:
             attempt.return_home(home)
+        if writer and (episode := attempt.episode()):  # Encoding takes seconds, so the arm goes home first.
+            writer.add(episode)

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from perception.errors import UserError, require
-from perception.formats.bags import is_bag
+from perception.formats.bags import is_bag, split_topic
 from perception.formats.camera_files import stored_camera
 from perception.formats.files import expecting, write_json
 from perception.formats.intrinsics import (
@@ -132,7 +132,9 @@ def camera_beside(source: Path, given: Path | None) -> Path:
 
 
 def _folder_of(source: Path) -> Path:
-    return source if source.is_dir() else source.parent
+    path, _ = split_topic(source)
+    is_folder = source.is_dir() or (path.is_dir() and not is_bag(source))
+    return path if is_folder else source.parent
 
 
 def open_capture(source: str | int, size: Size | None) -> cv2.VideoCapture:

@@ -1,4 +1,7 @@
-"""Reads frames from any source: an image, a folder, a video, a ROS bag or a live camera. Also writes videos."""
+"""Reads frames from any source: an image, a folder, a video, a ROS bag, a LeRobot dataset or a live camera.
+
+It also writes videos.
+"""
 
 import hashlib
 import math
@@ -6,6 +9,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 import cv2
@@ -18,6 +22,8 @@ from perception.formats.cameras import open_capture
 from perception.formats.files import write_bytes
 from perception.formats.images import list_images, read_images, write_image
 from perception.formats.intrinsics import Size
+from perception.formats.lerobot.dataset import is_lerobot_dataset
+from perception.formats.lerobot.frames import count_frames, read_all_frames
 
 VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpg", ".mts", ".webm", ".wmv"}
 
@@ -26,15 +32,17 @@ _MIN_DELIVERED_FRACTION = 0.9  # Of the frames that a video's header states, whi
 
 
 def is_recording(source: Path) -> bool:
-    """Whether a source is a video or a ROS bag."""
-    return is_bag(source) or (source.suffix.lower() in VIDEO_SUFFIXES and source.is_file())
+    """Whether a source is a video, a ROS bag or a LeRobot dataset."""
+    return (
+        is_bag(source) or is_lerobot_dataset(source) or (source.suffix.lower() in VIDEO_SUFFIXES and source.is_file())
+    )
 
 
 def is_live(source: Path) -> bool:
     """Whether a source is a live camera: a number that names no file. Any other source must exist."""
     is_camera_number = str(source).isdecimal() and not source.exists()
     require(
-        is_camera_number or source.exists() or is_bag(source),
+        is_camera_number or source.exists() or is_recording(source),
         f"{source} does not exist. Give an image, a folder, a video, a ROS bag or a camera's number.",
     )
     return is_camera_number
@@ -56,6 +64,10 @@ def read_timed_video(source: Path | int, size: Size | None = None) -> Iterator[T
             yield TimedImage(image.rgb, time.time_ns())
     elif is_bag(source):
         yield from read_bag(source)
+    elif is_lerobot_dataset(source):
+        hz = _stated_length(source).hz
+        for number, rgb in read_all_frames(source):
+            yield TimedImage(rgb, round(number / hz * 1e9))
     else:
         yield from _read_capture(open_capture(str(source), size), str(source))
 
@@ -121,7 +133,7 @@ def photo_folder(source: Path) -> Path:
 def _cache_folder(recording: Path) -> Path:
     """Its name changes whenever the recording does."""
     path, topic = split_topic(recording)
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    files = sorted(path.rglob("*")) if path.is_dir() else [path]
     sizes_and_times = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     identity = repr((path.resolve(), topic, sizes_and_times))
     name = hashlib.sha256(identity.encode()).hexdigest()[:16]
@@ -137,9 +149,9 @@ def _extract_frames(recording: Path, folder: Path) -> None:
     stride = math.ceil(frame_count / _MAX_EXTRACTED_FRAMES)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         partial = Path(scratch, "frames")
-        for number, rgb in enumerate(track(read_video(recording), f"Taking frames from {path.name}", frame_count)):
-            if number % stride == 0:
-                write_image(partial / f"{number:06d}.png", rgb)
+        frames = _every_nth_frame(recording, stride)
+        for number, rgb in track(frames, f"Taking frames from {path.name}", math.ceil(frame_count / stride)):
+            write_image(partial / f"{number:06d}.png", rgb)
         require(partial.is_dir(), f"{recording} has no frames. Give another recording.")
         try:
             partial.rename(folder)
@@ -148,10 +160,19 @@ def _extract_frames(recording: Path, folder: Path) -> None:
                 raise
 
 
+def _every_nth_frame(recording: Path, stride: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Each after its number."""
+    if is_lerobot_dataset(recording):
+        return read_all_frames(recording, stride)
+    return islice(enumerate(read_video(recording)), 0, None, stride)
+
+
 def _stated_length(recording: Path) -> RecordingLength:
     """The length that a recording's header or index gives."""
     if is_bag(recording):
         return bag_length(recording)
+    if is_lerobot_dataset(recording):
+        return RecordingLength(*count_frames(recording))
     capture = cv2.VideoCapture(str(recording))
     frames = int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
     hz = capture.get(cv2.CAP_PROP_FPS)

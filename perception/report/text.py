@@ -270,6 +270,14 @@ def describe_identification(result: "IdentificationResult") -> list[str]:
     ]
     if result["residual"]:
         lines.append(f"That is with a residual network. Without it: {result['holdout_rmse_without_residual']:.3g}.")
+    offsets = {joint: fitted["value"] for joint, fitted in result.get("joint_offsets", {}).items()}
+    if any(offsets.values()):
+        listed = ", ".join(f"{joint} {offset:+.3f}" for joint, offset in offsets.items() if offset)
+        lines.append(
+            f"Going by gravity, readings need these offsets, in rad: {listed}. `rig handeye` measures them better."
+        )
+    elif offsets:
+        lines.append("Gravity shows no offset in any joint's zero.")
     if result["warnings"]:
         lines += [f"Warning: {warning}" for warning in result["warnings"]]
         lines.append("Logs with other speeds, steps and loads would help: see --signals.")

@@ -38,7 +38,7 @@ def test_version_0_keeps_the_actions_and_dynamics_that_it_was_released_with():
     assert (old.task.actions, new.task.actions) == ("relative", "integrated")
     assert (old.workcell.servo, new.workcell.servo) == ("file", "auto")
     assert old.randomization.ranges.action_delay == (0, 0.08)
-    assert new.randomization.ranges.action_delay == (0.03, 0.14)
+    assert new.randomization.ranges.action_delay == (0.015, 0.14)
 
 
 @pytest.mark.parametrize("workcell_key", ["workcell", "cell"])

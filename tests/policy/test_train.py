@@ -165,11 +165,11 @@ def test_relative_actions_stay_with_a_training_that_resumes_or_starts_from_anoth
 
 
 def test_a_training_on_identified_servos_centres_its_delay_on_theirs_and_resumes(train):
-    identified = [*SMALL, "workcell.actuators.all.delay=0.08", "randomization.ranges.action_delay=[0.03, 0.14]"]
+    identified = [*SMALL, "workcell.actuators.all.delay=0.08", "randomization.ranges.action_delay=[0.015, 0.14]"]
     train(*identified, "iterations=1")
     checkpoint = read_checkpoint(train(*identified))
     assert len(checkpoint["success"]) == 2
-    assert checkpoint["config"]["randomization"]["ranges"]["action_delay"] == [-0.055, 0.055]
+    assert checkpoint["config"]["randomization"]["ranges"]["action_delay"] == [-0.0625, 0.0625]
 
 
 @pytest.mark.e2e

@@ -59,9 +59,9 @@ def test_gains_that_stay_are_warned_of_if_they_are_implausible(gain, is_plausibl
 @pytest.mark.parametrize(
     ("servo_delay", "given", "expected"),
     [
-        (0.0, Ranges().action_delay, (0.03, 0.14)),
-        (0.08, Ranges().action_delay, (-0.055, 0.055)),
-        (0.02, Ranges().action_delay, (-0.02, 0.055)),
+        (0.0, Ranges().action_delay, (0.015, 0.14)),
+        (0.08, Ranges().action_delay, (-0.0625, 0.0625)),
+        (0.02, Ranges().action_delay, (-0.02, 0.0625)),
         (0.08, (0.0, 0.01), (0.0, 0.01)),
     ],
 )

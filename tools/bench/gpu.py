@@ -136,7 +136,7 @@ def check_training(folder: Path) -> Result:
     """Compares the gradient of one batch, in float32."""
     with quiet():
         render_dataset(RenderConfig(), 200, folder / "data", workers=1)
-        rates = step_rates(folder / "data", None, 2, folder / "fit")
+        fit_rate, bare_rate = step_rates(folder / "data", None, 2, folder / "fit")
     dataset = Dataset(folder / "data")
     batch = torch.utils.data.default_collate([plain_sample(dataset[index], dataset.parts) for index in range(8)])
     encoder = PoseEncoder.rebuild(read_checkpoint(folder / "fit/best.ckpt", "encoder")).train()
@@ -150,7 +150,7 @@ def check_training(folder: Path) -> Result:
             torch.cat([weight.grad.flatten().cpu() for weight in network.parameters() if weight.grad is not None])
         )
     difference = float((gradients[1] - gradients[0]).norm() / gradients[0].norm())
-    return Result(100 * difference, 5.0, "% of the gradient", *rates, "steps")
+    return Result(100 * difference, 5.0, "% of the gradient", fit_rate, bare_rate, "steps")
 
 
 def check_runtime(folder: Path) -> Result:

@@ -71,7 +71,7 @@ class Ranges:
     """Radians by which a command must change before the servo follows."""
     backlash: Range = _magnitude(0.005, widest=0.03, scope="joint")
     """Radians of play each way, between the joint's encoder and its link."""
-    action_delay: Range = _magnitude(0.14, widest=0.2, least=0.03)
+    action_delay: Range = _magnitude(0.14, widest=0.2, least=0.015)
     """Seconds added to the servos' own delay. It may be negative where they have one, as the default then is."""
     action_jitter: Range = _magnitude(0.005, widest=0.05)
     """The most by which that delay varies from step to step, either way, in seconds. The other jitters are alike."""

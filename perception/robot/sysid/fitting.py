@@ -1,7 +1,9 @@
 """Fits servo settings by minimizing the open-loop error: differential evolution first, and then least squares."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -40,6 +42,12 @@ _RESIDUAL_WEIGHT_PENALTY = 0.2  # A weight of one torque limit costs as much as 
 _RESIDUAL_DIFFERENCE_STEP = 0.002
 _RESIDUAL_MAX_EVALUATIONS = 12
 
+# The joints' offsets.
+_OFFSET_PRIOR_STD = np.radians(5)
+_OFFSET_DIFFERENCE_STEP = 0.3  # In standard deviations of the priors, as are the next.
+_MAX_OFFSET_DEVIATIONS = 4
+_KP_PRIOR_STD = 0.2  # In e-folds.
+
 _BatchResiduals = Callable[[np.ndarray], np.ndarray]
 """From C flat parameter vectors (C, P) to their residuals (C, M)."""
 
@@ -54,6 +62,13 @@ class ServoFit:
     """(J, 2) for each fitted setting. With 95% confidence they all hold at once, if the model is the right one."""
     warnings: list[str]
     """Which settings the logs do not determine."""
+
+
+class JointOffsets(NamedTuple):
+    applied: np.ndarray
+    """(J,) what to add to a reading. It is 0 for a joint whose interval includes 0."""
+    intervals: np.ndarray
+    """(J, 2)"""
 
 
 class _Objective:
@@ -108,6 +123,42 @@ def fit_servos(recording: Recording, rng: np.random.Generator) -> ServoFit:
         intervals={key: interval_ends[key].T for key in space.keys},
         warnings=_identifiability_warnings(recording.plant.joints, space.keys, covariances, region[1] - region[0]),
     )
+
+
+def fit_offsets(recording: Recording, fit: ServoFit) -> tuple[ServoFit, JointOffsets]:
+    """Fits the joints' zeros, which show only in how gravity loads the arm.
+
+    A softer servo sags as a longer lever would, so each gain is fitted again with them.
+    """
+    num_joints = len(recording.plant.joints)
+    prior_stds = np.repeat([_OFFSET_PRIOR_STD, _KP_PRIOR_STD], num_joints)
+
+    def replay_errors(points: np.ndarray) -> np.ndarray:
+        offsets, log_gains = np.split(points * prior_stds, 2, axis=1)
+        settings = {key: np.tile(values, (len(points), 1)) for key, values in fit.settings.items()}
+        settings["kp"] = settings["kp"] * np.exp(log_gains)
+        return recording.errors(recording.replay(settings, offsets=offsets))
+
+    start = np.zeros(2 * num_joints)
+
+    def weighted_residuals(noise: np.ndarray, points: np.ndarray) -> np.ndarray:
+        return np.hstack([(replay_errors(points) / noise).reshape(len(points), -1), points])
+
+    bounds = np.array([start - _MAX_OFFSET_DEVIATIONS, start + _MAX_OFFSET_DEVIATIONS])
+    point = start
+    for _ in range(2):  # In the first pass, the offsets' own errors pass for noise.
+        residuals = partial(weighted_residuals, _effective_noise(replay_errors(point[None])[0]))
+        point = _minimize(residuals, point, bounds, _OFFSET_DIFFERENCE_STEP, _MAX_EVALUATIONS)
+    jacobian = _jacobian(residuals, point, bounds, _OFFSET_DIFFERENCE_STEP)
+    deviations = np.sqrt(np.diag(np.linalg.inv(jacobian.T @ jacobian))) * prior_stds
+    offsets, log_gains = np.split(point * prior_stds, 2)
+    half_widths = norm.isf(0.025 / num_joints) * deviations[:num_joints]
+    is_significant = np.abs(offsets) > half_widths
+    if is_significant.any():
+        gains = np.exp(log_gains)
+        settings = fit.settings | {"kp": fit.settings["kp"] * gains}
+        fit = replace(fit, settings=settings, intervals=fit.intervals | {"kp": fit.intervals["kp"] * gains[:, None]})
+    return fit, JointOffsets(offsets * is_significant, np.column_stack([offsets - half_widths, offsets + half_widths]))
 
 
 def fit_residual(recording: Recording, settings: ServoSettings) -> np.ndarray:

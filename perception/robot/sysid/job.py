@@ -1,7 +1,7 @@
 """`sim2real identify`: from joint logs to a fitted robot file, randomization ranges to train with, and a plot."""
 
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import mujoco
 import numpy as np
@@ -62,12 +62,16 @@ class IdentificationResult(TypedDict):
     warnings: list[str]
     ranges: dict[str, list[float]]
     """The low and high end of each domain randomization range, as written to policy.yaml."""
+    joint_offsets: NotRequired[dict[str, FittedValue]]
+    """Of a LeRobot dataset, as is the next: what to add to each joint's readings. It is 0 where the fit cannot tell."""
+    stops: NotRequired[dict[str, list[float | None]]]
+    """The lowest and the highest reading of each joint, where commands were seen to go beyond it."""
 
 
 def identify(
     source: Path, out: Path, holdout: str | None, robot: Path | None, load: tuple[float, float] | None, seed: int = 0
 ) -> IdentificationResult:
-    """Fits servos to the joint logs in `source`, and writes robot.xml, policy.yaml and fit.png to `out`.
+    """Fits servos to the joint logs in `source`, and writes robot.xml, two configs and fit.png to `out`.
 
     `holdout` names the log that is scored and not fitted, by default the last. Logs of an arm need its `robot` file.
     For one servo on a test bench, `load` is the mass that it carries and that mass's radius, in kilograms and metres.
@@ -83,15 +87,30 @@ def identify(
         rmse_without_residual = _rmse(held_out, _replay(held_out, fit, None))
         rmse_with_residual = _rmse(held_out, _replay(held_out, fit, weights))
         residual = weights if rmse_with_residual < _MAX_RESIDUAL_ERROR_RATIO * rmse_without_residual else None
+        return write_results(out, spec, robot, fit, residual, training, held_out)
 
-        training_positions = _replay(training, fit, residual)
-        held_out_positions = _replay(held_out, fit, residual)
-        ranges = _randomization_ranges(fit)
-        for name in ("robot.xml", "policy.yaml", "fit.png"):
-            set_aside(out / name)
-        _write_robot_file(out / "robot.xml", spec, robot, plant, fit, residual)
-        _write_policy_config(out, robot, fit, ranges)
-        write_figure(out / "fit.png", plot_replays(training, training_positions, held_out, held_out_positions))
+
+def write_results(
+    out: Path,
+    spec: mujoco.MjSpec,
+    robot: Path | None,
+    fit: ServoFit,
+    residual: np.ndarray | None,
+    training: Recording,
+    held_out: Recording,
+    max_half_width: float = _MAX_RELATIVE_HALF_WIDTH,
+) -> IdentificationResult:
+    """Writes the fit into `spec`, and that and the other files to `out`. `max_half_width` bounds the ranges."""
+    plant = training.plant
+    training_positions = _replay(training, fit, residual)
+    held_out_positions = _replay(held_out, fit, residual)
+    rmse_without_residual = _rmse(held_out, held_out_positions if residual is None else _replay(held_out, fit, None))
+    ranges = _randomization_ranges(fit, max_half_width)
+    for name in ("robot.xml", "policy.yaml", "run.yaml", "fit.png"):
+        set_aside(out / name)
+    _write_robot_file(out / "robot.xml", spec, robot, plant, fit, residual)
+    _write_policy_config(out, robot, fit, ranges)
+    write_figure(out / "fit.png", plot_replays(training, training_positions, held_out, held_out_positions))
     return {
         "holdout": held_out.names[0],
         "holdout_rmse": _rmse(held_out, held_out_positions),
@@ -167,12 +186,12 @@ def _fitted_values(fit: ServoFit, joint_index: int) -> dict[str, FittedValue]:
     return values
 
 
-def _randomization_ranges(fit: ServoFit) -> dict[str, list[float]]:
+def _randomization_ranges(fit: ServoFit, max_half_width: float) -> dict[str, list[float]]:
     """Returns ranges about the fit, each as wide as the confidence interval of its least certain joint."""
     ranges = {}
     for key in _RANDOMIZED_SETTINGS:
         relative_half_widths = np.ptp(fit.intervals[key], axis=1) / 2 / fit.settings[key].clip(1e-12)
-        half_width = np.clip(relative_half_widths.max(), _MIN_RELATIVE_HALF_WIDTH, _MAX_RELATIVE_HALF_WIDTH)
+        half_width = np.clip(relative_half_widths.max(), _MIN_RELATIVE_HALF_WIDTH, max_half_width)
         ranges[SERVO_MULTIPLIERS[key]] = [1 - half_width, 1 + half_width]
 
     widest_delay_interval = np.ptp(fit.intervals["delay"], axis=1).max()
@@ -199,7 +218,7 @@ def _write_robot_file(
 
 
 def _write_policy_config(out: Path, robot: Path | None, fit: ServoFit, ranges: dict[str, list[float]]) -> None:
-    """Writes the config that trains a policy on the fitted robot, or on the built-in arm with the fitted servo."""
+    """Writes the configs that train a policy on the fitted robot, or on the built-in arm with the fitted servo."""
     workcell: dict[str, Any]
     if robot:
         workcell = {"robot": str((out / "robot.xml").resolve())}
@@ -208,3 +227,4 @@ def _write_policy_config(out: Path, robot: Path | None, fit: ServoFit, ranges: d
         workcell = {"actuators": {"all": servo}}
     config = {"workcell": workcell, "randomization": {"mode": "adaptive", "ranges": ranges}}
     write_yaml(out / "policy.yaml", stored_keys(config, "policy"))
+    write_yaml(out / "run.yaml", {"policy": stored_keys(config, "policy")})

@@ -53,6 +53,14 @@ class Plant:
         spec.option.timestep = TIMESTEP
         write_servos(spec, joints, settings, {})
         self.model = spec.compile()
+        self.offsets = np.zeros(len(joints))
+        """(J,) a reading plus its offset is the position in the model."""
+        self.stops: np.ndarray | None = None
+
+    def limit_by(self, stops: np.ndarray) -> None:
+        """Puts the lowest and the highest readings (2, J) that the arm allows in place of the model's limits."""
+        self.model.jnt_limited[:] = False
+        self.stops = stops
 
 
 class Recording:
@@ -91,16 +99,22 @@ class Recording:
         self._row_positions = np.vstack(positions)
         self._physics_by_size: dict[int, BatchPhysics] = {}
 
-    def replay(self, settings: ServoSettings, residual: np.ndarray | None = None) -> np.ndarray:
+    def replay(
+        self, settings: ServoSettings, residual: np.ndarray | None = None, offsets: np.ndarray | None = None
+    ) -> np.ndarray:
         """Plays the logged commands open loop from each log's first position, and returns positions (C, L, T, J).
 
         There are C candidates, each with its servo settings (C, J) and perhaps its residual weights (C, J, H).
+        `offsets` (C, J) take the place of the plant's.
         """
         num_candidates = len(settings["kp"])
         num_logs = len(self.names)
         env_ids = np.arange(num_candidates * num_logs)
         physics = self._physics(len(env_ids))
-        commands = np.tile(self.command, (num_candidates, 1, 1))
+        if offsets is None:
+            offsets = np.tile(self.plant.offsets, (num_candidates, 1))
+        offsets = offsets.repeat(num_logs, axis=0)
+        commands = np.tile(self.command, (num_candidates, 1, 1)) + offsets[:, None]
         enabled = np.tile(self.enabled, (num_candidates, 1, 1))
 
         motors = servos.Servos(physics, self.plant.model, self.plant.joints)
@@ -110,11 +124,13 @@ class Recording:
         motors.configure(env_ids, settings_per_env, commands[:, 0])
         physics.reset(env_ids)
         qpos = physics.data["qpos"]
-        qpos[:, motors.positions] = np.tile(self.position[:, 0], (num_candidates, 1))
+        qpos[:, motors.positions] = np.tile(self.position[:, 0], (num_candidates, 1)) + offsets
 
         positions = np.empty_like(commands)
         for step in range(len(self.time)):
-            positions[:, step] = qpos[:, motors.positions]
+            if self.plant.stops is not None:
+                _hold_at_stops(physics, motors, self.plant.stops[:, None] + offsets)
+            positions[:, step] = qpos[:, motors.positions] - offsets
             motors.drive(commands[:, step], 1, powered=enabled[:, step])
         return positions.reshape(num_candidates, *self.command.shape)
 
@@ -133,6 +149,14 @@ class Recording:
         if num_envs not in self._physics_by_size:
             self._physics_by_size[num_envs] = BatchPhysics(self.plant.model, num_envs, servos.FIELDS)
         return self._physics_by_size[num_envs]
+
+
+def _hold_at_stops(physics: BatchPhysics, motors: servos.Servos, stops: np.ndarray) -> None:
+    """`stops` is (2, N, J)."""
+    positions = physics.data["qpos"][:, motors.positions]
+    held = positions.clip(*stops)
+    physics.data["qpos"][:, motors.positions] = held
+    physics.data["qvel"][:, motors.dofs] *= held == positions
 
 
 def _resample(log: JointLog, time: np.ndarray) -> JointLog:

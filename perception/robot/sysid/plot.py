@@ -5,21 +5,26 @@ from matplotlib.figure import Figure
 
 from perception.robot.sysid.plant import Recording
 
+_MAX_TRAINING_COLUMNS = 5
+_MAX_HELD_OUT_COLUMNS = 2
+
 
 def plot_replays(
     training: Recording, training_positions: np.ndarray, held_out: Recording, held_out_positions: np.ndarray
 ) -> Figure:
-    """Plots the fitted logs and then the held-out one. The positions (L, T, J) are the model's replay of each."""
+    """Plots the first fitted logs and then held-out ones. The positions (L, T, J) are the model's replay of each."""
     joints = training.plant.joints
-    num_training_logs = len(training.names)
-    num_logs = num_training_logs + len(held_out.names)
+    training_names = training.names[:_MAX_TRAINING_COLUMNS]
+    held_out_names = held_out.names[:_MAX_HELD_OUT_COLUMNS]
+    num_training_logs = len(training_names)
+    num_logs = num_training_logs + len(held_out_names)
     inches = (3.6 * num_logs, 0.6 + max(3, 1.7 * len(joints)))
     figure = Figure(figsize=inches, layout="constrained")
     grid = figure.subplots(len(joints), num_logs, sharex="col", squeeze=False)
 
-    for index, name in enumerate(training.names):
+    for index, name in enumerate(training_names):
         _plot_log(grid[:, index], training, index, training_positions, name)
-    for index, name in enumerate(held_out.names):
+    for index, name in enumerate(held_out_names):
         _plot_log(grid[:, num_training_logs + index], held_out, index, held_out_positions, f"{name}, held out")
     for axes, joint in zip(grid[:, 0], joints, strict=True):
         axes.set_ylabel(joint, parse_math=False)
