@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 
 from perception import __version__
-from perception.cli import data, hardware, images, models, project, robots, ros
+from perception.cli import data, episodes, hardware, images, models, project, robots, ros
 from perception.cli.options import Subcommands
 from perception.errors import DISK_FULL, UserError
 
@@ -44,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     images.add_commands(commands)
     _add_lightning_help(commands)
     robots.add_commands(commands)
+    episodes.add_commands(commands)
     models.add_commands(commands)
     hardware.add_commands(commands)
     ros.add_commands(commands)

@@ -149,6 +149,7 @@ def _add_deploy_command(commands: _SubParsersAction) -> None:
     parser.add_argument("--camera-delay", action="store_true", help="sway the arm to measure it instead")
     parser.add_argument("--out", type=Path, help="for the recordings (default: RUN/deploy/NNN)")
     parser.add_argument("--record", type=Path, metavar="DIR", help="also add each attempt to this LeRobot dataset")
+    parser.add_argument("--explore", type=float, default=0.0, metavar="RAD", help="vary those attempts, for `finetune`")
     _add_rig_and_json(parser)
 
 
@@ -180,6 +181,7 @@ def _run_deploy(options: Namespace) -> None:
         out=options.out,
         more_rigs=[Rig(folder) for folder in options.more_rigs],
         episodes=options.record,
+        explore=options.explore,
     )
     shared.report(options, describe_deployment(record), record)
 

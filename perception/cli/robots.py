@@ -1,4 +1,4 @@
-"""identify, policy and record."""
+"""identify and policy."""
 
 import math
 from argparse import Namespace
@@ -94,26 +94,6 @@ def _policy(options: Namespace) -> None:
     print(f"The policy is in {checkpoint}. Next: sim2real export {checkpoint}")
 
 
-def _record(options: Namespace) -> None:
-    from perception.deploy.job import policy_file
-    from perception.evaluate.record import record_episodes
-
-    record_episodes(
-        policy_file(options.run), options.episodes, options.out, options.expert, options.width, options.seed
-    )
-    print(f"The simulated episodes are in {options.out}.")
-
-
-def _add_record(commands: shared.Subcommands) -> None:
-    record = shared.add_command(commands, "record", "Write simulated episodes as a LeRobot dataset, or resume", _record)
-    record.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or a policy.onnx")
-    record.add_argument("--episodes", type=shared.at_least(1), default=50, help="(default: %(default)s)")
-    record.add_argument("--expert", action="store_true", help="the task's scripted expert acts, in place of the policy")
-    record.add_argument("--width", type=shared.at_least(32), help="of the frames (default: the encoder's, or 128)")
-    record.add_argument("--out", type=Path, default=Path("datasets/episodes"), help="(default: %(default)s)")
-    record.add_argument("--seed", type=shared.at_least(0), default=0)
-
-
 def _add_identify(commands: shared.Subcommands) -> None:
     summary = "System identification: fit the servo model to joint logs"
     identify = shared.add_command(commands, "identify", summary, _identify)
@@ -150,4 +130,3 @@ def _add_policy(commands: shared.Subcommands) -> None:
 def add_commands(commands: shared.Subcommands) -> None:
     _add_identify(commands)
     _add_policy(commands)
-    _add_record(commands)

@@ -30,6 +30,8 @@ from perception.runtime.control.policy_runner import PolicyRunner
 _DRY_RUN_SECONDS = 10.0
 _MAX_SECONDS = 3000  # Of one attempt.
 _MAX_RECORDED_SECONDS = 60
+_MAX_EXPLORATION = 0.05
+_MAX_EXPLORATION_DEVIATIONS = 2
 _TABLE_HEIGHT_TOLERANCE = 0.01  # Metres between the calibrated table and training's, beyond which the user is warned.
 
 
@@ -52,6 +54,7 @@ def deploy(
     out: Path | None = None,
     more_rigs: Sequence[Rig] = (),
     episodes: Path | None = None,
+    explore: float = 0.0,
 ) -> DeploymentRecord:
     """Runs a policy on an arm, and returns what it wrote to outcomes.json. The arm ends where it began.
 
@@ -67,6 +70,7 @@ def deploy(
         out: A new folder for the recordings. By default it is the next deploy/NNN beside the policy.
         more_rigs: For each camera of a pixel policy after the first, the folder with its calibration.
         episodes: A LeRobot dataset, new or begun with this policy, to which each attempt is added.
+        explore: The standard deviation, in radians, of the joint offsets that each of those attempts gets.
     """
     path = policy_file(run)
     limits = connection.parse_limits()
@@ -85,6 +89,8 @@ def deploy(
         seconds is None or 0 < seconds <= _MAX_SECONDS,
         f"--seconds is {seconds}. It must be above 0, and at most {_MAX_SECONDS}.",
     )
+    require(0 <= explore <= _MAX_EXPLORATION, f"--explore is {explore}. It must be from 0 to {_MAX_EXPLORATION} rad.")
+    require(episodes or not explore, "--explore makes the attempts worse, to learn from them. Add --record.")
     if episodes:
         require(moves and runs_policy, "--record stores the policy's attempts. Add --move, or leave it out.")
         require(
@@ -144,7 +150,7 @@ def deploy(
             if signal_logs:
                 play_signals(session, signal_logs, home, out / "logs")
             if runs_policy:
-                _run_attempts(session, runner, home, attempts if moves else 1, seconds, out, record, writer)
+                _run_attempts(session, runner, home, attempts if moves else 1, seconds, out, record, writer, explore)
             if moves:
                 session.move_to(rest_pose, returning=True)
         except BaseException as error:
@@ -294,6 +300,13 @@ def _open_episodes(
     return LeRobotWriter(folder, conversions, runner.control_hz, metadata["task"], origin)
 
 
+def _exploration_offsets(runner: Runner, rng: np.random.Generator) -> np.ndarray:
+    """(J,) for a standard deviation of one radian. The gripper gets none, as it would drop or crush the part."""
+    joints = runner.safety_filter.joints
+    deviations = rng.normal(size=len(joints.names)).clip(-_MAX_EXPLORATION_DEVIATIONS, _MAX_EXPLORATION_DEVIATIONS)
+    return deviations * joints.units * ~joints.is_gripper
+
+
 def _run_attempts(
     session: Session,
     runner: Runner,
@@ -303,10 +316,13 @@ def _run_attempts(
     out: Path,
     record: DeploymentRecord,
     writer: LeRobotWriter | None,
+    explore: float,
 ) -> None:
     """Adds each attempt to `record` and to outcomes.json as soon as it ends, even if an error ends it."""
     for number in range(1, count + 1):
         session.arrange("part")
+        if writer and explore:
+            runner.exploration = explore * _exploration_offsets(runner, np.random.default_rng(writer.episode_count))
         attempt = Attempt(session, runner, out, number, keeps_frames=writer is not None)
         try:
             attempt.run(seconds)

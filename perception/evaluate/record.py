@@ -12,14 +12,15 @@ from perception.formats.cameras import write_camera
 from perception.formats.configs import build
 from perception.formats.files import locked, sha256
 from perception.formats.lerobot.writer import LeRobotWriter, RecordedEpisode, lerobot_units
-from perception.robot.envs.batch_renderer import BatchRenderer, frame_size
+from perception.robot.envs.batch_renderer import BatchRenderer
 from perception.robot.envs.pixel_episodes import PixelEpisodes
-from perception.scene.config import PixelRanges, SceneConfig
+from perception.scene.config import SceneConfig
 
 Actor = Callable[[PixelEpisodes], np.ndarray]
 """Gives the joint targets (N, J) at each step of one batch of episodes."""
 
 _RECORDING_STREAM = 15
+_MAX_WIDTH = 2048
 _EPISODES_PER_BATCH = 10  # Changing it would change what a seed gives.
 _EXPERT_NOISE = 0.15  # Of an action. A demonstration that strays also shows how to come back.
 
@@ -34,7 +35,7 @@ def record_episodes(
         count: The number of episodes.
         out: The dataset's folder.
         by_expert: Whether the task's scripted expert acts, in place of the policy.
-        width: Of the frames, in pixels. By default that which the policy's encoder was trained on.
+        width: Of the frames, in pixels. By default, as the policy reads them.
         seed: Decides the episodes.
     """
     policy = StoredPolicy(path)
@@ -48,7 +49,10 @@ def record_episodes(
     )
     stored_scene = policy.metadata.get("appearance", {}).get("scene", {})  # type: ignore[attr-defined]
     scene = build(SceneConfig, stored_scene, str(path))
-    size = frame_size(policy.workcell.camera, PixelRanges(width=width or scene.pixels.width).width)
+    camera = policy.workcell.camera
+    width = width or (scene.pixels.width if policy.opened.reads_pixels else camera.width)
+    require(width <= _MAX_WIDTH, f"Frames of {width} pixels are too wide. Give --width {_MAX_WIDTH} or less.")
+    size = (2 * round(width / 2), 2 * round(width * camera.height / camera.width / 2))  # H.264 needs even sides.
     origin = {"simulated": True, "policy_sha256": sha256(path), "expert": by_expert, "size": size, "seed": seed}
     with locked(out):
         writer = open_writer(out, policy, origin)

@@ -123,6 +123,13 @@ class ArmInterface(nn.Module):
         """Returns where (B, 3) the policy takes the goal to be in the base frame, and whether (B,) it knows."""
         raise NotImplementedError
 
+    def action_for(self, targets: Tensor, joint_positions: Tensor, history: Tensor) -> Tensor:
+        """The action (B, J) with which `joint_targets` comes nearest to `targets` (B, J)."""
+        start = joint_positions
+        if self._integrates:  # The history then ends with the last targets and their flag.
+            start = torch.where(history[:, -1:] > 0, history[:, -1 - self.num_joints : -1], joint_positions)
+        return ((targets - start) / self.longest_steps).clamp(-1, 1)
+
     def _part_goal_terms(self, tool_position: Tensor, to_part: Tensor) -> list[Tensor]:
         """Where the part's goal is from the tool (B, 3), and from the part, which is `to_part` (B, 3) from the tool."""
         if not len(self.part_goal):

@@ -52,3 +52,14 @@ def test_deploy_adds_its_attempts_with_their_outcomes(run, true_rig, sim2real, m
     dataset = LeRobotDataset(tmp_path / "episodes")
     assert [episode.succeeded for episode in dataset.episodes] == [False, False]  # Half a second is too short.
     assert len(list(read_all_frames(dataset.folder))) == 2 * round(0.5 * dataset.fps)
+
+
+def test_exploration_changes_the_recorded_actions(run, true_rig, sim2real, mistake, tmp_path):
+    command = ["deploy", run, "--driver=sim", "--rig", true_rig, "--seconds=1.5", "--move"]
+    assert "Add --record" in mistake(*command, "--explore=0.04")
+    last_actions = []
+    for explore in ("0", "0.05"):
+        episodes = tmp_path / f"episodes_{explore}"
+        sim2real(*command, "--record", episodes, "--explore", explore, "--out", tmp_path / explore)
+        last_actions.append(LeRobotDataset(episodes).episodes[0].action[-1])
+    assert np.abs(last_actions[0] - last_actions[1]).max() > 1  # Degrees.

@@ -11,6 +11,7 @@ from perception.encoder.visuomotor import VisuomotorEncoder
 from perception.errors import UserError
 from perception.formats.checkpoints import read_checkpoint, write_checkpoint
 from perception.formats.configs import build, write_yaml
+from perception.formats.files import read_json, write_json
 from perception.formats.meshes import write_models
 from perception.policy import loop
 from perception.policy.config import PolicyConfig
@@ -98,6 +99,22 @@ def assert_the_file_acts_as_in_training(folder):
     assert step.has_seen_part.all()
     assert np.abs(step.joint_targets - joints).max() > 0.01
     return policy
+
+
+@pytest.mark.e2e
+def test_fine_tuning_fits_the_experts_actions(trained, sim2real, mistake, tmp_path):
+    episodes = tmp_path / "episodes"
+    sim2real("export", trained / "policy.ckpt", "--out", tmp_path / "policy.onnx")
+    sim2real("record", tmp_path / "policy.onnx", "--expert", "--episodes=2", "--out", episodes)
+    command = ["finetune", trained, episodes, "--updates=300", "--out", tmp_path / "tuned"]
+    assert "Every episode failed" in mistake(*command)  # They are too short.
+
+    info = episodes / "meta/sim2real.json"
+    write_json(info, read_json(info) | {"unjudged_episodes": [0, 1]})
+    sim2real(*command, "--json", tmp_path / "figures.json")
+    before, after = read_json(tmp_path / "figures.json")["action_errors"]
+    assert after < 0.8 * before
+    assert_the_file_acts_as_in_training(tmp_path / "tuned")
 
 
 def test_every_stage_runs(trained):

@@ -63,6 +63,8 @@ class SafeRunner(ABC):
         """Why the last `act` held the arm still, or None if the policy acted."""
         self.latency: float | None = None
         """If the last `act` used a new observation: the seconds from that frame's arrival to the call."""
+        self.exploration = np.zeros(len(self.joint_names))
+        """(J,) by which the policy is told that the joints are further on than they are. It then aims elsewhere."""
 
     def reset(self) -> None:
         """Forgets what was seen and the policy's memory, before a new attempt. A safety stop stays in force."""
@@ -87,10 +89,10 @@ class SafeRunner(ABC):
             self._controller.pause()
         else:
             if self.safety_filter.targets is not None:
-                self._controller.set_last_targets(self.safety_filter.targets)
-            joints = dict(zip(self.joint_names, positions.tolist(), strict=True))
+                self._controller.set_last_targets(self.safety_filter.targets + self.exploration)
+            joints = dict(zip(self.joint_names, (positions + self.exploration).tolist(), strict=True))
             targets = self._controller.act(joints, readings.imu)
-            desired = np.array(list(targets.values()))
+            desired = np.array(list(targets.values())) - self.exploration
             if not np.isfinite(desired).all():
                 self.holding = NOT_A_NUMBER
             elif reason := self._reason_to_discard_targets(now):
