@@ -8,8 +8,10 @@ from perception.adapt.contrastive import Contrastive
 from perception.adapt.coral import CORAL
 from perception.adapt.cyclegan import CycleGAN
 from perception.adapt.dann import DANN
+from perception.adapt.maml import MAML
 from perception.adapt.method import Method
 from perception.adapt.mmd import MMD
 from perception.adapt.pgd import PGD
+from perception.adapt.progressive import Progressive
 
-__all__ = ["CORAL", "DANN", "MMD", "PGD", "Contrastive", "CycleGAN", "Method"]
+__all__ = ["CORAL", "DANN", "MAML", "MMD", "PGD", "Contrastive", "CycleGAN", "Method", "Progressive"]

@@ -14,9 +14,11 @@ from torchvision.utils import make_grid
 from perception.adapt.frame_pseudo_labels import FramePseudoLabel
 from perception.adapt.pseudo_labels import PseudoLabel
 from perception.data.batches import Batch
+from perception.data.config import DataConfig
 from perception.data.frame_photos import FramePhoto
 from perception.data.photos import Photo
 from perception.encoder.loading import Encoder
+from perception.encoder.visuomotor import VisuomotorEncoder
 from perception.formats.visuomotor_spec import VisuomotorSpec
 from perception.geometry.part import Mesh, Part
 from perception.runtime.pose.maps import InputSpec
@@ -63,6 +65,18 @@ class PhaseContext:
 
 
 @dataclass(frozen=True)
+class LabellingRound:
+    """What a method needs in order to label real data of its own when the photos are labelled."""
+
+    step: int
+    """If it is the same as in an earlier call, training was resumed, and the teacher has changed since."""
+    teacher: VisuomotorEncoder
+    data: DataConfig
+    folder: Path
+    """The trainer's folder."""
+
+
+@dataclass(frozen=True)
 class FramePhaseContext:
     """The same for a visuomotor encoder."""
 
@@ -70,6 +84,8 @@ class FramePhaseContext:
     pseudo_labels: Sequence[FramePseudoLabel]
     """One for each photo, or none before the first round."""
     spec: VisuomotorSpec
+    round: LabellingRound | None = None
+    """The latest, or None before the first."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +146,8 @@ class Step:
     run: RunContext
     class_weights: Tensor | None = None
     """(B, classes, h, w) how much each patch of each image belongs to each class. With None, all patches are alike."""
+    number: int = 0
+    """The number of steps before it."""
 
     @property
     def labelled(self) -> int:

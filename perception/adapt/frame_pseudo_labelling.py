@@ -29,10 +29,12 @@ class FramePseudoLabelling(Method):
             for photo, label in zip(phase.photos, phase.pseudo_labels, strict=False)
             if label.confidence >= min_confidence or phase.spec.is_self_supervised
         ]
-        return _PseudoLabelHook(frames, self._config.pseudo_label_prob) if frames else None
+        return LabelledFrames(frames, self._config.pseudo_label_prob) if frames else None
 
 
-class _PseudoLabelHook(FrameHook):
+class LabelledFrames(FrameHook):
+    """Puts one of `frames` in a render's place, with the probability `prob`."""
+
     def __init__(self, frames: Sequence[LabelledFrame], prob: float) -> None:
         self._frames = frames
         self._prob = prob * min(1, len(frames) / ENOUGH_PHOTOS)  # A few photos must not be shown as often as many.

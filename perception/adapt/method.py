@@ -7,9 +7,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from perception.adapt.context import FramePhaseContext, PhaseContext, Step
+from perception.data.config import DataConfig
 from perception.data.hooks import BatchHook, FrameHook
 from perception.encoder.batch_masks import true_indices
+from perception.encoder.loading import Encoder
 from perception.errors import require
+from perception.formats.visuomotor_spec import VisuomotorSpec
 
 _PATCHES_PER_DOMAIN = 256  # The most that `forward` is given in one step.
 _PATCHES_PER_CLASS = 64
@@ -46,6 +49,12 @@ class Method(nn.Module):
         ramp = min(1.0, progress / self.warm_up) if self.warm_up else 1.0
         return self.weight * ramp * ramp * (3 - 2 * ramp)
 
+    def extend(self, encoder: Encoder) -> None:
+        """Changes the encoder's architecture before a training starts or resumes."""
+
+    def check_data(self, data: DataConfig, spec: VisuomotorSpec | None) -> None:
+        """Raises a UserError before training if it cannot work on that data. A pose encoder has no `spec`."""
+
     def build(self, channels: int) -> None:
         """Makes any layers, once the number of feature channels is known."""
 
@@ -67,6 +76,10 @@ class Method(nn.Module):
     def frame_hook(self, phase: FramePhaseContext) -> FrameHook | None:
         """The same for a visuomotor encoder, whose batches hold whole frames."""
         return None
+
+    def calibrated_spec(self, spec: VisuomotorSpec) -> VisuomotorSpec:
+        """Returns what best.ckpt stores as a visuomotor encoder's spec, with any camera pose that the method found."""
+        return spec
 
     def restyle(self, images: Tensor, step: Step) -> Tensor:
         """Changes the images (B, 3, S, S), from 0 to 1, before their colours are augmented."""
@@ -92,6 +105,9 @@ class Method(nn.Module):
         rendered_patches = _sample_patches(source, step.generator)
         real_patches = _sample_patches(target, step.generator)
         return self(rendered_patches, real_patches, step.progress)
+
+    def after_backward(self) -> None:
+        """Is called when the step's gradients are there, and the weights are not yet updated."""
 
     def _class_conditional_loss(self, features: Tensor, class_weights: Tensor, step: Step) -> Tensor:
         patches = features.permute(0, 2, 3, 1).flatten(0, 2)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from perception.adapt.context import Step
 from perception.adapt.method import Method
+from perception.encoder.batch_masks import first_images
 from perception.errors import require
 
 _PATH_LENGTH = 1.5  # Radii that all the steps of an attack cover together.
@@ -35,7 +36,7 @@ class PGD(Method):
         step_size = _PATH_LENGTH * radius / self.steps
         count = max(1, round(self.share * step.labelled))
         clean = images[:count]
-        targets = {name: values[:count] for name, values in step.batch.items() if values.ndim > 0}
+        targets = first_images(step.batch, count)
 
         noise = torch.rand(clean.shape, generator=step.generator, device=clean.device)
         attacked = (clean + radius * (2 * noise - 1)).clamp(0, 1)

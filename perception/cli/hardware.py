@@ -84,7 +84,8 @@ def _add_handeye_step(steps: _SubParsersAction) -> None:
 
 
 def _run_handeye(options: Namespace) -> None:
-    from perception.deploy.handeye import calibrate_hand_eye, workcell_values
+    from perception.deploy.handeye import calibrate_hand_eye
+    from perception.formats.calibrations import workcell_values
     from perception.rig.folder import Rig
     from perception.rig.summary import describe_hand_eye
 

@@ -57,13 +57,16 @@ def load_frame_photos(
 
     analysed = []
     for _, group in groupby(sorted(photos, key=_subfolder), key=_subfolder):
-        of_one_camera = list(group)
-        scenes = subtract_background([photo.rgb for photo in of_one_camera])
-        if scenes is None:
-            analysed += of_one_camera
-        else:
-            analysed += [replace(photo, scene=scene) for photo, scene in zip(of_one_camera, scenes, strict=True)]
+        analysed += with_static_scenes(list(group))
     return analysed
+
+
+def with_static_scenes(photos: list[FramePhoto]) -> list[FramePhoto]:
+    """One camera's photos, each with its `scene` if that camera is fixed."""
+    scenes = subtract_background([photo.rgb for photo in photos])
+    if scenes is None:
+        return photos
+    return [replace(photo, scene=scene) for photo, scene in zip(photos, scenes, strict=True)]
 
 
 def _subfolder(photo: FramePhoto) -> PurePosixPath:

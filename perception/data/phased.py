@@ -103,13 +103,13 @@ class PhasedData(LightningDataModule, ABC):
         return DataLoader(stream, batch_size=None, num_workers=self._num_workers, pin_memory=is_cuda)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        """What the host reads stays there, as plain numbers. Apple's GPUs have no float64."""
+        """What the host reads stays there, as NumPy scalars. Apple's GPUs have no float64."""
         if self._attached_trainer.testing:  # A test batch holds no tensors.
             return batch
         moved = {}
         for name, value in (batch | mask_indices(batch)).items():
             if name in _HOST_VALUES:
-                moved[name] = value.item()
+                moved[name] = value.numpy()
             else:
                 dtype = torch.float32 if value.dtype == torch.float64 else value.dtype
                 moved[name] = value.to(dtype).to(device, non_blocking=device.type == "cuda")

@@ -3,7 +3,6 @@
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NotRequired, TypedDict
 
 import numpy as np
 
@@ -35,23 +34,6 @@ _MAX_REACH_ERROR = 0.02  # Metres.
 # A joint stays at home in the first pose if that changes the tool's axis and its position by less than these.
 _NEGLIGIBLE_TILT = 0.05  # Radians.
 _NEGLIGIBLE_SHIFT = 0.03  # Metres.
-_CONFIG_DECIMALS = 4
-
-
-class MountValues(TypedDict):
-    """The keys of `robot.config.Mount`."""
-
-    position: list[float]
-    looks_at: list[float]
-    up: list[float]
-    link: NotRequired[str]
-
-
-class WorkcellValues(TypedDict):
-    """The keys of a workcell file that a calibration measures."""
-
-    mount: MountValues
-    table_height: NotRequired[float]
 
 
 def calibrate_hand_eye(
@@ -139,26 +121,6 @@ def _keep_simulation_apart(rig: Rig, earlier: Calibration | None, connection: Co
         )
     else:
         require(not (keep_views and has_simulated_views), f"{folder} has the simulated arm's views. Leave --more out.")
-
-
-def workcell_values(calibration: Calibration) -> WorkcellValues:
-    """Returns what a workcell file needs, for training with the camera and the table where they really are."""
-    position = calibration.mount_from_camera[:3, 3]
-    forward = calibration.mount_from_camera[:3, 2]
-    down = calibration.mount_from_camera[:3, 1]
-    mount: MountValues = {
-        "position": position.round(_CONFIG_DECIMALS).tolist(),
-        "looks_at": (position + forward).round(_CONFIG_DECIMALS).tolist(),
-        "up": (-down).round(_CONFIG_DECIMALS).tolist(),
-    }
-    if calibration.link:
-        mount["link"] = calibration.link
-
-    values: WorkcellValues = {"mount": mount}
-    if calibration.table is not None:
-        height_at_base = float(-calibration.table[3] / calibration.table[2])
-        values["table_height"] = round(height_at_base, _CONFIG_DECIMALS)
-    return values
 
 
 def _hand_eye_setup(arm: Arm, config: WorkcellConfig, boards: Boards) -> HandEyeSetup:

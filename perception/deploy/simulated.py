@@ -133,21 +133,21 @@ class SimulatedDriver(Driver):
         while self._step < round(until * _STEP_HZ):
             env.step(self._targets[None])
             self._step += 1
-            loads = env.physics.data["actuator_force"][0] / env.servos.settings["torque_limit"][0]
+            loads = env.servos.relative_torques()[0]
             self._loads += (loads - self._loads) / (_LOAD_TIME_CONSTANT * _STEP_HZ)
             self._sample_sensors()
 
     def read(self) -> JointState:
         temperatures = _COLD_TEMPERATURE + _TEMPERATURE_RISE * self._env.servos.heat[0]
-        imu = None
-        if self.workcell.config.imu:
-            has_started = np.array([self._step > 0])
-            imu = self._sensors.imu(has_started)[0].tolist()
+        readings = {
+            name: batch[0].tolist() for name, batch in self._sensors.readings(np.array([self._step > 0])).items()
+        }
         return JointState(
             positions=self._by_joint_name(self._measured_joints - self.offsets),
             loads=self._by_joint_name(self._loads),
             temperatures=self._by_joint_name(temperatures),
-            imu=imu,
+            imu=readings.get("imu"),
+            ranges=readings.get("ranges"),
         )
 
     def write(self, targets: Mapping[str, float]) -> None:

@@ -12,6 +12,11 @@ def mask_indices(host_batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {f"{name}_indices": true_indices(host_batch, name) for name in _MASKS if name in host_batch}
 
 
+def first_images(batch: Mapping[str, Tensor], count: int) -> dict[str, Tensor]:
+    """The targets of a batch's first `count` images."""
+    return {name: values[:count] for name, values in batch.items() if values.ndim and not name.endswith("_indices")}
+
+
 def true_indices(batch: Mapping[str, Tensor], name: str) -> Tensor:
     """(N,) where that mask is true, once it is flattened."""
     prepared = batch.get(f"{name}_indices")

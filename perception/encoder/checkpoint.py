@@ -1,7 +1,7 @@
 """How a checkpoint stores an encoder, in plain values and tensors."""
 
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -26,6 +26,8 @@ class EncoderBlueprint(TypedDict):
     part: StoredPart
     more_parts: list[StoredPart]
     estimator: StoredEstimatorSettings
+    column_width: NotRequired[int]
+    """Of a progressive network's second column."""
 
 
 class VisuomotorBlueprint(TypedDict):

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from perception.encoder.checkpoint import EncoderBlueprint, encoder_weights, part_from_stored, part_to_stored
+from perception.encoder.column import Column
 from perception.encoder.surface import PART_GAP, fit_anchors, fourier_features, mean_spacing, soft_labels, to_atlas
 from perception.encoder.vit import WindowedViT
 from perception.encoder.weights import create_timm_model, timm_name
@@ -177,6 +178,8 @@ class PoseEncoder(nn.Module):
             self.instance_mask_head = nn.Conv2d(width, 2 * STRIDE**2, 3, padding=1)
             nn.init.constant_(cast(Tensor, self.instance_mask_head.bias), _INITIAL_INSTANCE_LOGIT)
 
+        self.column: Column | None = None
+        self._column_inputs = (in_channels, channels)
         self._register_surface_points(rng)
         with torch.no_grad():
             self.surface_head.weight.copy_(_INITIAL_SURFACE_WEIGHT * fourier_features(self.points, width, rng))
@@ -196,8 +199,16 @@ class PoseEncoder(nn.Module):
             anchors_by_part.append(fit_anchors(samples, points_by_part[index], self.spacing))
         self.register_buffer("anchors", torch.cat(anchors_by_part))
 
+    def add_column(self, width: int) -> None:
+        """Makes it a progressive network, in which only the new column is trained."""
+        self.requires_grad_(False)
+        self.column = Column(*self._column_inputs, self.config.width, width)
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
+        if self.column is not None:
+            for layer in self.children():
+                layer.train(mode and layer is self.column)
         if self.config.frozen:
             self.backbone.eval()
         return self
@@ -237,6 +248,8 @@ class PoseEncoder(nn.Module):
         merged = self.mix_middle(merged)
         merged = self.from_fine(fine) + functional.interpolate(merged, fine.shape[2:])
         merged = self.mix_fine(merged)
+        if self.column is not None:
+            merged = merged + self.column(images, (fine, middle, deep), merged)
         return Activations(deep, merged.permute(0, 2, 3, 1))
 
     def votes(self, features: Tensor) -> Votes:
@@ -293,13 +306,16 @@ class PoseEncoder(nn.Module):
 
     def blueprint(self) -> EncoderBlueprint:
         """Returns what a checkpoint stores under "encoder", for `rebuild`."""
-        return {
+        blueprint: EncoderBlueprint = {
             "network": to_stored(self.config),
             "optics": cast(StoredInputSpec, to_stored(self.input_spec)),
             "part": part_to_stored(self.part),
             "more_parts": [part_to_stored(part) for part in self.parts[1:]],
             "estimator": self.estimator_settings.to_stored(),
         }
+        if self.column is not None:
+            blueprint["column_width"] = self.column.width
+        return blueprint
 
     @classmethod
     def rebuild(cls, checkpoint: Mapping[str, Any]) -> Self:
@@ -314,6 +330,8 @@ class PoseEncoder(nn.Module):
         settings = EstimatorSettings.from_stored(blueprint["estimator"])
         # The seed is of no account, since the surface points are among the weights.
         encoder = cls(config, parts, InputSpec(**blueprint["optics"]), np.random.default_rng(0), settings)
+        if "column_width" in blueprint:
+            encoder.add_column(blueprint["column_width"])
         encoder.load_state_dict(encoder_weights(checkpoint))
         return encoder.eval()
 

@@ -33,7 +33,7 @@ def run_batch(policy: OpenPolicy, episodes: PixelEpisodes, on_step: OnStep | Non
     for _ in range(episodes.environment.task.steps):
         depths = episodes.depths if policy.reads_depth else None
         step = policy.act_on_frames(
-            episodes.frames, episodes.inputs["joints"], state, episodes.inputs.get("imu"), depths
+            episodes.frames, episodes.inputs["joints"], state, depths=depths, **episodes.sensor_readings
         )
         if on_step:
             on_step(episodes, step)

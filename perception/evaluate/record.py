@@ -1,6 +1,7 @@
 """`sim2real record`: simulated episodes of a policy's task, as a LeRobot dataset."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +55,8 @@ def record_episodes(
     require(width <= _MAX_WIDTH, f"Frames of {width} pixels are too wide. Give --width {_MAX_WIDTH} or less.")
     size = (2 * round(width / 2), 2 * round(width * camera.height / camera.width / 2))  # H.264 needs even sides.
     origin = {"simulated": True, "policy_sha256": sha256(path), "expert": by_expert, "size": size, "seed": seed}
+    if by_expert:  # A pose policy's own camera rate would make a slide show.
+        policy.task = replace(policy.task, camera_hz=policy.task.control_hz)
     with locked(out):
         writer = open_writer(out, policy, origin)
         write_camera(out / "camera.json", policy.workcell.camera.resized(*size))
@@ -98,7 +101,7 @@ def policy_actor(policy: StoredPolicy) -> Actor:
             state = opened.initial_state(episodes.environment.num_envs)
         depths = episodes.depths if opened.reads_depth else None
         step = opened.act_on_frames(
-            episodes.frames, episodes.inputs["joints"], state, episodes.inputs.get("imu"), depths
+            episodes.frames, episodes.inputs["joints"], state, depths=depths, **episodes.sensor_readings
         )
         state = step.next_state
         return step.joint_targets

@@ -6,7 +6,7 @@ import numpy as np
 
 from perception.evaluate.stored_policy import StoredPolicy
 from perception.robot.envs.episodes import Outcome
-from perception.robot.envs.sensors import Sensors
+from perception.robot.envs.sensors import Sensors, joint_state
 from perception.robot.sim.delay import DelayLine
 from perception.runtime.control.controller import Controller, PoseObservation
 
@@ -40,7 +40,8 @@ class RolloutRunner:
         self._reset(base_from_part)
 
         for step in range(task.steps):
-            joints = dict(zip(joint_names, self._sensors.joints()[0].tolist(), strict=True))
+            positions = self._sensors.joints()[0]
+            joints = dict(zip(joint_names, positions.tolist(), strict=True))
             if step % task.steps_per_frame == 0:
                 observation = observe(step // task.steps_per_frame, joints)
                 delay = int(self._sensors.frame_delays(_ENV_IDS)[0])
@@ -51,7 +52,8 @@ class RolloutRunner:
             if on_step:
                 on_step(step)
 
-            targets = self.controller.act(joints, self._read_imu(has_started=step > 0))
+            state = joint_state(joint_names, positions, self._sensors.readings(np.array([step > 0])), 0)
+            targets = self.controller.act(joints, state.imu, state.loads, state.ranges)
             self.environment.step(np.array([[targets[name] for name in joint_names]]))
             camera_latency.advance()
 
@@ -66,8 +68,3 @@ class RolloutRunner:
         self.controller.reset()
         # The controller gets this episode's hand-eye calibration, with its sampled error.
         self.controller.calibration = self._sensors.calibration[0]
-
-    def _read_imu(self, has_started: bool) -> list[float] | None:
-        if not self.environment.workcell.config.imu:
-            return None
-        return self._sensors.imu(np.array([has_started]))[0].tolist()

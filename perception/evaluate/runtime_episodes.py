@@ -14,7 +14,7 @@ from perception.evaluate.success import score_outcomes
 from perception.formats.calibrations import Calibration
 from perception.formats.models import find_policy_encoder
 from perception.robot.envs.episodes import Outcome
-from perception.robot.envs.sensors import DROPPED, Sensors
+from perception.robot.envs.sensors import DROPPED, Sensors, joint_state
 from perception.robot.envs.workcell_renderer import WorkcellRenderer
 from perception.robot.sim.delay import DelayLine
 from perception.runtime import CameraFrame, JointState, PixelPolicyRunner, PolicyRunner, SafetyStop
@@ -36,19 +36,18 @@ class _Tally:
         self._held_steps = 0
         self._limited_steps = 0
 
-    def step(self, runner: SafeRunner, joints: np.ndarray, imu: np.ndarray | None, now: float) -> np.ndarray:
-        """The targets (J,) for the readings `joints` (J,) and `imu` (6,)."""
+    def step(self, runner: SafeRunner, state: JointState, now: float) -> np.ndarray:
+        """The targets (J,)."""
         runner.safety_filter.targets_are_sent = True
-        positions = dict(zip(runner.joint_names, joints.tolist(), strict=True))
         try:
-            targets = runner.act(JointState(positions, imu=None if imu is None else imu.tolist()), now)
+            targets = runner.act(state, now)
         except SafetyStop as stop:
             self._stops[runner] = str(stop)
             targets = runner.hold()
         self._steps += 1
         self._held_steps += runner.holding is not None
         self._limited_steps += runner.safety_filter.was_limited
-        return np.array(list((positions | targets).values()))
+        return np.array(list({**state.positions, **targets}.values()))
 
     def finish(self, runner: SafeRunner, outcome: Outcome) -> None:
         """An episode with a safety stop is a failure, wherever it left the part."""
@@ -104,8 +103,9 @@ def _run_pose_episode(
         for rgb in camera_latency.receive():
             runner.see(CameraFrame(rgb, "rgb", now))
         camera_latency.advance()
-        imu = sensors.imu(np.array([step > 0]))[0] if workcell.config.imu else None
-        environment.step(tally.step(runner, sensors.joints()[0], imu, now)[None])
+        readings = sensors.readings(np.array([step > 0]))
+        state = joint_state(runner.joint_names, sensors.joints()[0], readings, 0)
+        environment.step(tally.step(runner, state, now)[None])
     tally.finish(runner, Outcome(bool(environment.succeeded()[0]), float(environment.miss()[0])))
 
 
@@ -129,8 +129,9 @@ def _run_pixel_episodes(policy: StoredPolicy, count: int, tally: _Tally, rng: np
                     depth = episodes.depths[index][env_id] if policy.opened.reads_depth else None
                     frame = CameraFrame(episodes.frames[index][env_id], "rgb", now, stretched=True, depth=depth)
                     runner.see(frame, index)
-                imu = episodes.inputs["imu"][env_id] if "imu" in episodes.inputs else None
-                targets.append(tally.step(runner, episodes.inputs["joints"][env_id], imu, now))
+                joints = episodes.inputs["joints"][env_id]
+                state = joint_state(runner.joint_names, joints, episodes.sensor_readings, env_id)
+                targets.append(tally.step(runner, state, now))
             episodes.step(np.array(targets))
         for runner, outcome in zip(runners[: count - batch_start], episodes.outcomes, strict=False):
             tally.finish(runner, outcome)

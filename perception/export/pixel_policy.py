@@ -13,7 +13,6 @@ from perception.formats.pixel_policy_metadata import PixelPolicyMetadata, Policy
 from perception.formats.visuomotor_spec import VisuomotorSpec
 from perception.policy.checkpoint import PolicyCheckpoint
 from perception.policy.config import PolicyConfig
-from perception.policy.interface import IMU_SIZE
 from perception.policy.pixel_actor import PixelInterface, PixelPolicy, depth_input
 from perception.robot.envs.batch_renderer import BatchRenderer
 from perception.robot.envs.layout import stored_workcell
@@ -42,7 +41,7 @@ def export_pixel_policy(checkpoint: PolicyCheckpoint, path: Path) -> float:
     interface = PixelInterface(workcell, config, encoder.feature_dim)
     policy = PixelPolicy(encoder, interface, config.ppo.hidden, checkpoint["ppo"]["actor_state_dict"]).eval()
 
-    cameras = _describe_cameras(encoder.spec)
+    cameras = _describe_cameras(encoder.spec, interface.reads_depth)
     descriptions = {}
     dynamic_axes = {}
     for index, camera in enumerate(cameras):
@@ -51,8 +50,7 @@ def export_pixel_policy(checkpoint: PolicyCheckpoint, path: Path) -> float:
                 descriptions[name] = _CAMERA_DESCRIPTIONS[kind]
                 dynamic_axes[name] = {0: "B", 1: f"H{index or ''}", 2: f"W{index or ''}"}
     descriptions["joints"] = INPUT_DESCRIPTIONS["joint_positions"]
-    if workcell.config.imu:
-        descriptions["imu"] = INPUT_DESCRIPTIONS["imu"]
+    descriptions |= {name: INPUT_DESCRIPTIONS[name] for name in workcell.sensor_sizes}
     descriptions["state"] = INPUT_DESCRIPTIONS["state"]
     dynamic_axes = {name: dynamic_axes.get(name, {0: "B"}) for name in descriptions}
 
@@ -74,12 +72,12 @@ def export_pixel_policy(checkpoint: PolicyCheckpoint, path: Path) -> float:
     return write_graph(path, policy, examples, dynamic_axes, list(metadata["outputs"]), metadata)
 
 
-def _describe_cameras(spec: VisuomotorSpec) -> list[PolicyCamera]:
+def _describe_cameras(spec: VisuomotorSpec, first_has_depth: bool) -> list[PolicyCamera]:
     assert spec.workcell is not None
     return [
         PolicyCamera(
             image_input=image_input(index),
-            depth_input=None if spec.inputs == "rgb" else depth_input(index),
+            depth_input=depth_input(index) if spec.inputs != "rgb" or (first_has_depth and index == 0) else None,
             link=mounted.link,
             mount_from_camera=mounted.mount_from_camera.tolist(),
             camera=to_stored(mounted.camera),
@@ -113,8 +111,8 @@ def _example_inputs(policy: PixelPolicy, workcell: Workcell, cameras: list[Polic
             if camera["depth_input"]:
                 inputs[camera["depth_input"]] = _enlarged(frames.depth, enlargement).astype(np.float32)
         inputs["joints"] = joints.astype(np.float32)
-        if workcell.config.imu:
-            inputs["imu"] = rng.uniform(-0.2, 0.2, (len(env_ids), IMU_SIZE)).astype(np.float32)
+        for name, size in workcell.sensor_sizes.items():
+            inputs[name] = rng.uniform(-0.2, 0.2, (len(env_ids), size)).astype(np.float32)
         inputs["state"] = state
         examples.append({name: value[:batch_size] for name, value in inputs.items()})
         with torch.no_grad():

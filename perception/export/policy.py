@@ -15,7 +15,7 @@ from perception.geometry.poses import random_rotation, rigid
 from perception.policy.actor import Interface, Policy
 from perception.policy.checkpoint import PolicyCheckpoint
 from perception.policy.config import PolicyConfig
-from perception.policy.interface import IMU_SIZE, ArmInterface
+from perception.policy.interface import ArmInterface
 from perception.robot.envs.layout import stored_workcell
 from perception.robot.envs.perception_noise import PerceptionNoiseModel
 from perception.robot.model.workcell import Workcell
@@ -31,6 +31,8 @@ INPUT_DESCRIPTIONS = {
     "age": "(B,) seconds since that pose was seen",
     "joint_positions": "(B, J) radians, or metres for a slide, in the order of joint_names",
     "imu": "(B, 6) acceleration in m/s^2 and spin in rad/s, in the tool's frame",
+    "loads": "(B, J) each servo's torque as a fraction of its limit, of either sign; NaN if the sensor has failed",
+    "ranges": "(B, R) metres along each of the scanner's beams; 0 or inf without a return; NaN if it has failed",
     "features": "(B, C) the encoder's, for the close view in which that pose was seen",
     "state": "(B, S) zeros at the first step of an attempt, and then the last next_state",
 }
@@ -118,7 +120,7 @@ def _example_inputs(workcell: Workcell, feature_count: int, state_size: int) -> 
     """Random batches of several sizes, with only the inputs that this policy reads."""
     rng = np.random.default_rng(0)
     lower_limits, upper_limits = workcell.arm.limits.T
-    optional_widths = {"imu": IMU_SIZE if workcell.config.imu else 0, "features": feature_count, "state": state_size}
+    optional_widths = {**workcell.sensor_sizes, "features": feature_count, "state": state_size}
 
     examples = []
     for batch_size in _EXAMPLE_BATCH_SIZES:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -23,6 +23,8 @@ _MAX_JOINT_OFFSET = 2 * np.pi  # Radians.
 _MAX_CAMERA_DELAY = 1  # Seconds.
 _ROTATION_TOLERANCE = 2e-3
 _NORMAL_LENGTH_TOLERANCE = 1e-2
+
+_CONFIG_DECIMALS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +51,22 @@ class Calibration:
     def is_simulated(self) -> bool:
         """Whether a simulated arm took the views."""
         return isinstance(self.quality, dict) and bool(self.quality.get("simulated"))
+
+
+class MountValues(TypedDict):
+    """The keys of `robot.config.Mount`."""
+
+    position: list[float]
+    looks_at: list[float]
+    up: list[float]
+    link: NotRequired[str]
+
+
+class WorkcellValues(TypedDict):
+    """The keys of a workcell file that a calibration measures."""
+
+    mount: MountValues
+    table_height: NotRequired[float]
 
 
 def read_calibration(path: Path) -> Calibration:
@@ -111,3 +129,23 @@ def write_calibration(path: Path, calibration: Calibration) -> None:
         "quality": calibration.quality,
     }
     write_json(path, stored)
+
+
+def workcell_values(calibration: Calibration) -> WorkcellValues:
+    """Returns what a workcell file needs, for training with the camera and the table where they really are."""
+    position = calibration.mount_from_camera[:3, 3]
+    forward = calibration.mount_from_camera[:3, 2]
+    down = calibration.mount_from_camera[:3, 1]
+    mount: MountValues = {
+        "position": position.round(_CONFIG_DECIMALS).tolist(),
+        "looks_at": (position + forward).round(_CONFIG_DECIMALS).tolist(),
+        "up": (-down).round(_CONFIG_DECIMALS).tolist(),
+    }
+    if calibration.link:
+        mount["link"] = calibration.link
+
+    values: WorkcellValues = {"mount": mount}
+    if calibration.table is not None:
+        height_at_base = float(-calibration.table[3] / calibration.table[2])
+        values["table_height"] = round(height_at_base, _CONFIG_DECIMALS)
+    return values

@@ -12,7 +12,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from perception.policy.config import Memory
-from perception.policy.interface import FINE_ERROR_SCALE, IMU_SIZE, ArmInterface, register_constants
+from perception.policy.interface import FINE_ERROR_SCALE, ArmInterface, register_constants
 from perception.robot.model.workcell import Workcell
 from perception.robot.tasks import Task
 from perception.runtime.control.held_pose import MAX_AGE
@@ -50,8 +50,7 @@ class Interface(ArmInterface):
         terms = [joint_positions / self.units, tool_position, error, fine_error, confidence, age]
         terms += self.task.features(base_from_tool, error, spokes_in_base)
         terms += self._part_goal_terms(tool_position, error)
-        if self.reads_imu:
-            terms.append(inputs["imu"])
+        terms += self._sensor_terms(inputs)
         terms += self._motion_terms(joint_positions, history)
         return torch.cat(terms, dim=1)
 
@@ -72,7 +71,7 @@ class Interface(ArmInterface):
             "confidence": torch.zeros(1),
             "age": torch.zeros(1),
             "joint_positions": torch.zeros(1, self.num_joints),
-            "imu": torch.zeros(1, IMU_SIZE),
+            **self.example_readings(),
         }
         return self.observe(inputs, torch.zeros(1, self.history_size))
 
@@ -160,6 +159,8 @@ class Policy(nn.Module):
         imu: Tensor | None = None,
         features: Tensor | None = None,
         state: Tensor | None = None,
+        loads: Tensor | None = None,
+        ranges: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """Returns the joint targets, followed by the next state if the policy has memory.
 
@@ -171,8 +172,8 @@ class Policy(nn.Module):
             "age": age,
             "joint_positions": joint_positions,
         }
-        if imu is not None:
-            inputs["imu"] = imu
+        readings = {"imu": imu, "loads": loads, "ranges": ranges}
+        inputs |= {name: values for name, values in readings.items() if values is not None}
         if state is None:
             state = joint_positions[:, :0]
 

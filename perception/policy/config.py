@@ -142,9 +142,16 @@ class PolicyConfig:
     pixels: PixelConfig = field(default_factory=PixelConfig)
     videos: int = 2
     """Episodes of each stage that are written to videos/, evenly spaced."""
+    sensor_dropout: float = 0.2
+    """The probability that each of `workcell.sensors`, and each of several cameras, fails in a training episode."""
 
     def __post_init__(self) -> None:
         check_bounds(self, 0, inf, "seed", "videos")
+        check_bounds(self, 0, 1, "sensor_dropout")
+        require(
+            self.observation == "pixels" or not self.workcell.sensors.depth,
+            "workcell.sensors.depth is for a pixel policy. A pose policy's tracker uses depth wherever there is any.",
+        )
         check_bounds(self, 1, inf, "iterations", "perception_noise_frames")
         require(
             self.workcell.control_hz in (None, self.task.control_hz),

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from perception.console import Progress
+from perception.formats.visuomotor_spec import VisuomotorSpec
 from perception.formats.workcell_labels import WIDTH_DIRECTIONS
-from perception.policy.pixel_actor import encoder_inputs
+from perception.policy.pixel_actor import episode_inputs
 from perception.robot.envs.environment import Environment
 from perception.robot.envs.pixel_episodes import PixelEpisodes
 from perception.robot.envs.workcell_state import true_state
@@ -35,6 +36,8 @@ class _Truth(NamedTuple):
     """(n, C, W)"""
     situations: np.ndarray
     """(n, 4) the vector from the tool to the part, and the part's height above the table."""
+    part_depth: np.ndarray
+    """(n, 1) of the part's centre, in the first camera."""
 
 
 def _truth(environment: Environment, env_ids: np.ndarray) -> _Truth:
@@ -48,7 +51,8 @@ def _truth(environment: Environment, env_ids: np.ndarray) -> _Truth:
         points.append((in_base - base_from_mount[:, None, :3, 3]) @ base_from_mount[:, :3, :3])
         widths.append(true_state(environment, env_ids, index)[:, -WIDTH_DIRECTIONS:])
     situations = np.column_stack([in_base[:, 0] - in_base[:, 1], environment.part_clearance[env_ids]])
-    return _Truth(np.stack(points, axis=1), np.stack(widths, axis=1), situations)
+    part_depth = (points[0][:, 0] - workcell.mount_from_camera[:3, 3]) @ workcell.mount_from_camera[:3, 2:3]
+    return _Truth(np.stack(points, axis=1), np.stack(widths, axis=1), situations, part_depth)
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,8 @@ class EncoderErrors:
     """(C, 1) the slope of estimated against true widths. An unsure regression shrinks towards the mean."""
     width_residuals: np.ndarray
     """(E, T, C, W) about that line."""
+    depth_offsets: np.ndarray
+    """(E, T, 1) from the part's centre to the measured surface, or NaN without a reading."""
 
     @classmethod
     def from_stored(cls, stored: dict[str, Tensor]) -> Self:
@@ -85,7 +91,7 @@ class EncoderErrors:
 
 
 def measure_encoder_errors(
-    episodes: PixelEpisodes, state_names: list[str], num_episodes: int, rng: np.random.Generator
+    episodes: PixelEpisodes, spec: VisuomotorSpec, num_episodes: int, rng: np.random.Generator
 ) -> EncoderErrors:
     """Runs the noisy scripted expert in `episodes`, whose frames must be encoded, and neither late nor dropped."""
     environment = episodes.environment
@@ -97,7 +103,7 @@ def measure_encoder_errors(
     with Progress("Measuring the encoder's errors", num_rounds * task.steps) as progress:
         for step in range(num_rounds * task.steps):
             if step % task.steps % task.steps_per_frame == 0:
-                estimates = encoder_inputs(episodes.encodings, state_names)
+                estimates = episode_inputs(episodes, spec)
                 truth = {f"true_{name}": value for name, value in _truth(environment, env_ids)._asdict().items()}
                 frames.append(truth | {name: value.cpu().numpy() for name, value in estimates.items()})
             actions = environment.expert_actions(compensate_delay=True)
@@ -123,6 +129,8 @@ def measure_encoder_errors(
         mean_width=mean_width,
         width_gain=width_gain,
         width_residuals=widths - width_gain * true_widths,
+        depth_offsets=(by_episode("part_depth") if "part_depth" in frames[0] else np.nan)
+        - by_episode("true_part_depth"),
     )
 
 
@@ -157,6 +165,7 @@ class EncoderNoiseModel:
             "presence": errors.presence[frames],
             "widths": expected_widths + scales * errors.width_residuals[frames],
             "features": errors.features[frames],
+            "part_depth": np.repeat(truth.part_depth + errors.depth_offsets[frames], truth.points.shape[1], axis=1),
         }
         return [
             {name: values[:, camera].astype(np.float32) for name, values in estimates.items()}

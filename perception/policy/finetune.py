@@ -92,7 +92,10 @@ def fine_tune(
     require(
         "in_loop" not in checkpoint, "The policy reads the encoder's features. Fine-tune one without in_loop.encoder."
     )
-    require(not workcell.config.imu, "The policy reads an IMU, and episodes hold none. Train one without workcell.imu.")
+    require(
+        not workcell.sensor_sizes and not workcell.config.sensors.depth,
+        "Episodes hold only joints and colour. Train a policy without workcell.imu and workcell.sensors.",
+    )
     dataset = LeRobotDataset(source)
     cameras = _choose_cameras(dataset, settings.cameras, len(workcell.cameras) if "pixels" in checkpoint else 1)
     logs = _read_logs(dataset, workcell, settings.arm, calibration)

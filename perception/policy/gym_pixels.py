@@ -18,10 +18,10 @@ from perception.robot.sim.randomizer import Randomizer
 
 
 class _JointInterface(ArmInterface):
-    """Its observation is what the arm knows of itself: the joint readings, any IMU's, and any motion history."""
+    """Its observation is what the arm knows of itself: the joints, its other sensors, and any motion history."""
 
     def observe(self, inputs: Mapping[str, Tensor], history: Tensor) -> Tensor:
-        terms = [inputs["joints"], inputs["imu"]] if self.reads_imu else [inputs["joints"]]
+        terms = [inputs["joints"], *self._sensor_terms(inputs)]
         return torch.cat(terms + self._motion_terms(inputs["joints"], history), dim=1)
 
     def joint_targets(self, action: Tensor, inputs: Mapping[str, Tensor], history: Tensor) -> tuple[Tensor, Tensor]:

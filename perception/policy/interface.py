@@ -14,7 +14,6 @@ from perception.policy.config import Memory
 from perception.robot.model.workcell import Workcell
 from perception.robot.tasks import Task
 
-IMU_SIZE = 6  # Three accelerations and three angular velocities.
 FINE_ERROR_SCALE = 0.04  # Metres. A second, saturating copy of the error keeps the last centimetres distinct.
 _LEAD_SCALE = 0.03  # Metres at which the tool's lead begins to saturate.
 _HISTORY_STEPS = {"none": 0, "history": 4, "recurrent": 1}  # Earlier control steps in an observation, by memory.
@@ -24,6 +23,12 @@ def register_constants(module: nn.Module, **constants: object) -> None:
     """Makes each array a float32 buffer of the module."""
     for name, value in constants.items():
         module.register_buffer(name, torch.tensor(value, dtype=torch.float32))
+
+
+def with_validity(values: Tensor, readings: Tensor) -> list[Tensor]:
+    """Values (B, n) and a flag (B, 1). All are 0 where any of a sensor's readings (B, m) is NaN."""
+    is_valid = readings.isnan().float().sum(dim=1, keepdim=True) == 0
+    return [torch.where(is_valid, values, 0.0), is_valid.float()]
 
 
 class ForwardKinematics(nn.Module):
@@ -86,7 +91,9 @@ class ArmInterface(nn.Module):
         arm = workcell.arm
         self.task = task
         self.memory = memory
-        self.reads_imu = workcell.config.imu
+        self.sensor_sizes = workcell.sensor_sizes
+        scanner = workcell.config.sensors.scanner
+        self._max_range = scanner.max_range if scanner else 1.0
         self.num_joints = len(arm.limits)
         self.tool_pose = ForwardKinematics(arm.chain)
 
@@ -129,6 +136,21 @@ class ArmInterface(nn.Module):
         if self._integrates:  # The history then ends with the last targets and their flag.
             start = torch.where(history[:, -1:] > 0, history[:, -1 - self.num_joints : -1], joint_positions)
         return ((targets - start) / self.longest_steps).clamp(-1, 1)
+
+    def example_readings(self) -> dict[str, Tensor]:
+        return {name: torch.zeros(1, size) for name, size in self.sensor_sizes.items()}
+
+    def _sensor_terms(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        """The readings of `sensor_sizes`, as terms of the observation."""
+        terms = [inputs["imu"]] if "imu" in self.sensor_sizes else []
+        if "loads" in self.sensor_sizes:
+            # Servos differ in which way they count a load as positive.
+            terms += with_validity(inputs["loads"].abs().clamp(max=1), inputs["loads"])
+        if "ranges" in self.sensor_sizes:
+            ranges = inputs["ranges"]
+            closeness = torch.where(ranges > 0, 1 - (ranges / self._max_range).clamp(max=1), 0.0)
+            terms += with_validity(closeness, ranges)
+        return terms
 
     def _part_goal_terms(self, tool_position: Tensor, to_part: Tensor) -> list[Tensor]:
         """Where the part's goal is from the tool (B, 3), and from the part, which is `to_part` (B, 3) from the tool."""

@@ -8,16 +8,19 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.nn import functional
 
 from perception.encoder.visuomotor import Encoding, VisuomotorEncoder
+from perception.formats.visuomotor_spec import VisuomotorSpec
 from perception.formats.workcell_labels import WIDTH_DIRECTIONS
 from perception.policy.actor import make_actor
 from perception.policy.config import PolicyConfig
-from perception.policy.interface import FINE_ERROR_SCALE, IMU_SIZE, ArmInterface, register_constants
-from perception.policy.part_filter import FilterState, PartFilter, outline_matrix
-from perception.robot.envs.pixel_episodes import image_input
+from perception.policy.interface import FINE_ERROR_SCALE, ArmInterface, register_constants, with_validity
+from perception.policy.part_filter import PART, FilterState, PartFilter, outline_matrix
+from perception.robot.envs.pixel_episodes import PixelEpisodes, image_input
 from perception.robot.model.workcell import Workcell
 
+_BLACK_LEVEL = 20  # Of 255. Video's black is 16.
 _OFFSET_SCALE = 0.015  # Metres at which the difference between two estimates begins to saturate.
 
 
@@ -26,24 +29,51 @@ def depth_input(camera_index: int) -> str:
     return image_input(camera_index).replace("images", "depth")
 
 
-def encoder_inputs(encodings: Sequence[Encoding], state_names: list[str]) -> dict[str, Tensor]:
-    """Stacks what a `PixelInterface` reads of each camera's encoding."""
-    first_width = state_names.index("part_width_0")
+def encoder_inputs(
+    encodings: Sequence[Encoding], spec: VisuomotorSpec, images: Sequence[Tensor], depth: Tensor | None = None
+) -> dict[str, Tensor]:
+    """Stacks what a `PixelInterface` reads of each camera's encoding. A black frame shows nothing.
+
+    Args:
+        images: Each camera's (B, H, W, 3) uint8, at any size.
+        depth: The first camera's (B, H, W) metres, if the policy reads the part's depth.
+    """
+    has_picture = torch.stack([frames[:, ::4, ::4].float().amax(dim=(1, 2, 3)) > _BLACK_LEVEL for frames in images], 1)
+    first_width = spec.state_names.index("part_width_0")
     widths = [encoding.state[:, first_width : first_width + WIDTH_DIRECTIONS] for encoding in encodings]
-    return {
+    inputs = {
         "points": torch.stack([encoding.points for encoding in encodings], dim=1),
-        "presence": torch.stack([encoding.presence for encoding in encodings], dim=1),
+        "presence": torch.stack([encoding.presence for encoding in encodings], dim=1) * has_picture[..., None],
         "widths": torch.stack(widths, dim=1),
-        "features": torch.stack([encoding.features for encoding in encodings], dim=1),
+        "features": torch.stack([encoding.features for encoding in encodings], dim=1) * has_picture[..., None],
     }
+    if depth is not None:
+        inputs["part_depth"] = _depth_at(depth, encodings[0].keypoints[:, PART], spec)
+    return inputs
+
+
+def _depth_at(depth: Tensor, keypoints: Tensor, spec: VisuomotorSpec) -> Tensor:
+    """(B, 1) the mean reading around keypoints (B, 2), which are in the spec's pixels. It is NaN if there is none."""
+    offsets = keypoints.new_tensor([[x, y] for x in (-1, 0, 1) for y in (-1, 0, 1)])
+    grid = (2 * (keypoints[:, None] + offsets) + 1) / keypoints.new_tensor([spec.width, spec.height]) - 1
+    samples = functional.grid_sample(depth[:, None], grid[:, None], mode="nearest", align_corners=False).flatten(1)
+    counts = (samples > 0).float().sum(dim=1, keepdim=True)
+    return torch.where(counts > 0, samples.sum(dim=1, keepdim=True) / counts.clamp(min=1), torch.nan)
+
+
+def episode_inputs(episodes: PixelEpisodes, spec: VisuomotorSpec) -> dict[str, Tensor]:
+    """The `encoder_inputs` of the episodes' latest frames."""
+    reads_depth = episodes.environment.workcell.config.sensors.depth
+    depth = torch.from_numpy(episodes.depths[0]) if reads_depth else None
+    return encoder_inputs(episodes.encodings, spec, [torch.from_numpy(frames) for frames in episodes.frames], depth)
 
 
 class PixelInterface(ArmInterface):
     """Gives the actor the encoder's estimates relative to the tool, as a pose policy is given the pose.
 
-    `inputs` are `joints` (B, J), `imu` (B, 6) if there is one, and those of `encoder_inputs`: `points` (B, C, K, 3),
-    `presence` (B, C, K), `widths` (B, C, 8) and `features` (B, C, D). `history` is the `FilterState`, and then the
-    motion history.
+    `inputs` are `joints` (B, J), those of `sensor_sizes`, and those of `encoder_inputs`: `points` (B, C, K, 3),
+    `presence` (B, C, K), `widths` (B, C, 8), `features` (B, C, D) and, if it `reads_depth`, `part_depth` (B, 1).
+    `history` is the `FilterState`, and then the motion history.
     """
 
     outline_from_widths: Tensor
@@ -53,6 +83,7 @@ class PixelInterface(ArmInterface):
         self.filter = PartFilter(workcell, config.task.control_hz, config.pixels.start_presence)
         self.history_size += self.filter.size
         self._feature_dim = feature_dim if config.pixels.features == "all" else 0
+        self.reads_depth = workcell.config.sensors.depth
         self._table_height = workcell.table_height
         self._radius = float(workcell.part.diameter) / 2
         register_constants(self, outline_from_widths=outline_matrix())
@@ -93,10 +124,19 @@ class PixelInterface(ArmInterface):
         terms += [(disagreements / _OFFSET_SCALE).tanh(), (state.tool_offsets / _OFFSET_SCALE).tanh()]
         if self._feature_dim:
             terms.append(inputs["features"].flatten(1))
-        if self.reads_imu:
-            terms.append(inputs["imu"])
+        terms += self._sensor_terms(inputs)
+        if self.reads_depth:
+            terms += self._depth_terms(inputs)
         terms += self._motion_terms(joints, history[:, self.filter.size :])
         return torch.cat(terms, dim=1)
+
+    def _depth_terms(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        """How far the measured surface is behind the part's centre, as the first camera's colour places that."""
+        mount_from_camera = self.filter.mount_from_camera[0]
+        centre_depth = (inputs["points"][:, 0, PART] - mount_from_camera[:3, 3]) @ mount_from_camera[:3, 2:3]
+        offset = (inputs["part_depth"] - centre_depth) / (2 * self._radius)
+        is_seen = inputs["presence"][:, :1, PART] > 0
+        return with_validity(offset.tanh(), torch.where(is_seen, offset, torch.nan))
 
     def _targets(self, action: Tensor, history: Tensor, state: FilterState) -> tuple[Tensor, Tensor]:
         action = action.clamp(-1, 1) * (state.weight > 0)
@@ -112,7 +152,8 @@ class PixelInterface(ArmInterface):
         num_cameras = self.filter.num_cameras
         inputs = {
             "joints": torch.zeros(1, self.num_joints),
-            "imu": torch.zeros(1, IMU_SIZE),
+            **self.example_readings(),
+            "part_depth": torch.zeros(1, 1),
             "points": torch.zeros(1, num_cameras, 2, 3),
             "presence": torch.zeros(1, num_cameras, 2),
             "widths": torch.zeros(1, num_cameras, WIDTH_DIRECTIONS),
@@ -154,12 +195,12 @@ class PixelPolicy(nn.Module):
 
     def forward(self, **inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the joint targets and the next state. `export.pixel_policy` describes the inputs of policy.onnx."""
-        encodings = []
-        for index in range(self.interface.filter.num_cameras):
-            images = inputs[image_input(index)]
-            depth = inputs.get(depth_input(index))
-            encodings.append(self.encoder.encode(images, depth, index))
-        inputs |= encoder_inputs(encodings, self.encoder.state_names)
+        images = [inputs[image_input(index)] for index in range(self.interface.filter.num_cameras)]
+        encodings = [
+            self.encoder.encode(rgb, inputs.get(depth_input(index)), index) for index, rgb in enumerate(images)
+        ]
+        depth = inputs[depth_input(0)] if self.interface.reads_depth else None
+        inputs |= encoder_inputs(encodings, self.encoder.spec, images, depth)
         return self.interface.act(self._mean_action, inputs, inputs["state"])
 
     def _mean_action(self, observation: Tensor) -> Tensor:

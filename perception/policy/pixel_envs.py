@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from perception.encoder.visuomotor import VisuomotorEncoder
+from perception.formats.visuomotor_spec import VisuomotorSpec
 from perception.policy.config import PolicyConfig
 from perception.policy.encoder_noise import EncoderErrors, EncoderNoiseModel, measure_encoder_errors
-from perception.policy.pixel_actor import PixelInterface, encoder_inputs
+from perception.policy.pixel_actor import PixelInterface, episode_inputs
+from perception.policy.sensor_dropout import SensorDropout, make_dropout
 from perception.policy.vec_env import TaskEnv
 from perception.robot.envs.batch_renderer import BatchRenderer
 from perception.robot.envs.environment import Environment
@@ -19,15 +21,14 @@ from perception.robot.sim.dynamics import RandomizationConfig, active_parameters
 from perception.robot.sim.randomizer import Randomizer
 from perception.scene.config import SceneConfig
 
-_ROBOT_INPUTS = ("joints", "imu")
-
 
 class UnrenderedEnv(TaskEnv):
     episodes: CameraEpisodes
 
-    def policy_inputs(self) -> dict[str, Tensor]:
+    def _sensed_inputs(self) -> dict[str, Tensor]:
         cameras = self.episodes.latest
         estimates = {name: np.stack([camera[name] for camera in cameras], axis=1) for name in cameras[0]}
+        estimates["part_depth"] = estimates["part_depth"][:, :1]
         return {name: torch.from_numpy(value) for name, value in (self.episodes.inputs | estimates).items()}
 
 
@@ -39,17 +40,16 @@ class RenderedEnv(TaskEnv):
         episodes: PixelEpisodes,
         interface: PixelInterface,
         randomized_parameters: list[str],
-        state_names: list[str],
+        dropout: SensorDropout | None,
+        spec: VisuomotorSpec,
     ) -> None:
-        super().__init__(episodes, interface, randomized_parameters)
-        self._state_names = state_names
+        super().__init__(episodes, interface, randomized_parameters, dropout)
+        self._spec = spec
 
-    def policy_inputs(self) -> dict[str, Tensor]:
-        estimates = encoder_inputs(self.episodes.encodings, self._state_names)
-        readings = {
-            name: torch.from_numpy(value) for name, value in self.episodes.inputs.items() if name in _ROBOT_INPUTS
-        }
-        return readings | {name: value.cpu() for name, value in estimates.items()}
+    def _sensed_inputs(self) -> dict[str, Tensor]:
+        readings = {"joints": self.episodes.inputs["joints"], **self.episodes.sensor_readings}
+        tensors = {name: torch.from_numpy(value) for name, value in readings.items()}
+        return tensors | episode_inputs(self.episodes, self._spec)
 
 
 @dataclass(frozen=True)
@@ -70,17 +70,21 @@ class PixelEnvironments:
         pixels = self.config.pixels
         randomizer = Randomizer(RandomizationConfig("fixed", ranges), [])
         episodes = self._rendered_episodes(min(pixels.num_envs, pixels.noise_episodes), randomizer, rng)
-        return measure_encoder_errors(episodes, self.encoder.state_names, pixels.noise_episodes, rng)
+        return measure_encoder_errors(episodes, self.encoder.spec, pixels.noise_episodes, rng)
 
     def unrendered(self, errors: EncoderErrors, rng: np.random.Generator) -> UnrenderedEnv:
         num_envs = self.config.ppo.num_envs
         randomizer = Randomizer(self.config.randomization, self._active_parameters)
         episodes = CameraEpisodes(self._physics(num_envs, rng), EncoderNoiseModel(errors, num_envs), randomizer, rng)
-        return UnrenderedEnv(episodes, self._interface(), self._randomized_parameters)
+        return UnrenderedEnv(episodes, self._interface(), self._randomized_parameters, self._dropout(episodes, rng))
 
     def rendered(self, randomizer: Randomizer, rng: np.random.Generator) -> RenderedEnv:
         episodes = self._rendered_episodes(self.config.pixels.num_envs, randomizer, rng)
-        return RenderedEnv(episodes, self._interface(), self._randomized_parameters, self.encoder.state_names)
+        dropout = self._dropout(episodes, rng)
+        return RenderedEnv(episodes, self._interface(), self._randomized_parameters, dropout, self.encoder.spec)
+
+    def _dropout(self, episodes: CameraEpisodes, rng: np.random.Generator) -> SensorDropout | None:
+        return make_dropout(episodes, self.config.sensor_dropout, len(self.workcell.cameras), rng)
 
     @property
     def _active_parameters(self) -> list[str]:

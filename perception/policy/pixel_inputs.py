@@ -79,6 +79,7 @@ def dataset_workcell_for(config: PolicyConfig, dataset: Dataset) -> Workcell | N
     """The workcell that the dataset shows, if the config asks for no other. The task's keys may move its objects."""
     workcell, task = read_dataset_workcell(dataset)
     has_same_task = task is not None and task.name == config.task.name
+    workcell = replace(workcell, config=replace(workcell.config, sensors=config.workcell.sensors))  # Frames show none.
     # Only pose estimates are projected onto the table.
     has_same_config = replace(workcell.config, uses_table=config.workcell.uses_table) == config.workcell
     if not (has_same_task and has_same_config and config.camera is None):
@@ -94,7 +95,8 @@ def require_encoder_cameras(encoder: VisuomotorEncoder, workcell: Workcell, path
     require(
         len(trained) == len(wanted) and all(map(_is_same_camera, trained, wanted)),
         f"{path} was trained for other cameras than this workcell has. Keep the camera, workcell.mount, "
-        "workcell.more_mounts and workcell.region of its dataset, and set dataset to that one.",
+        "workcell.more_mounts and workcell.region of its dataset, and set dataset to that one. If its training found "
+        "that the camera has moved, render again with that mount, and train from this encoder with model.start_from.",
     )
 
 

@@ -71,8 +71,9 @@ def pixel_perception(encoder: VisuomotorEncoder, interface: ArmInterface) -> Per
     def perceive(joints: np.ndarray, frames: Sequence[Iterator[np.ndarray]]) -> Iterator[dict[str, Tensor]]:
         for step, positions in enumerate(joints):
             if step % interface.task.steps_per_frame == 0:
-                encodings = [encode(next(camera), index) for index, camera in enumerate(frames)]
-                estimates = encoder_inputs(encodings, encoder.state_names)
+                images = [next(camera) for camera in frames]
+                encodings = [encode(rgb, index) for index, rgb in enumerate(images)]
+                estimates = encoder_inputs(encodings, encoder.spec, [torch.from_numpy(rgb[None]) for rgb in images])
             yield estimates | {"joints": torch.tensor(positions[None], dtype=torch.float32)}
 
     return perceive

@@ -105,7 +105,7 @@ def load_pretrained_actor(student: PPOTrainer, path: Path, workcell: Workcell) -
     wanted_shapes = {name: tensor.shape for name, tensor in student.actor.state_dict().items()}
     require(
         stored_shapes == wanted_shapes and stored_arm.joint_names == workcell.arm.joint_names,
-        f"{path} has other joints, inputs or layers. Keep its arm, task, memory, workcell.imu and ppo.hidden.",
+        f"{path} has other joints, inputs or layers. Keep its arm, task, memory, sensors and ppo.hidden.",
     )
     student.actor.load_state_dict(weights)
     student.mark_pretrained()  # The weights brought their own action noise, which this replaces.

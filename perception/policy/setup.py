@@ -4,6 +4,7 @@ import numpy as np
 
 from perception.policy.actor import Interface
 from perception.policy.config import PolicyConfig
+from perception.policy.sensor_dropout import make_dropout
 from perception.policy.vec_env import TaskEnv
 from perception.robot.envs.environment import Environment
 from perception.robot.envs.episodes import Episodes
@@ -28,4 +29,4 @@ def make_environment(
     episodes = Episodes(environment, pose_source, randomizer, rng)
     interface = Interface(workcell, config.task, config.memory)
     randomized_parameters = [] if config.randomization.mode == "none" else parameters
-    return TaskEnv(episodes, interface, randomized_parameters)
+    return TaskEnv(episodes, interface, randomized_parameters, make_dropout(episodes, config.sensor_dropout, 1, rng))

@@ -9,6 +9,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from perception.policy.interface import ArmInterface
+from perception.policy.sensor_dropout import SensorDropout
 from perception.policy.videos import RecordedEpisode, RecordedStep
 from perception.robot.envs.episodes import EpisodeLoop, Outcome
 from perception.robot.envs.workcell_state import poses_of
@@ -25,7 +26,14 @@ class TaskEnv(VecEnv):
     teacher alone. It includes the dynamics parameters that `randomized_parameters` names.
     """
 
-    def __init__(self, episodes: EpisodeLoop, interface: ArmInterface, randomized_parameters: list[str]) -> None:
+    def __init__(
+        self,
+        episodes: EpisodeLoop,
+        interface: ArmInterface,
+        randomized_parameters: list[str],
+        dropout: SensorDropout | None = None,
+    ) -> None:
+        self._dropout = dropout
         self.episodes = episodes
         self.task = episodes.environment.task
         self._interface = interface
@@ -48,6 +56,8 @@ class TaskEnv(VecEnv):
         """Starts a new episode everywhere. With `staggered`, these first episodes are cut short at random."""
         self.episodes.restart(staggered)
         self.episodes.outcomes.clear()
+        if self._dropout:
+            self._dropout.reset(np.ones(self.num_envs, bool))
         self._history = torch.zeros_like(self._history)
         self._mean_rewards.clear()
         self._recorded_steps = []
@@ -61,6 +71,10 @@ class TaskEnv(VecEnv):
 
     def policy_inputs(self) -> dict[str, Tensor]:
         """Returns the present inputs of policy.onnx, by name, without its state."""
+        inputs = self._sensed_inputs()
+        return self._dropout(inputs) if self._dropout else inputs
+
+    def _sensed_inputs(self) -> dict[str, Tensor]:
         return {name: torch.from_numpy(value) for name, value in self.episodes.inputs.items()}
 
     def actor_observation(self) -> Tensor:
@@ -112,6 +126,8 @@ class TaskEnv(VecEnv):
     def reset_finished(self, dones: np.ndarray) -> None:
         self._history[torch.from_numpy(dones)] = 0
         self.episodes.reset_done(dones)
+        if self._dropout:
+            self._dropout.reset(dones)
 
     def step(self, actions: Tensor) -> tuple[TensorDict, Tensor, Tensor, dict[str, Tensor]]:
         """Returns the observations, rewards (N,), dones (N,) and extras. Every episode ends by timing out."""

@@ -91,6 +91,46 @@ class FurtherMount(Mount):
 
 
 @dataclass(frozen=True)
+class ScannerConfig(Mount):
+    """A planar range scanner, mounted as a camera is. Its beams fan out from left to right, across `up`."""
+
+    beams: int = 16
+    span_deg: float = 40.0
+    max_range: float = 1.0
+    """In metres."""
+    noise: float = 0.005
+    """The largest standard deviation of a range, and the largest bias of them all, in metres."""
+    miss_prob: float = 0.05
+    """The largest probability that a beam has no return."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.position is not None, "position is missing. The scanner needs one.")
+        check_bounds(self, 1, 256, "beams")
+        check_bounds(self, 0, 360, "span_deg")
+        check_bounds(self, 0.01, 20, "max_range")
+        check_bounds(self, 0, 1, "noise", "miss_prob")
+
+
+@dataclass(frozen=True)
+class SensorConfig:
+    """What a policy reads besides the joints' positions and the cameras' colour. Each episode draws its own noise."""
+
+    loads: bool = False
+    """The size of each servo's torque, as a fraction of its limit."""
+    load_noise: float = 0.03
+    """The largest standard deviation of a load, and its largest bias."""
+    load_gain_error: float = 0.25
+    """The largest relative error of a load."""
+    scanner: ScannerConfig | None = None
+    depth: bool = False
+    """For a pixel policy: the first camera's depth where it sees the part. The encoder need not read depth."""
+
+    def __post_init__(self) -> None:
+        check_bounds(self, 0, 1, "load_noise", "load_gain_error")
+
+
+@dataclass(frozen=True)
 class WorkcellConfig:
     """The arm, the table and the camera. Lengths are in metres, in the robot's base frame, whose z axis is up."""
 
@@ -122,6 +162,7 @@ class WorkcellConfig:
     """In kilograms. The default is that of a light 3D print: 400 kg/m^3 over the part's convex pieces."""
     friction: float = 0.8
     """The coefficient of friction between the jaws and the part. Between the table and the part it is half of this."""
+    sensors: SensorConfig = field(default_factory=SensorConfig)
 
     def __post_init__(self) -> None:
         check_bounds(self, 10, 100, "control_hz")

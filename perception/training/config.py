@@ -16,7 +16,7 @@ from jsonargparse import Namespace
 from lightning import Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from perception.adapt import Method
+from perception.adapt import Method, Progressive
 from perception.data.config import DataConfig
 from perception.encoder.pose import NetworkConfig
 from perception.errors import UserError, require
@@ -198,6 +198,10 @@ def check_trainable(config: FitConfig, source: str, prefix: str = "") -> None:
         require(
             config.data.real or not method.uses_photos,
             f"{source}: {name} adapts to photos, but {prefix}data.real is null. Give a folder.",
+        )
+        require(
+            config.model.start_from or not isinstance(method, Progressive),
+            f"{source}: {name} freezes a trained encoder. Give one as {prefix}model.start_from.",
         )
         require(
             config.data.inputs == "rgb" or type(method).restyle is Method.restyle,

@@ -121,13 +121,19 @@ class EncoderModule(LightningModule, ABC, Generic[Encoder, Data]):
     def setup(self, stage: str) -> None:
         if hasattr(self, "encoder"):
             return
-        self.encoder = self.build_encoder().train().to(memory_format=torch.channels_last)
-        self.teacher = copy.deepcopy(self.encoder).requires_grad_(False)
         methods = [method for method in self.methods if isinstance(method, Method)]
+        encoder = self.build_encoder()
+        for method in methods:
+            method.extend(encoder)
+        self.encoder = encoder.train().to(memory_format=torch.channels_last)
+        self.teacher = copy.deepcopy(self.encoder).requires_grad_(False)
         for method in methods:
             self.build_method(method)
         if stage != "fit":
             return
+        spec = self.encoder.spec if isinstance(self.encoder, VisuomotorEncoder) else None
+        for method in methods:
+            method.check_data(self.data.config, spec)
         if any(method.uses_pairs for method in methods) and self.data.appearances == 1:
             say(
                 "The dataset has one appearance of each scene, so pairs differ only by augmentation. "
@@ -168,6 +174,10 @@ class EncoderModule(LightningModule, ABC, Generic[Encoder, Data]):
             self.log_predictions(inputs, activations.decoder, step)
         return total
 
+    def on_after_backward(self) -> None:
+        for method in self.schedule.active_methods:
+            method.after_backward()
+
     def optimizer_step(self, *arguments: Any, **options: Any) -> None:
         super().optimizer_step(*arguments, **options)
         update_teacher(self.teacher, self.encoder, self.global_step)
@@ -200,6 +210,7 @@ class EncoderModule(LightningModule, ABC, Generic[Encoder, Data]):
             task_losses=self._task_losses,
             logger=self._step_logger(),
             run=run,
+            number=self.global_step,
         )
 
     def _step_logger(self) -> StepLogger:

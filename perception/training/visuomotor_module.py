@@ -14,6 +14,7 @@ from perception.adapt.frame_schedule import FrameSchedule
 from perception.adapt.method import Method
 from perception.data.augment import to_float
 from perception.data.frame_datamodule import FrameData
+from perception.encoder.checkpoint import VisuomotorBlueprint
 from perception.encoder.loading import is_visuomotor
 from perception.encoder.pose import pixel_centres_of
 from perception.encoder.visuomotor import VisuomotorEncoder
@@ -63,7 +64,15 @@ class VisuomotorModule(EncoderModule[VisuomotorEncoder, FrameData]):
         method.build_classes(self.encoder.deep_channels, max(1, self.encoder.num_labelled_keypoints) + 1)
 
     def build_schedule(self, methods: Sequence[Method]) -> FrameSchedule:
-        return FrameSchedule(self.data, methods, self.teacher, self.trainer.max_steps)
+        return FrameSchedule(
+            self.data, methods, self.teacher, self.trainer.max_steps, Path(self.trainer.default_root_dir)
+        )
+
+    def candidate_blueprint(self, encoder: VisuomotorEncoder) -> VisuomotorBlueprint:
+        spec = encoder.spec
+        for method in self.schedule.active_methods:
+            spec = method.calibrated_spec(spec)
+        return {**encoder.blueprint(), "visuomotor": spec.to_stored()}
 
     def has_transformer(self) -> bool:
         return not self.encoder.pyramid.has_batch_norm

@@ -31,6 +31,8 @@ ADDED_KEYS = (
     "reward_weights",
     "ppo.critic_warm_up",
     "videos",
+    "sensors",
+    "sensor_dropout",
     "actions",
     "servo",
     "link_hulls",

@@ -25,7 +25,9 @@ def test_the_experts_episodes_resume_as_if_unbroken(run, sim2real, mistake, tmp_
     assert len(log.time) == policy.task.steps
     assert np.abs(log.position[-1] - log.position[0]).max() > 0.1
     assert np.abs(log.position[-1] - log.command[-1]).max() < 0.1
-    assert next(read_all_frames(whole.folder))[1].shape == (48, 64, 3)
+    frames = np.array([rgb for _, rgb in read_all_frames(whole.folder)], float)[:12]
+    assert frames.shape[1:] == (48, 64, 3)
+    assert np.abs(frames[-1] - frames[2]).max() > 60  # The policy's own camera would not have taken another.
 
 
 def test_a_pixel_policy_records_its_own_actions(scripted_pixel_policy, two_camera_workcell, sim2real, tmp_path):

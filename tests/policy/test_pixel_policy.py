@@ -77,7 +77,7 @@ def trained(command, tmp_path_factory):
 def assert_the_file_acts_as_in_training(folder):
     """Steps the training environment, and gives policy.onnx only its raw frames and readings."""
     checkpoint = read_checkpoint(folder / "policy.ckpt")
-    config = build(PolicyConfig, checkpoint["config"], "test")
+    config = build(PolicyConfig, checkpoint["config"] | {"sensor_dropout": 0.0}, "test")
     workcell = stored_workcell(checkpoint, "test")
     encoder = VisuomotorEncoder.rebuild(checkpoint["pixels"]["encoder"])
     interface = PixelInterface(workcell, config, encoder.feature_dim)
@@ -91,7 +91,7 @@ def assert_the_file_acts_as_in_training(folder):
     state = policy.initial_state(env.num_envs)
     for _ in range(config.task.steps - 1):
         joints = episodes.inputs["joints"]
-        step = policy.act_on_frames(episodes.frames, joints, state, episodes.inputs.get("imu"), episodes.depths)
+        step = policy.act_on_frames(episodes.frames, joints, state, depths=episodes.depths, **episodes.sensor_readings)
         with torch.no_grad():
             env.step(actor(env.get_observations()))
         assert step.joint_targets == pytest.approx(episodes.environment.last_targets, abs=2e-3)
@@ -194,3 +194,21 @@ def test_a_lift_from_two_depth_cameras_learns_from_a_privileged_teacher(cube, li
     policy = assert_the_file_acts_as_in_training(tmp_path / "policy")
     assert policy.metadata["task"] == "lift"
     assert list(policy.metadata["inputs"]) == ["images", "depth", "images_1", "depth_1", "joints", "imu", "state"]
+
+
+@pytest.mark.e2e
+def test_depth_loads_and_a_scanner_join_a_colour_encoder(command, sim2real, tmp_path):
+    sensors = "{depth: true, loads: true, scanner: {position: [0.5, 0.4, 0.03], beams: 5}}"
+    sim2real(*command, f"--set=workcell.sensors={sensors}", "--out", tmp_path)
+    sim2real("export", tmp_path / "policy.ckpt")
+    policy = assert_the_file_acts_as_in_training(tmp_path)
+    assert list(policy.metadata["inputs"]) == ["images", "depth", "joints", "loads", "ranges", "state"]
+
+    frames = np.random.default_rng(0).integers(256, size=(3, 32, 48, 3), dtype=np.uint8)
+    frames[1] = frames[0]
+    frames[2] = 0
+    depths = np.array([0.5, 0, 0.5])[:, None, None] * np.ones((32, 48))
+    readings = {"loads": np.zeros((3, 4)), "ranges": np.zeros((3, 5))}
+    step = policy.act_on_frames([frames], np.zeros((3, 4)), policy.initial_state(3), depths=[depths], **readings)
+    assert step.has_seen_part.tolist() == [True, True, False]
+    assert np.abs(step.joint_targets[0] - step.joint_targets[1]).max() > 1e-5

@@ -285,3 +285,20 @@ def test_it_warns_if_training_ends_without_pseudo_labels(trusted_confidence, war
     photos = {"pseudo_label_rounds": [0, 0.5], "trusted_confidence": trusted_confidence, "max_photos": 2}
     fit(fine_tuning(trainer={"max_steps": 2}, data={"photos": photos}))
     assert capsys.readouterr().err.count("ends without pseudo-labels") == warns
+
+
+@pytest.mark.e2e
+def test_maml_and_then_a_progressive_network_train_and_export(project, run, sim2real):
+    shutil.copytree(run / "stand_in/test/000000", "datasets/labelled")
+    short = ["--data.batch_size=4", "--trainer.max_steps=3"]
+    with pytest.raises(UserError, match="freezes a trained encoder"):
+        run_command(["fit", "-c", "configs/progressive.yaml", *short])
+    meta = run_command(["fit", "-c", "configs/maml.yaml", f"--model.start_from={run / 'encoder/best.ckpt'}", *short])
+    progressive = run_command(["fit", "-c", "configs/progressive.yaml", f"--model.start_from={meta}", *short])
+
+    weights = read_checkpoint(progressive)["state_dict"]
+    frozen = {name: value for name, value in read_checkpoint(meta)["state_dict"].items() if name.startswith("encoder.")}
+    torch.testing.assert_close({name: weights[name] for name in frozen}, frozen, rtol=0, atol=0)
+    assert weights["encoder.column.output.weight"].any()
+    sim2real("export", "runs/progressive/best.ckpt")
+    assert Path("runs/progressive/encoder.onnx").is_file()

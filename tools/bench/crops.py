@@ -66,19 +66,26 @@ class Result(NamedTuple):
     label_free_score: float
 
 
+def rotation_error_deg(checkpoint: Path, test: Path) -> float:
+    scores = score_scene(open_pose_estimator(checkpoint), test, min_confidence=0)
+    detected_fraction = scores["found"] / scores["targets"]
+    detected_error = scores["mean_rotation_deg"] or 0
+    return detected_fraction * detected_error + (1 - detected_fraction) * _RANDOM_ROTATION_ERROR_DEG
+
+
 class SourceDomain:
     """The "plain" or the "randomized" renders, with the trainings that start from them."""
 
     def __init__(self, name: str, options: argparse.Namespace) -> None:
         self.name = name
         self._options = options
-        self._out = options.out / options.object / name
+        self.out = options.out / options.object / name
         self._crops = options.data / "crops" / options.object
 
     def prepare(self) -> None:
         """Renders the dataset, and trains the source-only checkpoint."""
         is_plain = self.name == "plain"
-        dataset = self._out / "synthetic"
+        dataset = self.out / "synthetic"
         render_settings = {
             "mesh": self._options.data / f"models/obj_{OBJECT_IDS[self._options.object]:06d}.ply",
             "appearances": 1 if is_plain else 2,
@@ -93,19 +100,16 @@ class SourceDomain:
             "augment": _NO_PHOTOMETRIC_AUGMENTATION if is_plain else {},
             "photos": {"pseudo_label_rounds": []},
         }
-        write_yaml(self._out / "fit.yaml", {"data": data})
-        self._fit(self._out / "start", self._options.start_steps, ["--data.real=null"])
+        write_yaml(self.out / "fit.yaml", {"data": data})
+        self.fit(self.out / "start", self._options.start_steps, ["--data.real=null"])
 
     def score(self, method: str, seed: int) -> Result:
         """Adapts with one method and tests the result, unless that is already done."""
-        folder = self._out / f"{method}_{seed}"
+        folder = self.out / f"{method}_{seed}"
         result_file = folder / "test.json"
         if not result_file.is_file():
             self._adapt(folder, method, seed)
-            scores = score_scene(open_pose_estimator(folder / "last.ckpt"), self._crops / "test", min_confidence=0)
-            detected_fraction = scores["found"] / scores["targets"]
-            detected_error = scores["mean_rotation_deg"] or 0
-            error = detected_fraction * detected_error + (1 - detected_fraction) * _RANDOM_ROTATION_ERROR_DEG
+            error = rotation_error_deg(folder / "last.ckpt", self._crops / "test")
             write_json(result_file, {"rotation_deg": error, "label_free": read_candidates(folder)[-1]["score"]})
         stored = read_json(result_file)
         return Result(method, stored["rotation_deg"], stored["label_free"])
@@ -116,7 +120,7 @@ class SourceDomain:
         if method != BASELINE:
             flags.append(f"--config={CONFIGS / method}.yaml")
         flags += [
-            f"--model.start_from={self._out / 'start/last.ckpt'}",
+            f"--model.start_from={self.out / 'start/last.ckpt'}",
             "--model.learning_rate=1e-3",
             "--model.head_learning_rate=3e-3",
             f"--data.seed={seed}",
@@ -125,12 +129,12 @@ class SourceDomain:
         if method == "self_training":
             flags.append("--data.photos.pseudo_label_rounds=[0, 0.5]")
         if method == "cyclegan":
-            flags += ["--model.methods.start=0", f"--model.methods.translator={self._out / 'translator.ckpt'}"]
-        self._fit(folder, self._options.steps, flags)
+            flags += ["--model.methods.start=0", f"--model.methods.translator={self.out / 'translator.ckpt'}"]
+        self.fit(folder, self._options.steps, flags)
 
-    def _fit(self, folder: Path, steps: int, flags: list[str]) -> None:
+    def fit(self, folder: Path, steps: int, flags: list[str]) -> None:
         trainer_flags = [f"--trainer.max_steps={steps}", f"--trainer.default_root_dir={folder}"]
-        run_command(["fit", f"--config={self._out / 'fit.yaml'}", *flags, *trainer_flags])
+        run_command(["fit", f"--config={self.out / 'fit.yaml'}", *flags, *trainer_flags])
 
 
 def score_all(source: SourceDomain, methods: list[str], num_seeds: int, pool: Executor) -> list[Result]:

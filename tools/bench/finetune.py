@@ -70,7 +70,7 @@ def run_episodes(
 
 
 def success_percent(episodes: list[RecordedEpisode]) -> float:
-    return 100 * float(np.mean([episode.succeeded for episode in episodes]))
+    return 100 * sum(bool(episode.succeeded) for episode in episodes) / len(episodes)
 
 
 def main() -> None:

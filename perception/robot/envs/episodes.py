@@ -127,10 +127,10 @@ class EpisodeLoop:
         """Forgets all the frames that are on their way."""
         raise NotImplementedError
 
-    def _imu_inputs(self) -> dict[str, np.ndarray]:
-        if not self.environment.workcell.config.imu:
-            return {}
-        return {"imu": self._sensors.imu(self.steps > 0).astype(np.float32)}
+    @property
+    def sensor_readings(self) -> dict[str, np.ndarray]:
+        """Those of `inputs` that are neither the joints' positions nor from a camera."""
+        return {name: self.inputs[name] for name in self.environment.workcell.sensor_sizes}
 
     def _reset(self, env_ids: np.ndarray) -> None:
         environment = self.environment
@@ -174,7 +174,7 @@ class Episodes(EpisodeLoop):
         joint_readings = self._sensors.joints()
         self._capture_frames(joint_readings)
         self._deliver_frames()
-        self.inputs = self._held_pose.policy_inputs(joint_readings) | self._imu_inputs()
+        self.inputs = self._held_pose.policy_inputs(joint_readings) | self._sensors.readings(self.steps > 0)
 
     def _wait(self) -> None:
         self._held_pose.wait(1 / self.environment.task.control_hz)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
+from perception.data.depth_noise import DepthNoiseConfig, sense_depth
 from perception.errors import require
 from perception.robot.envs.batch_renderer import BatchRenderer
 from perception.robot.envs.environment import Environment
@@ -103,7 +104,7 @@ class CameraEpisodes(EpisodeLoop):
         self._capture_frames()
         self._deliver_frames()
         self.latest = [{name: self._shown(values) for name, values in held.items()} for held in self._held]
-        self.inputs = {"joints": joint_readings.astype(np.float32), **self._imu_inputs()}
+        self.inputs = {"joints": joint_readings.astype(np.float32), **self._sensors.readings(self.steps > 0)}
 
     def _shown(self, values: np.ndarray) -> np.ndarray:
         return np.roll(values, -1, axis=0) if self._shuffled else values
@@ -182,7 +183,9 @@ class PixelEpisodes(CameraEpisodes):
     ) -> None:
         self.renderer = renderer
         encode = None if encoder is None else partial(encode_frames, encoder)
-        source = RenderedFrames(renderer, encode, numbered_by=None if part_poses is None else self)
+        # Only training has an encoder here. Scoring uses the held-out camera, whose depth has faults of its own.
+        reads_depth = encoder is not None and (encoder.spec.inputs != "rgb" or renderer.workcell.config.sensors.depth)
+        source = RenderedFrames(renderer, encode, None if part_poses is None else self, noisy_depth=reads_depth)
         super().__init__(environment, source, randomizer, rng, shuffled=shuffled, part_poses=part_poses)
 
     @property
@@ -217,6 +220,7 @@ class RenderedFrames:
         renderer: Draws them.
         encode: Takes those two and the camera's index, and returns more for the capture.
         numbered_by: The loop whose episode numbers choose the backgrounds. Without it, they are random.
+        noisy_depth: Whether to add the default depth noise of an encoder's training.
     """
 
     def __init__(
@@ -224,7 +228,9 @@ class RenderedFrames:
         renderer: BatchRenderer,
         encode: Callable[[np.ndarray, np.ndarray, int], Capture] | None = None,
         numbered_by: EpisodeLoop | None = None,
+        noisy_depth: bool = False,
     ) -> None:
+        self._noisy_depth = noisy_depth
         self._renderer = renderer
         self._encode = encode
         self._numbered_by = numbered_by
@@ -240,9 +246,13 @@ class RenderedFrames:
         captures = []
         for index in range(len(self._renderer.cameras)):
             images = self._renderer.render_poses(env_ids, poses, index)
-            capture = {"rgb": images.rgb, "depth": images.depth}
+            depths = images.depth
+            if self._noisy_depth:
+                focal = self._renderer.cameras[index].camera.fx
+                depths = np.array([sense_depth(depth, focal, DepthNoiseConfig(), rng) for depth in depths])
+            capture = {"rgb": images.rgb, "depth": depths}
             if self._encode is not None:
-                capture |= self._encode(images.rgb, images.depth, index)
+                capture |= self._encode(images.rgb, depths, index)
             captures.append(capture)
         return captures
 

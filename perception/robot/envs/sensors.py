@@ -4,13 +4,16 @@ In array shapes, N is the number of environments and J the number of driven join
 """
 
 import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
 from perception.robot.config import MAX_DELAY
 from perception.robot.envs.environment import Environment
+from perception.robot.envs.scanner import Scanner
 from perception.robot.sim.world import random_directions
+from perception.runtime.drivers.base import JointState
 
 DROPPED = -1
 """The delay of a frame that never arrives."""
@@ -19,8 +22,21 @@ DROPPED = -1
 _IMU_CHANNEL_SCALES = np.repeat([10.0, 1.0], 3)
 
 
+def joint_state(
+    names: Sequence[str], joints: np.ndarray, readings: Mapping[str, np.ndarray], env_id: int
+) -> JointState:
+    """One environment's joint readings (J,), and its row of `Sensors.readings`, as a driver would give them."""
+    values = {name: batch[env_id].tolist() for name, batch in readings.items()}
+    return JointState(
+        positions=dict(zip(names, joints.tolist(), strict=True)),
+        loads=dict(zip(names, values.get("loads", []), strict=False)),
+        imu=values.get("imu"),
+        ranges=values.get("ranges"),
+    )
+
+
 class Sensors:
-    """The joint encoders, the IMU and the camera's timing and calibration, under each environment's `dynamics`."""
+    """The joint encoders, the other sensors, and the camera's timing and calibration, with each episode's errors."""
 
     def __init__(self, environment: Environment, rng: np.random.Generator) -> None:
         self._environment = environment
@@ -32,6 +48,11 @@ class Sensors:
         self._joint_history = np.zeros((history_length, *environment.joints.shape))  # A ring buffer.
         self._step = 0
         self._imu_bias = np.zeros((num_envs, 6))
+        self._config = environment.workcell.config.sensors
+        self._scanner = self._config.scanner and Scanner(environment.workcell, self._config.scanner)
+        # From -1 to 1, as fractions of the config's largest errors.
+        self._load_errors = np.zeros((3, *environment.joints.shape))
+        self._range_errors = np.zeros((3, num_envs, 1))
         self.calibration = np.tile(np.eye(4), (num_envs, 1, 1))
         """(N, 4, 4) `mount_from_camera` as the robot has it, with the episode's hand-eye error."""
         self.reset(np.arange(num_envs))
@@ -51,6 +72,11 @@ class Sensors:
         errors[:, :3, 3] = translation_directions * dynamics["hand_eye_shift"][env_ids]
         self.calibration[env_ids] = environment.workcell.mount_from_camera @ errors
 
+        if self._config.loads:
+            self._load_errors[:, env_ids] = self._rng.uniform(-1, 1, (3, count, environment.joints.shape[1]))
+        if self._scanner:
+            self._range_errors[:, env_ids] = self._rng.uniform(-1, 1, (3, count, 1))
+
     def joints(self) -> np.ndarray:
         """The joint readings (N, J): delayed, noisy and quantized. Call it once for each control step."""
         environment = self._environment
@@ -66,6 +92,24 @@ class Sensors:
         readings += self._rng.normal(size=readings.shape) * dynamics["joint_noise"] * units
         resolution = np.maximum(dynamics["joint_resolution"] * units, 1e-9)
         return np.rint(readings / resolution) * resolution
+
+    def readings(self, started: np.ndarray) -> dict[str, np.ndarray]:
+        """(N, size) float32 for each of the workcell's `sensor_sizes`. `started` is as for `imu`."""
+        readers = {"imu": lambda: self.imu(started), "loads": self._loads, "ranges": self._ranges}
+        return {name: readers[name]().astype(np.float32) for name in self._environment.workcell.sensor_sizes}
+
+    def _loads(self) -> np.ndarray:
+        gain_errors, biases, deviations = self._load_errors
+        loads = self._environment.servos.relative_torques() * (1 + self._config.load_gain_error * gain_errors)
+        return loads + self._config.load_noise * (biases + deviations * self._rng.normal(size=loads.shape))
+
+    def _ranges(self) -> np.ndarray:
+        config = self._config.scanner
+        assert config and self._scanner
+        miss_levels, biases, deviations = self._range_errors
+        ranges = self._scanner.ranges(self._environment)
+        ranges += config.noise * (biases + deviations * self._rng.normal(size=ranges.shape))
+        return np.where(self._rng.random(ranges.shape) < config.miss_prob * np.abs(miss_levels), np.inf, ranges)
 
     def imu(self, started: np.ndarray) -> np.ndarray:
         """The acceleration in m/s^2 and the angular velocity in rad/s (N, 6), in the tool's frame.

@@ -32,6 +32,7 @@ _DEFAULT_DENSITY = 400.0  # In kg/m^3, that of a light 3D print.
 _MIN_SIMULATED_MASS = 0.01
 _OFF_IMAGE_POINT = (1e3, 0, 1)  # In the camera's frame. It replaces points behind the camera, which do not project.
 _POSITION_TRIES = 100
+_IMU_SIZE = 6  # Three accelerations and three angular velocities.
 _ROOM_FOR_TOOL = 0.02  # Metres between the part and an object, at the start of an episode.
 
 
@@ -111,6 +112,17 @@ class Workcell:
     def simulates_part(self) -> bool:
         """Whether the part is a free body with contacts. Otherwise it is only a pose, which nothing can disturb."""
         return len(self.pieces) > 0
+
+    @property
+    def sensor_sizes(self) -> dict[str, int]:
+        """The number of values from each of the policy's sensors besides joints and cameras, by its input's name."""
+        sensors = self.config.sensors
+        sizes = {
+            "imu": _IMU_SIZE if self.config.imu else 0,
+            "loads": len(self.home) if sensors.loads else 0,
+            "ranges": sensors.scanner.beams if sensors.scanner else 0,
+        }
+        return {name: size for name, size in sizes.items() if size}
 
     @property
     def table_height(self) -> float:

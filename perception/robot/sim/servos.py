@@ -160,6 +160,10 @@ class Servos:
         self._physics.step(num_steps)
         self._just_reset[:] = False
 
+    def relative_torques(self) -> np.ndarray:
+        """(N, J) the motors' torques, as fractions of their limits."""
+        return self._motor_torques() / self.settings["torque_limit"]
+
     def _motor_torques(self) -> np.ndarray:
         """(N, J) at the last physics step. They are zero just after a reset."""
         return self._physics.data["actuator_force"] * ~self._just_reset[:, None]
@@ -177,7 +181,7 @@ class Servos:
 
     def _update_heat(self, seconds: float) -> None:
         """A first-order thermal model, in which heating goes with the square of the torque."""
-        steady_state_heat = np.square(self._motor_torques() / self.settings["torque_limit"])
+        steady_state_heat = np.square(self.relative_torques())
         self.heat += (steady_state_heat - self.heat) * (seconds / _THERMAL_TIME_CONSTANT)
 
     def _apply_load_effects(self) -> None:

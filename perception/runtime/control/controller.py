@@ -15,12 +15,11 @@ from perception.geometry.support import unit_plane
 from perception.runtime.control.held_pose import HeldPose
 from perception.runtime.control.limits import Joints
 from perception.runtime.control.onnx_policy import OpenPolicy, open_policy, store_last_targets
+from perception.runtime.control.sensor_inputs import batches_of_one, sensor_inputs
 from perception.runtime.frames import CameraFrame
 from perception.runtime.pose.estimate import Estimate
 from perception.runtime.pose.estimator import PoseEstimator
 from perception.runtime.pose.onnx_encoder import open_encoder
-
-_IMU_CHANNELS = 6
 
 
 class PoseObservation(NamedTuple):
@@ -89,15 +88,6 @@ def joint_batch(joints: Mapping[str, float], names: Sequence[str]) -> np.ndarray
     missing = [name for name in names if name not in joints]
     require(not missing, f"There is no reading for {', '.join(missing)}. Give all of {', '.join(names)}.")
     return np.array([[joints[name] for name in names]])
-
-
-def imu_batch(imu: Sequence[float] | None) -> np.ndarray:
-    """Returns an IMU's reading as a batch of one, (1, 6)."""
-    require(
-        imu is not None and len(imu) == _IMU_CHANNELS,
-        "The policy reads an IMU. Give its six values: act(joints, imu).",
-    )
-    return np.array([imu], np.float32)
 
 
 class Controller:
@@ -220,17 +210,22 @@ class Controller:
             features=None if features is None else features[None],
         )
 
-    def act(self, joints: Mapping[str, float], imu: Sequence[float] | None = None) -> dict[str, float]:
+    def act(
+        self,
+        joints: Mapping[str, float],
+        imu: Sequence[float] | None = None,
+        loads: Mapping[str, float] | None = None,
+        ranges: Sequence[float] | None = None,
+    ) -> dict[str, float]:
         """Returns joint targets for joint positions, by name, in radians (metres for slides). Call it at `control_hz`.
 
-        While no pose is held, the targets are the present positions. `imu` is for a policy that was trained with one:
-        the linear acceleration (m/s^2) and the angular velocity (rad/s), in the tool's frame.
+        While no pose is held, the targets are the present positions. The other readings are as in `JointState`, and are
+        for a policy that was trained with those sensors.
         """
         inputs = self._held_pose.policy_inputs(joint_batch(joints, self.joint_names))
         if self._policy_state is not None:
             inputs["state"] = self._policy_state
-        if "imu" in self._input_widths:
-            inputs["imu"] = imu_batch(imu)
+        inputs |= sensor_inputs(self._session, batches_of_one(self.joint_names, imu, loads, ranges))
         targets, *other_outputs = self._session.run(None, inputs)
         if self._policy_state is not None:
             (self._policy_state,) = other_outputs

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
-from perception.errors import require
+from perception.errors import UserError, require
 from perception.formats.depth import valid_depth
 from perception.formats.model_metadata import PolicyMetadata
 from perception.formats.models import open_model
 from perception.formats.pixel_policy_metadata import PixelPolicyMetadata, PolicyCamera
+from perception.runtime.control.sensor_inputs import sensor_inputs
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -81,7 +82,9 @@ class OpenPolicy:
         joints: np.ndarray,
         state: np.ndarray,
         imu: np.ndarray | None = None,
-        depths: Sequence[np.ndarray] | None = None,
+        depths: Sequence[np.ndarray | None] | None = None,
+        loads: np.ndarray | None = None,
+        ranges: np.ndarray | None = None,
     ) -> PolicyStep:
         """Runs a pixel policy for one control step. Between frames, give each camera's newest frame again.
 
@@ -91,6 +94,8 @@ class OpenPolicy:
             state: (B, S) `initial_state`, and after that the last step's `next_state`.
             imu: (B, 6), if `reads_imu`.
             depths: For each camera, (B, H, W) metres, if `reads_depth`. 0, inf and NaN mean no reading.
+            loads: (B, J) fractions of the servos' torque limits, if the policy reads them.
+            ranges: (B, R) a scanner's metres, likewise.
         """
         require(self.reads_pixels, f"{self.path} reads poses. Give a policy trained with --observation pixels.")
         cameras = self.cameras
@@ -102,13 +107,11 @@ class OpenPolicy:
         for index, camera in enumerate(cameras):
             inputs[camera["image_input"]] = np.ascontiguousarray(images[index])
             if camera["depth_input"]:
-                has_depth = depths is not None and len(depths) == len(cameras)
-                require(has_depth, f"{self.path} reads depth. Give each camera's, in metres.")
-                assert depths is not None
-                inputs[camera["depth_input"]] = valid_depth(depths[index])
-        if self.reads_imu:
-            require(imu is not None, f"{self.path} reads an IMU. Give its six values.")
-            inputs["imu"] = np.asarray(imu, np.float32)
+                depth = depths[index] if depths is not None and len(depths) == len(cameras) else None
+                if depth is None:
+                    raise UserError(f"{self.path} reads depth. Give each camera's, in metres.")
+                inputs[camera["depth_input"]] = valid_depth(depth)
+        inputs |= sensor_inputs(self.session, {"imu": imu, "loads": loads, "ranges": ranges})
         return PolicyStep(*self.session.run(["joint_targets", "next_state"], inputs))
 
 

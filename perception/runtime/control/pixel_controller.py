@@ -8,8 +8,9 @@ import numpy as np
 
 from perception.errors import require
 from perception.formats.workcell_labels import StoredWorkcellCamera, WorkcellCamera
-from perception.runtime.control.controller import imu_batch, joint_batch, policy_joints
+from perception.runtime.control.controller import joint_batch, policy_joints
 from perception.runtime.control.onnx_policy import OpenPolicy, open_policy, store_last_targets
+from perception.runtime.control.sensor_inputs import batches_of_one
 
 
 class PixelController:
@@ -72,11 +73,17 @@ class PixelController:
             f"camera_index is {camera_index}, and {path} has {len(self.cameras)} camera(s). Count them from 0.",
         )
         require(
-            depth is not None or not self.policy.reads_depth,
+            depth is not None or not self.policy.cameras[camera_index]["depth_input"],
             f"{path} reads depth, and the frame has none. Give it as CameraFrame(pixels, order, depth=metres).",
         )
 
-    def act(self, joints: Mapping[str, float], imu: Sequence[float] | None = None) -> dict[str, float]:
+    def act(
+        self,
+        joints: Mapping[str, float],
+        imu: Sequence[float] | None = None,
+        loads: Mapping[str, float] | None = None,
+        ranges: Sequence[float] | None = None,
+    ) -> dict[str, float]:
         """As `Controller.act`. Until every camera has given an image, the targets are the present positions."""
         positions = joint_batch(joints, self.joint_names)
         camera_indices = range(len(self.cameras))
@@ -84,9 +91,9 @@ class PixelController:
             return dict(zip(self.joint_names, positions[0].tolist(), strict=True))
 
         images = [self._images[index][None] for index in camera_indices]
-        depths = [self._depths[index][None] for index in camera_indices] if self.policy.reads_depth else None
-        imu_readings = imu_batch(imu) if self.policy.reads_imu else None
-        step = self.policy.act_on_frames(images, positions, self._state, imu_readings, depths)
+        depths = [self._depths[index][None] if index in self._depths else None for index in camera_indices]
+        readings = batches_of_one(self.joint_names, imu, loads, ranges)
+        step = self.policy.act_on_frames(images, positions, self._state, depths=depths, **readings)
         if np.isfinite(step.next_state).all():  # Otherwise one bad step would spoil every later one.
             self._state = step.next_state
             self.part_centre = step.part_centre[0].astype(float) if step.has_seen_part[0] else None

@@ -32,7 +32,13 @@ class UncheckedController(Protocol):
     joint_names: list[str]
     control_hz: float
 
-    def act(self, joints: Mapping[str, float], imu: Sequence[float] | None = None) -> dict[str, float]: ...
+    def act(
+        self,
+        joints: Mapping[str, float],
+        imu: Sequence[float] | None = None,
+        loads: Mapping[str, float] | None = None,
+        ranges: Sequence[float] | None = None,
+    ) -> dict[str, float]: ...
 
     def pause(self) -> None: ...
 
@@ -91,7 +97,7 @@ class SafeRunner(ABC):
             if self.safety_filter.targets is not None:
                 self._controller.set_last_targets(self.safety_filter.targets + self.exploration)
             joints = dict(zip(self.joint_names, (positions + self.exploration).tolist(), strict=True))
-            targets = self._controller.act(joints, readings.imu)
+            targets = self._controller.act(joints, readings.imu, readings.loads, readings.ranges)
             desired = np.array(list(targets.values())) - self.exploration
             if not np.isfinite(desired).all():
                 self.holding = NOT_A_NUMBER

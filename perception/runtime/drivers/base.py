@@ -25,6 +25,8 @@ class JointState:
     """Degrees Celsius."""
     imu: Sequence[float] | None = None
     """Linear acceleration (m/s^2) and angular velocity (rad/s) in the tool's frame, for a policy that reads them."""
+    ranges: Sequence[float] | None = None
+    """A scanner's metres from left to right, for a policy that reads them. 0 or inf is no return, and NaN a failure."""
 
 
 class Driver(ABC):
