@@ -7,12 +7,19 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stderr
+from functools import cache
 from pathlib import Path
 from typing import Self, TypeVar
 
 T = TypeVar("T")
 _SECONDS_BETWEEN_LOG_LINES = 30.0
 _OUTPUT_DESCRIPTORS = (1, 2)
+
+
+@cache
+def say_once(message: str) -> None:
+    """For a warning about an input that several stages read."""
+    say(message)
 
 
 def say(message: str) -> None:

@@ -12,6 +12,8 @@ from perception.errors import require
 
 if TYPE_CHECKING:
     from perception.deploy.drivers import Connection
+    from perception.formats.calibrations import Calibration
+    from perception.rig.folder import Rig
     from perception.robot.config import WorkcellConfig
 
 
@@ -31,7 +33,7 @@ def _add_camera_step(steps: _SubParsersAction) -> None:
     parser = shared.add_command(steps, "camera", summary, _run_camera)
     parser.add_argument("source", type=Path, nargs="?", help="a folder, a video or a live camera's number")
     parser.add_argument("--size", type=_parse_size, metavar="WxH", help="to ask a live camera for")
-    _add_square_size(parser)
+    _add_board(parser)
     _add_rig_and_json(parser)
 
 
@@ -42,8 +44,13 @@ def _run_camera(options: Namespace) -> None:
     from perception.rig.summary import describe_camera
 
     rig = Rig(options.rig)
-    boards = rig.boards(options.square_mm)
+    boards = rig.boards(options.square_mm, options.board)
     if options.source is None:
+        if boards.table == boards.hand:
+            print(
+                f"{rig.folder} has your own board. Next: sim2real rig camera 0, or give a video or a folder of photos."
+            )
+            return
         write_printout(rig.printout_file, boards)
         print(f"Print {rig.printout_file}. Next: sim2real rig camera 0, or give a video or a folder of photos.")
         return
@@ -78,29 +85,58 @@ def _add_handeye_step(steps: _SubParsersAction) -> None:
     parser.add_argument("--views", type=shared.at_least(1), default=30, help="to take (default: %(default)s)")
     parser.add_argument("--more", action="store_true", help="add to the views, if board and camera have not moved")
     parser.add_argument("--thickness-mm", type=float, default=0, metavar="MM", help="of the table board")
+    flange = parser.add_argument_group("from the flange's poses, in place of a robot file and joint readings")
+    flange.add_argument("--flange-poses", type=Path, metavar="FILE", help="in the base frame, one for each image")
+    flange.add_argument("--images", type=Path, metavar="DIR", help="(default: the folder of that file)")
+    flange.add_argument("--camera-link", metavar="NAME", help="the flange's name, if it carries the camera")
     _add_camera_file(parser)
-    _add_square_size(parser)
+    _add_board(parser)
     _add_rig_and_json(parser)
 
 
-def _run_handeye(options: Namespace) -> None:
-    from perception.deploy.handeye import calibrate_hand_eye
-    from perception.formats.calibrations import workcell_values
-    from perception.rig.folder import Rig
-    from perception.rig.summary import describe_hand_eye
+def _calibrate_from_flange(options: Namespace, rig: "Rig") -> "Calibration":
+    from perception.formats.calibrations import write_calibration
+    from perception.formats.files import set_aside
+    from perception.rig.flange import calibrate_from_flange
 
-    rig = Rig(options.rig)
-    calibration = calibrate_hand_eye(
+    require(
+        not (options.run or options.driver or _workcell_config(options)),
+        "--flange-poses needs no arm. Leave out RUN, --robot, --workcell and --driver.",
+    )
+    boards = rig.boards(options.square_mm, options.board)
+    board = boards.table if options.camera_link else boards.hand
+    folder = options.images or options.flange_poses.parent
+    camera = rig.read_camera(options.camera)
+    calibration = calibrate_from_flange(options.flange_poses, folder, camera, board, options.camera_link)
+    set_aside(rig.calibration_file)
+    write_calibration(rig.calibration_file, calibration)
+    return calibration
+
+
+def _calibrate_from_joints(options: Namespace, rig: "Rig") -> "Calibration":
+    from perception.deploy.handeye import calibrate_hand_eye
+
+    require(not (options.images or options.camera_link), "--images and --camera-link go with --flange-poses.")
+    return calibrate_hand_eye(
         run=options.run,
         config=_workcell_config(options),
         rig=rig,
         camera=rig.read_camera(options.camera),
-        boards=rig.boards(options.square_mm),
+        boards=rig.boards(options.square_mm, options.board),
         connection=_connection(options),
         num_views=options.views,
         keep_views=options.more,
         thickness=options.thickness_mm / 1000,
     )
+
+
+def _run_handeye(options: Namespace) -> None:
+    from perception.formats.calibrations import workcell_values
+    from perception.rig.folder import Rig
+    from perception.rig.summary import describe_hand_eye
+
+    rig = Rig(options.rig)
+    calibration = (_calibrate_from_flange if options.flange_poses else _calibrate_from_joints)(options, rig)
     measured = workcell_values(calibration)
     lines = describe_hand_eye(calibration)
     lines.append("To train for this workcell, its file needs:")
@@ -115,7 +151,7 @@ def _add_label_step(steps: _SubParsersAction) -> None:
     parser.add_argument("photos", type=Path, help="a folder, with a folder in it for each placement of the part")
     parser.add_argument("--out", type=Path, default=Path("datasets/labelled"), help="(default: %(default)s)")
     _add_camera_file(parser)
-    _add_square_size(parser)
+    _add_board(parser)
     _add_rig_and_json(parser)
 
 
@@ -127,7 +163,7 @@ def _run_label(options: Namespace) -> None:
 
     rig = Rig(options.rig)
     camera = rig.read_camera(options.camera)
-    board = rig.boards(options.square_mm).table
+    board = rig.boards(options.square_mm, options.board).table
     result = label_photos(options.photos, options.out, load_pose_estimator(options.encoder), camera, board)
     lines = describe_labels(result)
     scene = options.out / SCENE_FOLDER
@@ -242,7 +278,8 @@ def _add_camera_file(parser: ArgumentParser) -> None:
     parser.add_argument("--camera", type=Path, help="intrinsics (default: camera.json in the rig's folder)")
 
 
-def _add_square_size(parser: ArgumentParser) -> None:
+def _add_board(parser: ArgumentParser) -> None:
+    parser.add_argument("--board", type=Path, metavar="FILE", help="describes your own ChArUco board or chessboard")
     parser.add_argument("--square-mm", type=float, metavar="MM", help="of the boards; it is remembered (default: 28)")
 
 

@@ -13,9 +13,9 @@ from perception.console import say
 from perception.errors import require
 from perception.formats.cameras import camera_among, guess_camera
 from perception.formats.depth import DepthFiles, DepthReader, depth_scale, find_depth
-from perception.formats.image_folders import LABEL_FOLDERS
-from perception.formats.images import list_images, read_images
+from perception.formats.images import read_images
 from perception.formats.photo_cameras import PhotoCameras, photos_camera
+from perception.formats.photos import is_for_training, list_photos
 from perception.formats.recordings import photo_folder
 from perception.geometry.camera import Camera
 
@@ -23,7 +23,6 @@ ENOUGH_PHOTOS = 20
 """Fewer photos with trusted pseudo-labels than this have too little variety to rely on."""
 
 _MAX_SIDE = 960  # Pixels. Larger photos are reduced, which bounds memory.
-_EXCLUDED_FOLDERS = LABEL_FOLDERS | {"test"}
 _HELD_OUT_RUN_LENGTH = 3  # Consecutive photos.
 _HELD_OUT_PERIOD = 7  # One run in this many is held out.
 _MAX_SCORED_OF_FEW = 8
@@ -49,10 +48,10 @@ class PhotoSplit(NamedTuple, Generic[AnyPhoto]):
     """Those on which the label-free score chooses a checkpoint."""
 
 
-def list_photos(folder: Path) -> list[Path]:
-    """Returns the photos to adapt to. Test images, and a BOP scene's masks and depth images, are never among them."""
+def list_adaptation_photos(folder: Path) -> list[Path]:
+    """Returns the photos to adapt to. Test images are never among them."""
     folder = photo_folder(folder)
-    paths = [path for path in list_images(folder) if _EXCLUDED_FOLDERS.isdisjoint(path.relative_to(folder).parts[:-1])]
+    paths = [path for path in list_photos(folder) if is_for_training(path.relative_to(folder))]
     require(paths, f"{folder} holds only test images, masks or depth. Give a folder of unlabelled photos.")
     return paths
 
@@ -63,13 +62,13 @@ def find_camera(folder: Path, camera: Path | None) -> Camera | None:
     if camera_file is None:
         say(f"There is no camera.json with {folder}, so the photos are taken to be from a 60 degree lens.")
         return None
-    return photos_camera(camera_file, list_photos(folder))
+    return photos_camera(camera_file, list_adaptation_photos(folder))
 
 
 def load_photos(folder: Path, camera: Camera | None, max_photos: int, depths: DepthFiles | None = None) -> list[Photo]:
     """Reads up to `max_photos` photos, evenly spread through the folder. With no camera, each gets a guessed one."""
     folder = photo_folder(folder)
-    paths = list_photos(folder)
+    paths = list_adaptation_photos(folder)
     cameras = PhotoCameras(camera, paths) if camera else None
     photos = []
     for path, rgb in read_images(_evenly_spread(paths, max_photos)):
@@ -84,7 +83,7 @@ def load_photos(folder: Path, camera: Camera | None, max_photos: int, depths: De
 
 def load_photos_with_depth(folder: Path, camera_file: Path | None, max_photos: int) -> list[Photo]:
     """Reads up to `max_photos` of the photos that have a usable depth image. A guessed camera would be of no use."""
-    paths = list_photos(folder)
+    paths = list_adaptation_photos(folder)
     paths_with_depth = [path for path in paths if find_depth(path)]
     if camera_file is None or not paths_with_depth:
         return []

@@ -16,7 +16,7 @@ from perception.evaluate.stored_policy import StoredPolicy
 from perception.formats.calibrations import Calibration, read_calibration, write_calibration
 from perception.formats.files import set_aside, write_bytes
 from perception.geometry.camera import Camera
-from perception.rig.board import Board, Boards
+from perception.rig.board import AnyBoard, Boards
 from perception.rig.board_views import SIMULATED_MARKER, TABLE_FOLDER, calibrate_from_folder, save_view
 from perception.rig.folder import Rig
 from perception.rig.handeye import HandEyeSetup
@@ -153,7 +153,7 @@ def _take_views(
     workcell: Workcell,
     setup: HandEyeSetup,
     camera: Camera,
-    table_board: Board,
+    table_board: AnyBoard,
     folder: Path,
     num_views: int,
     board_is_in_place: bool,
@@ -188,7 +188,7 @@ def _take_views(
         session.ask("Take the board off the hand, unless you mean to add views. Then press Enter.")
 
 
-def _take_table_view(session: Session, board: Board, folder: Path) -> None:
+def _take_table_view(session: Session, board: AnyBoard, folder: Path) -> None:
     """Saves an image of the board lying on the table. The operator may try again until the board is detected."""
     session.arrange("board on table", board)
     rgb = session.wait_for_frame(MAX_CAMERA_DELAY).rgb
@@ -199,7 +199,7 @@ def _take_table_view(session: Session, board: Board, folder: Path) -> None:
     save_view(folder, rgb)
 
 
-def _first_pose(workcell: Workcell, board: Board) -> np.ndarray:
+def _first_pose(workcell: Workcell, board: AnyBoard) -> np.ndarray:
     """Returns the joint positions (J,) around which the views are taken.
 
     A fixed camera may not see the hand at home, but it does see the region in which the part lies. So the hand starts

@@ -15,7 +15,7 @@ from perception.deploy.table_guard import TableGuard, straight_path
 from perception.errors import UserError, require
 from perception.formats.outcomes import VerdictRecord
 from perception.geometry.camera import Camera
-from perception.rig.board import Board
+from perception.rig.board import AnyBoard
 from perception.runtime.control.limits import SafetyStop
 from perception.runtime.control.safety import MAX_SAG, SafetyFilter
 from perception.runtime.drivers.base import Driver, JointState, Setting
@@ -233,7 +233,7 @@ class Session:
                 self.step()
         return sys.stdin.readline().strip().lower()
 
-    def arrange(self, setting: Setting, board: Board | None = None) -> None:
+    def arrange(self, setting: Setting, board: AnyBoard | None = None) -> None:
         """Has the part or a board put in place: by the driver if it can, and otherwise by the operator."""
         with reporting_driver_errors("arrange()"):
             is_arranged = self.driver.arrange(setting, board)

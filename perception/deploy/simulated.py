@@ -12,7 +12,7 @@ from perception.evaluate.stored_policy import StoredPolicy
 from perception.formats.outcomes import VerdictRecord
 from perception.formats.workcell_labels import WorkcellCamera
 from perception.geometry.poses import invert, rigid, rotation_about_z, rotation_from_vector, transform
-from perception.rig.board import Board
+from perception.rig.board import AnyBoard
 from perception.robot.config import Mount
 from perception.robot.envs.environment import Environment
 from perception.robot.envs.sensors import Sensors
@@ -53,7 +53,7 @@ class _SceneState(NamedTuple):
 
 
 class _PlacedBoard(NamedTuple):
-    board: Board
+    board: AnyBoard
     holder_from_board: np.ndarray
     in_hand: bool
     """Whether the holder is the tool. Otherwise it is the base."""
@@ -182,7 +182,7 @@ class SimulatedDriver(Driver):
             self._frames.append(CameraFrame(bgr, "bgr", self.now(), depth=frame.depth if self._gives_depth else None))
         return self._frames
 
-    def arrange(self, setting: Setting, board: Board | None = None) -> bool:
+    def arrange(self, setting: Setting, board: AnyBoard | None = None) -> bool:
         """Sets a new scene: the part among clutter, or a board with nothing else on the table."""
         self._reset_scene(with_part=setting == "part")
         if setting == "part":
@@ -228,7 +228,7 @@ class SimulatedDriver(Driver):
             self._delayed_state = state
         self._delay_line.advance()
 
-    def _board_in_hand(self, board: Board) -> _PlacedBoard:
+    def _board_in_hand(self, board: AnyBoard) -> _PlacedBoard:
         """Fixes the board in front of the tool, roughly facing the camera."""
         base_from_camera = self.workcell.base_from_camera(self._env.joints[0])
         base_from_tool = self._env.base_from_tool[0]
@@ -239,7 +239,7 @@ class SimulatedDriver(Driver):
         tool_from_board = invert(base_from_tool) @ _board_pose(board, rotation, centre)
         return _PlacedBoard(board, tool_from_board, in_hand=True)
 
-    def _board_on_table(self, board: Board) -> _PlacedBoard:
+    def _board_on_table(self, board: AnyBoard) -> _PlacedBoard:
         """Lays the board in the middle of the region, roughly upright in the image."""
         base_from_camera = self.workcell.base_from_camera(self._env.joints[0])
         camera_yaw = np.arctan2(base_from_camera[1, 0], base_from_camera[0, 0])
@@ -276,6 +276,6 @@ def _with_displaced_camera(workcell: Workcell, error: float, rng: np.random.Gene
     return replace(workcell, mount_from_camera=workcell.mount_from_camera @ displacement)
 
 
-def _board_pose(board: Board, rotation: np.ndarray, centre: np.ndarray) -> np.ndarray:
+def _board_pose(board: AnyBoard, rotation: np.ndarray, centre: np.ndarray) -> np.ndarray:
     """Returns the pose (4, 4) with this rotation (3, 3) that puts the board's centre at `centre` (3,)."""
     return rigid(rotation, centre - transform(rigid(rotation), board.centre))

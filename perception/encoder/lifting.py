@@ -8,6 +8,7 @@ from perception.formats.workcell_labels import WorkcellCamera, WorkcellInfo
 from perception.geometry.camera import Camera
 
 _UNDISTORT_ITERATIONS = 10
+_RATIONAL_ITERATIONS = 40  # It may stand for a fisheye lens, in whose corners the iteration is slow.
 _MIN_DEPRESSION = np.radians(15)  # Along a flatter line of sight, a height says little about the distance.
 _MIN_DESCENT = 0.05  # Of a ray, per metre of depth. One that misses the table then ends far away, and not behind.
 
@@ -48,10 +49,13 @@ def _rays(pixels: Tensor, camera: Camera) -> Tensor:
     x = distorted_x
     y = distorted_y
     if any(camera.distortion):
-        k1, k2, p1, p2, k3 = camera.distortion
-        for _ in range(_UNDISTORT_ITERATIONS):
+        k1, k2, p1, p2, k3, *denominator = camera.distortion
+        for _ in range(_RATIONAL_ITERATIONS if denominator else _UNDISTORT_ITERATIONS):
             squared_radius = x * x + y * y
             radial = 1 + squared_radius * (k1 + squared_radius * (k2 + squared_radius * k3))
+            if denominator:
+                k4, k5, k6 = denominator
+                radial = radial / (1 + squared_radius * (k4 + squared_radius * (k5 + squared_radius * k6)))
             tangential_x = 2 * p1 * x * y + p2 * (squared_radius + 2 * x * x)
             tangential_y = 2 * p2 * x * y + p1 * (squared_radius + 2 * y * y)
             x = (distorted_x - tangential_x) / radial

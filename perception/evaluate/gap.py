@@ -10,10 +10,9 @@ from perception.console import track
 from perception.errors import require
 from perception.evaluate.features import Extractor, load_extractor
 from perception.evaluate.results import Distances, Gap
-from perception.evaluate.sources import list_folder_images
-from perception.formats.bop import is_scene
 from perception.formats.dataset import Dataset, is_dataset
 from perception.formats.images import read_images
+from perception.formats.photos import list_photos
 from perception.formats.recordings import photo_folder
 from perception.metrics.distances import frechet, kid, mmd_test
 from perception.metrics.transfer import reality_gap_index
@@ -49,7 +48,7 @@ def _sample_images(source: Path, max_images: int, rng: np.random.Generator) -> t
         indices = sample_indices(len(dataset))
         images = (dataset[index].rgb for index in indices)
     else:
-        paths = list_folder_images(source / "rgb" if is_scene(source) else source)
+        paths = list_photos(source)
         indices = sample_indices(len(paths))
         images = (rgb for _, rgb in read_images([paths[index] for index in indices]))
     return images, len(indices)

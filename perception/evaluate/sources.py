@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
@@ -15,9 +15,9 @@ from perception.errors import require
 from perception.formats.bop import is_scene, read_scene_images, scene_id
 from perception.formats.cameras import CameraFile, camera_beside
 from perception.formats.depth import DepthReader, depth_scale
-from perception.formats.image_folders import LABEL_FOLDERS
-from perception.formats.images import list_images, read_image, read_images
+from perception.formats.images import read_image, read_images
 from perception.formats.photo_cameras import PhotoCameras, photos_camera
+from perception.formats.photos import list_photos
 from perception.formats.recordings import is_live, is_recording, read_timed_video
 from perception.geometry.camera import Camera
 from perception.runtime.drivers.realsense import RealSenseStream, is_realsense
@@ -43,12 +43,6 @@ class SourceFrame:
     """When it was taken, if the source says: since the start of a video, and otherwise usually since 1970."""
 
 
-def list_folder_images(folder: Path) -> list[Path]:
-    """Lists a folder's images without their masks and depth images, unless there is nothing else."""
-    paths = list_images(folder)
-    return [path for path in paths if LABEL_FOLDERS.isdisjoint(path.relative_to(folder).parts[:-1])] or paths
-
-
 def read_source(source: Path, camera_file: Path | None, depths: DepthReader) -> Iterator[SourceFrame]:
     """Reads a source's frames lazily.
 
@@ -59,6 +53,14 @@ def read_source(source: Path, camera_file: Path | None, depths: DepthReader) -> 
     live = is_live(source)
     if is_scene(source):
         return _read_scene(source, camera_file, depths)
+    if source.name in ("rgb", "gray") and is_scene(source.parent):
+        return _read_scene(source.parent, camera_file, depths)
+    if scenes := _scenes_below(source):
+        return (
+            replace(frame, name=f"{scene.relative_to(source).as_posix()}/{frame.name}")
+            for scene in scenes
+            for frame in _read_scene(scene, camera_file, depths)
+        )
 
     camera_file = camera_beside(source, camera_file)
     if live or is_recording(source):
@@ -70,6 +72,18 @@ def read_source(source: Path, camera_file: Path | None, depths: DepthReader) -> 
     if source.is_dir():
         return _read_folder(source, camera_file, depths)
     return _read_single_image(source, camera_file, depths)
+
+
+def _scenes_below(source: Path) -> list[Path]:
+    """The scenes of a BOP split. Each has its own intrinsics, which the dataset's camera.json only approximates."""
+    scenes = sorted(path.parent for path in source.rglob("scene_camera.json")) if source.is_dir() else []
+    if scenes:
+        others = [path for path in list_photos(source) if not any(map(path.is_relative_to, scenes))]
+        require(
+            not others and len({scene_id(scene) for scene in scenes}) == len(scenes),
+            f"{source} holds the BOP scene {scenes[0]} among other images or splits. Give one split or one folder.",
+        )
+    return scenes
 
 
 def _read_realsense(source: str, camera_file: Path | None, depths: DepthReader) -> Iterator[SourceFrame]:
@@ -108,9 +122,7 @@ def _read_video(source: Path | int, camera_file: Path) -> Iterator[SourceFrame]:
 
 
 def _read_folder(folder: Path, camera_file: Path, depths: DepthReader) -> Iterator[SourceFrame]:
-    paths = list_images(folder)
-    # Images under depth/ belong to the others, unless there are no others.
-    paths = [path for path in paths if "depth" not in path.relative_to(folder).parts[:-1]] or paths
+    paths = list_photos(folder)
     scale = cache(partial(depth_scale, camera_file))
     image_ids = _image_ids(paths)
     cameras = PhotoCameras(photos_camera(camera_file, paths), paths)

@@ -13,12 +13,11 @@ from torch.nn import functional
 from perception.adapt.translator import Generator, Translator, apply_changes
 from perception.console import say, track
 from perception.errors import UserError, require
-from perception.evaluate.sources import list_folder_images
 from perception.formats.checkpoints import Checkpoint, read_checkpoint
 from perception.formats.dataset import is_dataset
 from perception.formats.files import atomic, locked, read_json, sha256, visible_entries, write_json
-from perception.formats.image_folders import LABEL_FOLDERS
-from perception.formats.images import WRITABLE_SUFFIXES, read_images, write_image
+from perception.formats.images import IMAGE_SUFFIXES, WRITABLE_SUFFIXES, read_images, write_image
+from perception.formats.photos import is_photo, list_photos
 
 _TRANSLATOR = "translator.ckpt"
 _RECORD = ".translation.json"
@@ -129,7 +128,7 @@ def _source_images(source: Path, out: Path) -> list[Path]:
         not is_dataset(source),
         f"{source} is a rendered dataset, which `fit` translates as it trains. Give a folder of image files.",
     )
-    images = list_folder_images(source)
+    images = list_photos(source)
     require(
         not (out.resolve().is_relative_to(source.resolve()) or source.resolve().is_relative_to(out.resolve())),
         f"{out} overlaps {source}, whose images must not be replaced. Give a separate folder to write to.",
@@ -162,7 +161,9 @@ def _copy_labels(source: Path, out: Path) -> int:
     label_files = []
     for path in sorted(source.rglob("*")):
         names = path.relative_to(source).parts
-        is_label = path.suffix.lower() in _LABEL_SUFFIXES or not LABEL_FOLDERS.isdisjoint(names[:-1])
+        is_label = path.suffix.lower() in _LABEL_SUFFIXES or (
+            path.suffix.lower() in IMAGE_SUFFIXES and not is_photo(Path(*names))
+        )
         if is_label and path.is_file() and not any(name.startswith(".") for name in names):
             label_files.append(path)
     for path in track(label_files, "Copying the labels", len(label_files)):

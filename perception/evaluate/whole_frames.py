@@ -9,12 +9,12 @@ import numpy as np
 
 from perception.console import say
 from perception.errors import require
-from perception.evaluate.sources import list_folder_images
 from perception.formats.bop import is_scene, read_scene_images
 from perception.formats.cameras import CameraFile, camera_among
 from perception.formats.dataset import Dataset, is_dataset
 from perception.formats.depth import DepthFiles, depth_files
 from perception.formats.images import read_image, read_images
+from perception.formats.photos import list_photos
 from perception.formats.recordings import is_live, is_recording, photo_folder, read_video
 from perception.geometry.camera import Camera
 from perception.geometry.views import SIZE_MULTIPLE
@@ -73,7 +73,7 @@ class FrameReader:
                     camera = cameras[frame.workcell.camera_index].camera if frame.workcell else frame.camera
                     yield self.checked(WholeFrame(f"{index:06d}", frame.rgb, frame.depth), camera)
         elif source.is_dir():
-            for path, rgb in read_images(list_folder_images(source)):
+            for path, rgb in read_images(list_photos(source)):
                 yield self.from_file(path, rgb)
         else:
             yield self.from_file(source, read_image(source))
@@ -132,7 +132,7 @@ def sample_graph_inputs(
     require(source.is_dir() or is_recording(source), f"{source} is not a folder. Give the camera's photos with --real.")
     folder = photo_folder(source)
     reader = FrameReader(encoder, folder, camera_file)
-    paths = list_folder_images(folder)
+    paths = list_photos(folder)
     inputs = []
     for path, rgb in read_images(paths[:: math.ceil(len(paths) / max_count)]):
         frame = reader.from_file(path, rgb)

@@ -73,22 +73,12 @@ def _surface_appearance(surface: "Trimesh") -> Appearance:
 
     image = getattr(visual.material, "baseColorTexture", None) or getattr(visual.material, "image", None)
     if image is None or visual.uv is None:
-        return Appearance(_untextured_colours(surface))
+        return Appearance(np.tile(visual.material.main_color[:3], (len(surface.vertices), 1)))
     if max(image.size) <= _PLACEHOLDER_SIDE:
         return Appearance()
     texture = np.array(image.convert("RGB"))
     uv = flip_v(np.array(visual.uv))
     return Appearance(_sample_texture(texture, uv), texture, uv)
-
-
-def _untextured_colours(surface: "Trimesh") -> np.ndarray:
-    """The (V, 3) uint8 colours of a surface whose material has no texture."""
-    visual = surface.visual
-    vertex_colours = getattr(visual, "vertex_attributes", {}).get("color")  # glTF keeps these beside a material.
-    if vertex_colours is None:
-        return np.tile(visual.material.main_color[:3], (len(surface.vertices), 1))
-    scale = 255 / np.iinfo(vertex_colours.dtype).max if vertex_colours.dtype.kind == "u" else 255
-    return np.rint(vertex_colours[:, :3] * scale).astype(np.uint8)
 
 
 def _sample_texture(texture: np.ndarray, uv: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 Messages are decoded by the standard definitions. The definitions in the file are never compiled, since that runs code.
 """
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 _SUFFIXES = (".bag", ".mcap", ".db3")
 _IMAGE_TYPES = ("sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage")
 _CAMERA_INFO_TYPE = "sensor_msgs/msg/CameraInfo"
+_VIEWER_IMAGE_TOPIC = re.compile(r"(/device_\d+/sensor_\d+/\w+)/image/data")
+_DEPTH_UNITS_BYTES = 4
 _MIN_DURATION = 1e-3  # Seconds. A bag of one message has no duration to divide by.
 
 
@@ -55,7 +58,14 @@ class _OpenBag:
     def messages(self, connections: "Sequence[Connection]") -> Iterator[tuple[int, Any]]:
         """Yields each message, after the time in nanoseconds at which it was recorded."""
         for connection, recorded_ns, content in self.reader.messages(connections):
-            yield recorded_ns, self.deserialize(content, connection.msgtype)
+            is_viewer_image = connection.msgtype == _IMAGE_TYPES[0] and _VIEWER_IMAGE_TOPIC.fullmatch(connection.topic)
+            try:
+                message = self.deserialize(content, connection.msgtype)
+            except Exception:  # The RealSense Viewer's later versions append a field that ROS does not have.
+                if not is_viewer_image:
+                    raise
+                message = self.deserialize(content[:-_DEPTH_UNITS_BYTES], connection.msgtype)
+            yield recorded_ns, message
 
 
 def split_topic(source: Path) -> tuple[Path, str]:
@@ -91,7 +101,8 @@ def read_bag(source: Path) -> Iterator[TimedImage]:
 def bag_camera(source: Path) -> CameraInfo | None:
     """Reads the first CameraInfo that goes with the images. Returns None if there is none."""
     with _open_bag(source) as bag:
-        namespace = camera_namespace(bag.image_topic)
+        viewer_topic = _VIEWER_IMAGE_TOPIC.fullmatch(bag.image_topic)
+        namespace = viewer_topic[1] if viewer_topic else camera_namespace(bag.image_topic)
         candidates = [
             connection
             for connection in bag.reader.connections
@@ -140,6 +151,7 @@ def _choose_image_topic(connections: "Sequence[Connection]", named_topic: str, p
     else:
         compressed_copies = {f"{topic}/compressed" for topic in topics}
         matches = [topic for topic in topics if "depth" not in topic.lower() and topic not in compressed_copies]
+        matches = [topic for topic in matches if "infra" not in topic.lower()] or matches
     require(
         len(matches) == 1,
         f"{path} has the image topics {', '.join(topics)}. Name one, as in '{path}#{topics[0]}'.",

@@ -12,6 +12,7 @@ from typing import NamedTuple, NotRequired, TextIO, TypedDict
 import numpy as np
 
 from perception.errors import require
+from perception.formats.cameras import check_plausible
 from perception.formats.depth import DepthReader
 from perception.formats.files import announce_replacing, expecting, numbers, read_json, write_json
 from perception.formats.images import list_images, read_image, write_image
@@ -119,7 +120,9 @@ class SceneImage:
         """Returns the (H, W, 3) uint8 RGB image and its camera."""
         rgb = read_image(self.path)
         height, width = rgb.shape[:2]
-        return rgb, Camera.from_matrix(self.matrix, width, height, self.distortion)
+        camera = Camera.from_matrix(self.matrix, width, height, self.distortion)
+        check_plausible(camera, self.path.parents[1] / "scene_camera.json", warns=False)
+        return rgb, camera
 
     def read_depth(self, depths: DepthReader, rgb: np.ndarray) -> np.ndarray | None:
         """Returns the (H, W) depth in metres that goes with `rgb`, if there is any."""
@@ -258,8 +261,9 @@ def refuse_test_scene(scene: Path, option: str) -> None:
 
 
 def read_scene_images(scene: Path) -> list[SceneImage]:
-    """Lists the images in a scene's `rgb` folder, in the order of their ids."""
-    paths = {int(path.stem): path for path in list_images(scene / "rgb") if path.stem.isdecimal()}
+    """Lists the images in a scene's `rgb` folder, or else its `gray` one, in the order of their ids."""
+    folder = scene / "gray" if (scene / "gray").is_dir() and not (scene / "rgb").is_dir() else scene / "rgb"
+    paths = {int(path.stem): path for path in list_images(folder) if path.stem.isdecimal()}
     cameras_path = scene / "scene_camera.json"
     with expecting(cameras_path, "a cam_K of nine numbers for each image id"):
         cameras = {int(key): _image_camera(record) for key, record in read_json(cameras_path).items()}
@@ -271,9 +275,12 @@ def read_scene_images(scene: Path) -> list[SceneImage]:
 
 
 def _image_camera(record: CameraRecord) -> _ImageCamera:
+    distortion = numbers(record.get("distortion", NO_DISTORTION), -1).tolist()
+    if len(distortion) not in (5, 8):
+        raise ValueError(f"distortion has {len(distortion)} numbers, and not 5 or 8")
     return _ImageCamera(
         matrix=numbers(record["cam_K"], 3, 3),
-        distortion=numbers(record.get("distortion", NO_DISTORTION), 5).tolist(),
+        distortion=distortion,
         depth_scale=record.get("depth_scale", 1),
     )
 

@@ -1,6 +1,9 @@
 """Parses each form that a camera file takes into plain dicts and lists, which `intrinsics` then interprets."""
 
 import re
+import zipfile
+import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +11,8 @@ import cv2
 import numpy as np
 
 from perception.errors import UserError, require
-from perception.formats.bags import bag_camera, is_bag
+from perception.formats.bags import bag_camera, is_bag, split_topic
+from perception.formats.camera_tools import parse_tool_text, read_matlab
 from perception.formats.files import expecting, read_json, read_text, require_file
 
 _FIELD_OF_VIEW = re.compile(r"([hvd]?fov)=(.*)", re.IGNORECASE)
@@ -18,6 +22,8 @@ _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 _LETTER = re.compile(r"[^\W\d_eE]")  # Any but the e of an exponent.
 _DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d)")
 _MATRIX_ENTRIES = 9
+_MAX_BYTES = 100_000_000
+_MAX_ARRAY_BYTES = 1000
 
 
 def stored_camera(path: Path) -> Any:
@@ -33,11 +39,38 @@ def stored_camera(path: Path) -> Any:
         camera_info = bag_camera(path)
         require(camera_info, f"{path} has no camera_info beside its images. Give a camera file.")
         return camera_info
+    if not path.exists() and split_topic(path)[0].is_file():
+        path, _ = split_topic(path)
     require_file(path)
+    require(path.stat().st_size <= _MAX_BYTES, f"{path} is over {_MAX_BYTES // 10**6} MB. Give a camera file.")
+    if path.suffix.lower() == ".mat":
+        return read_matlab(path)
+    if path.suffix.lower() == ".npz":
+        return _read_arrays(path)
+    require(path.suffix.lower() != ".bin", f"{path} is binary. Have COLMAP's model_converter write it as TXT.")
+    require(
+        path.suffix.lower() not in (".pkl", ".pickle", ".p"), f"{path} is a pickle, which could run code. Use np.savez."
+    )
     if path.suffix.lower() == ".npy":
         with expecting(path, "a 3 x 3 matrix of numbers"):
             return np.load(path, allow_pickle=False, mmap_mode="r").reshape(_MATRIX_ENTRIES).tolist()
     return _parse_text_file(path)
+
+
+def _read_arrays(path: Path) -> dict[str, Any]:
+    """Only the small arrays of numbers or text. A calibration's file often holds all its views too."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            arrays = {}
+            for entry in archive.infolist():
+                if entry.file_size <= _MAX_ARRAY_BYTES:
+                    with suppress(ValueError):  # An array of objects would need unpickling.
+                        array = np.lib.format.read_array(archive.open(entry), allow_pickle=False)
+                        arrays[entry.filename.removesuffix(".npy")] = array.tolist()
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, OSError, RuntimeError) as error:
+        raise UserError(f"{path} is damaged, or is not what np.savez writes. Save it again.") from error
+    require("arr_0" not in arrays, f"{path} does not name its arrays. Save it with np.savez(file, mtx=..., dist=...).")
+    return arrays
 
 
 def _parse_text_file(path: Path) -> Any:
@@ -48,6 +81,8 @@ def _parse_text_file(path: Path) -> Any:
         return _parse_opencv(path, text)
     if text.startswith("{") and path.suffix.lower() not in (".yaml", ".yml"):
         return read_json(path)
+    if cameras := parse_tool_text(path, text):
+        return cameras
     if _YAML_KEY.search(text):
         return _parse_yaml(path, text)
     return _parse_bare_matrix(path, text)

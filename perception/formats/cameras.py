@@ -1,12 +1,14 @@
 """Reads and writes camera files, finds the one that goes with some images, and checks images against it."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 
+from perception.console import say_once
 from perception.errors import UserError, require
 from perception.formats.bags import is_bag, split_topic
 from perception.formats.camera_files import stored_camera
@@ -16,13 +18,30 @@ from perception.formats.intrinsics import (
     Size,
     camera_fields,
     camera_matrix,
-    distortion,
+    centre_offset,
+    has_intrinsics,
+    is_field_of_view,
     stated_size,
 )
+from perception.formats.lens_models import lens_distortion
 from perception.geometry.camera import Camera
 
-_CAMERA_FILE_NAMES = ("camera.json", "camera.yaml", "camera.yml", "camera.xml", "camera_info.yaml")
-_MAX_CENTRE_OFFSET = 0.15  # Of the principal point from the image's centre, as a fraction of the image's side.
+_CAMERA_FILE_NAMES = (
+    "camera.json",
+    "camera.yaml",
+    "camera.yml",
+    "camera.xml",
+    "camera_info.yaml",
+    "cam_K.txt",
+    "camera_intrinsic.json",
+    "intrinsics.json",
+    "intrinsics.txt",
+    "K.txt",
+)
+_USUAL_CENTRE_OFFSET = 0.15  # As `centre_offset` measures it.
+_MAX_CENTRE_OFFSET = 0.45
+_MIN_FOCAL_RATIO = 0.12  # Over the image's longer side. That is a pinhole's field of view of 153 degrees.
+_DEFAULT_CAMERA_NAMES = ("left", "color")
 _GUESSED_FOV_DEG = 60  # Along the image's longer side.
 
 
@@ -39,11 +58,34 @@ class CameraFile:
             self._stored = stored_camera(path)
             if isinstance(self._stored, dict) and "mount_from_camera" in self._stored:  # A rig's calibration.json.
                 self._stored = self._stored["camera"]
-            self.size = stated_size(camera_fields(self._stored, path), path)
+            self._choices = _cameras_in(self._stored, path)
+            sizes = {stated_size(camera_fields(values, path), path) for values in self._choices.values()}
+        self.size = sizes.pop() if len(sizes) == 1 else None
 
     def camera(self, size: Size | None = None) -> Camera:
         """`size` is the images' width and height. It is used only if the file states none."""
-        return camera_from_values(self._stored, self.path, size)
+        choices = self._choices
+        if self.size is None and len(choices) > 1:
+            sizes = {name: stated_size(camera_fields(values, self.path), self.path) for name, values in choices.items()}
+            choices = {name: choices[name] for name in choices if sizes[name] in (size, None)} or choices
+        defaults = [name for name in choices if name.lower().startswith(_DEFAULT_CAMERA_NAMES)]
+        names = defaults or list(choices)
+        require(
+            all(choices[name] == choices[names[0]] for name in names),
+            f"{self.path} has the cameras {', '.join(choices)}. Name one, as in '{self.path}#{names[0]}'.",
+        )
+        return camera_from_values(choices[names[0]], self.path, size)
+
+
+def _cameras_in(stored: Any, path: Path) -> dict[str, Any]:
+    """A file's cameras by name, or only the one that `FILE#NAME` names."""
+    is_single = not isinstance(stored, dict) or has_intrinsics(stored) or all(str(key).isdecimal() for key in stored)
+    cameras = {} if is_single else {str(name): values for name, values in stored.items() if has_intrinsics(values)}
+    if not cameras or set(cameras) == {"camera"}:
+        return {"": stored}
+    _, name = split_topic(path)
+    require(not name or name in cameras, f"{path} names no camera of that file, which has {', '.join(cameras)}.")
+    return {name: cameras[name]} if name else cameras
 
 
 def read_camera(path: str | Path, size: Size | None = None) -> Camera:
@@ -68,26 +110,42 @@ def camera_from_values(stored: Any, path: Path, size: Size | None = None) -> Cam
                 f"{path} does not say which image size it is for. It must hold {CAMERA_FILE_CONTENT}, with that size."
             )
         width, height = size
-        camera = Camera.from_matrix(camera_matrix(fields, size, path), width, height, distortion(fields, path))
+        pinhole = Camera.from_matrix(camera_matrix(fields, size, path), width, height)
         require(float(fields.get("binningx", 0)) <= 1, f"{path} is for binned images. Calibrate at their own size.")
-    require(
-        min(camera.fx, camera.fy) > 1,
-        f"{path} has an impossible focal length. If the camera was never calibrated, run `sim2real rig camera`.",
-    )
-    if size_in_file is None:
-        _check_principal_point(camera, path)
-    return camera
+        if not is_field_of_view(fields):
+            check_plausible(pinhole, path, states_size=size_in_file is not None)
+        return replace(pinhole, distortion=lens_distortion(fields, pinhole, path))
 
 
-def _check_principal_point(camera: Camera, path: Path) -> None:
-    """For a file without a size, the principal point is the only sign that it was made for other images."""
-    offset = max(abs(camera.cx / camera.width - 0.5), abs(camera.cy / camera.height - 0.5))
+def check_plausible(camera: Camera, source: object, states_size: bool = True, warns: bool = True) -> None:
+    """Refuses intrinsics that cannot be those of images of their size. `source` starts the message.
+
+    If the source states no size, the principal point is the only sign that it is for other images.
+    """
+    focal = min(camera.fx, camera.fy)
     require(
-        offset < _MAX_CENTRE_OFFSET,
-        f"{path} is centred on {camera.cx:.0f}, {camera.cy:.0f}, so it looks made for images of about "
-        f"{2 * camera.cx:.0f}x{2 * camera.cy:.0f}, and these are {camera.width}x{camera.height}. "
-        "Give a file with its own size.",
+        focal > 1,
+        f"{source} has an impossible focal length. If the camera was never calibrated, run `sim2real rig camera`.",
     )
+    require(
+        focal > _MIN_FOCAL_RATIO * max(camera.width, camera.height),
+        f"{source} has a focal length of {focal:g}, for images of {camera.width}x{camera.height}. Give it in pixels: "
+        "the millimetres, times the image's width over the sensor's.",
+    )
+    offset = centre_offset(camera)
+    centre = f"{source} is centred on {camera.cx:.0f}, {camera.cy:.0f}"
+    require(
+        max(camera.cx, camera.cy) > 1,
+        f"{centre}, which is the image's corner. Give cx and cy in pixels from there, about half the image's sides.",
+    )
+    mismatch = (
+        f"{centre}, so it looks made for images of about {2 * camera.cx:.0f}x{2 * camera.cy:.0f}, and these are "
+        f"{camera.width}x{camera.height}."
+    )
+    max_offset = _MAX_CENTRE_OFFSET if states_size else _USUAL_CENTRE_OFFSET
+    require(offset < max_offset, f"{mismatch} Give a file with its own size.")
+    if warns and offset >= _USUAL_CENTRE_OFFSET:
+        say_once(f"Warning: {mismatch} Unless they are crops, distances will be wrong.")
 
 
 def write_camera(path: Path, camera: Camera) -> None:

@@ -12,6 +12,7 @@ from perception.console import say
 from perception.errors import UserError, require
 from perception.formats.camera_files import stored_camera
 from perception.formats.files import expecting, numbers
+from perception.formats.photos import depth_candidates
 from perception.geometry.drawing import depth_picture
 
 _SUFFIXES = (".png", ".tif", ".tiff")
@@ -82,7 +83,7 @@ class DepthFiles:
             return path
         require(
             self.alone and photo.suffix.lower() in _SUFFIXES,
-            f"{photo} has no depth image, and the encoder needs one. Put it at {_depth_candidates(photo)[0]}.",
+            f"{photo} has no depth image, and the encoder needs one. Put it at {depth_candidates(photo)[0]}.",
         )
         return photo
 
@@ -121,14 +122,8 @@ class DepthReader:
             return rgb, None
 
 
-def _depth_candidates(photo: Path) -> list[Path]:
-    folders = [photo.parent / "depth", photo.absolute().parent.parent / "depth"]
-    return [folder / f"{photo.stem}{suffix}" for folder in folders for suffix in _SUFFIXES]
-
-
 def find_depth(photo: Path) -> Path | None:
-    """Searches a `depth` folder beside the photo, and then one beside the photo's folder."""
-    return next((path for path in _depth_candidates(photo) if path.is_file()), None)
+    return next((path for path in depth_candidates(photo) if path.is_file()), None)
 
 
 def depth_files(inputs: str, camera: Path) -> DepthFiles | None:

@@ -14,18 +14,16 @@ from perception.console import say
 from perception.errors import UserError, require
 from perception.formats.files import read_text
 from perception.formats.images import list_images, read_image
+from perception.formats.photos import is_for_training, list_photos
 
 LABELS = "labels.csv"
 MASKS = "masks"
-LABEL_FOLDERS = frozenset({MASKS, "mask", "mask_visib", "depth"})
-"""The images in folders of these names belong to other images."""
 _FILE_COLUMN = "file"
 _THOUSANDS_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _NUMBER_START = re.compile(r"[-+\N{MINUS SIGN}(]?[.,]?\d")
 _UNKNOWN = ("", "nan", "na", "n/a")
 _DELIMITERS = ",;\t"
 _IMAGE_FOLDERS = ("", "rgb", "images")  # Where a file that labels.csv names may be, below the CSV's own folder.
-_OTHER_FOLDERS = LABEL_FOLDERS | {"test"}
 
 
 @dataclass(frozen=True)
@@ -140,7 +138,7 @@ def _parse_label(field: str, column: str, line: int, path: Path) -> float:
 
 def read_image_folder(folder: Path) -> ImageFolder:
     """Lists a folder's training images with their labels. Those under a `test` folder are never among them."""
-    images = [path for path in list_images(folder) if _is_training_image(path.relative_to(folder))]
+    images = [path for path in list_photos(folder) if is_for_training(path.relative_to(folder))]
     table_path = next((path for path in folder.iterdir() if path.name.lower() == LABELS), None)
     has_masks = (folder / MASKS).is_dir()
     if table_path or has_masks:
@@ -161,10 +159,6 @@ def read_image_folder(folder: Path) -> ImageFolder:
     empty = [name for name, column in zip(names, labels.T, strict=True) if np.isnan(column).all()]
     require(not empty, f"{table_path} has no value under {', '.join(empty)}. Remove that column.")
     return ImageFolder(images, names, labels, _match_masks(folder, images) if has_masks else None)
-
-
-def _is_training_image(relative_path: Path) -> bool:
-    return _OTHER_FOLDERS.isdisjoint(name.lower() for name in relative_path.parts[:-1])
 
 
 def refuse_test_folder(folder: Path, option: str) -> None:

@@ -1,6 +1,7 @@
 """Reads and writes image files. Inside the package, every photo is (H, W, 3) uint8 RGB."""
 
 import io
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,12 +13,14 @@ import numpy as np
 
 from perception.console import say
 from perception.errors import UserError, require
+from perception.formats.colour_order import to_eight_bits
 from perception.formats.files import atomic, require_file, write_bytes
 from perception.formats.intrinsics import MAX_PIXELS, Size
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from PIL.Image import Image as PillowImage
+    from PIL.ImageFile import ImageFile
 
 WRITABLE_SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 _HEIF_SUFFIXES = {".heic", ".heif"}
@@ -27,10 +30,14 @@ IMAGE_SUFFIXES = WRITABLE_SUFFIXES | _HEIF_SUFFIXES | {".avif", ".jfif", ".pgm"}
 _PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "AVIF", "GIF")
 _HEIF_SIGNATURES = (b"ftypheic", b"ftypheix")  # Bytes 4 to 12 of the file.
 _EXIF_ORIENTATION_TAG = 0x0112
+UPSIDE_DOWN = 3
+"""The EXIF orientation of a photo that was taken so."""
 _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)  # Those that swap the width and the height.
+_QUARTER_TURNS = {6: 1, UPSIDE_DOWN: 2, 8: 3}  # Clockwise, by orientation.
 _HIDDEN_PREFIXES = (".", "@eaDir", "__MACOSX")  # Synology's thumbnails and macOS's zip files add the last two.
 _MAX_NAMED_IMAGES = 3  # In the message about damaged ones.
 _FIGURE_DPI = 110
+_DEEP_SAMPLES = re.compile(r";16|65535")  # In Pillow's description of how the pixels are stored.
 
 
 class DamagedImage(UserError):
@@ -54,7 +61,7 @@ def _is_hidden(relative_path: Path) -> bool:
 
 
 @contextmanager
-def _open_image(path: Path) -> Iterator["PillowImage"]:
+def _open_image(path: Path) -> Iterator["ImageFile"]:
     """Reads only an image's header. An error while its pixels are decoded inside the block is a `DamagedImage` too."""
     from PIL import Image
 
@@ -96,28 +103,49 @@ def image_sizes(paths: Iterable[Path]) -> list[Size]:
     return sizes
 
 
+def orientation(path: Path) -> int:
+    """The EXIF tag by which `read_image` turns an image. It is 1 for one that it leaves as it is, or a damaged one."""
+    with suppress(DamagedImage), _open_image(path) as image:
+        if "exif" in image.info:
+            return image.getexif().get(_EXIF_ORIENTATION_TAG, 1)
+    return 1
+
+
+def unturned(rgb: np.ndarray, exif_orientation: int) -> np.ndarray:
+    """Undoes the rotation that `read_image` made."""
+    return np.ascontiguousarray(np.rot90(rgb, _QUARTER_TURNS.get(exif_orientation, 0)))
+
+
+def zoom_settings(paths: Iterable[Path]) -> dict[Path, float]:
+    """The EXIF focal length times the digital zoom, of the images that state one. Only their ratios mean anything."""
+    from PIL.ExifTags import IFD, Base
+
+    settings = {}
+    for path in paths:
+        with suppress(DamagedImage, TypeError), _open_image(path) as image:
+            if "exif" in image.info:  # Otherwise Pillow would decode a whole PNG file, in search of the tags.
+                tags = dict(image.getexif()) | image.getexif().get_ifd(IFD.Exif)
+                # A phone's equivalent focal length has its digital zoom in it.
+                optical = float(tags.get(Base.FocalLength, 0)) * max(1, float(tags.get(Base.DigitalZoomRatio, 1)))
+                settings[path] = float(tags.get(Base.FocalLengthIn35mmFilm, 0)) or optical
+    return {path: value for path, value in settings.items() if value > 0}
+
+
 def read_image(path: Path) -> np.ndarray:
     """Reads an image as a viewer shows it: rotated by its EXIF tag, and as (H, W, 3) uint8 RGB whatever it was."""
     from PIL import Image, ImageOps
 
     with _open_image(path) as stored:
+        is_deep_colour = stored.mode.startswith("RGB") and _DEEP_SAMPLES.search(str(stored.tile))
         image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith(("I", "F")):  # One channel of integers with more than 8 bits, or of floats.
-            image = Image.fromarray(_grey_to_eight_bits(np.asarray(image)))
+        if is_deep_colour:  # Pillow keeps only the top 8 bits.
+            bgr = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
+            image = Image.fromarray(to_eight_bits(cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)))
+        elif image.mode.startswith(("I", "F")):  # One channel of integers with more than 8 bits, or of floats.
+            image = Image.fromarray(to_eight_bits(np.asarray(image)))
         elif image.mode == "CMYK":
             image = _apply_colour_profile(image)
         return np.array(image.convert("RGB"))
-
-
-def _grey_to_eight_bits(grey: np.ndarray) -> np.ndarray:
-    """Scales an image by the range that it uses. Pillow's own conversion would clip it to white."""
-    brightest = grey.max()
-    if grey.dtype.kind == "f":
-        scale = 255 if brightest <= 1 else 1
-        return np.rint(np.nan_to_num(grey) * scale).clip(0, 255).astype(np.uint8)
-    # Industrial cameras leave the top bits of 16 empty.
-    used_bits = next((bits for bits in (8, 10, 12) if brightest < 2**bits), 16)
-    return (grey >> (used_bits - 8)).astype(np.uint8)
 
 
 def _apply_colour_profile(image: "PillowImage") -> "PillowImage":

@@ -1,4 +1,4 @@
-"""Finds the image size, the camera matrix and the distortion among a camera file's values, whatever their names.
+"""Finds the image size and the camera matrix among a camera file's values, whatever their names.
 
 The functions raise KeyError, TypeError or ValueError for a missing or malformed value, so call them inside
 `files.expecting`. They take the file's `path` only to name it in messages.
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from perception.errors import require
+from perception.formats.camera_tools import from_matlab
 from perception.formats.files import numbers
 from perception.geometry.camera import Camera
 
@@ -30,20 +31,11 @@ CAMERA_FILE_CONTENT = (
 )
 """Completes the sentence "It must hold ..." in messages."""
 
-_SIZE_KEYS = ("imagesize", "resolution", "cameraresolution", "size")
-_MATRIX_KEYS = ("cameramatrix", "camk", "k", "intrinsicmatrix", "intrinsics", "mtx", "matrix")
-_MODEL_KEYS = ("distortionmodel", "cameramodel", "model")
-_DISTORTION_KEYS = (
-    "distortion",
-    "distortioncoefficients",
-    "distortioncoeffs",
-    "distcoeffs",
-    "distcoeff",
-    "dist",
-    "d",
-    "coeffs",
-)
-_COEFFICIENT_KEYS = ("k1", "k2", "p1", "p2", "k3", "k4", "k5", "k6")  # In OpenCV's order.
+_SIZE_KEYS = ("imagesize", "resolution", "cameraresolution", "size", "dim", "imageshape")
+_MATRIX_KEYS = ("cameramatrix", "camk", "k", "intrinsicmatrix", "intrinsics", "intrinsic", "mtx", "matrix", "cammatrix")
+_GROUP_KEYS = ("intrinsics", "intrinsic", "camera", "distortion", "distortioncoefficients")
+_PLAIN_KEYS = {"flx": "fx", "fly": "fy", "ppx": "cx", "ppy": "cy"}  # Nerfstudio's and RealSense's names.
+_ENTRY_KEYS = ("fx", "fy", "cx", "cy")
 _FOV_DIRECTIONS = {
     "hfov": "horizontal",
     "fovx": "horizontal",
@@ -51,13 +43,6 @@ _FOV_DIRECTIONS = {
     "fovy": "vertical",
     "dfov": "diagonal",
 }
-
-_OPENCV_COEFFICIENT_COUNTS = (0, 4, 5, 8, 12, 14)
-_SUPPORTED_COEFFICIENTS = 5  # k1, k2, p1, p2 and k3.
-_OPENCV_MODELS = re.compile(  # The names of OpenCV's distortion model. The first alternative is no name at all.
-    r"|none|pinhole|opencv|plumb.?bob|rational.?polynomial|radtan|.*(?<!inverse.)brown.?conrady"
-)
-_FISHEYE_MODELS = re.compile("fisheye|equidistant|kannala")
 
 _MIN_FOV_DEG = 3.2  # Just above pi, so that an angle in radians is refused.
 _MAX_FOV_DEG = 170
@@ -69,37 +54,75 @@ def camera_fields(stored: Any, path: Path) -> CameraFields:
     """Normalizes the keys of what `camera_files.stored_camera` returns."""
     if isinstance(stored, list):
         return {"k": stored}
-    fields = {re.sub(r"[\s_-]", "", str(key).lower()): value for key, value in stored.items()}
+    fields = _normalized(stored)
+    for key in _GROUP_KEYS:  # Such as {"intrinsics": {"fx": ...}}.
+        if isinstance(fields.get(key), Mapping) and "data" not in fields[key]:
+            group = _normalized(fields.pop(key))
+            fields = group | fields
     if fields and all(key.isdecimal() for key in fields):  # BOP's scene_camera.json has a record for each image id.
         records = list(fields.values())
         matrices = {tuple(record["cam_K"]) for record in records}
         require(len(matrices) == 1, f"{path} holds {len(matrices)} different cameras. Give a file of one.")
         return camera_fields(records[0], path)
-    return fields
+    return from_matlab(fields)
+
+
+def _normalized(values: Mapping[Any, Any]) -> dict[str, Any]:
+    keys = [re.sub(r"[\s_-]", "", str(key).lower()) for key in values]
+    return {_PLAIN_KEYS.get(key, key): value for key, value in zip(keys, values.values(), strict=True)}
+
+
+def has_intrinsics(stored: Any) -> bool:
+    """Whether a value is a mapping that describes one camera."""
+    return isinstance(stored, Mapping) and not {"fx", *_MATRIX_KEYS}.isdisjoint(_normalized(stored))
 
 
 def stated_size(fields: CameraFields, path: Path) -> Size | None:
     """The image size that the file is for, or None if it states none."""
     sides = [_first_value(fields, "width", "imagewidth", "w"), _first_value(fields, "height", "imageheight", "h")]
-    if sides == [None, None]:
+    is_listed = all(side is None for side in sides)
+    if is_listed:
         sides = _first_value(fields, *_SIZE_KEYS)
     if sides is None:
         return None
-    width, height = numbers(sides, 2).tolist()
+    width, height = numbers(sides[:2] if np.shape(sides) == (3,) else sides, 2).tolist()  # An array's shape has three.
     require(
         min(width, height) > 1 and width.is_integer() and height.is_integer() and width * height <= MAX_PIXELS,
         f"{path} has an impossible size. It must hold {CAMERA_FILE_CONTENT}.",
     )
-    return int(width), int(height)
+    size = (int(width), int(height))
+    if is_listed:  # A list may have either first, and the principal point shows which.
+        matrix = camera_matrix(fields, size, path)
+        if (
+            centre_offset(Camera.from_matrix(matrix, size[1], size[0]))
+            < centre_offset(Camera.from_matrix(matrix, *size)) / 2
+        ):
+            return size[1], size[0]
+    return size
+
+
+def centre_offset(camera: Camera) -> float:
+    """Of the principal point from the image's middle, as a fraction of the image's side."""
+    return max(abs(camera.cx / camera.width - 0.5), abs(camera.cy / camera.height - 0.5))
+
+
+def is_field_of_view(fields: CameraFields) -> bool:
+    return "fx" not in fields and _first_value(fields, *_MATRIX_KEYS) is None
 
 
 def camera_matrix(fields: CameraFields, size: Size, path: Path) -> np.ndarray:
     """The (3, 3) camera matrix: from fx, fy, cx and cy, or else from a matrix, or else from a field of view."""
     if "fx" in fields:
         return _matrix_from_entries(fields)
-    entries = _first_value(fields, *_MATRIX_KEYS)
-    if entries is None:
+    if is_field_of_view(fields):
         return _matrix_from_fov(fields, size, path)
+    entries = _first_value(fields, *_MATRIX_KEYS)
+    if np.size(entries) == len(_ENTRY_KEYS):  # As Kalibr lists them.
+        return _matrix_from_entries(dict(zip(_ENTRY_KEYS, np.ravel(entries), strict=True)))
+    require(
+        fields.get("cameramodel", "pinhole") not in ("omni", "ds", "eucm"),
+        f"{path} has Kalibr's {fields.get('cameramodel')} model. Calibrate with pinhole-radtan or pinhole-equi.",
+    )
 
     matrix = numbers(entries, 3, 3)
     if matrix[2, :2].any():  # Open3D and MATLAB store it by columns.
@@ -111,31 +134,6 @@ def camera_matrix(fields: CameraFields, size: Size, path: Path) -> np.ndarray:
         f"{path} is not a camera matrix. Give the rows fx 0 cx, 0 fy cy and 0 0 1.",
     )
     return matrix
-
-
-def distortion(fields: CameraFields, path: Path) -> tuple[float, ...]:
-    """OpenCV's k1, k2, p1, p2 and k3, with zeros for those that are not given. Other lens models are refused."""
-    model = str(_first_value(fields, *_MODEL_KEYS) or "").lower()
-    listed = _first_value(fields, *_DISTORTION_KEYS)
-    if listed is None:
-        listed = [fields.get(key, 0) for key in _COEFFICIENT_KEYS]
-    coefficients = numbers(listed, -1)
-    require(
-        len(coefficients) in _OPENCV_COEFFICIENT_COUNTS,
-        f"{path}: distortion has {len(coefficients)} numbers. Give OpenCV's k1, k2, p1, p2 and optionally k3.",
-    )
-
-    is_fisheye = fields.get("fisheyemodel") or _FISHEYE_MODELS.search(model)
-    has_higher_terms = coefficients[_SUPPORTED_COEFFICIENTS:].any()
-    # The model's name does not matter for zeros, or under this package's own key, which is always OpenCV's model.
-    is_opencv_model = _OPENCV_MODELS.fullmatch(model) or not coefficients.any() or "distortion" in fields
-    require(
-        is_opencv_model and not is_fisheye and not has_higher_terms,
-        f"{path} has a lens model ({model or 'unnamed'}) beyond OpenCV's k1, k2, p1, p2 and k3. Calibrate with "
-        "`sim2real rig camera`, or undistort the photos and give their new matrix.",
-    )
-    padded = np.pad(coefficients, (0, _SUPPORTED_COEFFICIENTS))
-    return tuple(padded[:_SUPPORTED_COEFFICIENTS].tolist())
 
 
 def _first_value(fields: CameraFields, *keys: str) -> Any:
@@ -150,14 +148,7 @@ def _first_value(fields: CameraFields, *keys: str) -> Any:
 
 
 def _matrix_from_entries(fields: CameraFields) -> np.ndarray:
-    fx = float(fields["fx"])
-    fy = float(fields["fy"])
-    if "ppx" in fields:  # RealSense's names for the principal point.
-        cx = float(fields["ppx"])
-        cy = float(fields["ppy"])
-    else:
-        cx = float(fields["cx"])
-        cy = float(fields["cy"])
+    fx, fy, cx, cy = (float(fields[key]) for key in _ENTRY_KEYS)
     return numbers([fx, 0, cx, 0, fy, cy, 0, 0, 1], 3, 3)
 
 

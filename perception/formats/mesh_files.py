@@ -3,6 +3,8 @@
 import codecs
 import io
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,15 +12,24 @@ import numpy as np
 
 from perception.errors import UserError, require
 from perception.formats.files import UTF16_BOMS, require_file
+from perception.formats.gltf import Gltf
 from perception.formats.images import IMAGE_SUFFIXES, DamagedImage, read_image
+from perception.formats.text_meshes import (
+    check_ascii_ply,
+    has_concave_polygon,
+    prepare_obj,
+    read_off,
+    require_whole,
+    split_concave_ply_polygons,
+)
 
 if TYPE_CHECKING:
     from trimesh import Scene, Trimesh
 
 USD_SUFFIXES = (".usd", ".usda", ".usdc", ".usdz")
 STEP_SUFFIXES = (".step", ".stp")
-_GLTF_SUFFIXES = (".glb", ".gltf")
-MESH_SUFFIXES = (*_GLTF_SUFFIXES, ".obj", ".off", ".ply", ".stl", *USD_SUFFIXES, *STEP_SUFFIXES)
+GLTF_SUFFIXES = (".glb", ".gltf")
+MESH_SUFFIXES = (*GLTF_SUFFIXES, ".3mf", ".dae", ".obj", ".off", ".ply", ".stl", *USD_SUFFIXES, *STEP_SUFFIXES)
 
 MAX_TRIANGLES = 5_000_000
 _MIN_TRIANGLES = 4  # A tetrahedron's.
@@ -32,6 +43,14 @@ _STL_TRIANGLE_BYTES = 50
 _PLY_FORMAT_WITHIN = 200  # Bytes from the start of the file.
 _PLY_FACE_COUNT_WITHIN = 10_000
 
+_METRES_PER_3MF_UNIT = {
+    "micron": 1e-6,
+    "millimeter": 1e-3,
+    "centimeter": 0.01,
+    "inch": 0.0254,
+    "foot": 0.3048,
+    "meter": 1,
+}
 _NO_MATERIAL_NAMES = (b"None", b"(null)")  # What exporters select for faces that have no material.
 _STEP_LINEAR_DEFLECTION = 0.05  # OpenCASCADE's limit on the distance between the triangles and the true surface.
 _STEP_ANGULAR_DEFLECTION = 0.3  # Radians.
@@ -62,10 +81,18 @@ def read_mesh_file(path: Path) -> MeshFile:
 
         mesh_file = read_usd(path)
     elif suffix in STEP_SUFFIXES:
-        mesh_file = MeshFile(_load_surfaces(path, _step_as_glb(path), "glb"), in_metres=True)
+        mesh_file = MeshFile(_load_gltf(path, _step_as_glb(path)), in_metres=True)
+    elif suffix in GLTF_SUFFIXES:
+        mesh_file = MeshFile(_load_gltf(path, path.read_bytes()), in_metres=True, up="y")
+    elif suffix == ".dae":
+        mesh_file = _read_collada(path)
+    elif suffix == ".3mf":
+        mesh_file = _read_3mf(path)
+    elif suffix == ".off":
+        mesh_file = MeshFile([read_off(path, _normalized_text(path.read_bytes()))])
     else:
-        surfaces = _load_surfaces(path, _prepared_content(path), suffix.removeprefix("."))
-        mesh_file = MeshFile(surfaces, in_metres=True, up="y") if suffix in _GLTF_SUFFIXES else MeshFile(surfaces)
+        mend = partial(split_concave_ply_polygons, path) if suffix == ".ply" else None
+        mesh_file = MeshFile(_load_surfaces(path, _prepared_content(path), suffix.removeprefix("."), mend))
     _check_surfaces(path, mesh_file.surfaces)
     return mesh_file
 
@@ -83,6 +110,36 @@ def _check_surfaces(path: Path, surfaces: list["Trimesh"]) -> None:
         require(np.isfinite(surface.vertices).all(), broken)
         require(surface.faces.min() >= 0 and surface.faces.max() < len(surface.vertices), broken)
     require(sum(surface.area for surface in surfaces) > 0, broken)
+
+
+def _load_gltf(path: Path, content: bytes) -> list["Trimesh"]:
+    gltf = Gltf(path, content)
+    return _load_surfaces(path, gltf.content(), gltf.file_type, gltf.paint)
+
+
+def _read_collada(path: Path) -> MeshFile:
+    import collada
+
+    surfaces = _load_surfaces(path, path.read_bytes(), "dae")
+    document = collada.Collada(str(path), ignore=[collada.DaeError])
+    for geometry in document.geometries:
+        for primitive in geometry.primitives:
+            if isinstance(primitive, collada.polylist.Polylist) and len(primitive):
+                is_concave = has_concave_polygon(primitive.vertex[primitive.vertex_index], primitive.vcounts)
+                require(not is_concave, f"{path} has concave polygons. Export it as triangles.")
+    for surface in surfaces:
+        surface.apply_scale(document.assetInfo.unitmeter or 1.0)
+    return MeshFile(surfaces, in_metres=True, up=str(document.assetInfo.upaxis or "y")[0].lower())
+
+
+def _read_3mf(path: Path) -> MeshFile:
+    """trimesh reads none of its colours."""
+    surfaces = _load_surfaces(path, path.read_bytes(), "3mf")
+    for surface in surfaces:
+        units = str(surface.units).removesuffix("s")
+        require(units in _METRES_PER_3MF_UNIT, f"{path} has the unknown unit {units}. Export it again.")
+        surface.apply_scale(_METRES_PER_3MF_UNIT[units])
+    return MeshFile(surfaces, in_metres=True)
 
 
 def _step_as_glb(path: Path) -> bytes:
@@ -108,19 +165,27 @@ def _prepared_content(path: Path) -> bytes:
         face_count = re.search(rb"element face (\d+)", content[:_PLY_FACE_COUNT_WITHIN])
         if face_count:
             _check_triangle_count(path, int(face_count[1]))
-        is_binary = b"format binary" in content[:_PLY_FORMAT_WITHIN]
+        if b"format binary" in content[:_PLY_FORMAT_WITHIN]:
+            return content
     elif suffix == ".stl":
         triangle_count = int.from_bytes(content[_STL_TITLE_BYTES:_STL_HEADER_BYTES], "little")
-        is_binary = len(content) == _STL_HEADER_BYTES + _STL_TRIANGLE_BYTES * triangle_count
-        if is_binary:
+        length = _STL_HEADER_BYTES + _STL_TRIANGLE_BYTES * triangle_count
+        # The count's highest byte is zero, which text has only in UTF-16.
+        has_count = content[_STL_HEADER_BYTES - 1 : _STL_HEADER_BYTES] == b"\0" and not content.startswith(UTF16_BOMS)
+        if has_count or len(content) == length:
             _check_triangle_count(path, triangle_count)
-    else:
-        is_binary = suffix == ".glb"
+            require_whole(len(content) >= length, path)
+            return content[:length]
 
-    if is_binary:
-        return content
     text = _normalized_text(content)
-    return _with_material_selected(path, text) if suffix == ".obj" else text
+    if suffix == ".obj":
+        return _with_material_selected(path, prepare_obj(path, text))
+    if suffix == ".ply" and text.startswith(b"ply"):
+        check_ascii_ply(path, text)
+    elif suffix == ".stl":
+        lowered = text.lower()
+        require_whole(lowered.rfind(b"endsolid") >= lowered.rfind(b"facet normal"), path)
+    return text
 
 
 def _normalized_text(content: bytes) -> bytes:
@@ -212,8 +277,13 @@ def _is_damaged_image(path: Path) -> bool:
     return False
 
 
-def _load_surfaces(path: Path, content: bytes, file_type: str) -> list["Trimesh"]:
-    """Parses `content` with trimesh, and places each node of its scene. Other files are searched for beside `path`."""
+def _load_surfaces(
+    path: Path, content: bytes, file_type: str, mend: Callable[["Trimesh"], None] | None = None
+) -> list["Trimesh"]:
+    """Parses `content` with trimesh, and places each node of its scene. Other files are searched for beside `path`.
+
+    `mend` changes each surface as trimesh has read it.
+    """
     import trimesh
 
     missing_assets: list[str] = []
@@ -231,12 +301,17 @@ def _load_surfaces(path: Path, content: bytes, file_type: str) -> list["Trimesh"
     try:
         scene = trimesh.load_scene(io.BytesIO(content), file_type, resolver=Resolver(str(path)), process=False)
         _check_triangle_count(path, _count_scene_triangles(scene))  # Before `dump` copies each instance.
+        for geometry in scene.geometry.values():
+            if mend and _count_faces(geometry) and not missing_assets:
+                mend(geometry)
         geometries = scene.dump()
     except UserError:
         raise
     except Exception as error:  # trimesh's parsers raise whatever they happen to meet.
         if not missing_assets:
-            raise UserError(f"{path} could not be read as a mesh ({error}). Export it again.") from error
+            raise UserError(
+                f"{path} could not be read as a mesh ({error}). It may be cut short: export it again."
+            ) from error
     require(
         not missing_assets,
         f"{path} refers to {', '.join(dict.fromkeys(missing_assets))}, which is damaged or not in its folder. Put it "

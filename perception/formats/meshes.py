@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
 
-from perception.console import say
+from perception.console import say, say_once
 from perception.errors import require
 from perception.formats.appearance import flip_v, merged_appearance
 from perception.formats.bop import MM_PER_METRE
 from perception.formats.files import expecting, numbers, read_json, write_bytes, write_json
 from perception.formats.images import write_image
-from perception.formats.mesh_files import STEP_SUFFIXES, USD_SUFFIXES, read_mesh_file
+from perception.formats.mesh_files import GLTF_SUFFIXES, read_mesh_file
 from perception.geometry.part import Mesh, Part
 
 if TYPE_CHECKING:
@@ -145,21 +145,24 @@ def _concatenate(surfaces: Sequence["Trimesh"]) -> tuple[np.ndarray, np.ndarray]
 def _choose_units(path: Path, given: str | None, *, is_bop_model: bool, in_metres: bool, diameter: float) -> str:
     if given:
         # glTF is in metres by its specification too, but exporters break that rule, so the user may override it.
-        states_units = in_metres and path.suffix.lower() in USD_SUFFIXES + STEP_SUFFIXES
+        states_units = in_metres and path.suffix.lower() not in GLTF_SUFFIXES
         if states_units and given != "m":
             say(f"{path} states its own units, so --units {given} is not used.")
             return "m"
         return given
     if is_bop_model:
         return "mm"
-    if in_metres or diameter < _METRES_BELOW:
+    if in_metres:
         return "m"
     require(
-        diameter >= _MILLIMETRES_FROM,
+        diameter < _METRES_BELOW or diameter >= _MILLIMETRES_FROM,
         f"{path} is {diameter:.3g} units across, which could be metres, centimetres, inches or millimetres. "
         "Say which with --units.",
     )
-    return "mm"
+    units, name = ("m", "metres") if diameter < _METRES_BELOW else ("mm", "millimetres")
+    size = 1000 * METRES_PER_UNIT[units] * diameter
+    say_once(f"{path} states no units, so {name} are a guess. If it is not {size:.0f} mm across, give --units.")
+    return units
 
 
 def write_models(folder: Path, *meshes: Mesh) -> Path:

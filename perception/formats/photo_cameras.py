@@ -6,12 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from perception.console import say
+from perception.console import say, say_once
 from perception.formats.cameras import CameraFile, check_frame_size
-from perception.formats.images import image_sizes
+from perception.formats.images import UPSIDE_DOWN, image_sizes, orientation, zoom_settings
 from perception.geometry.camera import Camera
 
 _MAX_SAMPLED_PHOTOS = 50
+_MAX_PHOTOS_FOR_ZOOM = 1000
+_MAX_ZOOM_RATIO = 1.02
 
 
 def photos_camera(path: Path, photos: Sequence[Path]) -> Camera:
@@ -21,12 +23,26 @@ def photos_camera(path: Path, photos: Sequence[Path]) -> Camera:
 
 def camera_for_photos(camera_file: CameraFile, photos: Sequence[Path]) -> Camera:
     """As `photos_camera`, for a file that is already parsed."""
+    warn_of_different_zooms(photos)
     if camera_file.size is not None:
         return camera_file.camera()
     stride = 1 + len(photos) // _MAX_SAMPLED_PHOTOS
     sizes = image_sizes(photos[::stride])
     most_common_size = max(sizes, key=sizes.count, default=None)
     return camera_file.camera(most_common_size)
+
+
+def warn_of_different_zooms(photos: Sequence[Path]) -> None:
+    """One camera file cannot be right for photos of different focal lengths."""
+    zooms = zoom_settings(photos[:: 1 + len(photos) // _MAX_PHOTOS_FOR_ZOOM])
+    if zooms and max(zooms.values()) > _MAX_ZOOM_RATIO * min(zooms.values()):
+        widest = min(zooms, key=zooms.__getitem__)
+        longest = max(zooms, key=zooms.__getitem__)
+        say_once(
+            f"Warning: by their EXIF tags, {longest} has {zooms[longest] / zooms[widest]:.2f} times the focal length "
+            f"of {widest}. One camera file cannot suit both, so distances will be wrong by up to that factor. "
+            "Keep one zoom."
+        )
 
 
 class PhotoCameras:
@@ -48,6 +64,16 @@ class PhotoCameras:
 
     def camera_for(self, rgb: np.ndarray, name: object) -> Camera:
         """Returns the camera of an (H, W, 3) photo. `name` names the photo in messages."""
+        camera = self._camera_of_its_size(rgb, name)
+        is_turned = isinstance(name, Path) and orientation(name) == UPSIDE_DOWN and self._some_photo_is_upright
+        return camera.upside_down() if is_turned else camera
+
+    @cached_property
+    def _some_photo_is_upright(self) -> bool:
+        """If so, the camera file is for the sensor's own orientation."""
+        return any(orientation(photo) == 1 for photo in self._photos)
+
+    def _camera_of_its_size(self, rgb: np.ndarray, name: object) -> Camera:
         height, width = rgb.shape[:2]
         is_resized_copy = (
             (width, height) != self._camera_size

@@ -20,10 +20,11 @@ from perception.errors import require
 from perception.formats.bags import RecordingLength, TimedImage, bag_length, is_bag, read_bag, split_topic
 from perception.formats.cameras import open_capture
 from perception.formats.files import write_bytes
-from perception.formats.images import list_images, read_images, write_image
+from perception.formats.images import IMAGE_SUFFIXES, read_images, write_image
 from perception.formats.intrinsics import Size
 from perception.formats.lerobot.dataset import is_lerobot_dataset
 from perception.formats.lerobot.frames import count_frames, read_all_frames
+from perception.formats.photos import list_photos
 
 VIDEO_SUFFIXES = {".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpg", ".mts", ".webm", ".wmv"}
 
@@ -32,10 +33,21 @@ _MIN_DELIVERED_FRACTION = 0.9  # Of the frames that a video's header states, whi
 
 
 def is_recording(source: Path) -> bool:
-    """Whether a source is a video, a ROS bag or a LeRobot dataset."""
-    return (
-        is_bag(source) or is_lerobot_dataset(source) or (source.suffix.lower() in VIDEO_SUFFIXES and source.is_file())
-    )
+    """Whether a source is a video, a folder of nothing but videos, a ROS bag or a LeRobot dataset."""
+    return is_bag(source) or is_lerobot_dataset(source) or bool(_videos(source))
+
+
+def _videos(source: Path) -> list[Path]:
+    """A folder that has images is taken for those."""
+    if not source.is_dir():
+        return [source] if source.suffix.lower() in VIDEO_SUFFIXES and source.is_file() else []
+    videos = []
+    for path in source.rglob("[!.]*"):
+        if path.suffix.lower() in IMAGE_SUFFIXES:
+            return []
+        if path.suffix.lower() in VIDEO_SUFFIXES:
+            videos.append(path)
+    return sorted(videos)
 
 
 def is_live(source: Path) -> bool:
@@ -69,7 +81,8 @@ def read_timed_video(source: Path | int, size: Size | None = None) -> Iterator[T
         for number, rgb in read_all_frames(source):
             yield TimedImage(rgb, round(number / hz * 1e9))
     else:
-        yield from _read_capture(open_capture(str(source), size), str(source))
+        for video in _videos(source) or [source]:
+            yield from _read_capture(open_capture(str(video), size), str(video))
 
 
 def _read_capture(capture: cv2.VideoCapture, name: str) -> Iterator[TimedImage]:
@@ -111,7 +124,7 @@ def read_frames(
             if number % stride == 0:
                 yield f"Frame {number} of {source}", rgb
     else:
-        paths = list_images(source) if source.is_dir() else [source]
+        paths = list_photos(source) if source.is_dir() else [source]
         for path, rgb in track(read_images(paths), title, len(paths)):
             yield str(path), rgb
 
@@ -173,6 +186,9 @@ def _stated_length(recording: Path) -> RecordingLength:
         return bag_length(recording)
     if is_lerobot_dataset(recording):
         return RecordingLength(*count_frames(recording))
+    if recording.is_dir():
+        lengths = [_stated_length(video) for video in _videos(recording)]
+        return RecordingLength(sum(length.frames for length in lengths), lengths[0].hz)
     capture = cv2.VideoCapture(str(recording))
     frames = int(capture.get(cv2.CAP_PROP_FRAME_COUNT))
     hz = capture.get(cv2.CAP_PROP_FPS)

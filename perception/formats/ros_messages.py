@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 
 from perception.errors import require
-from perception.formats.colour_order import COLOUR_ORDERS, ColourOrder
+from perception.formats.colour_order import COLOUR_ORDERS, ColourOrder, to_eight_bits
 from perception.geometry.camera import Camera
 
 _BAYER_CONVERSIONS = {
@@ -80,7 +80,7 @@ def decode_image(message: Any, name: str) -> np.ndarray:
     encoding = message.encoding.lower()
     if encoding in _16_BIT_ENCODINGS:
         order = _16_BIT_ENCODINGS[encoding]
-        pixels = (_raw_pixels(message, "u2", order.channels, name) >> 8).astype(np.uint8)
+        pixels = to_eight_bits(_raw_pixels(message, "u2", order.channels, name))
     else:
         require(
             encoding in _8_BIT_ENCODINGS,

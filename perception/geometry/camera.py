@@ -10,8 +10,8 @@ import numpy as np
 
 NO_DISTORTION = (0.0, 0.0, 0.0, 0.0, 0.0)
 
-# At most 50 iterations, or an error of 1e-4. OpenCV's default of five leaves a wide-angle lens several pixels off.
-_UNDISTORT_CRITERIA = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 50, 1e-4)
+# At most 100 iterations, or an error of 1e-4. OpenCV's default of five leaves a wide-angle lens several pixels off.
+_UNDISTORT_CRITERIA = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 100, 1e-4)
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Camera:
     cx: float
     cy: float
     distortion: tuple[float, ...] = NO_DISTORTION
-    """OpenCV's k1, k2, p1, p2, k3."""
+    """OpenCV's k1, k2, p1, p2, k3, which the rational model follows with k4, k5, k6."""
 
     @classmethod
     def from_matrix(
@@ -60,6 +60,12 @@ class Camera:
             cx=(self.cx + 0.5) * factor - 0.5,
             cy=(self.cy + 0.5) * factor - 0.5,
         )
+
+    def upside_down(self) -> Self:
+        """Returns the intrinsics of the same image, turned by half a turn."""
+        k1, k2, p1, p2, *others = self.distortion
+        distortion = (k1, k2, -p1, -p2, *others)
+        return replace(self, cx=self.width - 1 - self.cx, cy=self.height - 1 - self.cy, distortion=distortion)
 
     def has_aspect_ratio_of(self, width: int, height: int) -> bool:
         """Whether an image of that size has this camera's aspect ratio, up to rounding."""

@@ -48,6 +48,11 @@ class Part:
         """The middle (3,) of the bounding box. The mesh's origin can be anywhere."""
         return (self.vertices.min(axis=0) + self.vertices.max(axis=0)) / 2
 
+    @property
+    def is_ball(self) -> bool:
+        """Whether any rotation leaves it unchanged. `symmetries` then has only those about `symmetry_axes`."""
+        return len(self.symmetry_axes) > 1
+
     @cached_property
     def symmetries(self) -> np.ndarray:
         """Every symmetry (N, 4, 4), with the identity first. Continuous symmetries are sampled."""

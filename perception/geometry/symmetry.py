@@ -7,7 +7,7 @@ import numpy as np
 
 from perception.geometry.camera import Camera
 from perception.geometry.part import Part
-from perception.geometry.poses import invert, orbit
+from perception.geometry.poses import invert, orbit, rigid, transform
 
 # The upright part, seen from 45 degrees above. The canonical pose jumps where two symmetric poses are equally far from
 # this rotation, which is then rarely a common viewpoint.
@@ -16,10 +16,18 @@ _CANONICAL_ROTATION = invert(orbit(np.zeros(3), distance=1.0, azimuth=0.4, eleva
 
 def nearest_symmetric_pose(part: Part, pose: np.ndarray, reference_rotation: np.ndarray) -> np.ndarray:
     """Returns the symmetric pose (4, 4) of `pose` whose rotation is nearest to `reference_rotation` (3, 3)."""
-    symmetric_poses = pose @ part.symmetries
+    if part.is_ball:
+        centre = part.symmetry_axes[0, 1]
+        return rigid(reference_rotation, transform(pose, centre) - reference_rotation @ centre)
+    candidates = pose @ part.symmetries
     # The trace of A.T @ B is 1 + 2 cos(angle between A and B).
-    traces = np.einsum("nij,ij->n", symmetric_poses[:, :3, :3], reference_rotation)
-    return symmetric_poses[traces.argmax()]
+    traces = np.einsum("nij,ij->n", candidates[:, :3, :3], reference_rotation)
+    return candidates[traces.argmax()]
+
+
+def symmetric_poses(part: Part, pose: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Returns (S, 4, 4) the symmetric poses of `pose` that could be the nearest to `other` (4, 4)."""
+    return nearest_symmetric_pose(part, pose, other[:3, :3])[None] if part.is_ball else pose @ part.symmetries
 
 
 def canonical_pose(part: Part, camera_from_part: np.ndarray, image_from_camera: np.ndarray) -> np.ndarray:
@@ -66,7 +74,7 @@ def lateral_pose_distance(part: Part, surface_samples: np.ndarray, first: np.nda
     Errors in distance from the camera do not count.
     """
     first_points = _transform_by_each(first[None], surface_samples)
-    second_points = _transform_by_each(second @ part.symmetries, surface_samples)
+    second_points = _transform_by_each(symmetric_poses(part, second, first), surface_samples)
     first_ranges = np.linalg.norm(first_points, axis=-1, keepdims=True)
     second_ranges = np.linalg.norm(second_points, axis=-1, keepdims=True)
     lateral_offsets = second_points * (first_ranges / second_ranges) - first_points

@@ -5,6 +5,7 @@ appearance in it does not depend on where it is in the frame.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import cv2
@@ -15,6 +16,7 @@ from perception.geometry.poses import rotation_about_z, rotation_between
 
 SIZE_MULTIPLE = 16
 """The network's coarsest stride. A view's sides are multiples of it."""
+_MAX_PINHOLE_SIDES = 4  # Over the real image's. Towards 90 degrees from its axis, a pinhole's grows without limit.
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,21 @@ def crop_view(centre: np.ndarray, diameter: float, size: int, span: float, roll:
     distance = float(np.linalg.norm(centre))
     focal = span * size * distance / diameter
     return View(camera_from_view, Camera.centred(size, size, focal))
+
+
+def pinhole_around(views: Sequence[View], camera: Camera) -> Camera:
+    """A camera without distortion, with the focal lengths of `camera`, whose image just holds the views."""
+    pinhole = replace(camera, distortion=NO_DISTORTION)
+    corners = []
+    for view in views:
+        size = (view.intrinsics.width, view.intrinsics.height)
+        corners.append(view.rays(np.array([[0, 0], [0, 1], [1, 0], [1, 1]]) * size - 0.5))
+    rays = np.maximum(np.concatenate(corners), (-np.inf, -np.inf, 1e-3))
+    max_side = _MAX_PINHOLE_SIDES * max(camera.width, camera.height)
+    pixels = pinhole.project(rays).clip(-max_side / 2 + camera.cx, max_side / 2 + camera.cx)
+    left, top = (np.floor(pixels.min(axis=0)).astype(int) - 1).tolist()
+    right, bottom = (np.ceil(pixels.max(axis=0)).astype(int) + 2).tolist()
+    return pinhole.window(left, top, right - left, bottom - top)
 
 
 def source_pixels(source: Camera, source_from_target: np.ndarray, target: Camera) -> tuple[np.ndarray, np.ndarray]:

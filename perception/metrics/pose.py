@@ -12,6 +12,7 @@ from perception.geometry.camera import Camera
 from perception.geometry.part import Part
 from perception.geometry.poses import transform
 from perception.geometry.raster import draw_depth
+from perception.geometry.symmetry import symmetric_poses
 from perception.metrics.matching import CorrectCounts
 from perception.metrics.pose_errors import add_error, mspd_error, mssd_error
 
@@ -65,7 +66,9 @@ def _rotation_error(estimate: np.ndarray, truth: np.ndarray) -> float:
 
 def pose_errors(estimate: np.ndarray, truth: np.ndarray, part: Part, camera: Camera) -> PoseErrors:
     """Compares an estimated pose with the true one."""
-    rotation_errors = [_rotation_error(estimate, symmetric_truth) for symmetric_truth in truth @ part.symmetries]
+    rotation_errors = [
+        _rotation_error(estimate, symmetric_truth) for symmetric_truth in symmetric_poses(part, truth, estimate)
+    ]
     centre_offset = transform(estimate, part.centre) - transform(truth, part.centre)
     estimated_silhouette = draw_depth(part, estimate, camera) > 0
     true_silhouette = draw_depth(part, truth, camera) > 0

@@ -13,6 +13,7 @@ from scipy.spatial import KDTree
 from perception.geometry.camera import Camera
 from perception.geometry.part import Part
 from perception.geometry.poses import transform
+from perception.geometry.symmetry import symmetric_poses
 
 _MSPD_IMAGE_WIDTH = 640  # Pixels. MSPD is scaled to an image of this width.
 _BOUNDING_VERTICES = 32
@@ -54,7 +55,7 @@ def _least_largest_distance(
 
     A few vertices give a lower bound for each symmetry, so most symmetries need no more.
     """
-    symmetric_truths = truth @ part.symmetries
+    symmetric_truths = symmetric_poses(part, truth, estimate)
     few_vertices = part.vertices[:: 1 + len(part.vertices) // _BOUNDING_VERTICES]
     few_true_points = few_vertices @ symmetric_truths[:, :3, :3].mT + symmetric_truths[:, None, :3, 3]
     offsets = measure(few_true_points) - measure(transform(estimate, few_vertices))

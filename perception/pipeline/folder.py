@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from perception.data.photos import Photo, list_photos, load_photos
+from perception.data.photos import Photo, list_adaptation_photos, load_photos
 from perception.formats.depth import depth_files
 from perception.formats.photo_cameras import photos_camera
 from perception.geometry.camera import Camera
@@ -78,7 +78,7 @@ class RunFolder:
         return self.root / "pictures"
 
     def read_camera(self) -> Camera:
-        return photos_camera(self.camera, list_photos(self.photos))
+        return photos_camera(self.camera, list_adaptation_photos(self.photos))
 
     def read_photos(self, max_photos: int) -> list[Photo]:
         return load_photos(self.photos, self.read_camera(), max_photos, depth_files(self.config.inputs, self.camera))

@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 
 from perception.console import say
-from perception.data.photos import list_photos
+from perception.data.photos import list_adaptation_photos
 from perception.errors import require
 from perception.formats.configs import load_config, merged, read_yaml, to_stored
 from perception.formats.files import visible_entries
@@ -50,7 +50,7 @@ def with_stored_counts(run: RunFolder) -> RunFolder:
 
 def warn_of_changed_inputs(run: RunFolder, camera: Camera, state: RunState) -> None:
     """The config only names the photos and the camera file, so a change in their content is noticed here."""
-    paths = list_photos(run.photos)
+    paths = list_adaptation_photos(run.photos)
     current: RunInputs = {
         "camera": to_stored(camera),
         "photos": len(paths),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from perception import __version__
 from perception.console import clock, say
-from perception.data.photos import list_photos
+from perception.data.photos import list_adaptation_photos
 from perception.formats.cameras import CameraFile, write_camera
 from perception.formats.configs import merged, to_stored, write_yaml
 from perception.formats.files import locked
@@ -86,7 +86,7 @@ def run_pipeline(
             _say_render_times(run, assets, workcell, backend, backend_options)
         write_yaml(run / CONFIG_FILE, to_stored(run.config))
         camera_file = CameraFile(run.camera)
-        camera = camera_for_photos(camera_file, list_photos(run.photos))
+        camera = camera_for_photos(camera_file, list_adaptation_photos(run.photos))
         if camera_file.size is None:
             write_camera(run / "camera.json", camera)
 
@@ -154,7 +154,9 @@ def _plan(
 ) -> tuple[RunFolder, Pacer | None]:
     """The run with every count set, and a pacer if the training steps were planned and not given."""
     say("Measuring this machine's speed.")
-    budget = Budget(run, measure_speeds(run, assets, workcell, backend), workcell, len(list_photos(run.photos)))
+    budget = Budget(
+        run, measure_speeds(run, assets, workcell, backend), workcell, len(list_adaptation_photos(run.photos))
+    )
     seconds_used = time.monotonic() - started
     counts = budget.plan(60 * run.config.minutes - seconds_used)
     expected_minutes = math.ceil((seconds_used + budget.total(counts)) / 60)

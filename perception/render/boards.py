@@ -11,7 +11,7 @@ import numpy as np
 from perception.formats.bop import Frame
 from perception.geometry.camera import Camera, pixel_centres
 from perception.geometry.poses import invert
-from perception.rig.board import Board
+from perception.rig.board import AnyBoard
 
 _TEXELS_PER_SQUARE = 60
 _MARGIN_TEXELS = 20  # Blank paper around the pattern.
@@ -21,7 +21,7 @@ _PAPER_GREY = 215
 _DEPTH_BIAS = 0.002  # Metres by which the board shows through the surface that it lies on.
 
 
-def draw_board(frame: Frame, board: Board, camera_from_board: np.ndarray) -> np.ndarray:
+def draw_board(frame: Frame, board: AnyBoard, camera_from_board: np.ndarray) -> np.ndarray:
     """Returns the frame's image, (H, W, 3) uint8, with the board in it. Whatever is nearer hides the board."""
     board_from_camera = invert(camera_from_board).astype(np.float32)
     camera_position = board_from_camera[:3, 3]
@@ -48,7 +48,7 @@ def draw_board(frame: Frame, board: Board, camera_from_board: np.ndarray) -> np.
     return np.rint(frame.rgb * (1 - alpha) + premultiplied_grey).clip(0, 255).astype(np.uint8)
 
 
-def _board_texture(board: Board, from_behind: bool) -> np.ndarray:
+def _board_texture(board: AnyBoard, from_behind: bool) -> np.ndarray:
     """(rows, columns, 2) float32: the grey level and the alpha of the printed sheet, whose back is blank."""
     whiteness = np.pad(board.picture(_TEXELS_PER_SQUARE) / 255, _MARGIN_TEXELS, constant_values=1)
     if from_behind:

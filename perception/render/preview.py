@@ -8,7 +8,8 @@ import cv2
 import numpy as np
 
 from perception.formats.bop import Frame
-from perception.formats.images import list_images, read_images, write_image
+from perception.formats.images import read_images, write_image
+from perception.formats.photos import list_photos
 from perception.formats.recordings import photo_folder
 from perception.geometry.drawing import GREEN, MAGENTA, contact_sheet, draw_axes, draw_outline
 from perception.geometry.part import Part
@@ -112,7 +113,7 @@ def _draw_keypoints(image: np.ndarray, pixels: np.ndarray) -> None:
 def _photo_sheet(real: Path, rows: int) -> np.ndarray:
     """Photos spread evenly through the folder. Blank tiles fill the rows if there are too few."""
     tile_count = _PHOTO_COLUMNS * rows
-    paths = list_images(photo_folder(real))
+    paths = list_photos(photo_folder(real))
     stride = max(1, len(paths) // tile_count)
     tiles = [rgb for _, rgb in read_images(paths[::stride][:tile_count])]
     while len(tiles) < tile_count:

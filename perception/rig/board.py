@@ -1,9 +1,11 @@
-"""The two ChArUco calibration boards, and their detection in photos.
+"""ChArUco boards and chessboards, and their detection in photos.
 
 A board's frame has its origin at the top left corner, with x to the right, y down, and z into the paper.
 """
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,7 +17,7 @@ from perception.geometry.poses import rigid, rotation_from_vector, transform
 
 DEFAULT_SQUARE = 0.028
 """The side of a square, in metres. With it, the larger board fits on A4 and on US Letter."""
-_MARKER_FRACTION = 0.7  # Of a square's side.
+_MIN_MARKER_AGREEMENT = 0.7  # The fraction of the markers' corners that must lie where the layout has them.
 _MIN_CORNERS = 6
 _HOMOGRAPHY_THRESHOLD = 0.3  # Squares from where a flat board would have a corner. A wide lens bends it by less.
 _DETECTION_SIDE = 1400  # Pixels. Markers in a small image are easier to read once it is enlarged.
@@ -64,15 +66,26 @@ def _spans_a_plane(points: np.ndarray) -> bool:
 
 
 @dataclass(frozen=True)
-class Board:
-    """A ChArUco board of `columns` by `rows` squares."""
+class AnyBoard(ABC):
+    """A board of `columns` by `rows` squares."""
 
     columns: int
     rows: int
     square: float
     """The side of a square, in metres."""
-    first_marker: int
-    """The id of its first ArUco marker. The others follow in order."""
+
+    @abstractmethod
+    def detect(self, rgb: np.ndarray) -> Corners | None:
+        """Returns the board's corners in an image, or None if too few of them show to give a pose."""
+
+    @abstractmethod
+    def picture(self, square_pixels: int) -> np.ndarray:
+        """Draws the board as a (H, W) uint8 image with no margin."""
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether it looks the same when it is turned by half a turn."""
+        return False
 
     @property
     def size(self) -> np.ndarray:
@@ -90,13 +103,60 @@ class Board:
         unit_square = np.array([[0, 0, 0], [1, 0, 0], [1, 1, 0], [0, 1, 0]])
         return unit_square * np.append(self.size, 0)
 
+
+@dataclass(frozen=True)
+class Chessboard(AnyBoard):
+    """All of it must be in view."""
+
+    @property
+    def is_symmetric(self) -> bool:
+        return (self.columns + self.rows) % 2 == 0
+
     def picture(self, square_pixels: int) -> np.ndarray:
-        """Draws the board as a (H, W) uint8 image with no margin."""
+        squares = np.indices((self.rows, self.columns)).sum(axis=0) % 2 * 255
+        return squares.astype(np.uint8).repeat(square_pixels, axis=0).repeat(square_pixels, axis=1)
+
+    def detect(self, rgb: np.ndarray) -> Corners | None:
+        grey = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)
+        zoom = min(1.0, _DETECTION_SIDE / max(grey.shape))
+        resized = cv2.resize(grey, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_AREA)
+        shape = (self.rows - 1, self.columns - 1)
+        is_found, found, flags = cv2.findChessboardCornersSBWithMeta(resized, shape[::-1], cv2.CALIB_CB_LARGER)
+        if not is_found or sorted(flags.shape) != sorted(shape):
+            return None
+        grid = found.reshape(*flags.shape, 2).astype(float)
+        if grid.shape[:2] != shape:
+            grid = grid.swapaxes(0, 1)
+        if np.linalg.det([grid[0, 1] - grid[0, 0], grid[1, 0] - grid[0, 0]]) < 0:  # Or z would leave the paper.
+            grid = grid[::-1]
+        x, y = ((grid[:-1, :-1] + grid[1:, 1:]) / 2).round().astype(int).transpose(2, 0, 1)
+        is_even = np.indices(x.shape).sum(axis=0) % 2 == 0
+        if resized[y, x][is_even].mean() > resized[y, x][~is_even].mean():  # The first square is black.
+            grid = grid[::-1, ::-1]
+        rows, columns = np.indices(shape).reshape(2, -1) + 1
+        points = np.column_stack([columns, rows, 0 * rows]) * self.square
+        return Corners(points, (grid.reshape(-1, 2) + 0.5) / zoom - 0.5)
+
+
+@dataclass(frozen=True)
+class Board(AnyBoard):
+    """A ChArUco board."""
+
+    first_marker: int
+    """The id of its first ArUco marker. The others follow in order."""
+    dictionary: int = cv2.aruco.DICT_4X4_50
+    marker_fraction: float = 0.7
+    """Of a square's side."""
+    legacy: bool | None = False
+    """Whether it has the layout of OpenCV before 4.6, which differs for an even number of rows. None tries both."""
+
+    def picture(self, square_pixels: int) -> np.ndarray:
         size = (self.columns * square_pixels, self.rows * square_pixels)
         return self._charuco.generateImage(size, marginSize=0)
 
     def detect(self, rgb: np.ndarray) -> Corners | None:
-        """Returns the board's corners in an image, or None if too few of them show to give a pose."""
+        if self.legacy is None:
+            return replace(self, legacy=False).detect(rgb) or replace(self, legacy=True).detect(rgb)
         grey = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)
         zoom = float(np.clip(_DETECTION_SIDE / max(grey.shape), 0.5, 3))
         interpolation = cv2.INTER_CUBIC if zoom > 1 else cv2.INTER_AREA
@@ -104,7 +164,7 @@ class Board:
         blurred = cv2.GaussianBlur(resized, (0, 0), 1.2 * max(zoom, 1))
         sharpened = cv2.addWeighted(resized, 2.5, blurred, -1.5, 0)
 
-        pixels, corner_ids, _, _ = self._detector.detectBoard(sharpened)
+        pixels, corner_ids, markers, marker_ids = self._detector.detectBoard(sharpened)
         if corner_ids is None or len(corner_ids) < _MIN_CORNERS:
             return None
         all_corners = np.array(self._charuco.getChessboardCorners(), float).reshape(-1, 3)
@@ -114,7 +174,9 @@ class Board:
 
         pixels = pixels.reshape(-1, 2).astype(np.float32)
         spacing = _median_spacing(pixels)
-        pixels = _refine_corners(resized, pixels, spacing)
+        if not self._has_this_layout(markers, marker_ids):
+            return None
+        pixels = _refine_corners(resized, pixels, spacing * (1 - self.marker_fraction) / 2)
         corners = Corners(points, (pixels + 0.5) / zoom - 0.5)
 
         threshold = _HOMOGRAPHY_THRESHOLD * spacing / zoom
@@ -124,12 +186,25 @@ class Board:
             return None
         return corners
 
+    def _has_this_layout(self, markers: Sequence[np.ndarray], marker_ids: np.ndarray) -> bool:
+        """Whether the markers lie as they do on this board. Another board of the same dictionary has the same ids."""
+        expected = np.array(self._charuco.getObjPoints())[..., :2]
+        indices = marker_ids.ravel() - self.first_marker
+        is_own = (indices >= 0) & (indices < len(expected))
+        pixels = np.reshape(markers, (-1, 4, 2))[is_own].reshape(-1, 2)
+        _, is_inlier = cv2.findHomography(
+            pixels, expected[indices[is_own]].reshape(-1, 2), cv2.RANSAC, _HOMOGRAPHY_THRESHOLD
+        )
+        return is_inlier is not None and is_inlier.mean() > _MIN_MARKER_AGREEMENT
+
     @cached_property
     def _charuco(self) -> "cv2.aruco.CharucoBoard":
         """OpenCV's model of the board, with squares of side 1."""
         marker_ids = self.first_marker + np.arange(self.columns * self.rows // 2)
-        dictionary = cv2.aruco.getPredefinedDictionary(cv2.aruco.DICT_4X4_50)
-        return cv2.aruco.CharucoBoard((self.columns, self.rows), 1.0, _MARKER_FRACTION, dictionary, marker_ids)
+        dictionary = cv2.aruco.getPredefinedDictionary(self.dictionary)
+        board = cv2.aruco.CharucoBoard((self.columns, self.rows), 1.0, self.marker_fraction, dictionary, marker_ids)
+        board.setLegacyPattern(bool(self.legacy))
+        return board
 
     @cached_property
     def _detector(self) -> "cv2.aruco.CharucoDetector":
@@ -154,21 +229,21 @@ def _median_spacing(pixels: np.ndarray) -> np.floating:
     return np.median(np.sort(distances, axis=1)[:, 1])
 
 
-def _refine_corners(grey: np.ndarray, pixels: np.ndarray, spacing: np.floating) -> np.ndarray:
+def _refine_corners(grey: np.ndarray, pixels: np.ndarray, margin: np.floating) -> np.ndarray:
     """Returns subpixel corners (N, 2). OpenCV's releases differ by half a pixel in those that its detector gives."""
-    # The window stays within the white margin between a corner and the markers beside it.
-    radius = int(np.clip(spacing * (1 - _MARKER_FRACTION) / 2, 2, 12))
+    # The window stays within the white `margin` between a corner and the markers beside it.
+    radius = int(np.clip(margin, 2, 12))
     criteria = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 50, 0.002)
     refined = cv2.cornerSubPix(grey, pixels, (radius, radius), (-1, -1), criteria)
     return refined.reshape(-1, 2).astype(float)
 
 
 class Boards(NamedTuple):
-    """The pair of boards. Their markers differ, so both may be in one photo."""
+    """The pair of boards. Their markers differ, so both may be in one photo. A user's own board serves as both."""
 
-    table: Board
+    table: AnyBoard
     """The larger one, which lies on the table. It also serves to calibrate the intrinsics."""
-    hand: Board
+    hand: AnyBoard
     """The smaller one, which is fixed to the arm's last link."""
 
     @classmethod
@@ -179,7 +254,7 @@ class Boards(NamedTuple):
         return cls(table, hand)
 
 
-def board_tilt(camera_from_board: np.ndarray, board: Board) -> np.ndarray:
+def board_tilt(camera_from_board: np.ndarray, board: AnyBoard) -> np.ndarray:
     """Returns the angles (2,), in radians, by which the board's right and lower sides in the image are turned away."""
     centre = transform(camera_from_board, board.centre)
     normal = camera_from_board[:3, 2]

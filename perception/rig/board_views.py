@@ -13,11 +13,13 @@ from perception.console import say, track
 from perception.errors import require
 from perception.formats.calibrations import Calibration
 from perception.formats.files import expecting, numbers, read_json, write_json
-from perception.formats.images import list_images, read_images, write_image
+from perception.formats.images import read_image, read_images, write_image
+from perception.formats.photos import list_photos
 from perception.geometry.camera import Camera
 from perception.geometry.chain import Chain
 from perception.geometry.poses import transform
-from perception.rig.board import Board
+from perception.rig.board import AnyBoard, Corners
+from perception.rig.board_description import DIAGNOSED_IMAGES, why_not_found
 from perception.rig.handeye import BoardView, HandEyeSetup, HandEyeSolution
 from perception.rig.handeye_quality import fit_hand_eye
 from perception.runtime.frames import CameraFrame
@@ -39,20 +41,27 @@ def save_view(folder: Path, rgb: np.ndarray, readings: Mapping[str, float] | Non
 
 
 def read_views(folder: Path, camera: Camera, setup: HandEyeSetup) -> list[BoardView]:
-    """Detects the board in each image, and tells the user of those in which it does not show."""
-    paths = [path for path in list_images(folder) if TABLE_FOLDER not in path.relative_to(folder).parts]
-    views = []
-    without_board = []
+    paths = [path for path in list_photos(folder) if TABLE_FOLDER not in path.relative_to(folder).parts]
+    detections = detect_in_images(paths, camera, setup.board)
+    return [BoardView(_read_joint_readings(path, setup), *found) for path, found in detections.items()]
+
+
+def detect_in_images(paths: list[Path], camera: Camera, board: AnyBoard) -> dict[Path, tuple[Corners, Camera]]:
+    """Each image's corners and its intrinsics. The user is told of those in which the board does not show."""
+    detections = {}
+    missed = []
     for path, rgb in track(read_images(paths), "Looking for the board", len(paths)):
-        corners = setup.board.detect(rgb)
+        corners = board.detect(rgb)
         if corners is None:
-            without_board.append(path.name)
+            missed.append(path)
         else:
-            readings = _read_joint_readings(path, setup)
-            views.append(BoardView(readings, corners, CameraFrame(rgb, "rgb").scaled_intrinsics(camera)))
-    if without_board:
-        say(f"The board does not show in {len(without_board)} image(s): {', '.join(without_board[:3])}")
-    return views
+            detections[path] = (corners, CameraFrame(rgb, "rgb").scaled_intrinsics(camera))
+    if len(missed) > len(detections):
+        reason = why_not_found(board, [read_image(path) for path in missed[:DIAGNOSED_IMAGES]])
+        require(not reason, f"The board shows in {len(detections)} of {len(paths)} images. {reason}")
+    if missed:
+        say(f"The board does not show in {len(missed)} image(s): {', '.join(path.name for path in missed[:3])}")
+    return detections
 
 
 def _read_joint_readings(image: Path, setup: HandEyeSetup) -> np.ndarray:
@@ -74,7 +83,7 @@ def calibrate_from_folder(
     setup: HandEyeSetup,
     link: str | None,
     tool: Chain,
-    table_board: Board,
+    table_board: AnyBoard,
     thickness: float,
 ) -> Calibration:
     """Solves the camera's pose, the joint offsets and the table's plane from a folder of views.
@@ -109,14 +118,14 @@ def calibrate_from_folder(
     )
 
 
-def _table_board_poses(folder: Path, camera: Camera, solution: HandEyeSolution, board: Board) -> list[np.ndarray]:
+def _table_board_poses(folder: Path, camera: Camera, solution: HandEyeSolution, board: AnyBoard) -> list[np.ndarray]:
     """Returns `base_from_board` (4, 4) for each place where the table board was seen lying."""
     if solution.setup.eye_in_hand:
         return [solution.holder_from_board]
     if not folder.is_dir():
         return []
     poses = []
-    for _, rgb in read_images(list_images(folder)):
+    for _, rgb in read_images(list_photos(folder)):
         corners = board.detect(rgb)
         if corners is not None:
             camera_from_board = corners.estimate_pose(CameraFrame(rgb, "rgb").scaled_intrinsics(camera))
@@ -124,7 +133,7 @@ def _table_board_poses(folder: Path, camera: Camera, solution: HandEyeSolution, 
     return poses
 
 
-def _fit_table_plane(base_from_boards: Sequence[np.ndarray], board: Board, thickness: float) -> np.ndarray:
+def _fit_table_plane(base_from_boards: Sequence[np.ndarray], board: AnyBoard, thickness: float) -> np.ndarray:
     """Returns the plane (4,), with an upward unit normal, under a board that is `thickness` metres thick."""
     points = np.vstack([transform(base_from_board, board.outline) for base_from_board in base_from_boards])
     centroid = points.mean(axis=0)

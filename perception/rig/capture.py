@@ -16,7 +16,8 @@ import numpy as np
 from perception.console import say
 from perception.errors import require
 from perception.formats.cameras import write_camera
-from perception.formats.images import IMAGE_SUFFIXES, list_images, read_images, write_image
+from perception.formats.images import IMAGE_SUFFIXES, read_images, write_image
+from perception.formats.photos import list_photos
 from perception.formats.recordings import is_live, is_recording, read_frames
 from perception.geometry.camera import Camera, pixel_centres
 from perception.rig.regions import region_indices, region_names
@@ -64,7 +65,7 @@ class _PhotoFolder:
         self._folder = folder
         self._camera = camera
         has_images = any(path.suffix.lower() in IMAGE_SUFFIXES for path in folder.rglob("[!.]*"))
-        existing = list_images(folder) if has_images else []
+        existing = list_photos(folder) if has_images else []
         self.thumbnails = [_thumbnail(rgb) for _, rgb in read_images(existing)]
         numbered_paths = (folder / f"{number:06d}.jpg" for number in itertools.count())
         self._free_paths = (path for path in numbered_paths if not path.exists())

@@ -1,13 +1,17 @@
 """The folder in which the steps of `sim2real rig` leave their results for each other, and for `deploy`."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from perception.errors import require
+from perception.errors import UserError, require
 from perception.formats.cameras import read_camera
+from perception.formats.configs import read_yaml
 from perception.formats.files import check_version, expecting, numbers, read_json, write_json
 from perception.geometry.camera import Camera
 from perception.rig.board import Boards
+from perception.rig.board_description import board_from_values
 
 _FORMAT_VERSION = 1
 _MIN_SQUARE_MM = 5
@@ -51,9 +55,28 @@ class Rig:
         )
         return read_camera(override or self.camera_file)
 
-    def boards(self, square_mm: float | None = None) -> Boards:
-        """Returns the boards at their printed size. A `square_mm` that is given is stored for later steps."""
+    @staticmethod
+    def _described_board(path: Path) -> dict[str, Any]:
+        """Empty for our own boards, and for a damaged file, which --square-mm replaces."""
+        with suppress(UserError):
+            stored = read_json(path)
+            if isinstance(stored, dict) and "columns" in stored:
+                return stored
+        return {}
+
+    def boards(self, square_mm: float | None = None, description: Path | None = None) -> Boards:
+        """Returns the boards at their printed size, or the user's own. What is given is stored for later steps."""
         path = self.folder / "board.json"
+        given = read_yaml(description) if description else self._described_board(path)
+        if description or given:
+            if square_mm is not None:
+                given["square_mm"] = square_mm
+            check_version(description or path, given.get("format_version", _FORMAT_VERSION), _FORMAT_VERSION)
+            board = board_from_values(given, description or path)
+            if description or square_mm is not None:
+                write_json(path, {"format_version": _FORMAT_VERSION, **given})
+            return Boards(board, board)
+
         if square_mm is not None:
             require(
                 _MIN_SQUARE_MM <= square_mm <= _MAX_SQUARE_MM,

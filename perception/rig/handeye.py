@@ -16,9 +16,10 @@ import numpy as np
 from perception.geometry.camera import NO_DISTORTION, Camera
 from perception.geometry.chain import Chain
 from perception.geometry.poses import invert, nearest_rotation, rigid, rotation_from_vector, transform
-from perception.rig.board import Board, Corners
+from perception.rig.board import AnyBoard, Corners
 
 _OFFSET_PRIOR_STD = 0.1  # Radians. This prior holds still an offset that the views say nothing about.
+_JOINT_SCALE_PRIOR_STD = 0.1
 _MIN_CLOSED_FORM_VIEWS = 4
 _ROBUST_LOSS_SCALES = (10.0, 1.0)  # Pixels beyond which a corner counts for less, in the first pass and the second.
 _MAX_EVALUATIONS = 40  # Of each pass.
@@ -60,7 +61,9 @@ class HandEyeSetup:
     """All J of the arm's joints. Those of the chain come first."""
     units: np.ndarray
     """(J,) what counts as a radian of each joint: 1 for a hinge, and a length in metres for a slide."""
-    board: Board
+    board: AnyBoard
+    has_joints: bool = True
+    """False if the chain only stands for poses that the arm's controller reports, which have no offsets."""
 
     @property
     def num_chain_joints(self) -> int:
@@ -72,7 +75,7 @@ class HandEyeSetup:
 
         An offset of the chain's first or last joint cannot be told apart from a move of the camera or the board.
         """
-        return slice(1, max(1, self.num_chain_joints - 1))
+        return slice(1, max(1, self.num_chain_joints - 1) if self.has_joints else 1)
 
     def mount_from_holder(self, joints: np.ndarray) -> np.ndarray:
         """Returns poses (N, 4, 4) for joint positions (N, J)."""
@@ -91,10 +94,12 @@ class HandEyeSolution:
     """(J,) that are added to the readings to give the model's joint positions."""
     board_scale: float = 1.0
     """The board's true size over its stated size."""
+    joint_scales: np.ndarray | float = 1.0
+    """(J,) each joint's true motion over that of its readings."""
 
     def camera_from_board(self, readings: np.ndarray) -> np.ndarray:
         """Returns the poses (N, 4, 4) at which the board is expected for joint readings (N, J)."""
-        mount_from_holder = self.setup.mount_from_holder(readings + self.offsets)
+        mount_from_holder = self.setup.mount_from_holder(readings * self.joint_scales + self.offsets)
         return invert(self.mount_from_camera) @ mount_from_holder @ self.holder_from_board
 
     def residuals(self, views: Sequence[BoardView]) -> np.ndarray:
@@ -113,15 +118,23 @@ class HandEyeSolution:
 def solve_hand_eye(views: Sequence[BoardView], setup: HandEyeSetup) -> HandEyeSolution | None:
     """Refines the best of several closed-form solutions. Returns None if the views give none."""
     views = [view.undistorted() for view in views]
+    start = _best_closed_form(views, setup)
+    return start and refine_hand_eye(start, views)
+
+
+def closed_form_error(views: Sequence[BoardView], setup: HandEyeSetup) -> float:
+    """The median reprojection error before any refinement, in pixels. It is inf if the views give no solution."""
+    solution = _best_closed_form(views, setup)
+    return solution.median_error(views) if solution else np.inf
+
+
+def _best_closed_form(views: Sequence[BoardView], setup: HandEyeSetup) -> HandEyeSolution | None:
     # A small board's own pose can come out mirrored, which spoils any closed form that includes it. So subsets of
     # the views are tried too.
     subsets = [views, views[0::2], views[1::2], views[0::3], views[1::3], views[2::3]]
     attempts = [_solve_closed_form(subset, setup) for subset in subsets if len(subset) >= _MIN_CLOSED_FORM_VIEWS]
     starts = [solution for solution in attempts if solution is not None]
-    if not starts:
-        return None
-    best_start = min(starts, key=lambda solution: solution.median_error(views))
-    return refine_hand_eye(best_start, views)
+    return min(starts, key=lambda solution: solution.median_error(views), default=None)
 
 
 def _solve_closed_form(views: Sequence[BoardView], setup: HandEyeSetup) -> HandEyeSolution | None:
@@ -146,14 +159,17 @@ def _solve_closed_form(views: Sequence[BoardView], setup: HandEyeSetup) -> HandE
     return HandEyeSolution(setup, invert(camera_from_mount), invert(board_from_holder), offsets)
 
 
-def refine_hand_eye(start: HandEyeSolution, views: Sequence[BoardView], fit_scale: bool = False) -> HandEyeSolution:
-    """Minimizes the robust reprojection error over both poses, the joint offsets and perhaps the board's scale."""
+def refine_hand_eye(
+    start: HandEyeSolution, views: Sequence[BoardView], fit_scale: bool = False, fit_joint_scales: bool = False
+) -> HandEyeSolution:
+    """Minimizes the robust reprojection error over both poses, the joint offsets, and the scales that are asked for."""
     from scipy.optimize import least_squares
 
     setup = start.setup
     observable = setup.observable_joints
-    # The parameters are steps from the start: 6 for the camera, 6 for the board, the scale, and then the offsets.
-    first_offset = 13 if fit_scale else 12
+    # The parameters are steps from the start: 6 for the camera, 6 for the board, the scales, and then the offsets.
+    first_joint_scale = 13 if fit_scale else 12
+    first_offset = first_joint_scale + (len(setup.units) if fit_joint_scales else 0)
 
     def solution_at(step: np.ndarray) -> HandEyeSolution:
         mount_from_camera = start.mount_from_camera @ rigid(rotation_from_vector(step[0:3]), step[3:6])
@@ -161,12 +177,14 @@ def refine_hand_eye(start: HandEyeSolution, views: Sequence[BoardView], fit_scal
         board_scale = 1 + step[12] if fit_scale else 1.0
         offsets = start.offsets.copy()
         offsets[observable] += step[first_offset:] * setup.units[observable]
-        return HandEyeSolution(setup, mount_from_camera, holder_from_board, offsets, board_scale)
+        joint_scales = 1 + step[first_joint_scale:first_offset] if fit_joint_scales else 1.0
+        return HandEyeSolution(setup, mount_from_camera, holder_from_board, offsets, board_scale, joint_scales)
 
     def residuals(step: np.ndarray) -> np.ndarray:
         solution = solution_at(step)
         prior = solution.offsets / setup.units / _OFFSET_PRIOR_STD
-        return np.append(solution.residuals(views), prior)
+        scale_prior = step[first_joint_scale:first_offset] / _JOINT_SCALE_PRIOR_STD
+        return np.concatenate([solution.residuals(views).ravel(), prior, scale_prior])
 
     step = np.zeros(first_offset + len(setup.units[observable]))
     for scale in _ROBUST_LOSS_SCALES:

@@ -28,6 +28,8 @@ _MAX_POSITION_DEVIATION = 0.03  # Metres.
 # reprojection error to less than the second.
 _MAX_SCALE_ERROR = 0.015
 _MAX_SCALED_ERROR_RATIO = 0.7
+_MAX_JOINT_SCALE_ERROR = 0.04  # This and the next do the same for the joints' readings.
+_MAX_JOINT_SCALED_ERROR_RATIO = 0.5
 
 
 class CrossValidation(TypedDict):
@@ -65,6 +67,10 @@ def fit_hand_eye(views: Sequence[BoardView], setup: HandEyeSetup) -> tuple[HandE
         f"The board shows in {len(views)} view(s), and {_RECOMMENDED_VIEWS} are wanted. It must face the camera, with "
         "squares 20 pixels wide or more. For a far camera, print it larger with `sim2real rig camera --square-mm`.",
     )
+    require(
+        not setup.board.is_symmetric,
+        "That chessboard looks the same upside down. Use one with an odd number of rows and an even one of columns.",
+    )
     missing = _missing_views(views, setup)
     views = [view.undistorted() for view in views]
     solution = solve_hand_eye(views, setup) if _rotates_about_two_axes(views, setup) else None
@@ -73,16 +79,21 @@ def fit_hand_eye(views: Sequence[BoardView], setup: HandEyeSetup) -> tuple[HandE
 
     validation = _cross_validate(solution, views)
     warnings = _check_board_scale(solution, views)
+    if setup.has_joints:
+        _check_joint_scales(solution, views)
     advice = list(warnings)
     if missing:
         advice.append(f"Add: {'; '.join(missing)}.")
+    readings_advice = "each pose is that of its image"
+    if setup.has_joints:
+        readings_advice = "each joint reads radians in the robot file's direction"
     error = validation["held_out_m"]
     deviation = validation["position_deviation_m"]
     require(
         error < _MAX_HELD_OUT_ERROR and deviation < _MAX_POSITION_DEVIATION,
         f"The views disagree by {error * 1000:.0f} mm, and leave the camera's position uncertain by "
         f"{deviation * 1000:.0f} mm, so nothing was written. Check that neither the board nor the camera moved, "
-        f"and that each joint reads radians in the robot file's direction. {' '.join(advice)}",
+        f"and that {readings_advice}. {' '.join(advice)}",
     )
     return solution, {**validation, "missing": missing, "warnings": warnings}
 
@@ -91,7 +102,7 @@ def _missing_views(views: Sequence[BoardView], setup: HandEyeSetup) -> list[str]
     """Describes the views that the user should still add."""
     missing = []
     travel = np.ptp(stack_readings(views), axis=0) / setup.units
-    for joint in range(setup.num_chain_joints):
+    for joint in range(setup.num_chain_joints if setup.has_joints else 0):
         if travel[joint] < _RECOMMENDED_JOINT_TRAVEL:
             missing.append(f"{setup.joint_names[joint]} turned further, both ways")
     if len(views) < _RECOMMENDED_VIEWS:
@@ -142,6 +153,21 @@ def _cross_validate(solution: HandEyeSolution, views: Sequence[BoardView]) -> Cr
         "turn_deviation_rad": float(np.linalg.norm(rotation_deviations)),
         "offset_deviations": dict(zip(observable_names, offset_deviations[observable].tolist(), strict=True)),
     }
+
+
+def _check_joint_scales(solution: HandEyeSolution, views: Sequence[BoardView]) -> None:
+    """Refuses readings that are not radians. The offsets and the camera's pose can hide most of such an error."""
+    with_board_scale = refine_hand_eye(solution, views, fit_scale=True)
+    scaled = refine_hand_eye(solution, views, fit_scale=True, fit_joint_scales=True)
+    errors = np.asarray(scaled.joint_scales) - 1
+    worst = int(np.abs(errors).argmax())
+    error_ratio = scaled.median_error(views) / with_board_scale.median_error(views)
+    require(
+        abs(errors[worst]) < _MAX_JOINT_SCALE_ERROR or error_ratio > _MAX_JOINT_SCALED_ERROR_RATIO,
+        f"The readings' scale is wrong, so nothing was written: {solution.setup.joint_names[worst]} moves "
+        f"{1 + errors[worst]:.2f} times as far as it reads. Check that each joint reads radians in the robot file's "
+        "direction. LeRobot's -100 to 100 are not degrees.",
+    )
 
 
 def _check_board_scale(solution: HandEyeSolution, views: Sequence[BoardView]) -> list[str]:

@@ -1,21 +1,25 @@
 """`rig camera`: a camera's intrinsics and distortion, from views of the table board."""
 
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 import cv2
 import numpy as np
 
-from perception.console import say
+from perception.console import say, track
 from perception.errors import UserError, require
-from perception.formats.cameras import write_camera
+from perception.formats.cameras import check_plausible, write_camera
 from perception.formats.files import set_aside
-from perception.formats.images import write_image
-from perception.formats.recordings import is_live, read_frames
+from perception.formats.images import orientation, read_images, unturned, write_image
+from perception.formats.photo_cameras import warn_of_different_zooms
+from perception.formats.photos import list_photos
+from perception.formats.recordings import is_live, is_recording, read_frames
 from perception.geometry.camera import Camera
-from perception.rig.board import Board, Corners, board_tilt
+from perception.rig.board import AnyBoard, Corners, board_tilt
+from perception.rig.board_description import DIAGNOSED_IMAGES, why_not_found
 from perception.rig.folder import Rig
 from perception.rig.regions import NUM_REGIONS, region_indices, region_names
 
@@ -35,6 +39,10 @@ _MAX_FOCAL_DEVIATION = 0.02  # Of the focal length.
 # k3 bends wildly outside the views, so it is fitted only if it cuts the held-out error to less than this.
 _MAX_K3_ERROR_RATIO = 0.95
 _NUM_SIDES = 4
+_MAX_HELD_OUT_ERROR = 0.004  # Of the image's longer side.
+_ASPECT_RANGE = (0.85, 1.18)
+_MAX_STRETCH = 0.005
+_MAX_STRETCHED_ERROR_RATIO = 0.8
 
 ImageSize = tuple[int, int]
 """The width and the height, in pixels."""
@@ -52,15 +60,20 @@ class IntrinsicsResult(TypedDict):
     """The focal length's standard deviation, as a fraction of it."""
     missing: list[str]
     """The views that the user should still add."""
+    warnings: list[str]
 
 
 class _CameraFit(NamedTuple):
     camera: Camera
     focal_deviation: float
     """The focal length's standard deviation, as a fraction of it."""
+    error: float
+    """The root mean square reprojection error, in pixels."""
 
 
-def calibrate_camera(source: Path, rig: Rig, board: Board, requested_size: ImageSize | None = None) -> IntrinsicsResult:
+def calibrate_camera(
+    source: Path, rig: Rig, board: AnyBoard, requested_size: ImageSize | None = None
+) -> IntrinsicsResult:
     """Fits intrinsics to a folder, a video or a live camera, and writes them to the rig's camera.json.
 
     A live camera is asked for frames of `requested_size`.
@@ -71,9 +84,9 @@ def calibrate_camera(source: Path, rig: Rig, board: Board, requested_size: Image
         f"{source} has {len(views)} different view(s) of the table board, and {_RECOMMENDED_VIEWS} are wanted. "
         "Hold it near enough for its squares to be 20 pixels wide, and keep it still.",
     )
-    views = _without_outliers(views, size)
+    views, warnings = _with_true_aspect(_without_outliers(views, size), size)
     flags, held_out_error = _choose_distortion_model(views, size)
-    camera, focal_deviation = _fit_camera(views, size, flags)
+    camera, focal_deviation, _ = _fit_camera(views, size, flags)
 
     missing = _missing_views(views, camera, board)
     is_ever_tilted = len(_untilted_sides(views, camera, board)) < _NUM_SIDES
@@ -81,6 +94,13 @@ def calibrate_camera(source: Path, rig: Rig, board: Board, requested_size: Image
         0 < focal_deviation < _MAX_FOCAL_DEVIATION and is_ever_tilted,
         f"These views do not fix the focal length, so none is written. Add: {'; '.join(missing) or 'more'}.",
     )
+    require(
+        held_out_error < _MAX_HELD_OUT_ERROR * max(size),
+        f"The best camera misses the corners by {held_out_error:.1f} pixels, so none is written. Check that the board "
+        "is flat and as described, and that the zoom and the focus stayed as they were. A fisheye lens needs "
+        "OpenCV's or Kalibr's own calibration, whose file --camera takes.",
+    )
+    check_plausible(camera, "The fitted camera")
     set_aside(rig.camera_file)
     write_camera(rig.camera_file, camera)
     return {
@@ -89,11 +109,12 @@ def calibrate_camera(source: Path, rig: Rig, board: Board, requested_size: Image
         "held_out_px": held_out_error,
         "focal_deviation": focal_deviation,
         "missing": missing,
+        "warnings": warnings,
     }
 
 
 def _collect_views(
-    source: Path, board: Board, rig: Rig, requested_size: ImageSize | None
+    source: Path, board: AnyBoard, rig: Rig, requested_size: ImageSize | None
 ) -> tuple[list[Corners], ImageSize]:
     """Returns the board's corners in the frames where it has moved, and the frames' size.
 
@@ -103,8 +124,11 @@ def _collect_views(
     outlines: list[np.ndarray] = []
     size = (0, 0)
     live = is_live(source)
+    misses: deque[np.ndarray] = deque(maxlen=DIAGNOSED_IMAGES)
+    miss_count = 0
+    frames_seen = 0
     try:
-        for name, rgb in read_frames(source, "Looking for the board", _VIDEO_HZ, requested_size):
+        for name, rgb in _read_frames(source, requested_size):
             height, width = rgb.shape[:2]
             require(
                 size in ((0, 0), (width, height)),
@@ -113,6 +137,10 @@ def _collect_views(
             )
             size = (width, height)
             corners = board.detect(rgb)
+            frames_seen += 1
+            if corners is None:
+                misses.append(rgb)
+                miss_count += 1
             if corners is None or len(corners.points) < _MIN_CORNERS:
                 continue
             outline = _outline_in_image(board, corners)
@@ -135,11 +163,51 @@ def _collect_views(
     except KeyboardInterrupt:
         if not live:
             raise
+    if 2 * miss_count > frames_seen and len(views) < _RECOMMENDED_VIEWS:
+        reason = why_not_found(board, misses)
+        require(not reason, f"The board does not show in {miss_count} of {frames_seen} images of {source}. {reason}")
     stride = max(1, math.ceil(len(views) / _MAX_VIEWS))
     return views[::stride], size
 
 
-def _outline_in_image(board: Board, corners: Corners) -> np.ndarray:
+def _read_frames(source: Path, requested_size: ImageSize | None) -> Iterator[tuple[str, np.ndarray]]:
+    """Photos whose EXIF tags turn them in different ways are all taken as the sensor saw them."""
+    title = "Looking for the board"
+    if source.is_dir() and not is_recording(source):
+        paths = list_photos(source)
+        warn_of_different_zooms(paths)
+        if len({orientation(path) for path in paths}) > 1:
+            say(
+                "The photos are turned in different ways. The camera is fitted as its sensor is, without EXIF rotation."
+            )
+            return (
+                (str(path), unturned(rgb, orientation(path)))
+                for path, rgb in track(read_images(paths), title, len(paths))
+            )
+    return read_frames(source, title, _VIDEO_HZ, requested_size)
+
+
+def _with_true_aspect(views: list[Corners], size: ImageSize) -> tuple[list[Corners], list[str]]:
+    """Allows for a printer that stretched the board, and returns a warning if one did."""
+    from scipy.optimize import minimize_scalar
+
+    def stretched(aspect: float) -> list[Corners]:
+        return [Corners(view.points * (1, aspect, 1), view.pixels) for view in views]
+
+    def error(aspect: float) -> float:
+        return _fit_camera(stretched(aspect), size, cv2.CALIB_FIX_K3).error
+
+    best = minimize_scalar(error, bounds=_ASPECT_RANGE, method="bounded", options={"xatol": 5e-4})
+    if abs(best.x - 1) < _MAX_STRETCH or best.fun > _MAX_STRETCHED_ERROR_RATIO * error(1):
+        return views, []
+    warning = (
+        f"The board's squares are not square: they are {best.x:.3f} times as high as wide. This fit allows for that, "
+        "and the other steps do not. Print it again at actual size."
+    )
+    return stretched(best.x), [warning]
+
+
+def _outline_in_image(board: AnyBoard, corners: Corners) -> np.ndarray:
     """Returns the pixels (4, 2) of the board's outer corners, which need not be in view."""
     homography, _ = cv2.findHomography(corners.points[:, :2], corners.pixels)
     return cv2.perspectiveTransform(board.outline[None, :, :2], homography)[0]
@@ -149,13 +217,13 @@ def _fit_camera(views: Sequence[Corners], size: ImageSize, flags: int) -> _Camer
     points = [view.points.astype(np.float32) for view in views]
     pixels = [view.pixels.astype(np.float32) for view in views]
     try:
-        _, matrix, distortion, _, _, deviations, *_ = cv2.calibrateCameraExtended(
+        rms_error, matrix, distortion, _, _, deviations, *_ = cv2.calibrateCameraExtended(
             points, pixels, size, None, None, flags=flags
         )
     except cv2.error as error:
         raise UserError("These views of the board fit no camera. Tilt it, and move it all over the image.") from error
     camera = Camera.from_matrix(matrix, *size, distortion.ravel()[:5].tolist())
-    return _CameraFit(camera, float(deviations.flat[0] / matrix[0, 0]))
+    return _CameraFit(camera, float(deviations.flat[0] / matrix[0, 0]), rms_error)
 
 
 def _reprojection_errors(view: Corners, camera: Camera) -> np.ndarray:
@@ -197,14 +265,14 @@ def _held_out_error(views: Sequence[Corners], size: ImageSize, flags: int) -> fl
     return float(np.sqrt(np.square(np.concatenate(errors)).mean()))
 
 
-def _untilted_sides(views: Sequence[Corners], camera: Camera, board: Board) -> list[str]:
+def _untilted_sides(views: Sequence[Corners], camera: Camera, board: AnyBoard) -> list[str]:
     """Names the board's sides that are turned away from the camera in none of the views."""
     horizontal, vertical = np.array([board_tilt(view.estimate_pose(camera), board) for view in views]).T
     tilts = {"right": horizontal, "left": -horizontal, "lower": vertical, "upper": -vertical}
     return [side for side, angles in tilts.items() if angles.max() < _MIN_TILT]
 
 
-def _missing_views(views: Sequence[Corners], camera: Camera, board: Board) -> list[str]:
+def _missing_views(views: Sequence[Corners], camera: Camera, board: AnyBoard) -> list[str]:
     """Describes the views that the user should still add."""
     missing = []
     pixels = np.vstack([view.pixels for view in views])

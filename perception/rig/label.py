@@ -11,14 +11,15 @@ from perception.console import track
 from perception.errors import require
 from perception.formats.bop import Frame, Instance, write_scene
 from perception.formats.files import visible_entries
-from perception.formats.images import list_images, read_image, read_images, write_image
+from perception.formats.images import read_image, read_images, write_image
 from perception.formats.meshes import write_models
+from perception.formats.photos import list_photos
 from perception.geometry.camera import Camera
 from perception.geometry.drawing import MAGENTA, draw_outline
 from perception.geometry.part import Mesh, Part
 from perception.geometry.poses import invert, transform
 from perception.geometry.raster import draw_depth
-from perception.rig.board import Board
+from perception.rig.board import AnyBoard
 from perception.rig.placement import PosedImage, consensus_pose, crop_around_part, fit_to_contours, pose_distance
 from perception.runtime.frames import CameraFrame
 from perception.runtime.pose.estimator import PoseEstimator
@@ -76,7 +77,7 @@ class _Label(NamedTuple):
     camera_from_part: np.ndarray
 
 
-def label_photos(source: Path, out: Path, estimator: PoseEstimator, camera: Camera, board: Board) -> LabellingResult:
+def label_photos(source: Path, out: Path, estimator: PoseEstimator, camera: Camera, board: AnyBoard) -> LabellingResult:
     """Writes a BOP scene, the part's model and overlays to `out`.
 
     Each folder in `source`, and `source` itself, holds the photos of one placement of the part on the board.
@@ -85,7 +86,7 @@ def label_photos(source: Path, out: Path, estimator: PoseEstimator, camera: Came
         not out.exists() or (out.is_dir() and not visible_entries(out)),
         f"{out} is not empty, and may hold labels. Give a new folder with --out.",
     )
-    paths = sorted(list_images(source), key=lambda path: path.parent)
+    paths = sorted(list_photos(source), key=lambda path: path.parent)
     labels = []
     placements = []
     for folder, folder_paths in itertools.groupby(paths, key=lambda path: path.parent):
@@ -99,7 +100,7 @@ def label_photos(source: Path, out: Path, estimator: PoseEstimator, camera: Came
     return {"labelled": len(labels), "without_board": len(paths) - len(labels), "placements": placements}
 
 
-def _photos_with_board(paths: list[Path], camera: Camera, board: Board) -> list[_Photo]:
+def _photos_with_board(paths: list[Path], camera: Camera, board: AnyBoard) -> list[_Photo]:
     photos = []
     for path, rgb in track(read_images(paths), "Looking for the board", len(paths)):
         intrinsics = CameraFrame(rgb, "rgb").scaled_intrinsics(camera)

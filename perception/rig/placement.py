@@ -15,7 +15,7 @@ from perception.geometry.part import Part
 from perception.geometry.poses import invert, nearest_rotation, rigid, rotation_about_z, transform
 from perception.geometry.raster import draw_depth
 from perception.geometry.support import lay_on
-from perception.geometry.symmetry import nearest_symmetric_pose
+from perception.geometry.symmetry import nearest_symmetric_pose, symmetric_poses
 from perception.geometry.views import crop_view, cut_view
 from perception.runtime.pose.edges import edge_residuals, estimate_edges, estimate_foreground
 
@@ -65,7 +65,7 @@ class _Contour(NamedTuple):
 def pose_distance(part: Part, points: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
     """Returns the mean distance in metres between the part's points (N, 3) under two poses, up to its symmetries."""
     homogeneous = np.column_stack([points, np.ones(len(points))]).T
-    displacements = (second @ part.symmetries - first) @ homogeneous
+    displacements = (symmetric_poses(part, second, first) - first) @ homogeneous
     return float(np.linalg.norm(displacements, axis=1).mean(axis=1).min())
 
 

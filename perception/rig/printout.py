@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from perception.formats.files import write_bytes
-from perception.rig.board import Board, Boards
+from perception.rig.board import AnyBoard, Boards
 
 _SQUARE_PIXELS = 420  # Each bit of a marker is then a whole number of pixels.
 _PAGE_SIZE = np.array([0.279, 0.210])  # Metres. This fits on both A4 and US Letter.
@@ -29,7 +29,7 @@ def write_printout(path: Path, boards: Boards) -> None:
     write_bytes(path, content.getvalue())
 
 
-def _draw_page(board: Board, name: str, page_size: np.ndarray) -> np.ndarray:
+def _draw_page(board: AnyBoard, name: str, page_size: np.ndarray) -> np.ndarray:
     """Returns a (H, W) bool image, true where white, of a board and its caption. `page_size` is (2,) metres."""
     pixels_per_metre = _SQUARE_PIXELS / board.square
     page = np.full(np.rint(page_size[::-1] * pixels_per_metre).astype(int), 255, np.uint8)

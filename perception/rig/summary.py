@@ -28,7 +28,7 @@ def describe_camera(result: "IntrinsicsResult") -> list[str]:
     ]
     if error > camera["width"] / _WIDTH_PER_PIXEL_OF_ERROR:
         lines.append("That is high. Check that the board is flat and sharp, and turn autofocus off.")
-    return lines + _describe_missing(result["missing"])
+    return lines + result["warnings"] + _describe_missing(result["missing"])
 
 
 def describe_capture(result: "CaptureResult") -> list[str]:

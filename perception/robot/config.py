@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from perception.errors import require
+from perception.formats.cameras import check_plausible
 from perception.formats.configs import build, check_bounds
 from perception.geometry.camera import Camera
 
@@ -88,6 +89,7 @@ class FurtherMount(Mount):
         if self.camera is not None:
             sizes = (self.camera.width, self.camera.height, self.camera.fx, self.camera.fy)
             require(min(sizes) > 0, "camera needs a width, a height, an fx and an fy above 0.")
+            check_plausible(self.camera, "camera")
 
 
 @dataclass(frozen=True)

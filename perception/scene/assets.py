@@ -202,7 +202,9 @@ def _describe_body(body: Body) -> str:
     part = body.mesh.part
     size_mm = " x ".join(f"{side * 1000:.0f}" for side in np.ptp(part.vertices, axis=0))
     facts = [f"{size_mm} mm", f"{len(part.faces):,} triangles", _describe_appearance(body.mesh)]
-    if len(part.symmetry_axes) > 0:
+    if part.is_ball:
+        facts.append("alike in any rotation")
+    elif len(part.symmetry_axes) > 0:
         facts.append("round about one axis")
     if len(part.discrete_symmetries) > 0:
         facts.append(f"alike in {len(part.discrete_symmetries) + 1} positions")

@@ -18,6 +18,7 @@ _QUICK_TEST_POINTS = 40  # Most wrong rotations already fail on this many sample
 _FULL_TEST_POINTS = 6000
 _NEIGHBOURS = 4  # The samples with which a rotated one is compared.
 _TOLERANCE = 0.012  # Diameters, which is about one pixel of a crop.
+_WIDTH_TOLERANCE = 0.04  # Of the part's second extent. A hexagon is 0.067 of that from its circle.
 _COLOUR_TOLERANCE = 50  # Levels of 255, in any channel.
 _MAX_RECOLOURED_FRACTION = 0.02
 _CONTINUOUS_TEST_ANGLES = (0.11, 0.47, 1.3, 2.9)  # Radians. No discrete symmetry is likely to include them all.
@@ -25,6 +26,8 @@ _CONTINUOUS_TEST_ANGLES = (0.11, 0.47, 1.3, 2.9)  # Radians. No discrete symmetr
 _MAX_VERTEX_IMAGES = 500  # Of each of the two reference vertices.
 _MAX_CANDIDATE_ROTATIONS = 2000
 _MAX_SYMMETRIES = 240
+_MAX_POLYHEDRAL_SYMMETRIES = 60  # An icosahedron's. A part with more has them all about one axis, or across it.
+_SAME_ANGLE = np.radians(5.2)  # Rotations that are estimated from a mesh are noisier than declared ones.
 _SAME_ROTATION = 0.03  # The largest difference between the entries of two matrices that count as one rotation.
 
 
@@ -46,6 +49,9 @@ class _SampledSurface:
         self.centroid = np.array(surface.centroid)
         self.vertices = (part.vertices - self.centroid) / part.diameter
         self.principal_axes = _principal_axes(self.vertices[part.faces], surface.area_faces)
+        # Against a long bar's length, any cross-section would pass for round.
+        width = np.median(np.ptp(self.vertices @ self.principal_axes.T, axis=0))
+        self.tolerance = min(_TOLERANCE, _WIDTH_TOLERANCE * float(width))
         self._points = (points - self.centroid) / part.diameter
         self._normals = np.array(surface.face_normals)[face_indices]
         self._colours = _colours_at(mesh, surface, points, face_indices)
@@ -61,7 +67,7 @@ class _SampledSurface:
             # The strict test is along the normals, since the samples are themselves about a tolerance apart.
             offsets = rotated[:, None] - self._points[neighbours]
             plane_distances = np.abs((offsets * self._normals[neighbours]).sum(axis=-1)).min(axis=1)
-            if plane_distances.max() > _TOLERANCE or distances[:, 0].max() > 2.5 * _TOLERANCE:
+            if plane_distances.max() > self.tolerance or distances[:, 0].max() > 2.5 * _TOLERANCE:
                 return False
 
         colour_differences = np.abs(self._colours[neighbours] - self._colours[:_FULL_TEST_POINTS, None])
@@ -101,14 +107,40 @@ def _colours_at(mesh: Mesh, surface: "Trimesh", points: np.ndarray, face_indices
 def find_symmetries(mesh: Mesh) -> Part:
     """Returns the mesh's part, with the rotations that leave both its shape and its colours unchanged."""
     surface = _SampledSurface(mesh)
-    for index, axis in enumerate(surface.principal_axes):
-        if all(surface.is_unchanged_by(rotation_from_vector(axis * angle)) for angle in _CONTINUOUS_TEST_ANGLES):
-            # The only other symmetry that a solid of revolution can have is a flip from end to end.
-            perpendicular_axis = surface.principal_axes[index - 1]
-            flip = rotation_from_vector(perpendicular_axis * np.pi)
-            rotations = [flip] if surface.is_unchanged_by(flip) else []
-            return _with_symmetries(mesh.part, surface.centroid, rotations, [axis])
-    return _with_symmetries(mesh.part, surface.centroid, _discrete_symmetries(surface), [])
+    round_axes = [
+        index
+        for index, axis in enumerate(surface.principal_axes)
+        if all(surface.is_unchanged_by(rotation_from_vector(axis * angle)) for angle in _CONTINUOUS_TEST_ANGLES)
+    ]
+    if len(round_axes) > 1:
+        return _with_symmetries(mesh.part, surface.centroid, [], list(np.eye(3)))
+    if round_axes:
+        # The only other symmetry that a solid of revolution can have is a flip from end to end.
+        flip = rotation_from_vector(surface.principal_axes[round_axes[0] - 1] * np.pi)
+        flips = [flip] if surface.is_unchanged_by(flip) else []
+        return _with_symmetries(mesh.part, surface.centroid, flips, [surface.principal_axes[round_axes[0]]])
+
+    rotations = _discrete_symmetries(surface)
+    if len(rotations) < _MAX_POLYHEDRAL_SYMMETRIES or _is_group([np.eye(3), *rotations]):
+        return _with_symmetries(mesh.part, surface.centroid, rotations, [])
+    # A gear's teeth are too fine to tell apart. Each rotation keeps or reverses its axis.
+    axes = surface.principal_axes
+    alignments = np.einsum("ai,nij,aj->an", axes, np.array(rotations), axes)
+    index = int(np.abs(alignments).min(axis=1).argmax())
+    flips = [rotation for rotation, alignment in zip(rotations, alignments[index], strict=True) if alignment < 0]
+    return _with_symmetries(mesh.part, surface.centroid, flips[:1], [axes[index]])
+
+
+def _is_group(rotations: list[np.ndarray]) -> bool:
+    """Whether the product of any two is among them."""
+    members = np.array(rotations)
+    return all(_angles_to_nearest(rotation @ members, members).max() < _SAME_ANGLE / 4 for rotation in rotations)
+
+
+def _angles_to_nearest(rotations: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """(N,) radians from each of the rotations (N, 3, 3) to the nearest of the others (M, 3, 3)."""
+    traces = np.einsum("nij,mij->nm", rotations, others)
+    return np.arccos(((traces.max(axis=1) - 1) / 2).clip(-1, 1))
 
 
 def _discrete_symmetries(surface: _SampledSurface) -> list[np.ndarray]:
@@ -126,7 +158,7 @@ def _discrete_symmetries(surface: _SampledSurface) -> list[np.ndarray]:
 
     def possible_images(index: np.intp) -> np.ndarray:
         at_same_radius = vertices[np.abs(radii - radii[index]) < _TOLERANCE]
-        return _distinct_points(at_same_radius)[:_MAX_VERTEX_IMAGES]
+        return _distinct_points(at_same_radius, surface.tolerance)[:_MAX_VERTEX_IMAGES]
 
     first_images = possible_images(first)
     second_images = possible_images(second)
@@ -139,8 +171,7 @@ def _discrete_symmetries(surface: _SampledSurface) -> list[np.ndarray]:
         row, column = np.unravel_index(flat_index, distance_errors.shape)
         image_basis = _basis(first_images[row], second_images[column])
         rotation = nearest_rotation(image_basis.T @ reference_basis)
-        # Rotations that are estimated from a mesh are noisier than declared ones.
-        is_new = _distance_to_nearest(rotation, rotations) > 3 * _SAME_ROTATION
+        is_new = _angles_to_nearest(rotation[None], np.array(rotations))[0] > _SAME_ANGLE
         if is_new and surface.is_unchanged_by(rotation):
             rotations.append(rotation)
     return rotations[1:_MAX_SYMMETRIES]
@@ -151,9 +182,9 @@ def _basis(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.array([a, b, np.cross(a, b)])
 
 
-def _distinct_points(points: np.ndarray) -> np.ndarray:
+def _distinct_points(points: np.ndarray, tolerance: float) -> np.ndarray:
     """One of `points` (N, 3) from each voxel whose side is the tolerance."""
-    _, first_indices = np.unique(np.round(points / _TOLERANCE), axis=0, return_index=True)
+    _, first_indices = np.unique(np.round(points / tolerance), axis=0, return_index=True)
     return points[first_indices]
 
 
@@ -165,11 +196,14 @@ def _distance_to_nearest(rotation: np.ndarray, rotations: list[np.ndarray]) -> f
 def declare_symmetries(part: Part, text: str) -> Part:
     """Returns the part with the symmetries that `text` declares.
 
-    The text is `none`, or a list of axes through the surface's centroid, each with its order or with `round` for a
-    continuous symmetry. Examples are `z:6` and `z:round,x:2`.
+    The text is `none`, `ball`, or a list of axes through the surface's centroid, each with its order or with `round`
+    for a continuous symmetry. Examples are `z:6` and `z:round,x:2`.
     """
     import trimesh
 
+    centroid = np.array(trimesh.Trimesh(part.vertices, part.faces, process=False).centroid)
+    if text == "ball":
+        return _with_symmetries(part, centroid, [], list(np.eye(3)))
     generators, continuous_axes = _parse_declaration(text)
     impossible = f"symmetry is {text!r}, and no solid but a ball has those together. Check the axes and counts."
     require(len(continuous_axes) <= 1, impossible)
@@ -185,8 +219,6 @@ def declare_symmetries(part: Part, text: str) -> Part:
             if _distance_to_nearest(product, group) > _SAME_ROTATION:
                 group.append(product)
         require(len(group) <= _MAX_SYMMETRIES, impossible)
-
-    centroid = np.array(trimesh.Trimesh(part.vertices, part.faces, process=False).centroid)
     return _with_symmetries(part, centroid, group[1:], continuous_axes)
 
 
@@ -199,7 +231,9 @@ def _parse_declaration(text: str) -> tuple[list[np.ndarray], list[np.ndarray]]:
     for item in text.replace(" ", "").lower().split(","):
         match = re.fullmatch(r"([xyz]):(round|[2-9]|[1-9]\d)", item)
         if match is None:
-            raise UserError(f"symmetry is {text!r}. Give auto, none, or axes with counts, such as z:6 or z:round,x:2.")
+            raise UserError(
+                f"symmetry is {text!r}. Give auto, none, ball, or axes with counts, such as z:6 or z:round,x:2."
+            )
         axis_name, order = match.groups()
         axis = np.eye(3)["xyz".index(axis_name)]
         if order == "round":

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from perception.data.photos import list_photos, split_photos
+from perception.data.photos import list_adaptation_photos, split_photos
 from perception.errors import UserError
 from perception.formats.images import write_image
 
@@ -16,6 +16,6 @@ def test_scoring_photos_are_held_out_when_there_are_enough():
 def test_test_folders_and_label_images_never_count_as_photos(tmp_path):
     for name in ("unlabelled/a.png", "test/000001/rgb/a.png", "scene/mask_visib/a.png", "scene/depth/a.png"):
         write_image(tmp_path / name, np.zeros((4, 4, 3), np.uint8))
-    assert list_photos(tmp_path) == [tmp_path / "unlabelled/a.png"]
+    assert list_adaptation_photos(tmp_path) == [tmp_path / "unlabelled/a.png"]
     with pytest.raises(UserError, match="only test images"):
-        list_photos(tmp_path / "scene")
+        list_adaptation_photos(tmp_path / "scene")

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from pyarrow import parquet
 
-from perception.data.photos import list_photos
+from perception.data.photos import list_adaptation_photos
 from perception.errors import UserError
 from perception.formats.cameras import camera_among
 from perception.formats.images import read_image
@@ -78,9 +78,9 @@ def test_a_dataset_gives_photos_of_the_camera_that_is_named(written, tmp_path, m
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr("perception.formats.recordings._MAX_EXTRACTED_FRAMES", 9)
     with pytest.raises(UserError, match="has the cameras camera_0, camera_1"):
-        list_photos(folder)
+        list_adaptation_photos(folder)
     source = Path(f"{folder}#camera_1")
-    photos = list_photos(source)
+    photos = list_adaptation_photos(source)
     assert len(photos) == 9
     assert_is_frame(read_image(photos[-1]), 80, camera=1)
     (folder / "camera.json").write_text("{}")

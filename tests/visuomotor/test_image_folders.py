@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from perception.data.frames import FolderFrames
-from perception.data.photos import list_photos
+from perception.data.photos import list_adaptation_photos
 from perception.errors import UserError
 from perception.formats.image_folders import read_image_folder, read_labels
 from perception.formats.images import write_image
@@ -78,4 +78,4 @@ def test_a_mask_of_class_ids_gives_its_centroid_at_the_reduced_size(folder):
 
 def test_masks_beside_the_photos_are_not_photos(folder):
     write_image(folder / "masks/a.png", np.zeros((96, 128), np.uint8))
-    assert [path.parent.name for path in list_photos(folder)] == ["images", "images"]
+    assert [path.parent.name for path in list_adaptation_photos(folder)] == ["images", "images"]

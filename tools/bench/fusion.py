@@ -32,7 +32,9 @@ def success_percent(policy: StoredPolicy, count: int, ranges: Ranges, black_came
         state = policy.opened.initial_state(episodes.environment.num_envs)
         for _ in range(policy.task.steps):
             frames = [0 * rgb if index == black_camera else rgb for index, rgb in enumerate(episodes.frames)]
-            step = policy.opened.act_on_frames(frames, episodes.inputs["joints"], state, **episodes.sensor_readings)
+            step = policy.opened.act_on_frames(
+                frames, episodes.inputs["joints"], state, loads=episodes.inputs.get("loads")
+            )
             state = step.next_state
             episodes.step(step.joint_targets)
     return 100 * sum(outcome.succeeded for outcome in episodes.outcomes[:count]) / count

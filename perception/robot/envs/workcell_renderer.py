@@ -10,7 +10,7 @@ from perception.geometry.poses import invert, rigid
 from perception.render.boards import draw_board
 from perception.render.held_out_camera import held_out_config, photograph, wood_textures
 from perception.render.warp_renderer import WarpRenderer
-from perception.rig.board import Board
+from perception.rig.board import AnyBoard
 from perception.robot.model.workcell import Workcell
 from perception.scene.assets import Assets
 from perception.scene.config import BinRanges, ClutterRanges, SceneConfig
@@ -69,7 +69,7 @@ class WorkcellRenderer:
         base_from_part: np.ndarray,
         joints: np.ndarray,
         rng: np.random.Generator,
-        boards: Sequence[tuple[Board, np.ndarray]] = (),
+        boards: Sequence[tuple[AnyBoard, np.ndarray]] = (),
         base_from_objects: np.ndarray | None = None,
     ) -> Frame:
         """Renders one frame.

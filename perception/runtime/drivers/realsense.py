@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from perception.errors import UserError, require
+from perception.formats.cameras import check_plausible
 from perception.geometry.camera import Camera
 from perception.runtime.frames import CameraFrame
 
@@ -60,7 +61,7 @@ class RealSenseStream:
             "brown_conrady" in model or not any(intrinsics.coeffs),
             f"{self._source} has the lens model {model}. Calibrate it with `sim2real rig camera`, and give --camera.",
         )
-        return Camera(
+        camera = Camera(
             width=intrinsics.width,
             height=intrinsics.height,
             fx=intrinsics.fx,
@@ -69,6 +70,8 @@ class RealSenseStream:
             cy=intrinsics.ppy,
             distortion=tuple(intrinsics.coeffs),
         )
+        check_plausible(camera, self._source)
+        return camera
 
     def read(self) -> CameraFrame:
         """Waits for the next frame."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 import cv2
 import numpy as np
 
-from perception.geometry.camera import Camera
-from perception.geometry.views import View, source_pixels
+from perception.geometry.camera import NO_DISTORTION, Camera
+from perception.geometry.views import View, pinhole_around, source_pixels
 
 STRIDE = 4
 """The number of image pixels along the side of one feature-map pixel."""
@@ -76,6 +76,12 @@ def network_inputs(
 
     `frame` is (H, W, 3) uint8 RGB, `depth` is (H, W) metres, and `inputs` is the encoder's modality.
     """
+    if len(camera.distortion) > len(NO_DISTORTION):  # The graph has OpenCV's plain model only.
+        pinhole = pinhole_around(views, camera)
+        maps = source_pixels(camera, np.eye(3), pinhole)
+        frame = frame if inputs == "depth" else cv2.remap(frame, *maps, cv2.INTER_LINEAR)
+        depth = None if depth is None else cv2.remap(depth, *maps, cv2.INTER_NEAREST)
+        camera = pinhole
     arrays = {}
     if inputs != "depth":
         arrays["frame"] = np.ascontiguousarray(frame)
