@@ -61,7 +61,7 @@ def add_part(parser: argparse.ArgumentParser, without: str) -> None:
     parser.add_argument("--units", choices=["m", "cm", "mm", "in"], help="the mesh's units (default: from its size)")
     parser.add_argument("--up", metavar="AXIS", help="x, y or z, or as --up=-y (default: z, or the format's own)")
     parser.add_argument("--object-id", type=int, help="its id in labels (default: N in obj_N.ply, or 1)")
-    parser.add_argument("--symmetry", help="none, or axes such as z:6 or z:round,x:2 (default: auto, from the mesh)")
+    parser.add_argument("--symmetry", help="none, ball, or axes such as z:6 or z:round,x:2 (default: auto)")
     parser.add_argument("--seed", type=int, help="(default: 0)")
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from perception.console import say
 from perception.encoder.features import frozen_encoder
 from perception.encoder.loading import is_visuomotor
-from perception.encoder.weights import create_timm_model
+from perception.encoder.weights import cached_weights, create_timm_model
 from perception.errors import UserError, require
 from perception.formats.checkpoints import read_checkpoint
 from perception.formats.files import require_file
@@ -151,10 +151,10 @@ def _dinov2() -> Extractor:
     try:
         from transformers import AutoModel
 
-        model = AutoModel.from_pretrained(_DINOV2)
+        model = AutoModel.from_pretrained(_DINOV2, local_files_only=bool(cached_weights(_DINOV2)))
     except ImportError as error:
         raise UserError("--features dinov2 needs an extra. Install it with `pip install transformers`.") from error
-    except OSError as error:
+    except Exception as error:  # The hub client's errors vary with its version and the transport.
         raise UserError(f"{_DINOV2} could not be downloaded. Connect to huggingface.co once.") from error
 
     def forward(images: Tensor) -> Tensor:

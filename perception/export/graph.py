@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from perception.errors import require
 from perception.formats.files import atomic
 from perception.formats.model_metadata import ModelMetadata
-from perception.formats.models import encode_metadata, open_model
+from perception.formats.models import open_model, serialize_model
 
 Inputs = dict[str, np.ndarray]
 """One run's inputs, by name. The names are those of the module's `forward` arguments."""
@@ -45,9 +45,8 @@ def write_graph(
     The first of the `examples` is traced, and all are checked. They should differ in shape along the dynamic axes.
     """
     model = _trace(module.eval(), examples[0], dynamic_axes, output_names)
-    onnx.helper.set_model_props(model, encode_metadata(metadata))
     with atomic(path, keep_earlier=True) as partial:
-        partial.write_bytes(model.SerializeToString())
+        partial.write_bytes(serialize_model(model, metadata))
         return _check_parity(partial, module, examples, output_names, measure_mismatch)
 
 

@@ -19,7 +19,7 @@ from perception.export.graph import Inputs
 from perception.formats.cameras import camera_beside
 from perception.formats.depth import depth_files
 from perception.formats.files import atomic, sha256
-from perception.formats.models import encode_metadata, open_model
+from perception.formats.models import open_model, serialize_model
 from perception.formats.recordings import is_recording
 from perception.metrics.pose import pose_errors
 from perception.runtime.pose.estimate import Estimate
@@ -73,9 +73,8 @@ def quantize_encoder(source: Path, out: Path, real: Path, camera: Path | None) -
     held_out_photos = [photo for index, photo in enumerate(photos) if index % stride != 0]
 
     model = quantize_convolutions(source, _CalibrationReader(source, float_estimator, calibration_photos))
-    onnx.helper.set_model_props(model, encode_metadata({**metadata, "quantized_from_sha256": sha256(source)}))
     with atomic(out, keep_earlier=True) as partial:
-        partial.write_bytes(model.SerializeToString())
+        partial.write_bytes(serialize_model(model, {**metadata, "quantized_from_sha256": sha256(source)}))
         return _measure_cost(float_estimator, load_pose_estimator(partial), held_out_photos)
 
 

@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import TypedDict
 
 import numpy as np
-import onnx
 from onnxruntime import quantization
 
 from perception.errors import require
 from perception.export.graph import Inputs
 from perception.export.quantize import quantize_convolutions
 from perception.formats.files import atomic, sha256
-from perception.formats.models import encode_metadata
+from perception.formats.models import serialize_model
 from perception.runtime.visuomotor import EncodedImages, OnnxVisuomotorEncoder
 
 MIN_PHOTOS = 4
@@ -58,9 +57,8 @@ def quantize_visuomotor(
     model = quantize_convolutions(source, _CalibrationReader(photos[::stride]))
     metadata = encoder.metadata.copy()
     metadata["quantized_from_sha256"] = sha256(source)
-    onnx.helper.set_model_props(model, encode_metadata(metadata))
     with atomic(out, keep_earlier=True) as partial:
-        partial.write_bytes(model.SerializeToString())
+        partial.write_bytes(serialize_model(model, metadata))
         return _measure_cost(encoder, OnnxVisuomotorEncoder(partial), held_out_photos)
 
 

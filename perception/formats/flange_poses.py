@@ -15,6 +15,7 @@ _MAX_BYTES = 10_000_000
 _MAX_METRES = 10  # A larger position is in millimetres.
 _POSE_SIZES = (6, 7, 12, 16)
 _UNIT_TOLERANCE = 0.01
+_COLUMN_NAMES = {*"xyzabcwpr", "rx", "ry", "rz", "qx", "qy", "qz", "qw", "roll", "pitch", "yaw"}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _EULER_CONVENTIONS = {
     "angles about z, y and x (KUKA's A, B, C)": "ZYX",
@@ -66,7 +67,7 @@ def read_flange_poses(path: Path) -> FlangePoses:
                 for row in (stored.values() if names else stored)
             ]
         else:
-            names, rows = _read_table(read_text(path))
+            names, rows = _read_table(path)
         require(
             rows and len({len(row) for row in rows}) == 1, f"{path} has no rows of one length. It must hold {_CONTENT}."
         )
@@ -79,19 +80,30 @@ def read_flange_poses(path: Path) -> FlangePoses:
     return FlangePoses(names, _candidates(values, path))
 
 
-def _read_table(text: str) -> tuple[list[str] | None, list[list[str]]]:
-    """A line with fewer than six numbers is a heading or a comment."""
+def _read_table(path: Path) -> tuple[list[str] | None, list[list[str]]]:
+    """A line with fewer than three numbers is a heading or a comment."""
     names = []
-    rows = []
-    for line in text.splitlines():
-        line = line.partition("#")[0]
+    rows: list[list[str]] = []
+    for number, line in enumerate(read_text(path).splitlines(), start=1):
+        line = line.partition("#")[0].replace("\N{MINUS SIGN}", "-").strip()
         if ";" in line or "\t" in line:
             line = line.replace(",", ".")
-        fields = re.findall(r"[^\s,;\[\]()\"]+", line.replace("p[", "["))  # Universal Robots write p[...].
-        row = [field for field in fields if _NUMBER.fullmatch(field)]
-        if len(row) >= min(_POSE_SIZES):
-            rows.append(row)
-            names += fields[:1] if not _NUMBER.fullmatch(fields[0]) else []
+        line = re.sub(r"^\((.*,.*)\)$|p?\[(.*)\]", r"\1\2", line)  # Universal Robots write p[...].
+        fields = re.findall(r"[^\s,;\"]+", line)
+        if sum(bool(_NUMBER.fullmatch(field)) for field in fields) < 3:
+            axes = [field.lower() for field in fields if field.lower() in _COLUMN_NAMES]
+            require(len(axes) < 6 or axes[:3] == ["x", "y", "z"], f"{path}, line {number}: put x, y and z first.")
+            continue
+        if not _NUMBER.fullmatch(fields[0]):
+            names.append(fields.pop(0))
+        for field in fields:
+            require(_NUMBER.fullmatch(field), f"{path}, line {number}: {field} is not a plain number. Correct it.")
+        require(
+            not rows or len(fields) == len(rows[0]),
+            f"{path}, line {number} has {len(fields)} numbers, and the first row has {len(rows[0] if rows else [])}. "
+            "Fill empty fields, and remove thousands separators.",
+        )
+        rows.append(fields)
     return (names if len(names) == len(rows) else None), rows
 
 

@@ -80,7 +80,9 @@ def _refuse_unread_terms(fields: Mapping[str, Any], list_key: str | None, path: 
     if list_key:
         return
     for key, value in fields.items():
-        if _LOOKS_LIKE_DISTORTION.search(key) and key not in (*_COEFFICIENT_KEYS, *_MODEL_KEYS):
+        names = [key, *value] if isinstance(value, Mapping) else [key]
+        looks_like_distortion = any(_LOOKS_LIKE_DISTORTION.search(str(name).lower()) for name in names)
+        if looks_like_distortion and key not in (*_COEFFICIENT_KEYS, *_MODEL_KEYS):
             require(
                 isinstance(value, bool) or not re.search("[1-9]", str(value)),
                 f"{path} has {key}, which looks like lens distortion and is not understood. Give it as "

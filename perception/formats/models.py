@@ -1,10 +1,13 @@
 """Opens the ONNX files that `export` writes, and encodes the metadata with which they describe themselves."""
 
 import base64
+import hashlib
 import io
 import json
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, TypeVar, cast, overload
 
@@ -12,13 +15,14 @@ import cv2
 import numpy as np
 
 from perception.errors import UserError, require
-from perception.formats.files import check_version, require_file, sha256
+from perception.formats.files import check_version, one_line, require_file, sha256
 from perception.formats.migrations import upgrade_model_metadata
 from perception.formats.model_metadata import EncoderMetadata, ModelMetadata, PolicyMetadata, VisuomotorMetadata
 from perception.geometry.part import Mesh, Part
 from perception.machine import cores
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
     from onnxruntime import InferenceSession
 
 FORMAT_VERSION = 1
@@ -26,6 +30,11 @@ FORMAT_VERSION = 1
 _APPEARANCE_FIELDS = ("colours", "texture", "uv")
 _MAX_TEXTURE_SIDE = 1024  # Pixels.
 _MAX_THREADS = 8
+_CHECKSUM_KEY = "file_sha256"
+_CHECKSUM_ENTRY = re.compile(rb'(file_sha256\x12\x42")(.{64})', re.DOTALL)  # As protobuf stores the key and its value.
+_BLANK_CHECKSUM = b"0" * 64
+_ZIP_MAGIC = b"PK\x03\x04"
+_LFS_POINTER = b"version https://git-lfs"
 _PROVIDERS = {  # By the name that SIM2REAL_PROVIDER takes. Each falls back on those after it.
     "tensorrt": "TensorrtExecutionProvider",
     "cuda": "CUDAExecutionProvider",
@@ -50,6 +59,45 @@ class DamagedModel(UserError):
 def encode_metadata(metadata: ModelMetadata) -> dict[str, str]:
     """Encodes every value as JSON, so that any language can read it."""
     return {key: json.dumps(value) for key, value in metadata.items()}
+
+
+def serialize_model(model: "ModelProto", metadata: ModelMetadata) -> bytes:
+    """An ONNX file's content, with the metadata and a checksum. That is of the content with zeros in its own place."""
+    import onnx
+
+    blank = json.dumps(_BLANK_CHECKSUM.decode())
+    onnx.helper.set_model_props(model, encode_metadata(metadata) | {_CHECKSUM_KEY: blank})
+    content = model.SerializeToString()
+    return _with_checksum(content, hashlib.sha256(content).hexdigest().encode())
+
+
+def _with_checksum(content: bytes, digits: bytes) -> bytes:
+    return _CHECKSUM_ENTRY.sub(lambda entry: entry[1] + digits, content, count=1)
+
+
+def _check_intact(path: Path, content: bytes) -> None:
+    """Files of the first release have no checksum."""
+    if content.startswith(_ZIP_MAGIC):
+        raise UserError(f"{path} is a checkpoint, and this needs an ONNX file. Make one with `sim2real export {path}`.")
+    if content.startswith(_LFS_POINTER):
+        raise DamagedModel(f"{path} is only a Git LFS pointer. Run `git lfs pull` in its folder.")
+    entry = _CHECKSUM_ENTRY.search(content)
+    if entry and hashlib.sha256(_with_checksum(content, _BLANK_CHECKSUM)).hexdigest().encode() != entry[2]:
+        raise DamagedModel(
+            f"{path} is damaged: it has changed since it was exported. Copy or export it again. If you changed it "
+            f"yourself, remove {_CHECKSUM_KEY} from its metadata."
+        )
+
+
+@contextmanager
+def decoding(source: object) -> Iterator[None]:
+    """Reports any error in the block as damage to the model, since a damaged mesh or MJCF raises many types."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise DamagedModel(f"{source} is damaged ({one_line(error)}). Copy or export it again.") from error
 
 
 def encode_mesh(mesh: Mesh) -> str:
@@ -119,6 +167,7 @@ def open_model(path: Path, kind: str | None = None, accelerated: bool = False) -
     import onnxruntime
 
     require_file(path)
+    _check_intact(path, path.read_bytes())
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = min(cores(), _MAX_THREADS)
@@ -132,6 +181,7 @@ def open_model(path: Path, kind: str | None = None, accelerated: bool = False) -
     except Exception as error:  # onnxruntime's errors share no base class.
         raise DamagedModel(f"{path} is damaged, or not an ONNX file. Make one with `sim2real export`.") from error
 
+    metadata.pop(_CHECKSUM_KEY, None)
     require("kind" in metadata, f"{path} was not made by this package. Make one with `sim2real export`.")
     check_version(path, metadata.get("format_version"), FORMAT_VERSION)
     if kind is not None and kind != metadata["kind"]:

@@ -17,7 +17,7 @@ from perception.geometry.poses import rigid, rotation_from_vector, transform
 
 DEFAULT_SQUARE = 0.028
 """The side of a square, in metres. With it, the larger board fits on A4 and on US Letter."""
-_MIN_MARKER_AGREEMENT = 0.7  # The fraction of the markers' corners that must lie where the layout has them.
+_MIN_MARKER_AGREEMENT = 0.7
 _MIN_CORNERS = 6
 _HOMOGRAPHY_THRESHOLD = 0.3  # Squares from where a flat board would have a corner. A wide lens bends it by less.
 _DETECTION_SIDE = 1400  # Pixels. Markers in a small image are easier to read once it is enlarged.
@@ -155,8 +155,6 @@ class Board(AnyBoard):
         return self._charuco.generateImage(size, marginSize=0)
 
     def detect(self, rgb: np.ndarray) -> Corners | None:
-        if self.legacy is None:
-            return replace(self, legacy=False).detect(rgb) or replace(self, legacy=True).detect(rgb)
         grey = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)
         zoom = float(np.clip(_DETECTION_SIDE / max(grey.shape), 0.5, 3))
         interpolation = cv2.INTER_CUBIC if zoom > 1 else cv2.INTER_AREA
@@ -164,7 +162,13 @@ class Board(AnyBoard):
         blurred = cv2.GaussianBlur(resized, (0, 0), 1.2 * max(zoom, 1))
         sharpened = cv2.addWeighted(resized, 2.5, blurred, -1.5, 0)
 
-        pixels, corner_ids, markers, marker_ids = self._detector.detectBoard(sharpened)
+        # The two layouts are nearly one another, moved by a square.
+        layouts = self._both_layouts if self.legacy is None else [self]
+        attempts = [(layout, *layout._detector.detectBoard(sharpened)) for layout in layouts]
+        agreements = [layout._marker_agreement(markers, marker_ids) for layout, _, _, markers, marker_ids in attempts]
+        if max(agreements) < _MIN_MARKER_AGREEMENT:
+            return None
+        _, pixels, corner_ids, _, _ = attempts[int(np.argmax(agreements))]
         if corner_ids is None or len(corner_ids) < _MIN_CORNERS:
             return None
         all_corners = np.array(self._charuco.getChessboardCorners(), float).reshape(-1, 3)
@@ -174,8 +178,6 @@ class Board(AnyBoard):
 
         pixels = pixels.reshape(-1, 2).astype(np.float32)
         spacing = _median_spacing(pixels)
-        if not self._has_this_layout(markers, marker_ids):
-            return None
         pixels = _refine_corners(resized, pixels, spacing * (1 - self.marker_fraction) / 2)
         corners = Corners(points, (pixels + 0.5) / zoom - 0.5)
 
@@ -186,16 +188,24 @@ class Board(AnyBoard):
             return None
         return corners
 
-    def _has_this_layout(self, markers: Sequence[np.ndarray], marker_ids: np.ndarray) -> bool:
-        """Whether the markers lie as they do on this board. Another board of the same dictionary has the same ids."""
+    @cached_property
+    def _both_layouts(self) -> list["Board"]:
+        return [replace(self, legacy=False), replace(self, legacy=True)]
+
+    def _marker_agreement(self, markers: Sequence[np.ndarray], marker_ids: np.ndarray | None) -> float:
+        """The fraction of the markers that lie as on this board. Another of the same dictionary has the same ids."""
+        if marker_ids is None:
+            return 0.0
         expected = np.array(self._charuco.getObjPoints())[..., :2]
         indices = marker_ids.ravel() - self.first_marker
         is_own = (indices >= 0) & (indices < len(expected))
+        if not is_own.any():
+            return 0.0
         pixels = np.reshape(markers, (-1, 4, 2))[is_own].reshape(-1, 2)
         _, is_inlier = cv2.findHomography(
             pixels, expected[indices[is_own]].reshape(-1, 2), cv2.RANSAC, _HOMOGRAPHY_THRESHOLD
         )
-        return is_inlier is not None and is_inlier.mean() > _MIN_MARKER_AGREEMENT
+        return 0.0 if is_inlier is None else float(is_inlier.mean())
 
     @cached_property
     def _charuco(self) -> "cv2.aruco.CharucoBoard":

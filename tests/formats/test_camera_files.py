@@ -115,7 +115,7 @@ ENCODINGS_AND_NEWLINES = [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r
 
 def random_camera(rng):
     width, height = rng.integers(200, 4000, 2).tolist()
-    fx, fy = rng.uniform(200, 3000, 2).tolist()
+    fx, fy = (max(width, height) * rng.uniform(0.2, 3, 2)).tolist()
     cx = width * rng.uniform(0.4, 0.6)
     cy = height * rng.uniform(0.4, 0.6)
     return Camera(width, height, fx, fy, cx, cy)
@@ -202,7 +202,7 @@ def bop_camera_file_with(**changes):
     return json.dumps(vars(CAMERA) | changes)
 
 
-WITH_K4 = replace(CAMERA, distortion=(0, 0, 0, 0, 0, 0.1, 0, 0, 0, 0, 0))
+WITH_THIN_PRISM = replace(CAMERA, distortion=(*CAMERA.distortion, 0, 0, 0, 0.01))
 UNCALIBRATED = replace(CAMERA, fx=0, fy=0)
 
 
@@ -216,10 +216,8 @@ UNCALIBRATED = replace(CAMERA, fx=0, fy=0)
         pytest.param("fov: 70", SIZE, "hfov, vfov or dfov", id="angle without a direction"),
         pytest.param("hfov: 1.2", SIZE, "in degrees", id="radians"),
         pytest.param("hfov: 70\nvfov: 43", SIZE, "may be a crop", id="angles of another aspect ratio"),
-        pytest.param(
-            ros_calibration_file(CAMERA).replace("plumb_bob", "equidistant"), None, "equidistant", id="fisheye"
-        ),
-        pytest.param(ros_topic_echo(WITH_K4), None, "beyond OpenCV's", id="rational model"),
+        pytest.param(ros_calibration_file(CAMERA).replace("plumb_bob", "division"), None, "division", id="other model"),
+        pytest.param(ros_topic_echo(WITH_THIN_PRISM), None, "beyond OpenCV's", id="thin prism"),
         pytest.param(ros_topic_echo(CAMERA).replace("binning_x: 0", "binning_x: 2"), None, "binned", id="binning"),
         pytest.param(ros_topic_echo(UNCALIBRATED), None, "never calibrated", id="uncalibrated"),
         pytest.param(opencv_file(CAMERA, ".xml")[:200], None, "FileStorage", id="cut short"),

@@ -175,7 +175,7 @@ def test_with_no_network_the_weights_are_named(dataset, tmp_path):
         closed.bind(("127.0.0.1", 0))
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HF_HUB_CACHE": str(tmp_path / "hub")}
         command = ["fit", f"--data.synthetic={dataset.folder}", "--data.real=null", "--data.batch_size=4"]
-        impatient = "import time; time.sleep = lambda _: None; from perception.cli import main; main()"  # It retries.
+        impatient = "import os, time; time.sleep = lambda _: os._exit(9); from perception.cli import main; main()"
         ended = subprocess.run(
             [sys.executable, "-c", impatient, *command],
             env=os.environ | hub | {"NO_PROXY": "127.0.0.1"},

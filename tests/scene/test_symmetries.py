@@ -4,9 +4,11 @@ import trimesh
 from trimesh.creation import box, cone, cylinder
 
 from perception.errors import UserError
-from perception.formats.meshes import read_mesh, write_models
-from perception.geometry.part import Mesh
+from perception.formats.meshes import diameter_of, read_mesh, write_models
+from perception.geometry.part import Mesh, Part
 from perception.geometry.poses import random_rotation, rigid, transform
+from perception.geometry.symmetry import canonical_pose
+from perception.metrics.pose_errors import mssd_error
 from perception.scene.assets import load_mesh, make_assets
 from perception.scene.symmetries import declare_symmetries, find_symmetries
 
@@ -92,3 +94,39 @@ def test_an_approximate_symmetry_counts_only_when_it_is_stated(shared):
 
     declared = declare_symmetries(eggbox, "z:2")
     assert declared.symmetries[:, :3, :3] == pytest.approx(eggbox.symmetries[:, :3, :3], abs=0.02)
+
+
+def plain_mesh(surface):
+    vertices = np.array(surface.vertices)
+    return Mesh(Part(vertices, np.array(surface.faces), diameter_of(vertices)))
+
+
+@pytest.mark.parametrize(("teeth", "positions", "axes"), [(20, 40, 0), (60, 120, 0), (80, 2, 1)])
+def test_a_gear_is_alike_at_every_tooth_or_round(teeth, positions, axes):
+    gear = trimesh.creation.cylinder(0.03, 0.008, sections=4 * teeth)
+    step = np.rint(np.arctan2(gear.vertices[:, 1], gear.vertices[:, 0]) * 4 * teeth / (2 * np.pi))
+    gear.vertices[:, :2] *= np.where(step % 4 < 2, 1, 0.85)[:, None]
+    part = find_symmetries(plain_mesh(gear))
+    assert (len(part.discrete_symmetries) + 1, len(part.symmetry_axes)) == (positions, axes)
+
+
+@pytest.mark.parametrize(
+    ("bar", "positions", "axes"),
+    [
+        (trimesh.creation.box([0.012, 0.003, 0.4]), 4, 0),
+        (trimesh.creation.cylinder(0.006, 0.4, sections=6), 12, 0),
+        (trimesh.creation.cylinder(0.006, 0.4, sections=24), 2, 1),
+    ],
+)
+def test_a_long_bar_has_the_symmetries_of_its_cross_section(bar, positions, axes):
+    part = find_symmetries(plain_mesh(bar))
+    assert (len(part.discrete_symmetries) + 1, len(part.symmetry_axes)) == (positions, axes)
+
+
+def test_no_rotation_of_a_ball_is_an_error(rng):
+    centre = np.array([0.1, 0, 0])
+    part = find_symmetries(plain_mesh(trimesh.creation.icosphere(3, 0.02).apply_translation(centre)))
+    first, second = (rigid(rotation, -rotation @ centre) for rotation in (random_rotation(rng), random_rotation(rng)))
+    assert mssd_error(first, second, part) == pytest.approx(0, abs=1e-6)
+    assert canonical_pose(part, first, np.eye(3)) == pytest.approx(canonical_pose(part, second, np.eye(3)), abs=1e-6)
+    assert declare_symmetries(part, "ball").is_ball

@@ -1,6 +1,6 @@
 """Trains pixel policies that lift a cube with two cameras, and scores them with one blacked out. All is simulated.
 
-One policy also reads the servos' loads, and one has no sensor dropout. It resumes when stopped.
+One policy also reads the servos' loads. It resumes when stopped.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from perception.formats.files import read_json, write_json
 from perception.formats.meshes import write_models
 from perception.robot.sim.dynamics import Ranges
 
-POLICIES = {"two_cameras": [], "loads": ["--set=workcell.sensors.loads=true"], "no_dropout": ["--set=sensor_dropout=0"]}
+POLICIES = {"two_cameras": [], "loads": ["--set=workcell.sensors.loads=true"]}
 _SECOND_CAMERA = {"position": [0.3, -0.27, 0.2]}
 
 

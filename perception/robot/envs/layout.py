@@ -13,7 +13,7 @@ import numpy as np
 from perception.console import say
 from perception.errors import UserError, require
 from perception.formats.configs import build
-from perception.formats.models import decode_mesh
+from perception.formats.models import decode_mesh, decoding
 from perception.geometry.camera import Camera
 from perception.geometry.part import Mesh, Part
 from perception.geometry.poses import orbit
@@ -97,9 +97,10 @@ def stored_workcell(stored: Mapping[str, Any], source: str) -> Workcell:
     Both kinds of file have the keys `mesh`, `cell` and `camera`. A `cell` of None stands for the built-in arm's,
     in a reach. The task's own code is not needed.
     """
-    mesh = decode_mesh(stored["mesh"])
-    if stored["cell"] is not None:
-        return Workcell.from_stored(stored["cell"], mesh, source)
+    with decoding(source):
+        mesh = decode_mesh(stored["mesh"])
+        if stored["cell"] is not None:
+            return Workcell.from_stored(stored["cell"], mesh, source)
     camera = build(Camera, stored["camera"], source)
     return lay_out_workcell(WorkcellConfig(), Reach(), mesh, camera, checks=False)
 
