@@ -142,6 +142,10 @@ class PoseEncoder(nn.Module):
     """() the mean distance between neighbouring points, in diameters."""
     anchors: Tensor
     """(K, 3) what is averaged to decode a point: `points`, moved so that soft labels decode to their own location."""
+    neighbours: Tensor
+    """(K, M) the indices of each point's nearest points."""
+    neighbour_anchors: Tensor
+    """(K, M, 4) their anchors and a 1, or zeros for those that are too far away to be averaged with it."""
 
     def __init__(
         self,
@@ -198,6 +202,17 @@ class PoseEncoder(nn.Module):
             samples = torch.from_numpy(to_atlas(mesh_samples, self.parts, index)).float()
             anchors_by_part.append(fit_anchors(samples, points_by_part[index], self.spacing))
         self.register_buffer("anchors", torch.cat(anchors_by_part))
+        self._register_neighbours()
+        self.register_load_state_dict_post_hook(PoseEncoder._register_neighbours)
+
+    def _register_neighbours(self, *_: object) -> None:
+        distances = torch.cdist(self.points, self.points)
+        radius = _DECODING_RADIUS * self.spacing
+        nearest, neighbours = distances.topk(int((distances < radius).sum(dim=1).max()), largest=False)
+        # With a column of ones, one product gives both the weighted sum and the sum of the weights.
+        anchors = functional.pad(self.anchors, (0, 1), value=1.0)[neighbours] * (nearest < radius)[..., None]
+        self.register_buffer("neighbours", neighbours, persistent=False)
+        self.register_buffer("neighbour_anchors", anchors, persistent=False)
 
     def add_column(self, width: int) -> None:
         """Makes it a progressive network, in which only the new column is trained."""
@@ -269,12 +284,9 @@ class PoseEncoder(nn.Module):
         probability. That resolves finer than the points' spacing, without blending modes that are far apart.
         """
         probabilities = self.surface_head(features).softmax(dim=-1)
-        squared_norms = self.points.square().sum(dim=-1)
-        squared_distances = squared_norms[:, None] + squared_norms - 2 * self.points @ self.points.T
-        are_neighbours = (squared_distances < (_DECODING_RADIUS * self.spacing) ** 2).float()
-        local_probabilities = probabilities * are_neighbours[probabilities.argmax(dim=-1)]
-        # With a column of ones, one product gives both the weighted sum and the sum of the weights.
-        sums = local_probabilities @ functional.pad(self.anchors, (0, 1), value=1.0)
+        likeliest = probabilities.argmax(dim=-1)
+        local_probabilities = probabilities.gather(-1, self.neighbours[likeliest])
+        sums = (local_probabilities[..., None, :] @ self.neighbour_anchors[likeliest])[..., 0, :]
         return sums[..., :3] / sums[..., 3:], sums[..., 3]
 
     def maps(self, images: Tensor) -> tuple[Tensor, ...]:

@@ -7,7 +7,6 @@ from typing import Any
 
 from perception.errors import UserError, require
 from perception.formats.cameras import read_camera
-from perception.formats.configs import read_yaml
 from perception.formats.files import check_version, expecting, numbers, read_json, write_json
 from perception.geometry.camera import Camera
 from perception.rig.board import Boards
@@ -67,7 +66,12 @@ class Rig:
     def boards(self, square_mm: float | None = None, description: Path | None = None) -> Boards:
         """Returns the boards at their printed size, or the user's own. What is given is stored for later steps."""
         path = self.folder / "board.json"
-        given = read_yaml(description) if description else self._described_board(path)
+        if description:
+            from perception.formats.configs import read_yaml  # The robot's computer may have no YAML parser.
+
+            given = read_yaml(description)
+        else:
+            given = self._described_board(path)
         if description or given:
             if square_mm is not None:
                 given["square_mm"] = square_mm

@@ -80,6 +80,7 @@ def main() -> None:
     parser.add_argument("--together", action="store_true", help="one encoder for all the objects; needs --steps")
     parser.add_argument("--task", choices=["reach", "none"], default="none")
     parser.add_argument("--variant", choices=["default", "source_only", "colourless"], default="default")
+    parser.add_argument("--preset", default="small")
     parser.add_argument("--replay", action="store_true", help="then train a reach policy, and test it on the photos")
     parser.add_argument("--out", type=Path, default=Path("runs/desk"))
     options = parser.parse_args()
@@ -97,6 +98,7 @@ def main() -> None:
         if options.variant == "colourless":
             mesh = write_models(out / f"mesh_{number:06d}", Mesh(read_mesh(mesh).part))
         inputs = ["--mesh", mesh, "--real", desk / "unlabelled", "--camera", desk / "camera.json"]
+        inputs += ["--preset", options.preset]
         if options.variant == "source_only":
             inputs.append("--set=fit.data.real=null")
         if options.steps:
