@@ -38,7 +38,9 @@ def read_checkpoint(path: Path, kind: str | None = None) -> Checkpoint:
     import torch
 
     require_file(path)
-    require(path.suffix != ".onnx", f"{path} is an ONNX file, and this needs the checkpoint that it was made from.")
+    require(
+        path.suffix != ".onnx", f"{path} is an ONNX file, and not a checkpoint. Give the one that it was made from."
+    )
     damaged = f"{path} is damaged, or not a checkpoint. Give one that `fit` or `policy` wrote."
     require(is_intact(path), damaged)
     try:

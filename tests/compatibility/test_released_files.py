@@ -32,6 +32,7 @@ ADDED_KEYS = (
     "ppo.critic_warm_up",
     "videos",
     "sensors",
+    "file_sha256",
     "sensor_dropout",
     "actions",
     "servo",

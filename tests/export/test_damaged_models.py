@@ -37,6 +37,6 @@ def test_a_released_file_with_a_damaged_mesh_is_named(name, load, run, tmp_path)
 
 def test_a_checkpoint_and_an_onnx_file_are_told_apart(run, mistake):
     assert "is a checkpoint" in mistake("predict", run / "encoder/best.ckpt", run / "stand_in/unlabelled")
-    assert "needs the checkpoint" in mistake(
+    assert "is an ONNX file" in mistake(
         "translate", run / "policy.onnx", run / "stand_in/unlabelled", run.parent / "out"
     )

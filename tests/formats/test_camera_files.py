@@ -216,7 +216,12 @@ UNCALIBRATED = replace(CAMERA, fx=0, fy=0)
         pytest.param("fov: 70", SIZE, "hfov, vfov or dfov", id="angle without a direction"),
         pytest.param("hfov: 1.2", SIZE, "in degrees", id="radians"),
         pytest.param("hfov: 70\nvfov: 43", SIZE, "may be a crop", id="angles of another aspect ratio"),
-        pytest.param(ros_calibration_file(CAMERA).replace("plumb_bob", "division"), None, "division", id="other model"),
+        pytest.param(
+            ros_calibration_file(replace(CAMERA, distortion=(0.1, 0, 0, 0, 0))).replace("plumb_bob", "division"),
+            None,
+            "division",
+            id="other model",
+        ),
         pytest.param(ros_topic_echo(WITH_THIN_PRISM), None, "beyond OpenCV's", id="thin prism"),
         pytest.param(ros_topic_echo(CAMERA).replace("binning_x: 0", "binning_x: 2"), None, "binned", id="binning"),
         pytest.param(ros_topic_echo(UNCALIBRATED), None, "never calibrated", id="uncalibrated"),

@@ -108,6 +108,7 @@ def constant_errors(point_error):
         mean_width=np.zeros((1, 1)),
         width_gain=np.ones((1, 1)),
         width_residuals=np.zeros((1, 1, 1, 8)),
+        depth_offsets=np.zeros((1, 1, 1)),
     )
 
 

@@ -76,7 +76,7 @@ def test_every_tile_has_the_labels_that_warp_gives(
     wrong_pixels = 0
     visible_pixels = 0
     for frame, warp_frame in zip(Dataset(tmp_path), warp_frames, strict=True):
-        assert np.mean(np.abs(frame.depth - warp_frame.depth) < 0.03 * warp_frame.depth) > 0.85
+        assert np.mean(np.abs(frame.depth - warp_frame.depth) <= 0.03 * warp_frame.depth) > 0.85  # The sky is 0.
         for instance, expected in zip(frame.instances, warp_frame.instances, strict=True):
             assert np.allclose(instance.camera_from_part, expected.camera_from_part, atol=1e-6)
             wrong_pixels += (instance.visible ^ expected.visible).sum()

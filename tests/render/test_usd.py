@@ -9,11 +9,14 @@ from pxr import Usd, UsdGeom, UsdUtils, UsdValidation
 from perception.errors import UserError
 from perception.formats.images import write_radiance
 from perception.geometry.part import Mesh
+from perception.render.config import ReplicatorConfig
 from perception.render.frame_generator import sample_scene
 from perception.render.replicator.domes import make_domes
-from perception.render.replicator.frames import covering_camera
-from perception.render.replicator.usd_base import geometry_path
+from perception.render.replicator.layout import StageLayout, plan_mosaic
+from perception.render.replicator.shared_scenes import part_scene_bounds
+from perception.render.replicator.usd_base import copy_path, geometry_path
 from perception.render.replicator.usd_scene import SceneWriter
+from perception.render.replicator.user_files import UserFiles
 from perception.scene.assets import make_assets
 from perception.scene.sampler import Sampler
 
@@ -26,11 +29,15 @@ def write_scenes(tiny_config, tmp_path):
         assets = make_assets(mesh, np.zeros((2, 4, 4, 3), np.uint8))
         sampler = Sampler(tiny_config.scene, assets)
         domes = np.ones((3, 2, 4, 3), np.float32)
-        writer = SceneWriter(tmp_path, assets, domes, sampler.capacity, gain=1000)
+        settings = ReplicatorConfig(tiles=1, views=1)
+        bounds = part_scene_bounds(replace(tiny_config, replicator=settings), assets)
+        writer = SceneWriter(
+            tmp_path, assets, domes, StageLayout(bounds, plan_mosaic(48, 48, 1)), UserFiles(), settings
+        )
         paths = []
         for index, number in enumerate(numbers):
             scene = sample_scene(number, tiny_config, sampler)
-            paths.append(writer.write(scene, covering_camera(scene.camera).camera, f"{index}.usda"))
+            paths.append(writer.write([scene], f"{index}.usda"))
         return paths
 
     return write
@@ -80,7 +87,7 @@ def test_texture_coordinates_start_at_the_bottom(write_scenes, mesh):
     textured = with_texture(mesh)
     (path,) = write_scenes(textured, [0])
     stage = Usd.Stage.Open(str(path))
-    written_uv = stage.GetAttributeAtPath(f"{geometry_path(0, True)}.primvars:st").Get()
+    written_uv = stage.GetAttributeAtPath(f"{geometry_path(copy_path(0), 0, True)}.primvars:st").Get()
     u, v = textured.uv[mesh.part.faces.ravel()].T
     assert np.allclose(written_uv, np.column_stack([u, 1 - v]))
 

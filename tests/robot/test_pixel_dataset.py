@@ -192,7 +192,7 @@ def test_a_preview_marks_the_keypoints(sim2real, tmp_path):
     [
         (["--task=lift"], "", "Add --observation pixels"),
         ([*TINY, "--task=stack"], "", "The task is 'stack'"),
-        ([*TINY, "--backend=replicator"], "", "only by the built-in rasterizer"),
+        ([*TINY, "--backend=replicator"], "", "Isaac Sim is not in this environment"),
         ([*TINY, "--set=scene.pixels.width=100"], "", "scene.pixels.width is 100"),
         (TINY, "more_mounts: [{positon: [1, 0, 1]}]", "Did you mean more_mounts.0.position?"),
         (TINY, "more_mounts: [{}]", "more_mounts.0.position is missing"),

@@ -292,7 +292,7 @@ def test_maml_and_then_a_progressive_network_train_and_export(project, run, sim2
     shutil.copytree(run / "stand_in/test/000000", "datasets/labelled")
     short = ["--data.batch_size=4", "--trainer.max_steps=3"]
     with pytest.raises(UserError, match="freezes a trained encoder"):
-        run_command(["fit", "-c", "configs/progressive.yaml", *short])
+        run_command(["fit", "-c", "configs/progressive.yaml", "--model.start_from=null", *short])
     meta = run_command(["fit", "-c", "configs/maml.yaml", f"--model.start_from={run / 'encoder/best.ckpt'}", *short])
     progressive = run_command(["fit", "-c", "configs/progressive.yaml", f"--model.start_from={meta}", *short])
 
