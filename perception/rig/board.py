@@ -164,11 +164,14 @@ class Board(AnyBoard):
 
         # The two layouts are nearly one another, moved by a square.
         layouts = self._both_layouts if self.legacy is None else [self]
-        attempts = [(layout, *layout._detector.detectBoard(sharpened)) for layout in layouts]
-        agreements = [layout._marker_agreement(markers, marker_ids) for layout, _, _, markers, marker_ids in attempts]
+        attempts = [layout._detector.detectBoard(sharpened) for layout in layouts]
+        agreements = [
+            layout._marker_agreement(markers, marker_ids)
+            for layout, (_, _, markers, marker_ids) in zip(layouts, attempts, strict=True)
+        ]
         if max(agreements) < _MIN_MARKER_AGREEMENT:
             return None
-        _, pixels, corner_ids, _, _ = attempts[int(np.argmax(agreements))]
+        pixels, corner_ids, _, _ = attempts[int(np.argmax(agreements))]
         if corner_ids is None or len(corner_ids) < _MIN_CORNERS:
             return None
         all_corners = np.array(self._charuco.getChessboardCorners(), float).reshape(-1, 3)
