@@ -10,8 +10,8 @@ from perception.deploy.runners import Runner, show_frame
 from perception.deploy.session import Session
 from perception.formats.bop import write_depth
 from perception.formats.cameras import write_camera
-from perception.formats.depth import valid_depth
 from perception.formats.images import write_image
+from perception.geometry.camera import valid_depth
 from perception.runtime.frames import CameraFrame
 from perception.runtime.pose.estimate import Estimate
 

@@ -13,6 +13,7 @@ from perception.errors import UserError, require
 from perception.formats.camera_files import stored_camera
 from perception.formats.files import expecting, numbers
 from perception.formats.photos import depth_candidates
+from perception.geometry.camera import valid_depth
 from perception.geometry.drawing import depth_picture
 
 _SUFFIXES = (".png", ".tif", ".tiff")
@@ -27,11 +28,6 @@ class RgbdImage(NamedTuple):
     """(H, W, 3) uint8."""
     depth: np.ndarray
     """(H, W) float32 metres."""
-
-
-def valid_depth(depth: np.ndarray) -> np.ndarray:
-    """Converts to float32, with 0 in place of every value that is negative, infinite or NaN."""
-    return np.where(np.isfinite(depth) & (depth > 0), depth, 0).astype(np.float32)
 
 
 def read_depth(path: Path, scale: float) -> np.ndarray:

@@ -109,6 +109,11 @@ class Camera:
         return np.concatenate([normalized, np.ones_like(normalized[..., :1])], axis=-1)
 
 
+def valid_depth(depth: np.ndarray) -> np.ndarray:
+    """Converts to float32, with 0 in place of every value that is negative, infinite or NaN."""
+    return np.where(np.isfinite(depth) & (depth > 0), depth, 0).astype(np.float32)
+
+
 @lru_cache(maxsize=8)
 def pixel_centres(shape: tuple[int, ...], stride: int = 1) -> np.ndarray:
     """Returns the image coordinates (*shape, 2), x first, of the pixel centres of a feature map with that stride.

@@ -10,9 +10,8 @@ import trimesh
 
 from perception.console import track
 from perception.errors import UserError, require
-from perception.formats.depth import valid_depth
 from perception.formats.meshes import diameter_of
-from perception.geometry.camera import Camera
+from perception.geometry.camera import Camera, valid_depth
 from perception.geometry.part import Mesh, Part
 from perception.geometry.poses import invert, orbit, rigid
 from perception.geometry.raster import draw_depth

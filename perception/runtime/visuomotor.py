@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from perception.errors import UserError, require
-from perception.formats.depth import valid_depth
 from perception.formats.models import open_model
 from perception.formats.visuomotor_spec import VisuomotorSpec
 from perception.formats.workcell_labels import WorkcellCamera
+from perception.geometry.camera import valid_depth
 
 MIN_PRESENCE = 0.5
 """Below this, a keypoint is reported as not seen."""

@@ -12,8 +12,7 @@ import cv2
 import numpy as np
 
 from perception.formats.bop import Frame, Instance, in_view
-from perception.formats.depth import valid_depth
-from perception.geometry.camera import Camera, pixel_centres
+from perception.geometry.camera import Camera, pixel_centres, valid_depth
 from perception.geometry.part import Part
 from perception.geometry.poses import invert
 from perception.geometry.raster import draw_depth

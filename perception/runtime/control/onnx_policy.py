@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import numpy as np
 
 from perception.errors import UserError, require
-from perception.formats.depth import valid_depth
 from perception.formats.model_metadata import PolicyMetadata
 from perception.formats.models import open_model
 from perception.formats.pixel_policy_metadata import PixelPolicyMetadata, PolicyCamera
+from perception.geometry.camera import valid_depth
 from perception.runtime.control.sensor_inputs import sensor_inputs
 
 if TYPE_CHECKING:

@@ -14,8 +14,7 @@ import numpy as np
 from perception.console import say
 from perception.errors import require
 from perception.formats.cameras import check_frame_size
-from perception.formats.depth import valid_depth
-from perception.geometry.camera import Camera
+from perception.geometry.camera import Camera, valid_depth
 from perception.geometry.outline import ContourCache
 from perception.geometry.part import Part
 from perception.geometry.poses import transform

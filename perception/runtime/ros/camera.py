@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from perception.console import say
 from perception.errors import require
-from perception.formats.depth import valid_depth
 from perception.formats.ros_messages import decode_depth, decode_image, stamp_ns
+from perception.geometry.camera import valid_depth
 from perception.runtime.frames import CameraFrame
 from perception.runtime.ros.node import RosNode
 
