@@ -13,7 +13,7 @@ import numpy as np
 from perception.errors import UserError, require
 from perception.formats.bags import bag_camera, is_bag, split_topic
 from perception.formats.camera_tools import parse_tool_text, read_matlab
-from perception.formats.files import expecting, read_json, read_text, require_file
+from perception.formats.files import expecting, read_json, read_text, require_size
 
 _FIELD_OF_VIEW = re.compile(r"([hvd]?fov)=(.*)", re.IGNORECASE)
 _YAML_KEY = re.compile(r"^[^#\n]*\w['\"]?\s*:", re.MULTILINE)
@@ -41,8 +41,7 @@ def stored_camera(path: Path) -> Any:
         return camera_info
     if not path.exists() and split_topic(path)[0].is_file():
         path, _ = split_topic(path)
-    require_file(path)
-    require(path.stat().st_size <= _MAX_BYTES, f"{path} is over {_MAX_BYTES // 10**6} MB. Give a camera file.")
+    require_size(path, _MAX_BYTES, "Give a camera file.")
     if path.suffix.lower() == ".mat":
         return read_matlab(path)
     if path.suffix.lower() == ".npz":

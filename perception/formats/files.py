@@ -81,6 +81,12 @@ def require_file(path: Path) -> None:
     require(path.is_file(), f"{path} does not exist. Check the path.")
 
 
+def require_size(path: Path, max_bytes: int, advice: str) -> None:
+    """Refuses what is no file, or too large to parse in memory."""
+    require_file(path)
+    require(path.stat().st_size <= max_bytes, f"{path} is over {max_bytes // 10**6:,} MB. {advice}")
+
+
 def read_text(path: Path) -> str:
     """Reads UTF-8 text, or UTF-16 with a byte order mark. All line endings become newlines."""
     require_file(path)
@@ -111,7 +117,7 @@ def expecting(path: Path | str, what: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise UserError(f"{path} lacks the key {error}. It must hold {what}.") from error
-    except (AttributeError, IndexError, TypeError, ValueError) as error:
+    except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
         raise UserError(f"{path} has a wrong value ({error}). It must hold {what}.") from error
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from perception.errors import require
-from perception.formats.files import expecting, numbers, read_json, read_text, require_file
+from perception.formats.files import expecting, numbers, read_json, read_text, require_size
 
 _CONTENT = "for each image a 4 x 4 matrix, or x, y and z with three angles or a quaternion"
 _MAX_BYTES = 10_000_000
@@ -56,8 +56,7 @@ def _key(name: str) -> tuple[int, str]:
 
 def read_flange_poses(path: Path) -> FlangePoses:
     """Reads JSON, as a list or by image, or a table with a row for each image. Lengths are metres or millimetres."""
-    require_file(path)
-    require(path.stat().st_size <= _MAX_BYTES, f"{path} is over {_MAX_BYTES // 10**6} MB. It must hold {_CONTENT}.")
+    require_size(path, _MAX_BYTES, f"It must hold {_CONTENT}.")
     with expecting(path, _CONTENT):
         if path.suffix.lower() == ".json":
             stored = read_json(path)

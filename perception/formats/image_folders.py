@@ -12,13 +12,14 @@ import numpy as np
 
 from perception.console import say
 from perception.errors import UserError, require
-from perception.formats.files import read_text
+from perception.formats.files import read_text, require_size
 from perception.formats.images import list_images, read_image
 from perception.formats.photos import is_for_training, list_photos
 
 LABELS = "labels.csv"
 MASKS = "masks"
 _FILE_COLUMN = "file"
+_MAX_BYTES = 500_000_000
 _THOUSANDS_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _NUMBER_START = re.compile(r"[-+\N{MINUS SIGN}(]?[.,]?\d")
 _UNKNOWN = ("", "nan", "na", "n/a")
@@ -92,6 +93,7 @@ def read_labels(path: Path) -> LabelTable:
 
 def _read_table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]], str]:
     """Returns the titles, each row that is not blank with its line number, and the delimiter."""
+    require_size(path, _MAX_BYTES, "Keep fewer rows or columns.")
     text = read_text(path)
     for delimiter in _DELIMITERS:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)

@@ -217,6 +217,14 @@ def test_no_change_to_the_metadata_ends_in_a_traceback(written, rng):
     assert 20 < refusals < 150
 
 
+def test_an_infinite_count_in_the_metadata_is_named(written):
+    folder, _ = written
+    path = folder / "meta/info.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), "total_episodes": float("inf")}))
+    with pytest.raises(UserError, match="infinity"):
+        LeRobotDataset(folder)
+
+
 @pytest.mark.e2e
 @pytest.mark.skipif(not LEROBOT_PYTHON.exists(), reason="LeRobot is not installed: make test-lerobot")
 def test_lerobot_loads_ours_and_we_read_its_copy(written, tmp_path):

@@ -1,3 +1,6 @@
+import csv
+import os
+
 import numpy as np
 import pytest
 
@@ -51,6 +54,33 @@ def test_a_mistake_in_the_labels_is_named(content, cause, folder):
     (folder / "labels.csv").write_text(content)
     with pytest.raises(UserError, match=cause):
         read_image_folder(folder)
+
+
+def test_random_labels_come_back_in_any_spreadsheet_dialect(folder, rng):
+    path = folder / "labels.csv"
+    for _ in range(100):
+        values = rng.normal(size=(2, 3)) * 10.0 ** rng.integers(-8, 8, (2, 3))
+        decimal_mark = rng.choice([".", ","])
+        rows = [["file", "x", "y", "z"]]
+        for name, numbers in zip(("a.png", "b.png"), values.tolist(), strict=True):
+            rows.append([name, *(repr(number).replace(".", decimal_mark) for number in numbers)])
+        with path.open("w", newline="", encoding=rng.choice(["utf-8", "utf-8-sig", "utf-16"])) as file:
+            writer = csv.writer(
+                file,
+                delimiter=rng.choice([",", ";", "\t"]),
+                lineterminator=rng.choice(["\n", "\r\n", "\r"]),
+                quoting=int(rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])),
+            )
+            writer.writerows(np.array(rows)[:, rng.permutation(4)])
+        table = read_labels(path)
+        np.testing.assert_array_equal(table.values[:, np.argsort(table.names)], values)
+
+
+def test_labels_that_are_too_large_are_refused_unread(folder):
+    (folder / "labels.csv").touch()
+    os.truncate(folder / "labels.csv", 500_000_001)
+    with pytest.raises(UserError, match="over 500 MB"):
+        read_labels(folder / "labels.csv")
 
 
 def test_labels_under_a_test_folder_are_never_trained_on(tmp_path):

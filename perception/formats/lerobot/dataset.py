@@ -12,7 +12,7 @@ import numpy as np
 from perception.console import say
 from perception.errors import UserError, require
 from perception.formats.bags import split_topic
-from perception.formats.files import check_version, expecting, numbers, one_line, read_json
+from perception.formats.files import check_version, expecting, numbers, one_line, read_json, require_size
 
 if TYPE_CHECKING:
     import pyarrow
@@ -28,6 +28,7 @@ IMAGE_PREFIX = "observation.images."
 
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
 _MAX_ROWS = 20_000_000
+_MAX_INFO_BYTES = 10_000_000
 _MAX_FPS = 1000
 _PATH_FIELD = re.compile(r"\{(\w+)(?::(0\dd))?\}")
 
@@ -56,6 +57,7 @@ class LeRobotDataset:
         self.folder, self.named_camera = split_topic(source)
         path = self.folder / INFO
         require(path.is_file(), f"{self.folder} has no {INFO}. Give the folder of a LeRobot dataset.")
+        require_size(path, _MAX_INFO_BYTES, "Give the folder of a LeRobot dataset.")
         info = read_json(path)
         with expecting(path, "a LeRobot dataset's info.json"):
             version = info["codebase_version"]
