@@ -116,9 +116,9 @@ def test_the_so101_reaches_once_it_is_calibrated(shared, train_policy, sim2real,
 
 
 def test_a_lift_is_exported_evaluated_and_deployed_and_the_part_is_set_down(train_policy, sim2real, monkeypatch):
-    quick = ["iterations=1", "perception_noise_frames=12", "distil.iterations=70", "ppo.num_envs=96", "videos=0"]
+    quick = ["iterations=1", "perception_noise_frames=12", "distil.iterations=140", "ppo.num_envs=96", "videos=0"]
     train_policy(["--task", "lift"], [*quick, "randomization.mode=fixed", "task.seconds=5"])
-    sim2real("evaluate", POLICY, "lift", "--episodes", 6, "--no-sweep", "--json", "scores.json")
+    sim2real("evaluate", POLICY, "lift", "--episodes", 12, "--no-sweep", "--json", "scores.json")
     assert json.loads(Path("scores.json").read_text())["success_percent"] >= 50
 
     part_heights = defaultdict(list)  # By attempt, each of which starts the part somewhere else.
