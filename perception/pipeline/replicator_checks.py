@@ -99,8 +99,9 @@ class _BlockSceneChecks:
     def _capture(
         self, position: float = _MIDDLE, ground: Material | None = None, subframes: int | None = None
     ) -> Capture:
-        (capture,) = self._capture_step([self._scene(position, ground)], subframes)
-        return capture
+        """Every tile shows the same view, so that tiles in another order fail `check_tiles` alone."""
+        scenes = [self._scene(position, ground)] * self.renderer.layout.mosaic.tiles
+        return self._capture_step(scenes, subframes)[0]
 
     def _capture_step(self, scenes: list[Scene], subframes: int | None = None) -> list[Capture]:
         path = self.renderer.submit(scenes, subframes or self._settings.subframes)

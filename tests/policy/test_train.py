@@ -266,6 +266,7 @@ def write_training_without_a_workcell(run, out):
 def remove_later_metadata(path):
     """Leaves a policy.onnx with only the keys that the earliest files have."""
     later_keys = ("cell", "ranges", "sight", "usual_features", "table_height", "camera_link", "home", "sliding_joints")
+    later_keys += ("file_sha256",)
     model = onnx.load(path)
     metadata = {entry.key: entry.value for entry in model.metadata_props if entry.key not in later_keys}
     onnx.helper.set_model_props(model, metadata)

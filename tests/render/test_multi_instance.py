@@ -126,7 +126,8 @@ def large_instances(frame):
 def test_replicator_labels_them_as_warp_does(render, camera_file, fake_isaac):
     arguments = ["--n", 4, "--camera", camera_file, "--robot", ARM, "--set=scene.robot.prob=1"]
     warp_dataset = render("warp", *arguments, "--backend=warp")
-    replicator_dataset = render("replicator", *arguments, "--isaac-python", fake_isaac.python)
+    own_scene_for_each_frame = "--set=replicator.views=1"  # As with Warp.
+    replicator_dataset = render("replicator", *arguments, own_scene_for_each_frame, "--isaac-python", fake_isaac.python)
     assert len(fake_isaac.events("start")) == 1
 
     agreements = []

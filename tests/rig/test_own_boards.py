@@ -67,8 +67,10 @@ def test_the_reason_for_a_missing_board_is_named(photograph_board):
 
 @pytest.mark.e2e
 def test_a_stretched_print_and_turned_photos_give_the_true_camera(webcam, photograph_board, sim2real, tmp_path):
+    # Drawing inverts the pose by transposing it, so this makes the board 1.05 times as high.
+    stretch = np.diag([1, 1 / 1.05, 1, 1])
     for index, pose in enumerate(random_poses(OURS, 16)):
-        photo = photograph_board(OURS, pose @ np.diag([1, 1.05, 1, 1]))
+        photo = photograph_board(OURS, pose @ stretch)
         exif = Image.Exif()
         exif[0x0112] = (1, 3, 6, 8)[index % 4]
         Image.fromarray(photo).save(tmp_path / f"{index}.jpg", exif=exif, quality=95)
