@@ -145,6 +145,15 @@ def test_what_stays_the_same_from_frame_to_frame(workcell, pixels, has_one_colou
     assert (np.ptp(depths, axis=0)[is_background].max() < 1e-4) == has_one_room
 
 
+def test_without_a_task_the_table_may_be_above_the_unused_arm(sim2real, tmp_path):
+    cell = tmp_path / "cell.yaml"
+    cell.write_text("region: [[-1.3, -0.5], [-0.6, 0.6]]\nmount: {position: [-1.8, 0, 1.2]}\ntable_height: 0.4\n")
+    out = tmp_path / "frames"
+    sim2real("render", *TINY, "--workcell", cell, "--task=none", "--n=2", "--workers=1", "--out", out)
+    workcell, _ = read_dataset_workcell(Dataset(out))
+    assert workcell.config.table_height == 0.4
+
+
 def test_without_a_task_the_region_need_not_be_in_reach_and_the_dataset_resumes(sim2real, mistake, tmp_path):
     cell = tmp_path / "cell.yaml"
     cell.write_text(FAR_CELL)

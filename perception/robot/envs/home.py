@@ -23,6 +23,7 @@ def choose_home(
     defaults: dict[str, float],
     region: np.ndarray,
     points: Sequence[tuple[np.ndarray, bool]],
+    checks: bool,
 ) -> np.ndarray:
     """The home position (J,) of each joint: from the config, or else from `defaults`, or else above the region.
 
@@ -32,20 +33,23 @@ def choose_home(
         defaults: By joint name: the file's keyframe, and the gripper's open position.
         region: (2, 2) its low and its high corner.
         points: Those that the task needs, as `needed_points` gives them.
+        checks: Whether a link under the table is refused. Without a task, the table may be above an unused arm.
     """
     _check_configured_positions(config, arm)
     positions = defaults | config.home
     if all(name in positions for name in arm.joint_names):
         home = _completed(positions, arm, np.zeros(len(arm.joint_names)))
         if not config.home and _lowest_link(arm, home, config.table_height):
-            say("The keyframe `home` has a link under the table, so a pose above the region is used.")
+            if checks:
+                say("The keyframe `home` has a link under the table, so a pose above the region is used.")
             gripper = {name: positions[name] for name in arm.joint_names[arm.num_arm_joints :]}
             home = _pose_above_region(config, arm, gripper, region, points)
     else:
         home = _pose_above_region(config, arm, positions, region, points)
 
-    fault = _lowest_link(arm, home, config.table_height)
-    require(not fault, f"At the home pose, {fault}. Set workcell.home, or check workcell.table_height.")
+    if checks:
+        fault = _lowest_link(arm, home, config.table_height)
+        require(not fault, f"At the home pose, {fault}. Set workcell.home, or check workcell.table_height.")
     return home
 
 

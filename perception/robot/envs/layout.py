@@ -83,7 +83,7 @@ def lay_out_workcell(
         camera=camera,
         mount_from_camera=_camera_pose(config, part, camera, region_middle),
         region=region,
-        home=choose_home(config, arm, task_arm.default_home, region, points),
+        home=choose_home(config, arm, task_arm.default_home, region, points, checks),
         pieces=convex_pieces(part) if task.touches_part else [],
     )
     if checks:
