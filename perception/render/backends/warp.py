@@ -15,7 +15,7 @@ from perception.render.registry import BackendOptions
 from perception.scene.assets import Assets
 from perception.scene.sampler import Sampler
 
-_WORKERS_PER_GPU = 8  # A fifth of a frame's time is host work, so one leaves a GPU idle. Each holds a CUDA context.
+_WORKERS_PER_GPU = 8  # Much of a frame's time is host work, so one leaves a GPU idle. Each holds a CUDA context.
 _WORKER_EFFICIENCY = 0.85
 _TIMED_FRAMES = 64
 _STORING_FACTOR = 1.15  # A frame with its encoding, against the drawing alone.
