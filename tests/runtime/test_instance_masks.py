@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import cv2
 import numpy as np
 import pytest
 import trimesh
@@ -67,10 +68,31 @@ def test_stripes_on_one_side_of_an_edge_are_not_taken_for_it(striped_side):
     image = np.tile(grey[:, None], (8, 1, 3)).astype(np.float32)
     mask = np.tile(1 / (1 + np.exp((columns - 31.5) / 2)), (8, 1)).astype(np.float32)
 
-    (edges,) = estimate_edges_from_mask(image, mask, np.array([[31.5, 4]]), np.array([[1.0, 0]]), np.ones(1))
+    (edges,) = estimate_edges_from_mask(image, mask, np.array([[31.5, 4]]), np.array([[1.0, 0]]), np.ones(1), 1.0)
 
     expected_offset = edges @ np.linspace(-14, 14, 29)
     assert expected_offset == pytest.approx(2 if striped_side == "part" else -2, abs=1.5)
+
+
+@pytest.mark.parametrize("enlargement", [1, 2, 4])
+@pytest.mark.parametrize("grainy_side", ["part", "background"])
+def test_an_enlarged_edge_is_not_pushed_towards_its_plainer_side(grainy_side, enlargement):
+    rng = np.random.default_rng(0)
+    is_part = np.arange(64) < 32
+    is_grainy = is_part if grainy_side == "part" else ~is_part
+    frame = np.where(is_part, 180, 80)[:, None] + is_grainy[:, None] * rng.normal(0, 15, (64, 64, 3))
+    sensor_noise = rng.normal(0, 1, frame.shape)
+    frame = cv2.GaussianBlur(frame, (0, 0), 0.9) + sensor_noise
+    image = cv2.resize(frame.astype(np.float32), None, fx=enlargement, fy=enlargement)
+    side = len(image)
+    middle = (side - 1) / 2
+    mask = np.tile(1 / (1 + np.exp((np.arange(side) - middle) / 2)), (side, 1)).astype(np.float32)
+    pixels = np.column_stack([np.full(side, middle), np.arange(side)])
+
+    edges = estimate_edges_from_mask(image, mask, pixels, np.tile([1.0, 0], (side, 1)), np.ones(side), enlargement)
+
+    offset_in_frame = np.mean(edges @ np.linspace(-14, 14, 29)) / enlargement
+    assert offset_in_frame == pytest.approx(0, abs=0.15)
 
 
 def test_a_small_part_is_searched_for_at_a_size_that_was_trained_on(input_spec):

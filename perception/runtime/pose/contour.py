@@ -79,8 +79,9 @@ class ContourFit:
         view = replace(network_view, intrinsics=self._intrinsics)
         self.view_from_camera = invert(rigid(view.camera_from_view))
 
+        self._enlargement = self._intrinsics.fx / estimate.camera.fx
         # A crop that enlarges the frame cannot alias, so a tracker saves the time of supersampling it.
-        supersampling = 1 if contour_cache and self._intrinsics.fx > estimate.camera.fx else 2
+        supersampling = 1 if contour_cache and self._enlargement > 1 else 2
         crop = cut_view(frame, estimate.camera, view, supersampling)
         self._crop = crop.astype(np.float32)
         self._mask = warp_map(self._correspondences.mask, network_view, view)
@@ -104,7 +105,9 @@ class ContourFit:
         if self._correspondences.amodal_mask is None:
             edge_distributions = estimate_edges(self._crop, foreground, centres, normals)
         else:
-            edge_distributions = estimate_edges_from_mask(self._crop, foreground, centres, normals, visibility)
+            edge_distributions = estimate_edges_from_mask(
+                self._crop, foreground, centres, normals, visibility, self._enlargement
+            )
         return _SearchLines(contour, centres, normals, edge_distributions, _CONTOUR_WEIGHT / len(contour) * visibility)
 
     def residuals(self, view_from_part: np.ndarray, lines: _SearchLines, sigma: float) -> Linearized | None:

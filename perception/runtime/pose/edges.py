@@ -23,7 +23,7 @@ _OUTLIER_PROBABILITY = 0.1  # That an edge is not the part's.
 
 _GRADIENT_WEIGHT_WITH_MASK = 2.0
 _TEXTURE_WEIGHT = 0.3  # Neighbouring samples are far from independent.
-_EDGE_HALF_WIDTH = 2
+_EDGE_HALF_WIDTH = 2.5  # In the pixels of the frame or of the image, whichever are larger.
 _SURELY_INSIDE = 0.85  # A probability of the amodal mask.
 _SURELY_OUTSIDE = 0.1
 _MIN_TEXTURE_VARIANCE = 0.05
@@ -77,22 +77,32 @@ def estimate_edges(
 
 
 def estimate_edges_from_mask(
-    image: np.ndarray, amodal_mask: np.ndarray, pixels: np.ndarray, normals: np.ndarray, visibility: np.ndarray
+    image: np.ndarray,
+    amodal_mask: np.ndarray,
+    pixels: np.ndarray,
+    normals: np.ndarray,
+    visibility: np.ndarray,
+    enlargement: float,
 ) -> np.ndarray:
     """Like `estimate_edges`, with the probabilities (H, W) of the amodal mask in place of colours.
 
     Those fall along a line as the edge's cumulative distribution does. Unlike colours, they are not misled by a dark
     rim or a shadow. The image counts as far as the contour's `visibility` (N,), from 0 to 1, allows.
+    `enlargement` is the number of its pixels for each of the frame's, and widens its edges.
     """
     probabilities = sample_along_normals(amodal_mask, pixels, normals, _LINE_OFFSETS)
     slopes = np.maximum(-np.diff(probabilities, axis=1), 0)
     log_gradients = _log_gradients(image, pixels, normals)
-    texture_term = _texture_log_likelihoods(log_gradients, probabilities[:, 1:] + slopes / 2, visibility)
+    edge_half_width = int(_EDGE_HALF_WIDTH * max(1, enlargement))
+    inside_probs = probabilities[:, 1:] + slopes / 2
+    texture_term = _texture_log_likelihoods(log_gradients, inside_probs, visibility, edge_half_width)
     image_term = _GRADIENT_WEIGHT_WITH_MASK * log_gradients + _TEXTURE_WEIGHT * texture_term
     return _softmax(np.log(slopes + _MIN_MASK_SLOPE) + visibility[:, None] * image_term)
 
 
-def _texture_log_likelihoods(log_gradients: np.ndarray, inside_probs: np.ndarray, visibility: np.ndarray) -> np.ndarray:
+def _texture_log_likelihoods(
+    log_gradients: np.ndarray, inside_probs: np.ndarray, visibility: np.ndarray, edge_half_width: int
+) -> np.ndarray:
     """For each possible edge (N, K): how well the gradients before it suit the part, and those after it the background.
 
     Each side's are taken to be normal, with the mean that this frame shows. So on a plain table, a highlight of a shiny
@@ -106,10 +116,13 @@ def _texture_log_likelihoods(log_gradients: np.ndarray, inside_probs: np.ndarray
         variance += np.average(np.square(log_gradients - means[-1]), weights=weights) / 2
     inside_mean, outside_mean = means
     log_ratios = (inside_mean - outside_mean) / variance * (log_gradients - (inside_mean + outside_mean) / 2)
-    # The samples beside an edge share its own gradient, so they count for neither side.
-    sums = np.pad(log_ratios, ((0, 0), (_EDGE_HALF_WIDTH + 1, _EDGE_HALF_WIDTH))).cumsum(axis=1)
+    # The samples beside an edge share its own gradient, which would push it towards the plainer side. So each of them
+    # counts for the side that suits it better.
+    padding = ((0, 0), (edge_half_width + 1, edge_half_width))
     count = log_ratios.shape[1]
-    return (sums[:, :count] + sums[:, -count:]) / 2
+    against_inside = np.pad(np.minimum(log_ratios, 0), padding).cumsum(axis=1)[:, :count]
+    for_inside = np.pad(np.maximum(log_ratios, 0), padding).cumsum(axis=1)[:, -count:]
+    return against_inside + for_inside
 
 
 def _log_gradients(image: np.ndarray, pixels: np.ndarray, normals: np.ndarray) -> np.ndarray:
