@@ -11,7 +11,7 @@ from perception.geometry.camera import Camera
 from perception.geometry.part import Part
 from perception.geometry.poses import transform
 from perception.runtime.pose.estimate import Estimate
-from perception.runtime.pose.estimator import PoseEstimator
+from perception.runtime.pose.estimator import PoseEstimator, PyramidCache
 
 _MIN_NEGATIVE_OFFSET = 0.7  # Diameters across the line of sight. A detection any nearer is the part itself.
 
@@ -54,9 +54,10 @@ def _label_one_of_each(
 ) -> list[PseudoLabel]:
     """Labels each part's most confident detection. Its other detections are its hard negatives."""
     labels = []
+    pyramid_cache: PyramidCache = {}
     for part in estimator.parts:
         part_estimator = estimator.for_part(part.object_id).with_depth(photo.depth)
-        detections = part_estimator.detect(photo.rgb, photo.camera)
+        detections = part_estimator.detect(photo.rgb, photo.camera, pyramid_cache=pyramid_cache)
         estimate = part_estimator.finalize(photo.rgb, photo.camera, detections)
         if estimate is None:
             continue

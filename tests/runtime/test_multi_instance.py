@@ -17,6 +17,7 @@ from perception.geometry.camera import Camera
 from perception.geometry.poses import random_rotation, rigid
 from perception.metrics.pose import iou, match_instances
 from perception.runtime import PoseEstimator
+from perception.runtime.pose.detector import search_views
 from perception.runtime.pose.estimate import UNCLAIMED, instance_map
 
 CAMERA = Camera(480, 360, 450.0, 450.0, 245.0, 175.0)
@@ -66,6 +67,15 @@ def test_each_instance_is_detected_once_with_its_pose_and_mask(estimator, oracle
         assert estimates[index].object_id == part.object_id
         assert estimates[index].camera_from_part == pytest.approx(pose, abs=0.01)
         assert iou(labels == index + 1, visible_instance == true_index) > 0.85
+
+
+def test_the_parts_share_one_pass_over_each_pyramid_level(estimator, oracle, depth):
+    level_widths = [view.intrinsics.width for view in search_views(CAMERA, estimator.input_spec)]
+    oracle.view_widths.clear()
+
+    estimator.estimate_poses(None, CAMERA, min_confidence=4, depth=depth)  # Nothing passes, so nothing is refined.
+
+    assert oracle.view_widths.count(level_widths[0]) == 1
 
 
 def test_segmentation_covers_all_parts(estimator, depth):

@@ -49,6 +49,10 @@ _MAX_DETECTIONS_MULTI_INSTANCE = 64
 _MIN_FOREGROUND_FRACTION = 0.01  # Of a crop. With less, there are far too few correspondences for a pose.
 
 
+PyramidCache = dict[Camera, Maps]
+"""The network's outputs for one frame's pyramid levels, by their intrinsics. All of an encoder's parts can share it."""
+
+
 class _CentredCrop(NamedTuple):
     view: View
     foreground_fraction: float
@@ -189,9 +193,16 @@ class PoseEstimator:
 
     # The steps of `estimate_pose`, which the tracker and pseudo-labelling also use one by one.
 
-    def detect(self, frame: np.ndarray, camera: Camera, max_detections: int = _MAX_DETECTIONS) -> list[Estimate]:
+    def detect(
+        self,
+        frame: np.ndarray,
+        camera: Camera,
+        max_detections: int = _MAX_DETECTIONS,
+        pyramid_cache: PyramidCache | None = None,
+    ) -> list[Estimate]:
         """Searches the whole frame, and returns a rough pose for each detection, the most confident first."""
-        return self._solve_detections(frame, camera, self._detect_centres(frame, camera, max_detections))
+        centres = self._detect_centres(frame, camera, max_detections, {} if pyramid_cache is None else pyramid_cache)
+        return self._solve_detections(frame, camera, centres)
 
     def detect_quickly(self, frame: np.ndarray, camera: Camera, frame_index: int) -> Estimate | None:
         """A cheaper `detect` for video, which spreads the search over successive values of `frame_index`.
@@ -258,13 +269,10 @@ class PoseEstimator:
         """Returns the network's outputs for views of one size, with masks that show only this estimator's part."""
         if not views:
             return []
-        part_index = self.parts.index(self.part)
-        outputs = []
-        for maps in self._run_for_all_parts(frame, camera, views):
-            if maps.part is not None:
-                maps = keep_part(maps, part_index)
-            outputs.append(maps)
-        return outputs
+        return [self._keep_own_part(maps) for maps in self._run_for_all_parts(frame, camera, views)]
+
+    def _keep_own_part(self, maps: Maps) -> Maps:
+        return maps if maps.part is None else keep_part(maps, self.parts.index(self.part))
 
     def _search_one(
         self,
@@ -298,9 +306,10 @@ class PoseEstimator:
         rgb = self._frame_or_blank(frame, camera)
         estimates = []
         best_confidence = 0.0
+        pyramid_cache: PyramidCache = {}
         for part in self.parts:
             estimator = self.for_part(part.object_id).with_depth(depth)
-            detections = estimator.detect(rgb, camera, _MAX_DETECTIONS_MULTI_INSTANCE)
+            detections = estimator.detect(rgb, camera, _MAX_DETECTIONS_MULTI_INSTANCE, pyramid_cache)
             for candidate in suppress_duplicates(detections):
                 if candidate.confidence >= min_confidence / 3:  # New crops may still raise it.
                     candidate = estimator._solve_again(rgb, camera, candidate)
@@ -311,7 +320,7 @@ class PoseEstimator:
 
     def _detect_best(self, frame: np.ndarray, camera: Camera) -> list[Estimate]:
         """Like `detect`, but it may stop at the first good detection."""
-        centres = self._detect_centres(frame, camera, _MAX_DETECTIONS)
+        centres = self._detect_centres(frame, camera, _MAX_DETECTIONS, {})
         if not self.settings.has_instance_masks or self.input_spec.crowded:
             return self._solve_detections(frame, camera, centres)
         strongest = self._solve_detections(frame, camera, centres[:1])
@@ -324,10 +333,15 @@ class PoseEstimator:
             return search_views(camera, self.input_spec)
         return search_views(camera, self.input_spec, self.part.diameter)
 
-    def _detect_centres(self, frame: np.ndarray, camera: Camera, max_detections: int) -> list[np.ndarray]:
+    def _detect_centres(
+        self, frame: np.ndarray, camera: Camera, max_detections: int, pyramid_cache: PyramidCache
+    ) -> list[np.ndarray]:
         self._check_frame(frame, camera)
         pyramid = self._search_views(camera)
-        pyramid_maps = [self.run_network(frame, camera, [view])[0] for view in pyramid]
+        for view in pyramid:
+            if view.intrinsics not in pyramid_cache:
+                (pyramid_cache[view.intrinsics],) = self._run_for_all_parts(frame, camera, [view])
+        pyramid_maps = [self._keep_own_part(pyramid_cache[view.intrinsics]) for view in pyramid]
         return cluster_votes(pyramid, pyramid_maps, self.part.diameter, max_detections, self.input_spec.crowded)
 
     def _solve_detections(self, frame: np.ndarray, camera: Camera, centres: Sequence[np.ndarray]) -> list[Estimate]:
