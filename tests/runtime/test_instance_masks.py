@@ -9,7 +9,8 @@ import trimesh
 
 from perception.geometry.camera import Camera
 from perception.geometry.part import Part
-from perception.geometry.poses import random_rotation, rigid, rotation_from_vector
+from perception.geometry.pnp import solve_pose
+from perception.geometry.poses import random_rotation, rigid, rotation_from_vector, transform
 from perception.geometry.raster import draw_depth
 from perception.runtime import PoseEstimator
 from perception.runtime.pose.detector import search_views
@@ -56,6 +57,28 @@ def test_the_contour_fit_halves_the_distance_error_of_the_correspondences(oracle
     assert estimator.estimate_pose(frame, CAMERA).camera_from_part[2, 3] == pytest.approx(0.7, rel=0.015)
     network.surface_scale = 1.0
     assert estimator.estimate_pose(frame, CAMERA).camera_from_part[2, 3] == pytest.approx(0.7, rel=0.004)
+
+
+def test_the_final_crops_give_no_bias_to_a_network_that_leans_towards_its_usual_size(
+    oracle_network, input_spec, mesh, rng
+):
+    part = mesh.part
+    truth = rigid(random_rotation(rng), np.array([0, 0, 0.7])) @ rigid(translation=-part.centre)
+    oracle = oracle_network([(part, truth)], has_instance_masks=True)
+
+    def leaning_network(inputs):
+        outputs = []
+        for ray_from_pixel in inputs["views"]:
+            span = part.diameter / 0.7 / np.linalg.norm(ray_from_pixel[:, 0]) / input_spec.size
+            oracle.surface_scale = (span / input_spec.span) ** 0.2
+            outputs.append(oracle(inputs | {"views": ray_from_pixel[None]}))
+        return [np.concatenate(arrays) for arrays in zip(*outputs, strict=True)]
+
+    estimator = PoseEstimator(leaning_network, part, input_spec, settings=SETTINGS)
+    found = estimator.estimate_pose(BLANK_FRAME, CAMERA).correspondences
+
+    pose = solve_pose(found.points, found.pixels, found.weights, found.view.intrinsics, found.inlier_threshold)
+    assert np.linalg.norm(transform(pose, part.centre)) == pytest.approx(0.7, rel=0.005)
 
 
 @pytest.mark.parametrize("striped_side", ["part", "background"])

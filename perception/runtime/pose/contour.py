@@ -28,12 +28,22 @@ _MAX_CROP_SIZE = 384
 _CROP_ZOOM = 0.82  # Against the network's crop. It leaves room for the search lines.
 
 _VISIBILITY_OFFSETS = np.array([-3.0, -6.0])  # Along the outward normal, so just inside the contour.
-_CONTOUR_WEIGHT = 500.0  # Of the whole contour, against 1 for a certain correspondence.
+_WEIGHT_WITHOUT_MASKS = 500.0  # Of the whole contour, against 1 for a certain correspondence.
 
-# The contour is rendered once for each inner tuple, and one step is taken for each sigma in it. A sigma is the width of
-# the window in which an edge is accepted, and narrows as the pose converges.
-_FULL_SCHEDULE = ((5.0, 5.0, 3.0, 3.0, 2.0, 2.0, 1.5, 1.5),) * 2
-_TRACKING_SCHEDULE = ((5.0, 3.0, 2.0, 1.5),)
+
+class _Round(NamedTuple):
+    """The steps that follow one rendering of the contour."""
+
+    sigmas: tuple[float, ...]
+    """For each step, the width of the window in which an edge is accepted. It narrows as the pose converges."""
+    weight: float
+    """With instance masks, the whole contour's weight at a sigma of 1, in a crop that is not enlarged."""
+
+
+_SIGMAS = (5.0, 5.0, 3.0, 3.0, 2.0, 2.0, 1.5, 1.5)
+# At first the correspondences hold the pose, or it could settle on the wrong edges.
+_FULL_SCHEDULE = (_Round(_SIGMAS, 2000.0), _Round(_SIGMAS, 6000.0))
+_TRACKING_SCHEDULE = (_Round(_SIGMAS[::2], 2000.0),)
 
 
 class _SearchLines(NamedTuple):
@@ -45,8 +55,8 @@ class _SearchLines(NamedTuple):
     """(N, 2)"""
     edge_distributions: np.ndarray
     """From `estimate_edges`."""
-    weights: np.ndarray
-    """(N,)"""
+    visibility: np.ndarray
+    """(N,) from 0 to 1."""
 
 
 def _crop_size(estimate: Estimate) -> int:
@@ -108,9 +118,11 @@ class ContourFit:
             edge_distributions = estimate_edges_from_mask(
                 self._crop, foreground, centres, normals, visibility, self._enlargement
             )
-        return _SearchLines(contour, centres, normals, edge_distributions, _CONTOUR_WEIGHT / len(contour) * visibility)
+        return _SearchLines(contour, centres, normals, edge_distributions, visibility)
 
-    def residuals(self, view_from_part: np.ndarray, lines: _SearchLines, sigma: float) -> Linearized | None:
+    def residuals(
+        self, view_from_part: np.ndarray, lines: _SearchLines, sigma: float, round_weight: float
+    ) -> Linearized | None:
         """They are in the view's frame. Returns None if the part has come to lie behind the camera."""
         contour_points = transform(view_from_part, lines.points)
         matched_points = transform(view_from_part, self._correspondences.points)
@@ -118,7 +130,11 @@ class ContourFit:
             return None
         offsets = ((self._intrinsics.project(contour_points) - lines.centres) * lines.normals).sum(axis=1)
         distances, inlier_probability = edge_residuals(lines.edge_distributions, offsets, sigma)
-        contour_residuals = Residuals(contour_points, lines.normals, distances, lines.weights * inlier_probability)
+        has_masks = self._correspondences.amodal_mask is not None
+        # A narrower window trusts the edges more, and an enlarged crop shows them no better than the frame does.
+        contour_weight = round_weight / (sigma * max(1, self._enlargement)) if has_masks else _WEIGHT_WITHOUT_MASKS
+        weights = contour_weight / len(distances) * lines.visibility * inlier_probability
+        contour_residuals = Residuals(contour_points, lines.normals, distances, weights)
         point_residuals = reprojection_residuals(
             matched_points,
             self._matched_pixels,
@@ -138,7 +154,7 @@ def fit_contours(
     """
     view_from_worlds = [fit.view_from_camera @ pose for fit, pose in zip(fits, camera_from_worlds, strict=True)]
     pose = initial_pose
-    for sigmas in fits[0].schedule:
+    for sigmas, weight in fits[0].schedule:
         lines_by_view = [
             fit.search_lines(view_from_world @ pose)
             for fit, view_from_world in zip(fits, view_from_worlds, strict=True)
@@ -146,7 +162,7 @@ def fit_contours(
         for sigma in sigmas:
             groups = []
             for fit, view_from_world, lines in zip(fits, view_from_worlds, lines_by_view, strict=True):
-                residuals = None if lines is None else fit.residuals(view_from_world @ pose, lines, sigma)
+                residuals = None if lines is None else fit.residuals(view_from_world @ pose, lines, sigma, weight)
                 if residuals is None:
                     return initial_pose
                 groups.append(residuals.transformed(invert(view_from_world)))

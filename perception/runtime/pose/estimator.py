@@ -41,6 +41,9 @@ FINAL_CROPS = ((1.05, 0.0), (1.14, 0.17), (1.14, -0.17), (0.98, 0.08), (0.98, -0
 """The zoom, and the roll in radians, of each crop for the final pose. This is test-time augmentation: the crops'
 feature-map pixels fall on different points of the part, and their errors partly cancel."""
 
+# The network leans towards the size that it usually saw, the more so the less of the part is visible. So zooms that
+# average over 1 place an occluded part too far.
+_CROPS_WITH_INSTANCE_MASKS = ((1.03, 0.08), (0.97, -0.08), (1.0, 0.0), (1.06, -0.17), (0.94, 0.17))
 _FINAL_CROPS_WITH_INSTANCE_MASKS = 2
 _CONCLUSIVE_INLIER_SCORE = 0.5  # If the strongest detection has this, the others are not examined.
 _PROBE_COUNT = 256
@@ -109,6 +112,11 @@ class PoseEstimator:
         """The factor on the distance of a pose that comes from colour alone."""
         scales = self.settings.distance_scales
         return scales[self.parts.index(self.part)] if scales and self.corrects_scale else 1.0
+
+    @property
+    def augmented_crops(self) -> Sequence[tuple[float, float]]:
+        """Like `FINAL_CROPS`, for this encoder's version."""
+        return _CROPS_WITH_INSTANCE_MASKS if self.settings.has_instance_masks else FINAL_CROPS
 
     @property
     def reports_all(self) -> bool:
@@ -356,7 +364,9 @@ class PoseEstimator:
     def _solve_again(self, frame: np.ndarray, camera: Camera, detection: Estimate) -> Estimate:
         """Solves a detection's pose from crops that its rough pose centres. It keeps the rough one if they fail."""
         centre = transform(detection.camera_from_part, self.part.centre)
-        crops = FINAL_CROPS[:_FINAL_CROPS_WITH_INSTANCE_MASKS] if self.settings.has_instance_masks else FINAL_CROPS
+        crops = self.augmented_crops
+        if self.settings.has_instance_masks:
+            crops = crops[:_FINAL_CROPS_WITH_INSTANCE_MASKS]
         estimate = self.estimate_from_crops(frame, camera, centre, crops)
         if estimate is not None and estimate.inlier_score > detection.inlier_score / 2:
             return estimate

@@ -13,7 +13,7 @@ from perception.runtime.aliases import keyword_alias
 from perception.runtime.control.held_pose import MAX_AGE
 from perception.runtime.frames import CameraFrame
 from perception.runtime.pose.estimate import Estimate
-from perception.runtime.pose.estimator import FINAL_CROPS, MIN_CONFIDENCE, PoseEstimator
+from perception.runtime.pose.estimator import MIN_CONFIDENCE, PoseEstimator
 from perception.runtime.pose.particle_filter import ParticleFilter
 
 _MAX_CROPS_PER_FRAME = 2
@@ -126,7 +126,8 @@ class Tracker:
         """Estimates the pose from a crop around `centre` (3,), and from a second one if the first was badly centred."""
         part = estimator.part
         # Successive frames use different zooms and rolls, so that their errors cancel in the filter.
-        zoom_and_roll = FINAL_CROPS[self._frame_index % len(FINAL_CROPS)]
+        crops = estimator.augmented_crops
+        zoom_and_roll = crops[self._frame_index % len(crops)]
         estimate = None
         for _ in range(_MAX_CROPS_PER_FRAME):
             if centre[2] <= 0:
