@@ -107,7 +107,8 @@ def _predict_poses(options: Namespace) -> None:
     )
     for image, (estimates, best_confidence) in results:
         if not estimates:
-            shortfall = f"best confidence {best_confidence:.2f}, and --min-confidence is {min_confidence:g}"
+            digits = 2 if round(best_confidence, 2) < min_confidence else 5  # It must not seem to reach the threshold.
+            shortfall = f"best confidence {best_confidence:.{digits}f}, and --min-confidence is {min_confidence:g}"
             print(f"{image.name}: not found ({shortfall})", flush=True)
         for estimate in estimates:
             x, y, z = estimate.camera_from_part[:3, 3]

@@ -1,7 +1,6 @@
 """Converts a dataset to plain BOP scenes or to COCO, for other tools. Images are copied, and never encoded again."""
 
 import json
-import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,7 +12,16 @@ from perception.console import track
 from perception.errors import require
 from perception.formats.bop import InfoRecord, PoseRecord
 from perception.formats.dataset import Dataset, ManifestInputs
-from perception.formats.files import atomic, check_version, expecting, locked, read_json, visible_entries, write_json
+from perception.formats.files import (
+    atomic,
+    check_version,
+    copy_folder,
+    expecting,
+    locked,
+    read_json,
+    visible_entries,
+    write_json,
+)
 from perception.formats.images import decode_image, encode_image
 from perception.formats.model_metadata import StoredConfig
 from perception.formats.shards import FrameFiles, RunLengths, decode_mask, frame_files
@@ -68,7 +76,7 @@ def convert_dataset(dataset: Dataset, form: str, out: Path) -> None:
     with locked(out):
         if form == "bop":
             _convert_new_shards(dataset, form, out, _write_bop_scene)
-            shutil.copytree(dataset.folder / "models", out / "models", dirs_exist_ok=True)
+            copy_folder(dataset.folder / "models", out / "models")
         else:
             _convert_new_shards(dataset, form, out, _write_coco_images)
             with atomic(out / "annotations.json") as partial, partial.open("w") as file:

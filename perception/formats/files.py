@@ -67,6 +67,13 @@ def write_bytes(path: Path, content: bytes) -> None:
         partial.write_bytes(content)
 
 
+def copy_folder(source: Path, destination: Path) -> None:
+    """Unlike `shutil.copytree`, it leaves the permissions behind, so the copy of a read-only folder can be changed."""
+    for path in source.rglob("*"):
+        if path.is_file():
+            write_bytes(destination / path.relative_to(source), path.read_bytes())
+
+
 def encode_json(value: Any) -> bytes:
     """Encodes indented JSON. NaN and infinity are errors, because other languages' parsers refuse them."""
     return (json.dumps(value, indent=1, allow_nan=False) + "\n").encode()

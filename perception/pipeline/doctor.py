@@ -27,7 +27,7 @@ class Finding:
 def _system() -> str:
     tested = (platform.system(), platform.machine()) == ("Linux", "x86_64")
     note = "" if tested else "; only Linux on x86-64 has been tested"
-    return f"{platform.system()} {platform.machine()}, Python {platform.python_version()}, {cores()} cores{note}"
+    return f"{platform.system()} {platform.machine()}, Python {platform.python_version()}, {cores()} core(s){note}"
 
 
 def _disk() -> str:

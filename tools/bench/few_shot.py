@@ -4,14 +4,13 @@ A seed decides which of the labelled crops are used, and the training. It resume
 """
 
 import argparse
-import shutil
 from pathlib import Path
 
 import numpy as np
 from crops import CONFIGS, SourceDomain, rotation_error_deg
 
 from perception.formats.bop import find_scene
-from perception.formats.files import read_json, write_json
+from perception.formats.files import copy_folder, read_json, write_json
 
 _REAL_ONLY = "--data.photos.labelled_prob=[1, 1]"
 # Each has the checkpoint that it starts from, and its flags.
@@ -27,7 +26,7 @@ _SHOTS = (5, 20)
 
 def write_subset(scene: Path, count: int, seed: int, out: Path) -> Path:
     """A copy of a BOP scene in which only `count` images have labels."""
-    shutil.copytree(scene, out, dirs_exist_ok=True)
+    copy_folder(scene, out)
     labels = read_json(scene / "scene_gt.json")
     chosen = np.random.default_rng(seed).permutation(list(labels))[:count]
     write_json(out / "scene_gt.json", {key: targets if key in chosen else [] for key, targets in labels.items()})

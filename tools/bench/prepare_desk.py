@@ -6,7 +6,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from perception.formats.files import read_json, write_json
+from perception.formats.files import copy_folder, read_json, write_json
 
 _SCENE = Path("test/000002")
 _FRAMES_PER_BLOCK = 10
@@ -21,7 +21,7 @@ def main() -> None:
     scene = options.lmo / _SCENE
     desk = options.data / "desk"
     test_ids = []
-    shutil.copytree(options.lmo / "models", options.data / "models")
+    copy_folder(options.lmo / "models", options.data / "models")
     # Neighbouring frames are nearly alike, so the two sides take turns by blocks.
     for number, path in enumerate(sorted((scene / "rgb").iterdir())):
         is_test = number // _FRAMES_PER_BLOCK % 2 == 1
