@@ -15,6 +15,7 @@ from perception.geometry.raster import draw_depth
 from perception.runtime import PoseEstimator
 from perception.runtime.pose.detector import search_views
 from perception.runtime.pose.edges import estimate_edges_from_mask
+from perception.runtime.pose.estimate import suppress_duplicates
 from perception.runtime.pose.maps import mask_centroids
 from perception.runtime.pose.settings import CURRENT_VERSION, EstimatorSettings
 
@@ -79,6 +80,23 @@ def test_the_final_crops_give_no_bias_to_a_network_that_leans_towards_its_usual_
 
     pose = solve_pose(found.points, found.pixels, found.weights, found.view.intrinsics, found.inlier_threshold)
     assert np.linalg.norm(transform(pose, part.centre)) == pytest.approx(0.7, rel=0.005)
+
+
+def test_a_mask_that_takes_in_a_neighbour_does_not_suppress_it(oracle_network, input_spec, mesh):
+    part = mesh.part
+    estimates = []
+    for x in (0, 0.35 * part.diameter):
+        pose = rigid(translation=np.array([x, x, 0.7]) - part.centre)
+        network = oracle_network([(part, pose)], has_instance_masks=True)
+        estimates += PoseEstimator(network, part, input_spec, settings=SETTINGS).detect(BLANK_FRAME, CAMERA)[:1]
+    first, neighbour = estimates
+    whole_crop = replace(first.correspondences, mask=np.ones_like(first.correspondences.mask))
+    greedy = replace(first, correspondences=whole_crop, confidence=1.0)
+    assert (greedy.mask & neighbour.mask).sum() > neighbour.mask.sum() / 2
+
+    kept = suppress_duplicates([first, neighbour, greedy], [part])
+
+    assert [id(estimate) for estimate in kept] == [id(greedy), id(neighbour)]
 
 
 @pytest.mark.parametrize("striped_side", ["part", "background"])

@@ -8,6 +8,9 @@ import cv2
 import numpy as np
 
 from perception.geometry.camera import Camera, pixel_centres
+from perception.geometry.part import Part
+from perception.geometry.poses import invert, rigid
+from perception.geometry.raster import draw_depth
 from perception.geometry.views import View
 from perception.runtime.pose.maps import map_intrinsics
 
@@ -91,12 +94,24 @@ def most_confident_first(estimates: Iterable[Estimate]) -> list[Estimate]:
     return sorted(estimates, key=lambda estimate: -estimate.confidence)
 
 
-def suppress_duplicates(estimates: Iterable[Estimate]) -> list[Estimate]:
+def _explained_mask(estimate: Estimate, part: Part) -> np.ndarray:
+    """(H, W) bool: the visible mask, within the posed mesh. In a pile, the mask alone often takes in a neighbour."""
+    if estimate.correspondences.amodal_mask is None:  # Earlier encoders keep their results.
+        return estimate.mask
+    view = estimate.view
+    view_from_part = invert(rigid(view.camera_from_view)) @ estimate.camera_from_part
+    silhouette = draw_depth(part.coarse, view_from_part, view.intrinsics) > 0
+    with_margin = cv2.dilate(silhouette.astype(np.uint8), np.ones((3, 3), np.uint8))
+    return map_to_frame(estimate.correspondences.mask * with_margin, view, estimate.camera) > 0.5
+
+
+def suppress_duplicates(estimates: Iterable[Estimate], parts: Sequence[Part]) -> list[Estimate]:
     """Non-maximum suppression by masks. Returns the estimates that are kept, the most confident first."""
+    parts_by_id = {part.object_id: part for part in parts}
     kept = []
     covered: np.ndarray | bool = False
     for estimate in most_confident_first(estimates):
-        mask = estimate.mask
+        mask = _explained_mask(estimate, parts_by_id[estimate.object_id])
         if (mask & covered).sum() < _MAX_MASK_OVERLAP * mask.sum():
             kept.append(estimate)
             covered = covered | mask

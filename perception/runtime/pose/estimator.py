@@ -318,13 +318,13 @@ class PoseEstimator:
         for part in self.parts:
             estimator = self.for_part(part.object_id).with_depth(depth)
             detections = estimator.detect(rgb, camera, _MAX_DETECTIONS_MULTI_INSTANCE, pyramid_cache)
-            for candidate in suppress_duplicates(detections):
+            for candidate in suppress_duplicates(detections, self.parts):
                 if candidate.confidence >= min_confidence / 3:  # New crops may still raise it.
                     candidate = estimator._solve_again(rgb, camera, candidate)
                 best_confidence = max(best_confidence, candidate.confidence)
                 if candidate.confidence >= min_confidence:
                     estimates.append(estimator.rest_on_plane(estimator.refine(rgb, candidate), table))
-        return SearchResult(suppress_duplicates(estimates), best_confidence)
+        return SearchResult(suppress_duplicates(estimates, self.parts), best_confidence)
 
     def _detect_best(self, frame: np.ndarray, camera: Camera) -> list[Estimate]:
         """Like `detect`, but it may stop at the first good detection."""
@@ -368,9 +368,11 @@ class PoseEstimator:
         if self.settings.has_instance_masks:
             crops = crops[:_FINAL_CROPS_WITH_INSTANCE_MASKS]
         estimate = self.estimate_from_crops(frame, camera, centre, crops)
-        if estimate is not None and estimate.inlier_score > detection.inlier_score / 2:
-            return estimate
-        return detection
+        if estimate is None or estimate.inlier_score <= detection.inlier_score / 2:
+            return detection
+        if self.settings.has_instance_masks and self.input_spec.crowded:  # New crops may mix in a neighbour.
+            return most_confident_first([estimate, detection])[0]
+        return estimate
 
     def _run_for_all_parts(self, frame: np.ndarray, camera: Camera, views: Sequence[View]) -> list[Maps]:
         modality = self.input_spec.inputs
