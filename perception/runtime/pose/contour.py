@@ -31,19 +31,23 @@ _VISIBILITY_OFFSETS = np.array([-3.0, -6.0])  # Along the outward normal, so jus
 _WEIGHT_WITHOUT_MASKS = 500.0  # Of the whole contour, against 1 for a certain correspondence.
 
 
-class _Round(NamedTuple):
-    """The steps that follow one rendering of the contour."""
-
-    sigmas: tuple[float, ...]
-    """For each step, the width of the window in which an edge is accepted. It narrows as the pose converges."""
+class _Step(NamedTuple):
+    sigma: float
+    """The width of the window in which an edge is accepted. It narrows as the pose converges."""
     weight: float
     """With instance masks, the whole contour's weight at a sigma of 1, in a crop that is not enlarged."""
 
 
+def _steps(sigmas: Sequence[float], weight: float) -> list[_Step]:
+    return [_Step(sigma, weight) for sigma in sigmas]
+
+
 _SIGMAS = (5.0, 5.0, 3.0, 3.0, 2.0, 2.0, 1.5, 1.5)
-# At first the correspondences hold the pose, or it could settle on the wrong edges.
-_FULL_SCHEDULE = (_Round(_SIGMAS, 2000.0), _Round(_SIGMAS, 6000.0))
-_TRACKING_SCHEDULE = (_Round(_SIGMAS[::2], 2000.0),)
+_FIRST_WEIGHT = 2000.0  # At first the correspondences hold the pose, or it could settle on the wrong edges.
+_FINAL_WEIGHT = 6000.0
+# The contour is rendered once for each inner list.
+_FULL_SCHEDULE = [_steps(_SIGMAS, _FIRST_WEIGHT), _steps(_SIGMAS, _FINAL_WEIGHT)]
+_TRACKING_SCHEDULE = [_steps([5.0], _FIRST_WEIGHT) + _steps([3.0, 2.0, 1.5], _FINAL_WEIGHT)]
 
 
 class _SearchLines(NamedTuple):
@@ -120,19 +124,17 @@ class ContourFit:
             )
         return _SearchLines(contour, centres, normals, edge_distributions, visibility)
 
-    def residuals(
-        self, view_from_part: np.ndarray, lines: _SearchLines, sigma: float, round_weight: float
-    ) -> Linearized | None:
+    def residuals(self, view_from_part: np.ndarray, lines: _SearchLines, step: _Step) -> Linearized | None:
         """They are in the view's frame. Returns None if the part has come to lie behind the camera."""
         contour_points = transform(view_from_part, lines.points)
         matched_points = transform(view_from_part, self._correspondences.points)
         if min(contour_points[:, 2].min(), matched_points[:, 2].min()) <= 0:
             return None
         offsets = ((self._intrinsics.project(contour_points) - lines.centres) * lines.normals).sum(axis=1)
-        distances, inlier_probability = edge_residuals(lines.edge_distributions, offsets, sigma)
+        distances, inlier_probability = edge_residuals(lines.edge_distributions, offsets, step.sigma)
         has_masks = self._correspondences.amodal_mask is not None
         # A narrower window trusts the edges more, and an enlarged crop shows them no better than the frame does.
-        contour_weight = round_weight / (sigma * max(1, self._enlargement)) if has_masks else _WEIGHT_WITHOUT_MASKS
+        contour_weight = step.weight / (step.sigma * max(1, self._enlargement)) if has_masks else _WEIGHT_WITHOUT_MASKS
         weights = contour_weight / len(distances) * lines.visibility * inlier_probability
         contour_residuals = Residuals(contour_points, lines.normals, distances, weights)
         point_residuals = reprojection_residuals(
@@ -154,15 +156,15 @@ def fit_contours(
     """
     view_from_worlds = [fit.view_from_camera @ pose for fit, pose in zip(fits, camera_from_worlds, strict=True)]
     pose = initial_pose
-    for sigmas, weight in fits[0].schedule:
+    for steps in fits[0].schedule:
         lines_by_view = [
             fit.search_lines(view_from_world @ pose)
             for fit, view_from_world in zip(fits, view_from_worlds, strict=True)
         ]
-        for sigma in sigmas:
+        for step in steps:
             groups = []
             for fit, view_from_world, lines in zip(fits, view_from_worlds, lines_by_view, strict=True):
-                residuals = None if lines is None else fit.residuals(view_from_world @ pose, lines, sigma, weight)
+                residuals = None if lines is None else fit.residuals(view_from_world @ pose, lines, step)
                 if residuals is None:
                     return initial_pose
                 groups.append(residuals.transformed(invert(view_from_world)))
