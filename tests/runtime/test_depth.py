@@ -94,14 +94,18 @@ def test_the_clean_table_beside_a_flat_part_with_noisy_depth_is_no_misalignment(
 
 def test_colour_decides_the_direction_except_in_a_released_encoder(make_estimator, mesh):
     depth = np.roll(depth_before_a_wall(mesh.part, TRUTH) * 1.04, 2, axis=1)
-    true_pixel = CAMERA.project(centre(mesh.part, TRUTH))
 
-    def pixel_error(version):
-        estimate = make_estimator(EstimatorSettings(version)).estimate_pose(BLANK_FRAME, CAMERA, depth=depth)
-        assert estimate.used_depth
-        return np.linalg.norm(CAMERA.project(centre(mesh.part, estimate.camera_from_part)) - true_pixel)
+    def shift_by_depth(version):
+        """In pixels, from colour's own estimate. That is not exact, since the oracle's masks are whole pixels."""
+        estimator = make_estimator(EstimatorSettings(version))
+        from_colour = estimator.estimate_pose(BLANK_FRAME, CAMERA)
+        from_both = estimator.estimate_pose(BLANK_FRAME, CAMERA, depth=depth)
+        assert from_both.used_depth
+        pixels = [CAMERA.project(centre(mesh.part, estimate.camera_from_part)) for estimate in (from_colour, from_both)]
+        return np.linalg.norm(pixels[1] - pixels[0])
 
-    assert pixel_error(CURRENT_VERSION) < 0.05 < pixel_error(1)
+    assert shift_by_depth(CURRENT_VERSION) < 0.001
+    assert shift_by_depth(1) > 0.05
 
 
 def test_the_tracker_uses_a_frames_depth(make_estimator, mesh):
