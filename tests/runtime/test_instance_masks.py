@@ -136,6 +136,15 @@ def test_an_enlarged_edge_is_not_pushed_towards_its_plainer_side(grainy_side, en
     assert offset_in_frame == pytest.approx(0, abs=0.15)
 
 
+def test_a_crop_of_any_enlargement_has_an_edge_distribution():
+    image = np.zeros((8, 64, 3), np.float32)
+    mask = np.tile(np.arange(64) < 32, (8, 1)).astype(np.float32)
+
+    (edges,) = estimate_edges_from_mask(image, mask, np.array([[31.5, 4]]), np.array([[1.0, 0]]), np.ones(1), 1e15)
+
+    assert edges.argmax() == 14
+
+
 def test_a_small_part_is_searched_for_at_a_size_that_was_trained_on(input_spec):
     nut_pixels = CAMERA.fx * 0.011 / 0.5
 

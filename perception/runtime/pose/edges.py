@@ -93,7 +93,8 @@ def estimate_edges_from_mask(
     probabilities = sample_along_normals(amodal_mask, pixels, normals, _LINE_OFFSETS)
     slopes = np.maximum(-np.diff(probabilities, axis=1), 0)
     log_gradients = _log_gradients(image, pixels, normals)
-    edge_half_width = int(_EDGE_HALF_WIDTH * max(1, enlargement))
+    # A wrong pose can be very far away, and its crop enlarged without limit.
+    edge_half_width = int(min(_EDGE_HALF_WIDTH * max(1, enlargement), len(_LINE_OFFSETS)))
     inside_probs = probabilities[:, 1:] + slopes / 2
     texture_term = _texture_log_likelihoods(log_gradients, inside_probs, visibility, edge_half_width)
     image_term = _GRADIENT_WEIGHT_WITH_MASK * log_gradients + _TEXTURE_WEIGHT * texture_term
