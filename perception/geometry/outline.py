@@ -8,7 +8,7 @@ import numpy as np
 
 from perception.geometry.camera import Camera
 from perception.geometry.part import Part
-from perception.geometry.poses import invert, rigid, transform
+from perception.geometry.poses import invert, transform
 from perception.geometry.raster import draw_depth
 from perception.geometry.views import crop_view, cut_view
 
@@ -100,7 +100,7 @@ def edge_support(frame: np.ndarray, camera: Camera, part: Part, camera_from_part
     """
     centre = transform(camera_from_part, part.centre)
     view = crop_view(centre, part.diameter, _SUPPORT_CROP_SIZE, _SUPPORT_CROP_SPAN)
-    view_from_part = invert(rigid(view.camera_from_view)) @ camera_from_part
+    view_from_part = view.view_from_camera @ camera_from_part
     points, normals = silhouette(part, view_from_part, view.intrinsics)
     if not len(points):
         return 0.0

@@ -12,7 +12,7 @@ import cv2
 import numpy as np
 
 from perception.geometry.camera import NO_DISTORTION, Camera, pixel_centres
-from perception.geometry.poses import rotation_about_z, rotation_between
+from perception.geometry.poses import rigid, rotation_about_z, rotation_between
 
 SIZE_MULTIPLE = 16
 """The network's coarsest stride. A view's sides are multiples of it."""
@@ -27,6 +27,11 @@ class View:
     """(3, 3) rotation."""
     intrinsics: Camera
     """The view's intrinsics. They never have distortion."""
+
+    @property
+    def view_from_camera(self) -> np.ndarray:
+        """(4, 4) which takes a pose from the real camera's frame to the view's."""
+        return rigid(self.camera_from_view.T)
 
     @property
     def ray_from_pixel(self) -> np.ndarray:

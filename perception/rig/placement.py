@@ -12,7 +12,7 @@ import numpy as np
 from perception.geometry.camera import Camera
 from perception.geometry.outline import silhouette
 from perception.geometry.part import Part
-from perception.geometry.poses import invert, nearest_rotation, rigid, rotation_about_z, transform
+from perception.geometry.poses import nearest_rotation, rigid, rotation_about_z, transform
 from perception.geometry.raster import draw_depth
 from perception.geometry.support import lay_on
 from perception.geometry.symmetry import nearest_symmetric_pose, symmetric_poses
@@ -91,7 +91,7 @@ def crop_around_part(image: PosedImage, part: Part, board_from_part: np.ndarray)
     """Returns an undistorted crop, from a virtual camera that is turned towards the part."""
     centre = transform(image.camera_from_board @ board_from_part, part.centre)
     view = crop_view(centre, part.diameter, _CROP_SIZE, _CROP_SPAN)
-    view_from_board = invert(rigid(view.camera_from_view)) @ image.camera_from_board
+    view_from_board = view.view_from_camera @ image.camera_from_board
     return PosedImage(cut_view(image.rgb, image.camera, view), view.intrinsics, view_from_board)
 
 

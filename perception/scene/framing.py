@@ -9,7 +9,7 @@ import numpy as np
 from perception.formats.bop import MIN_VISIBLE_FRACTION, Frame, in_view
 from perception.geometry.camera import pixel_centres
 from perception.geometry.part import Part
-from perception.geometry.poses import invert, rigid, rotation_between, transform
+from perception.geometry.poses import rotation_between, transform
 from perception.geometry.views import View, crop_view, cut_depth, cut_view, source_pixels
 from perception.scene.config import Range, ViewRanges
 
@@ -46,11 +46,10 @@ def cut_frame(frame: Frame, view: View) -> Frame:
     def warp(image: np.ndarray) -> np.ndarray:
         return cv2.remap(image, source_x, source_y, cv2.INTER_NEAREST)
 
-    view_from_camera = invert(rigid(view.camera_from_view))
     instances = [
         replace(
             instance,
-            camera_from_part=view_from_camera @ instance.camera_from_part,
+            camera_from_part=view.view_from_camera @ instance.camera_from_part,
             mask=warp(instance.mask.astype(np.uint8)) > 0,
             visible=warp(instance.visible.astype(np.uint8)) > 0,
         )

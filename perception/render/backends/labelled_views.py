@@ -15,7 +15,7 @@ from perception.formats.dataset import BackendInputs
 from perception.formats.files import fingerprint
 from perception.geometry.camera import Camera
 from perception.geometry.part import Part
-from perception.geometry.poses import invert, rigid, transform
+from perception.geometry.poses import transform
 from perception.geometry.raster import draw_depth
 from perception.geometry.views import View, cut_view
 from perception.machine import cores
@@ -123,7 +123,7 @@ def _cut_frame(
     rgb: np.ndarray, visible_mask: np.ndarray, camera: Camera, label: Label, part: Part, view: View
 ) -> Frame:
     """Resamples an image and its label into `view`. Depth is drawn from the mesh, and is 0 off the visible part."""
-    view_from_part = invert(rigid(view.camera_from_view)) @ label.camera_from_part
+    view_from_part = view.view_from_camera @ label.camera_from_part
     depth = draw_depth(part, view_from_part, view.intrinsics).astype(np.float32)
     amodal = depth > 0
     visible = amodal & (cut_view(visible_mask, camera, view) > _MASK_THRESHOLD)

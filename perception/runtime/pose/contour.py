@@ -16,7 +16,7 @@ from perception.geometry.camera import Camera
 from perception.geometry.outline import ContourCache, sample_along_normals, silhouette
 from perception.geometry.part import Part
 from perception.geometry.pnp import Linearized, Residuals, gauss_newton_step, linearize, reprojection_residuals
-from perception.geometry.poses import invert, rigid, transform
+from perception.geometry.poses import invert, transform
 from perception.geometry.views import cut_view
 from perception.runtime.pose.edges import edge_residuals, estimate_edges, estimate_edges_from_mask, estimate_foreground
 from perception.runtime.pose.estimate import Estimate
@@ -91,9 +91,9 @@ class ContourFit:
         scale = _CROP_ZOOM * size / network_view.intrinsics.width
         self._intrinsics = Camera.centred(size, size, network_view.intrinsics.fx * scale)
         view = replace(network_view, intrinsics=self._intrinsics)
-        self.view_from_camera = invert(rigid(view.camera_from_view))
+        self.view_from_camera = view.view_from_camera
 
-        self._enlargement = self._intrinsics.fx / estimate.camera.fx
+        self._enlargement = max(1.0, self._intrinsics.fx / estimate.camera.fx)
         # A crop that enlarges the frame cannot alias, so a tracker saves the time of supersampling it.
         supersampling = 1 if contour_cache and self._enlargement > 1 else 2
         crop = cut_view(frame, estimate.camera, view, supersampling)
@@ -134,7 +134,7 @@ class ContourFit:
         distances, inlier_probability = edge_residuals(lines.edge_distributions, offsets, step.sigma)
         has_masks = self._correspondences.amodal_mask is not None
         # A narrower window trusts the edges more, and an enlarged crop shows them no better than the frame does.
-        contour_weight = step.weight / (step.sigma * max(1, self._enlargement)) if has_masks else _WEIGHT_WITHOUT_MASKS
+        contour_weight = step.weight / (step.sigma * self._enlargement) if has_masks else _WEIGHT_WITHOUT_MASKS
         weights = contour_weight / len(distances) * lines.visibility * inlier_probability
         contour_residuals = Residuals(contour_points, lines.normals, distances, weights)
         point_residuals = reprojection_residuals(

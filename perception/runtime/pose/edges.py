@@ -88,13 +88,13 @@ def estimate_edges_from_mask(
 
     Those fall along a line as the edge's cumulative distribution does. Unlike colours, they are not misled by a dark
     rim or a shadow. The image counts as far as the contour's `visibility` (N,), from 0 to 1, allows.
-    `enlargement` is the number of its pixels for each of the frame's, and widens its edges.
+    `enlargement` is the number of its pixels for each of the frame's, at least 1, and widens its edges.
     """
     probabilities = sample_along_normals(amodal_mask, pixels, normals, _LINE_OFFSETS)
     slopes = np.maximum(-np.diff(probabilities, axis=1), 0)
     log_gradients = _log_gradients(image, pixels, normals)
     # A wrong pose can be very far away, and its crop enlarged without limit.
-    edge_half_width = int(min(_EDGE_HALF_WIDTH * max(1, enlargement), len(_LINE_OFFSETS)))
+    edge_half_width = int(min(_EDGE_HALF_WIDTH * enlargement, len(_LINE_OFFSETS)))
     inside_probs = probabilities[:, 1:] + slopes / 2
     texture_term = _texture_log_likelihoods(log_gradients, inside_probs, visibility, edge_half_width)
     image_term = _GRADIENT_WEIGHT_WITH_MASK * log_gradients + _TEXTURE_WEIGHT * texture_term

@@ -9,7 +9,6 @@ import numpy as np
 
 from perception.geometry.camera import Camera, pixel_centres
 from perception.geometry.part import Part
-from perception.geometry.poses import invert, rigid
 from perception.geometry.raster import draw_depth
 from perception.geometry.views import View
 from perception.runtime.pose.maps import map_intrinsics
@@ -99,7 +98,7 @@ def _explained_mask(estimate: Estimate, part: Part) -> np.ndarray:
     if estimate.correspondences.amodal_mask is None:  # Earlier encoders keep their results.
         return estimate.mask
     view = estimate.view
-    view_from_part = invert(rigid(view.camera_from_view)) @ estimate.camera_from_part
+    view_from_part = view.view_from_camera @ estimate.camera_from_part
     silhouette = draw_depth(part.coarse, view_from_part, view.intrinsics) > 0
     with_margin = cv2.dilate(silhouette.astype(np.uint8), np.ones((3, 3), np.uint8))
     return map_to_frame(estimate.correspondences.mask * with_margin, view, estimate.camera) > 0.5
