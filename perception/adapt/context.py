@@ -53,15 +53,13 @@ class PhaseContext:
     def labels_in(self, photo_index: int) -> list[PseudoLabel]:
         return [label for label in self.pseudo_labels if label.photo_index == photo_index]
 
-    def is_fully_labelled(self, photo_index: int, min_confidence: float) -> bool:
-        """Whether every instance in a photo has a trusted label, so that the rest is background.
-
-        That is never known of a pile.
-        """
-        trusted_parts = {
-            label.part_index for label in self.labels_in(photo_index) if label.confidence >= min_confidence
-        }
-        return not self.input_spec.crowded and len(trusted_parts) == len(self.parts)
+    def unlabelled_parts(self, photo_index: int, min_confidence: float) -> frozenset[int]:
+        """The indices of the parts that a photo may show without a trusted label. In a pile, any may."""
+        all_parts = frozenset(range(len(self.parts)))
+        if self.input_spec.crowded:
+            return all_parts
+        labels = self.labels_in(photo_index)
+        return all_parts - {label.part_index for label in labels if label.confidence >= min_confidence}
 
 
 @dataclass(frozen=True)

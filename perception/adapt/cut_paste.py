@@ -1,5 +1,6 @@
 """Cut-paste augmentation: patches of the photos as backgrounds, occluders and hard negatives."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -52,33 +53,44 @@ class HardNegative(NamedTuple):
     diameter: float
     """The apparent diameter of the false detection, in pixels."""
     confidence: float
+    unlabelled_parts: frozenset[int]
+    """As in `Background`."""
 
 
 class _PatchSource(NamedTuple):
     rgb: np.ndarray
     is_part_erased: bool
+    unlabelled_parts: frozenset[int]
 
 
 class PatchSampler:
-    """Draws background patches from the photos, and from those with the part erased if there are enough of them."""
+    """Draws background patches from the photos, with the labelled parts erased.
+
+    A photo is a negative for the parts that have a trusted label in it. While a part has too few such photos, the
+    others serve for it too, at a lower weight.
+    """
 
     def __init__(self, phase: PhaseContext, trusted_confidence: float) -> None:
         self._sources = []
         self._negatives = []
-        others = []
-        for index, photo in enumerate(phase.photos):
+        unlabelled_by_photo = [phase.unlabelled_parts(index, trusted_confidence) for index in range(len(phase.photos))]
+        misses = Counter(part_index for unlabelled in unlabelled_by_photo for part_index in unlabelled)
+        seldom_labelled = {index for index, count in misses.items() if len(phase.photos) - count < ENOUGH_PHOTOS}
+        weak_sources = []
+        for index, (photo, unlabelled) in enumerate(zip(phase.photos, unlabelled_by_photo, strict=True)):
             labels = phase.labels_in(index)
-            if phase.is_fully_labelled(index, trusted_confidence):
+            trusted = [label for label in labels if label.part_index not in unlabelled]
+            rgb = photo.rgb
+            if trusted or not phase.has_one_instance:
                 rgb = erase_parts(photo, labels, phase.parts)
-                self._sources.append(_PatchSource(rgb, is_part_erased=True))
-                for label in labels:
-                    self._negatives += [HardNegative(rgb, row[:2], row[2], row[3]) for row in label.hard_negatives]
-            else:
-                others.append((photo, labels))
-        if len(self._sources) < ENOUGH_PHOTOS:
-            for photo, labels in others:
-                rgb = photo.rgb if phase.has_one_instance else erase_parts(photo, labels, phase.parts)
-                self._sources.append(_PatchSource(rgb, is_part_erased=False))
+            if trusted:
+                self._sources.append(_PatchSource(rgb, True, unlabelled))
+            for label in trusted:
+                for row in label.hard_negatives:
+                    self._negatives.append(HardNegative(rgb, row[:2], row[2], row[3], unlabelled))
+            if unlabelled & seldom_labelled:
+                weak_sources.append(_PatchSource(rgb, False, unlabelled - seldom_labelled))
+        self._sources += weak_sources
 
         weights = np.array([negative.confidence + _MIN_NEGATIVE_WEIGHT for negative in self._negatives])
         self._negative_probs = weights / weights.sum()
@@ -91,18 +103,19 @@ class PatchSampler:
 
     def draw_patch(self, size: int, rng: np.random.Generator) -> Background:
         if rng.random() < _NEGATIVE_IN_PATCH_PROB * self.negative_supply:
-            return Background(_patch_around(self.draw_negative(rng), size, rng), weight=1.0)
+            negative = self.draw_negative(rng)
+            return Background(_patch_around(negative, size, rng), 1.0, negative.unlabelled_parts)
         source = self._sources[rng.integers(len(self._sources))]
         patch = random_patch(source.rgb, size, rng)
         if source.is_part_erased:
             if rng.random() < 0.5:
                 patch = cv2.flip(patch, 1)
-            return Background(patch, weight=1.0)
+            return Background(patch, 1.0, source.unlabelled_parts)
         # Upside down and recoloured, a real part in the patch does little to teach that real parts are background.
         patch = cv2.flip(patch, 0)
         if rng.random() < 0.5:
             patch = np.ascontiguousarray(patch[..., rng.permutation(3)])
-        return Background(patch, _UNLABELLED_PATCH_WEIGHT)
+        return Background(patch, _UNLABELLED_PATCH_WEIGHT, source.unlabelled_parts)
 
 
 class _CutPasteHook(BatchHook):
@@ -111,7 +124,7 @@ class _CutPasteHook(BatchHook):
         self._patches = patches
         self._crop_span = crop_span
 
-    def negative_image(self, warper: Warper, rng: np.random.Generator) -> np.ndarray | None:
+    def negative_image(self, warper: Warper, rng: np.random.Generator) -> Background | None:
         """Frames a hard negative as a crop frames the part.
 
         Without these, nearly every crop has the part at its centre, and the network sees it in whatever is there.
@@ -122,7 +135,7 @@ class _CutPasteHook(BatchHook):
         negative = self._patches.draw_negative(rng)
         scale = self._crop_span * warper.size / negative.diameter
         image_from_photo = warper.random_warp(negative.centre, _NEGATIVE_ZOOM, _NEGATIVE_SHIFT, rng, scale)
-        return warper.cut(negative.rgb, image_from_photo)
+        return Background(warper.cut(negative.rgb, image_from_photo), 1.0, negative.unlabelled_parts)
 
     def background(self, size: int, is_rendered: bool, rng: np.random.Generator) -> Background | None:
         probability = self._config.background_prob
@@ -136,7 +149,8 @@ class _CutPasteHook(BatchHook):
         if rng.random() >= range_width * self._config.occluder_prob:
             return None
         alpha = occluder_mask(visible, rng)
-        return Occluder(self._patches.draw_patch(len(visible), rng).rgb, alpha)
+        patch = self._patches.draw_patch(len(visible), rng)
+        return Occluder(patch.rgb, alpha, patch.unlabelled_parts)
 
 
 def erase_parts(photo: Photo, labels: Sequence[PseudoLabel], parts: Sequence[Part]) -> np.ndarray:

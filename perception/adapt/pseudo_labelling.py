@@ -89,7 +89,9 @@ def _trusted_views(photo_index: int, phase: PhaseContext, trusted_confidence: fl
     """Each view is labelled with one instance. Whatever may be another is left out of the loss."""
     photo = phase.photos[photo_index]
     labels = phase.labels_in(photo_index)
-    is_fully_labelled = phase.is_fully_labelled(photo_index, trusted_confidence)
+    is_pile = phase.input_spec.crowded
+    # A missed part is told by its class. A missed copy cannot be, so in a pile all but the instance is ignored.
+    unlabelled_parts = frozenset() if is_pile else phase.unlabelled_parts(photo_index, trusted_confidence)
     silhouettes = []
     if not phase.has_one_instance:
         silhouettes = [silhouette_with_margin(photo, label, phase.parts) for label in labels]
@@ -103,7 +105,9 @@ def _trusted_views(photo_index: int, phase: PhaseContext, trusted_confidence: fl
         if silhouettes:
             own = silhouettes[index]
             has_another_instance = instance_counts > own
-            ignored = has_another_instance if is_fully_labelled else has_another_instance | ~own
+            ignored = has_another_instance | ~own if is_pile else has_another_instance
         part = phase.parts[label.part_index]
-        views.append(labelled_views(photo, label.camera_from_part, label.mask, part, phase.input_spec, ignored))
+        views.append(
+            labelled_views(photo, label.camera_from_part, label.mask, part, phase.input_spec, ignored, unlabelled_parts)
+        )
     return views

@@ -14,7 +14,7 @@ from perception.data.warps import PhotoFrame, PhotoViews
 from perception.formats.bop import Frame, Instance
 from perception.geometry.camera import Camera
 from perception.geometry.part import Part
-from perception.geometry.poses import invert, rigid, transform
+from perception.geometry.poses import transform
 from perception.geometry.raster import draw_depth
 from perception.geometry.views import crop_view, cut_depth, cut_view
 from perception.runtime.pose.maps import InputSpec, warp_map
@@ -70,6 +70,7 @@ def labelled_views(
     part: Part,
     input_spec: InputSpec,
     ignored: np.ndarray | None = None,
+    unlabelled_parts: frozenset[int] = frozenset(),
 ) -> PhotoViews:
     """Cuts a close and a wide view of the part from a photo, with depth and masks rendered from its pose.
 
@@ -78,6 +79,7 @@ def labelled_views(
     Args:
         mask: (h, w) the probability that the part is visible, in the crop around the pose.
         ignored: (H, W) bool: where the photo may show other parts, which must not be taught as background.
+        unlabelled_parts: As in `PhotoFrame`.
     """
     centre = transform(camera_from_part, part.centre)
     crop = crop_view(centre, part.diameter, input_spec.size, input_spec.span)
@@ -85,7 +87,7 @@ def labelled_views(
 
     def labelled_view(zoom: float) -> Frame:
         view = replace(crop, intrinsics=Camera.centred(side, side, crop.intrinsics.fx * zoom))
-        view_from_part = invert(rigid(view.camera_from_view)) @ camera_from_part
+        view_from_part = view.view_from_camera @ camera_from_part
         depth = draw_depth(part, view_from_part, view.intrinsics).astype(np.float32)
         silhouette = depth > 0
         visible_prob = warp_map(mask, crop, view, cv2.BORDER_REPLICATE)
@@ -97,7 +99,9 @@ def labelled_views(
         instance = Instance(part.object_id, view_from_part, unsure, visible)
         rgb = cut_view(photo.rgb, photo.camera, view)
         sensor_depth = None if photo.depth is None else cut_depth(photo.depth, photo.camera, view)
-        return PhotoFrame(rgb, depth, view.intrinsics, [instance], sensor_depth=sensor_depth)
+        return PhotoFrame(
+            rgb, depth, view.intrinsics, [instance], sensor_depth=sensor_depth, unlabelled_parts=unlabelled_parts
+        )
 
     return PhotoViews(close=labelled_view(1.0), wide=labelled_view(_WIDE_VIEW_ZOOM))
 

@@ -13,7 +13,7 @@ from perception.data.depth_noise import DepthNoiseConfig
 from perception.data.hooks import BatchHook
 from perception.data.order import WINDOW_FRAMES, shuffled_order
 from perception.data.photos import Photo
-from perception.data.samples import DEFAULT_FOCAL, Sample, SampleMaker, depth_sample, negative_sample
+from perception.data.samples import DEFAULT_FOCAL, Sample, SampleMaker, depth_sample
 from perception.data.warps import Warper, random_patch
 from perception.formats.bop import Frame
 from perception.formats.dataset import Dataset
@@ -112,9 +112,9 @@ class Batches:
     def _real_sample(self, maker: SampleMaker, progress: float, rng: np.random.Generator) -> Sample | None:
         """Returns a labelled real image from one of the hooks, or None if the next image is to be a render."""
         for hook in self.hooks:
-            image = hook.negative_image(maker.warper, rng)
-            if image is not None:
-                return negative_sample(image)
+            negative = hook.negative_image(maker.warper, rng)
+            if negative is not None:
+                return maker.make_negative(negative)
         for hook in self.hooks:
             photo = hook.labelled_photo(maker.warper, progress, rng)
             if photo is not None:

@@ -18,6 +18,8 @@ class Background(NamedTuple):
     """(S, S, 3) uint8."""
     weight: float
     """The weight of the mask loss on it. It is below 1 if the patch may show the part."""
+    unlabelled_parts: frozenset[int] = frozenset()
+    """The indices of the parts that it may show, and of which it must teach nothing."""
 
 
 class Occluder(NamedTuple):
@@ -25,6 +27,8 @@ class Occluder(NamedTuple):
     """(S, S, 3) uint8."""
     alpha: np.ndarray
     """(S, S) float32, which is 1 where it hides the image."""
+    unlabelled_parts: frozenset[int] = frozenset()
+    """As in `Background`."""
 
 
 class BatchHook:
@@ -34,8 +38,8 @@ class BatchHook:
     they must be picklable, must not change, and must draw only from the `rng` that they are given.
     """
 
-    def negative_image(self, warper: Warper, rng: np.random.Generator) -> np.ndarray | None:
-        """Returns an image (S, S, 3) without the part, to take the next render's place."""
+    def negative_image(self, warper: Warper, rng: np.random.Generator) -> Background | None:
+        """Returns an image without the part, to take the next render's place."""
         return None
 
     def labelled_photo(self, warper: Warper, progress: float, rng: np.random.Generator) -> WarpedFrame | None:

@@ -23,6 +23,7 @@ Sample = dict[str, np.ndarray]
 
     image: (S, S, 3) uint8 RGB.
     mask_weight: (h, w) the weight of the mask loss at each feature-map pixel.
+    unlabelled_parts: (P,) bool, the parts that the image may show without a label. Validation images lack it.
     rendered: () bool, which is False for an image that was cut from a photo.
     depth, focal: Only for an encoder that sees depth. See `depth_sample`.
 """
@@ -55,13 +56,6 @@ def plain_sample(frame: Frame, parts: Sequence[Part]) -> Sample:
     """Returns a frame and its targets with no augmentation, for validation."""
     targets = dense_targets(frame, parts, np.eye(2, 3), _visible_mask(frame))
     return {"image": frame.rgb, "mask_weight": np.ones_like(targets["mask"]), **targets}
-
-
-def negative_sample(image: np.ndarray) -> Sample:
-    """Labels a patch (S, S, 3) of a photo as all background."""
-    targets = blank_targets(to_feature_map(np.zeros(image.shape[:2], np.float32)))
-    targets["instance_masks"][..., 2] = 255
-    return {"image": image, "mask_weight": np.ones_like(targets["mask"]), "rendered": np.array(False), **targets}
 
 
 @dataclass(frozen=True)
@@ -107,9 +101,31 @@ class SampleMaker:
                 image = lens_blur(image, self._max_lens_blur(warped), rng)
         targets = dense_targets(frame, self.parts, image_from_frame, visible, instance_masks)
         sample = {"image": image, "mask_weight": mask_weight, "rendered": np.array(is_rendered), **targets}
+        photo = frame if isinstance(frame, PhotoFrame) else None
+        sample["unlabelled_parts"] = self._unlabelled_parts(background or photo, occluder)
         if self.depth_noise is not None:
             sample |= self._depth(warped, occluder, self.depth_noise, rng)
         return sample
+
+    def make_negative(self, patch: Background) -> Sample:
+        """Labels a patch of a photo as all background."""
+        targets = blank_targets(to_feature_map(np.zeros(patch.rgb.shape[:2], np.float32)))
+        targets["instance_masks"][..., 2] = 255
+        return {
+            "image": patch.rgb,
+            "mask_weight": np.full_like(targets["mask"], patch.weight),
+            "unlabelled_parts": self._unlabelled_parts(patch),
+            "rendered": np.array(False),
+            **targets,
+        }
+
+    def _unlabelled_parts(self, *layers: PhotoFrame | Background | Occluder | None) -> np.ndarray:
+        """Returns (P,) bool: the parts that any of an image's layers may show without a label."""
+        is_unlabelled = np.zeros(len(self.parts), bool)
+        for layer in layers:
+            if layer is not None:
+                is_unlabelled[list(layer.unlabelled_parts)] = True
+        return is_unlabelled
 
     def _first_part(self, frame: Frame) -> tuple[Part, np.ndarray]:
         """The part of the frame's first instance, and its centre (3,) in the camera frame."""

@@ -32,6 +32,8 @@ class PhotoFrame(Frame):
 
     sensor_depth: np.ndarray | None = None
     """(H, W) metres, as the camera measured it."""
+    unlabelled_parts: frozenset[int] = frozenset()
+    """The indices of the parts that it may show anywhere, since the photo has no label for them."""
 
 
 class PhotoViews(NamedTuple):

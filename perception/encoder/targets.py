@@ -10,11 +10,13 @@ Targets are on the (h, w) pixels of the feature map:
 
 A batch also holds `mask_weight` (h, w), the weight of each pixel in the mask loss, and `instance_masks` (H, W, 3)
 uint8: the visible and the amodal mask of a crop's central instance, and the weight of their loss, all up to 255.
+In training it holds `unlabelled_parts` (P,) bool too: the parts that an image may show without a label.
 """
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -28,14 +30,12 @@ from perception.geometry.poses import invert, rotation_about_z, transform
 from perception.geometry.symmetry import canonical_pose
 from perception.runtime.pose.maps import STRIDE, mask_centroids, to_feature_map
 
-TARGETS = ("mask", "mask_weight", "on_part", "surface", "offset", "log_size", "instance_masks")
-"""What the losses here read from a batch."""
-
 _MIN_PART_COVERAGE = 0.4  # The fraction of a feature-map pixel above which it counts as on the part.
 _MIN_CENTRAL_COVERAGE = 0.15  # Likewise for a crop's central instance, whose thin pieces must count too.
 _INSTANCE_MASK_LOSS_WEIGHT = 11.0
 _MASK_LOSS_WEIGHT = 6.0
 _VOTE_LOSS_WEIGHT = 3.0
+_CLASSIFIED_BACKGROUND_FRACTION = 0.1  # Of a batch's pixels. The rest have too low a mask to add much to its loss.
 
 
 def blank_targets(mask: np.ndarray) -> dict[str, np.ndarray]:
@@ -122,7 +122,10 @@ def supervised_losses(encoder: PoseEncoder, feature_map: Tensor, batch: Mapping[
     """Returns the `mask`, `votes` and `surface` losses, already weighted, for a feature map (B, h, w, C)."""
     votes = encoder.votes(feature_map)
     on_part = batch["on_part"]
-    mask_loss = functional.binary_cross_entropy_with_logits(votes.mask_logit, batch["mask"], batch["mask_weight"])
+    mask_weight = batch["mask_weight"]
+    if len(encoder.parts) > 1 and "unlabelled_parts" in batch:
+        mask_weight = mask_weight * (1 - _unlabelled_part_probs(encoder, feature_map, votes.mask_logit, batch))
+    mask_loss = functional.binary_cross_entropy_with_logits(votes.mask_logit, batch["mask"], mask_weight)
 
     # Detection depends on wide views, in which few pixels are on the part. So each of theirs weighs more.
     part_pixel_counts = on_part.sum(dim=(1, 2), keepdim=True)
@@ -140,6 +143,25 @@ def supervised_losses(encoder: PoseEncoder, feature_map: Tensor, batch: Mapping[
         "votes": _VOTE_LOSS_WEIGHT * (vote_errors * vote_weights).sum() / vote_weights.sum().clamp(min=1),
         "surface": surface_loss_sum / max(len(soft_labels), 1),
     }
+
+
+@torch.no_grad()
+def _unlabelled_part_probs(
+    encoder: PoseEncoder, feature_map: Tensor, mask_logit: Tensor, batch: Mapping[str, Tensor]
+) -> Tensor:
+    """Returns (B, h, w): the probability that a background pixel's class is a part for which its image has no label.
+
+    Such a pixel may show that part, which the teacher missed. Taught as background, it would be missed for good.
+    """
+    unlabelled_parts = batch["unlabelled_parts"]
+    is_doubtful = (batch["mask"] == 0) & unlabelled_parts.any(dim=1)[:, None, None]
+    logits = mask_logit.masked_fill(~is_doubtful, -torch.inf).flatten()
+    indices = logits.topk(int(_CLASSIFIED_BACKGROUND_FRACTION * len(logits))).indices
+    point_probs = encoder.surface_head(feature_map.flatten(0, 2)[indices]).softmax(dim=-1)
+    part_probs = point_probs.unflatten(-1, (len(encoder.parts), -1)).sum(dim=-1)
+    image_indices = indices // mask_logit[0].numel()
+    probs = (part_probs * unlabelled_parts[image_indices]).sum(dim=-1)
+    return torch.zeros_like(logits).scatter(0, indices, probs).view_as(mask_logit) * is_doubtful
 
 
 def instance_mask_loss(logits: Tensor, batch: Mapping[str, Tensor]) -> Tensor:

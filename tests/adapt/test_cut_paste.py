@@ -41,7 +41,7 @@ def test_hard_negatives_are_framed_like_the_part_and_the_most_confident_come_mos
     phase = PhaseContext([photo], [replace(label, hard_negatives=hard_negatives)], mesh, InputSpec(48, 0.5, 9))
     hook = CutPaste(PhotoConfig(hard_negative_prob=1)).batch_hook(phase)
     warper = Warper(48, AugmentConfig(roll_deg=0))
-    is_bright = np.array([hook.negative_image(warper, rng) for _ in range(200)]) > 127
+    is_bright = np.array([hook.negative_image(warper, rng).rgb for _ in range(200)]) > 127
 
     squares = is_bright.any(axis=3)
     box_areas = squares.any(axis=1).sum(axis=1) * squares.any(axis=2).sum(axis=1)
