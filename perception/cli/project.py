@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any
 from perception.cli import options as shared
 from perception.console import say
 from perception.errors import require
-from perception.pipeline.presets import PRESETS, SMALL, choose_preset, gpu_gigabytes, run_values
+from perception.pipeline.presets import (
+    PRESETS,
+    SEVERAL_PARTS_DECODER_WIDTH,
+    SMALL,
+    choose_preset,
+    gpu_gigabytes,
+    run_values,
+)
 
 if TYPE_CHECKING:
     from perception.pipeline.config import RunConfig
@@ -43,9 +50,20 @@ def _run_config(options: Namespace) -> "RunConfig":
     defaults = defaults | {"policy": shared.workcell_values(options)}
     config = load_config(RunConfig, options.config, options.set, flags, defaults)
     preset = config.preset if "preset" in values else _default_preset(options, config)
-    return load_config(
-        RunConfig, options.config, options.set, flags, merged(defaults, run_values(preset, reads_pixels))
-    )
+    defaults = merged(defaults, run_values(preset, reads_pixels))
+    if config.render.more_meshes and not _was_begun_with_another_decoder(options.out):
+        defaults = merged(defaults, {"fit": {"model": {"network": {"width": SEVERAL_PARTS_DECODER_WIDTH}}}})
+    return load_config(RunConfig, options.config, options.set, flags, defaults)
+
+
+def _was_begun_with_another_decoder(out: Path | None) -> bool:
+    from perception.formats.configs import load_config
+    from perception.pipeline.config import RunConfig
+    from perception.pipeline.folder import CONFIG_FILE
+
+    if out is None or not (out / CONFIG_FILE).is_file():
+        return False
+    return load_config(RunConfig, out / CONFIG_FILE).decoder_width != SEVERAL_PARTS_DECODER_WIDTH
 
 
 def _default_preset(options: Namespace, config: "RunConfig") -> str:

@@ -112,6 +112,11 @@ class RunConfig:
         """Whether the encoder starts from downloaded weights."""
         return self._fit_value("model.network.pretrained", default=True)
 
+    @property
+    def decoder_width(self) -> int | None:
+        """None if it is left at the network's default."""
+        return self._fit_value("model.network.width", default=None)
+
     def _fit_value(self, dotted_key: str, default: object) -> Any:
         """One of the `fit` overrides. Building the whole config would import the classes that it names."""
         value = self.fit

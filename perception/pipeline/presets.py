@@ -31,6 +31,8 @@ PRESETS = {
     "base": Preset("resnet50.a1_in1k", 96, 128, 192, 32, 150_000, 1024, 64, min_gpu_gigabytes=7, min_minutes=30),
     "large": Preset("resnet50.a1_in1k", 128, 192, 256, 64, 250_000, 4096, 128, min_gpu_gigabytes=20, min_minutes=120),
 }
+SEVERAL_PARTS_DECODER_WIDTH = 128
+"""With any preset. The parts share the decoder, and with `small`'s own width each is learnt far more slowly."""
 
 
 def choose_preset(minutes: float, gpu_gigabytes: float) -> str:

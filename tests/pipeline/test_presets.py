@@ -46,6 +46,23 @@ def test_a_gpu_picks_a_preset_that_users_keys_override_and_a_begun_run_keeps(sim
     assert settings("--out", tmp_path)["fit"]["data"]["batch_size"] == 64
 
 
+def test_several_parts_get_a_wider_decoder_unless_the_user_or_a_begun_run_has_another(sim2real, mesh, tmp_path):
+    first = write_models(tmp_path / "first", mesh)
+    second = write_models(tmp_path / "second", mesh)
+
+    def width(*arguments):
+        printed = sim2real("run", "--print-config", "--preset=small", "--mesh", *arguments)
+        return yaml.safe_load(printed)["fit"]["model"]["network"]["width"]
+
+    assert width(first) == 64
+    assert width(first, second) == 128
+    assert width(first, second, "--set=fit.model.network.width=32") == 32
+    (tmp_path / "config.yaml").write_text("fit: {}")
+    assert width(first, second, "--out", tmp_path) == 64
+    (tmp_path / "config.yaml").write_text("fit: {model: {network: {width: 128}}}")
+    assert width(first, second, "--out", tmp_path) == 128
+
+
 @pytest.mark.e2e
 @pytest.mark.parametrize(
     ("preset", "observation", "backbone"),

@@ -58,7 +58,7 @@ def train_together(data: Path, objects: list[int], steps: int, run: Path) -> Non
     desk = data / "desk"
     meshes = [data / f"models/obj_{number:06d}.ply" for number in sorted(objects)]
     inputs = ["--mesh", *meshes, "--real", desk / "unlabelled", "--camera", desk / "camera.json"]
-    sim2real("run", *inputs, fixed_counts(steps), "--task", "none", "--out", run)
+    sim2real("run", *inputs, fixed_counts(steps, renders_per_step=10), "--task", "none", "--out", run)
     print("| Object | ADD(-S) | MSSD | MSPD |\n|---|---|---|---|")
     scene = find_scene(desk / "test")
     for number in objects:
@@ -67,8 +67,8 @@ def train_together(data: Path, objects: list[int], steps: int, run: Path) -> Non
         print(f"| {number} | {scores['add_recall']:.1f} | {scores['mssd_recall']:.1f} | {scores['mspd_recall']:.1f} |")
 
 
-def fixed_counts(steps: int) -> str:
-    return f"--set=counts={{frames: {5 * steps}, steps: {steps}, photos: 100}}"
+def fixed_counts(steps: int, renders_per_step: int = 5) -> str:
+    return f"--set=counts={{frames: {renders_per_step * steps}, steps: {steps}, photos: 100}}"
 
 
 def main() -> None:
@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with models/ and desk/, as docs/benchmarks.md describes")
     parser.add_argument("--objects", type=int, nargs="+", default=[8, 6, 1, 9, 10])
     parser.add_argument("--minutes", type=float, default=45)
-    parser.add_argument("--steps", type=int, help="a fixed count in place of the minutes, with five renders for each")
+    parser.add_argument("--steps", type=int, help="a fixed count in place of the minutes")
     parser.add_argument("--together", action="store_true", help="one encoder for all the objects; needs --steps")
     parser.add_argument("--task", choices=["reach", "none"], default="none")
     parser.add_argument("--variant", choices=["default", "source_only", "colourless"], default="default")
