@@ -161,7 +161,7 @@ def _unlabelled_part_probs(
     part_probs = point_probs.unflatten(-1, (len(encoder.parts), -1)).sum(dim=-1)
     image_indices = indices // mask_logit[0].numel()
     probs = (part_probs * unlabelled_parts[image_indices]).sum(dim=-1)
-    return torch.zeros_like(logits).scatter(0, indices, probs).view_as(mask_logit) * is_doubtful
+    return probs.new_zeros(len(logits)).scatter(0, indices, probs).view_as(mask_logit) * is_doubtful
 
 
 def instance_mask_loss(logits: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
